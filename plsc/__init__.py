@@ -1,0 +1,1 @@
+"""Classification with millions of classes on Paddle's static graph."""

@@ -1,0 +1,30 @@
+"""The command line: `plsc NAME` and `tools/NAME.py` both run `main` of the module NAME here."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from plsc.errors import UserError
+
+COMMANDS = ("train", "validation", "export", "inference", "dataset", "benchmark")
+
+
+def run(name: str, arguments: Sequence[str]) -> int:
+    """Run one command and return its exit status; a user's mistake is one line and status 2."""
+    try:
+        return importlib.import_module(f"plsc.commands.{name}").main(arguments) or 0
+    except UserError as error:
+        print(f"plsc {name}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+
+
+def main() -> int:
+    name, *arguments = sys.argv[1:] or [""]
+    if name in COMMANDS:
+        return run(name, arguments)
+    usage = f"usage: plsc {{{','.join(COMMANDS)}}} [--help]"
+    if name in ("-h", "--help"):
+        print(usage)
+        return 0
+    print(f"plsc: no command {name!r}; {usage}" if name else usage, file=sys.stderr)
+    return 2

@@ -1,0 +1,24 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+
+# Tests run side by side and start ranks of their own; idle OpenMP threads would spin against them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """`real_data("orl")` is the folder of that archive from PLSC_TEST_DATA, unpacked once."""
+    root = tmp_path_factory.mktemp("real_data")
+
+    def unpack(name):
+        if "PLSC_TEST_DATA" not in os.environ:
+            pytest.skip("set PLSC_TEST_DATA to the folder of test archives")
+        if not (root / name).exists():
+            with tarfile.open(Path(os.environ["PLSC_TEST_DATA"]) / f"{name}.tar.gz") as archive:
+                archive.extractall(root, filter="data")
+        return root / name
+
+    return unpack
