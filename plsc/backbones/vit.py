@@ -1,0 +1,77 @@
+"""A vision transformer for faces: 9-pixel patches, no class token, and an embedding of all the tokens."""
+
+import paddle
+from paddle import nn
+
+from plsc.errors import UserError
+
+_PATCH = 9
+_HEADS = 8
+
+
+def _small_normal() -> nn.initializer.Initializer:
+    return nn.initializer.TruncatedNormal(std=0.02)
+
+
+def _linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Layer:
+    return nn.Linear(inputs, outputs, weight_attr=_small_normal(), bias_attr=None if bias else False)
+
+
+class Attention(nn.Layer):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.qkv = _linear(width, 3 * width, bias=False)
+        self.project = _linear(width, width)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        tokens, head_width = x.shape[1], self.width // _HEADS
+        heads = self.qkv(x).reshape([-1, tokens, 3 * _HEADS, head_width]).transpose([0, 2, 1, 3])
+        query, key, value = heads.split(3, axis=1)
+        weights = nn.functional.softmax(paddle.matmul(query * head_width**-0.5, key, transpose_y=True))
+        mixed = paddle.matmul(weights, value).transpose([0, 2, 1, 3])
+        return self.project(mixed.reshape([-1, tokens, self.width]))
+
+
+class Block(nn.Layer):
+    def __init__(self, width: int, drop_rate: float) -> None:
+        super().__init__()
+        self.drop_rate = drop_rate
+        self.attention = nn.Sequential(nn.LayerNorm(width), Attention(width))
+        self.perceptron = nn.Sequential(
+            nn.LayerNorm(width), _linear(width, 4 * width), nn.ReLU6(), _linear(4 * width, width)
+        )
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        x = x + self._drop_whole_images(self.attention(x))
+        return x + self._drop_whole_images(self.perceptron(x))
+
+    def _drop_whole_images(self, branch: paddle.Tensor) -> paddle.Tensor:
+        if not (self.training and self.drop_rate):
+            return branch
+        return branch * nn.functional.dropout(paddle.ones_like(branch[:, :1, :1]), self.drop_rate)
+
+
+class VisionTransformer(nn.Layer):
+    """`dropout` is the rate of stochastic depth, which rises from 0 in the first block to it in the last."""
+
+    def __init__(self, width: int, depth: int, embedding_size: int, image_size: int, dropout: float) -> None:
+        super().__init__()
+        if image_size < _PATCH:
+            raise UserError(f"image_size {image_size} is smaller than a ViT's patch of {_PATCH} pixels")
+        tokens = (image_size // _PATCH) ** 2
+        self.patches = nn.Conv2D(3, width, _PATCH, stride=_PATCH, weight_attr=_small_normal())
+        self.positions = self.create_parameter([1, tokens, width], default_initializer=_small_normal())
+        self.blocks = nn.Sequential(*(Block(width, dropout * index / (depth - 1)) for index in range(depth)))
+        self.embed = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Flatten(),
+            _linear(tokens * width, width, bias=False),
+            nn.BatchNorm1D(width),
+            _linear(width, embedding_size, bias=False),
+            nn.BatchNorm1D(embedding_size),
+        )
+
+    def forward(self, image: paddle.Tensor) -> paddle.Tensor:
+        tokens = self.patches(image).flatten(2).transpose([0, 2, 1])
+        return self.embed(self.blocks(tokens + self.positions))
