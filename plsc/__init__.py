@@ -1,1 +1,46 @@
 """Classification with millions of classes on Paddle's static graph."""
+
+import importlib
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from plsc.distributed.job import init
+    from plsc.distributed.shuffle import batch_shuffle, batch_unshuffle
+    from plsc.head.classifier import LargeScaleClassifier
+    from plsc.head.sampler import distributed_partial_fc_sample
+    from plsc.step.loss_scaling import LossScaling
+    from plsc.step.minimize import minimize
+
+__all__ = [
+    "LargeScaleClassifier",
+    "LossScaling",
+    "batch_shuffle",
+    "batch_unshuffle",
+    "distributed_partial_fc_sample",
+    "init",
+    "minimize",
+]
+
+# Imported on first use, so that data workers and a command's early checks do not load Paddle.
+_HOMES = {
+    "LargeScaleClassifier": "head.classifier",
+    "LossScaling": "step.loss_scaling",
+    "batch_shuffle": "distributed.shuffle",
+    "batch_unshuffle": "distributed.shuffle",
+    "distributed_partial_fc_sample": "head.sampler",
+    "init": "distributed.job",
+    "minimize": "step.minimize",
+}
+
+# Paddle says this on import, about a way of building operators that plsc does not use.
+warnings.filterwarnings("ignore", message="No ccache found")
+# Its executor announces itself on stderr; warnings and errors still show.
+os.environ.setdefault("GLOG_minloglevel", "1")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'plsc' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"plsc.{_HOMES[name]}"), name)

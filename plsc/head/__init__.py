@@ -1,0 +1,1 @@
+"""The class-sharded, sampled margin softmax."""

@@ -1,0 +1,114 @@
+"""Compile custom operators on first use, cache the library, and call them from a program."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+from filelock import FileLock
+from paddle import _C_ops
+from paddle.utils.cpp_extension import extension_utils
+
+PADDLE = Path(paddle.__file__).parent
+KERNELS = Path(__file__).parent
+
+# No -ffast-math: the kernels must carry NaN and infinity through to the overflow check.
+OPTIMIZE = ["-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math"]
+INCLUDES = [
+    f"-I{folder}"
+    for folder in (KERNELS, PADDLE / "include", PADDLE / "include/third_party", sysconfig.get_path("include"))
+]
+
+_loaded: set[tuple[Path, ...]] = set()
+
+
+class KernelsUnavailable(RuntimeError):
+    """The native operators cannot be built here; the message is one line and says why."""
+
+
+def load(sources: Sequence[Path]) -> None:
+    """Register the operators of these C++ files, building them unless the cache has them."""
+    key = tuple(sources)
+    if key in _loaded:
+        return
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    # -fopenmp only when compiling: the link takes Paddle's OpenMP runtime, so that there is one thread pool.
+    flags = [*OPTIMIZE, "-fPIC", "-fopenmp", "-w", *INCLUDES]
+    # The compiler's own macros name its version and every instruction set that -march=native turns on.
+    target = run_compiler([*compiler, "-march=native", "-dM", "-E", "-x", "c++", os.devnull])
+    register(
+        sources,
+        [*compiler, *flags],
+        [*compiler, "-shared", "-Wl,--no-as-needed", *link_flags("iomp5", "dnnl")],
+        target,
+    )
+    _loaded.add(key)
+
+
+def link_flags(*bundled: str) -> list[str]:
+    """Flags that link to Paddle and to those of the named libraries that its wheel bundles."""
+    libraries = [PADDLE / "base/libpaddle.so"]
+    libraries += [path for name in bundled for path in (PADDLE / "libs").glob(f"lib{name}.so*")]
+    return [flag for path in libraries for flag in (f"-L{path.parent}", f"-l:{path.name}")]
+
+
+def register(
+    sources: Sequence[Path], compile_command: list[str], link_command: list[str], target: str
+) -> None:
+    """Build into the cache under a lock, so that ranks starting together build once, and register."""
+    digest = hashlib.sha256(f"{paddle.__version__} {paddle.version.commit} {target} {OPTIMIZE}".encode())
+    folders = sorted({KERNELS, *(source.parent for source in sources)})
+    for path in [*sources, *(file for folder in folders for file in sorted(folder.glob("*.*h")))]:
+        digest.update(path.read_bytes())
+    library = cache_folder() / f"{sources[0].parent.name}-{digest.hexdigest()[:20]}.so"
+    if not library.exists():
+        try:
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(library.with_suffix(".lock")):
+                if not library.exists():
+                    _build(sources, compile_command, link_command, library)
+        except OSError as error:
+            raise KernelsUnavailable(
+                f"cannot write the kernel cache (set PLSC_CACHE_DIR): {error}"
+            ) from error
+    extension_utils.load_op_meta_info_and_register_op(str(library))
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plsc"
+    return Path(os.environ.get("PLSC_CACHE_DIR") or default)
+
+
+def run_compiler(command: list[str], log: Path | None = None) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True)
+    except OSError as error:
+        raise KernelsUnavailable(f"no compiler: cannot run {command[0]!r}") from error
+    if done.returncode and log:
+        log.write_text(f"{shlex.join(command)}\n{done.stderr}")
+    if done.returncode:
+        raise KernelsUnavailable(f"the compiler {command[0]!r} failed" + (f"; see {log}" if log else ""))
+    return done.stdout
+
+
+def _build(
+    sources: Sequence[Path], compile_command: list[str], link_command: list[str], library: Path
+) -> None:
+    log, unfinished = library.with_suffix(".log"), library.with_suffix(".unfinished")
+    objects = [library.with_suffix(f".{number}.o") for number in range(len(sources))]
+    for source, output in zip(sources, objects, strict=True):
+        run_compiler([*compile_command, "-c", str(source), "-o", str(output)], log)
+    run_compiler([*link_command, *map(str, objects), "-o", str(unfinished)], log)
+    for output in objects:
+        output.unlink()
+    unfinished.replace(library)
+
+
+def call(op_name: str, *arguments: Any) -> list[Any]:
+    """Append a custom operator to the program: its inputs, then its attributes, as it declares them."""
+    return list(_C_ops._run_custom_op(op_name, *arguments))

@@ -1,0 +1,60 @@
+"""Reading and writing the variables of the current scope, whole or by rows."""
+
+import ctypes
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from plsc.distributed import job
+from plsc.errors import UserError
+
+
+def read(name: str) -> np.ndarray:
+    return _typed(np.array(_tensor(name)))
+
+
+def write(name: str, array: np.ndarray) -> None:
+    paddle.static.global_scope().var(name).get_tensor().set(_untyped(array), job.place())
+
+
+def read_rows(name: str, start: int, stop: int) -> np.ndarray:
+    """A copy of these rows alone."""
+    tensor = _tensor(name)
+    if start == stop:
+        return _typed(np.array(tensor._slice(0, 1)))[:0]
+    return _typed(np.array(tensor._slice(start, stop)))
+
+
+def write_rows(name: str, start: int, rows: np.ndarray) -> None:
+    """Overwrite rows in place, with no second copy of the variable."""
+    tensor = _tensor(name)
+    if len(rows) == 0:
+        return
+    like = read_rows(name, 0, 0)
+    if rows.shape[1:] != like.shape[1:] or not 0 <= start <= tensor.shape()[0] - len(rows):
+        raise ValueError(f"rows {rows.shape} from {start} do not fit {name} {tensor.shape()}")
+    rows = np.ascontiguousarray(rows, like.dtype)
+    target = tensor._slice(start, start + len(rows))
+    if tensor._place().is_cpu_place():
+        ctypes.memmove(target._ptr(), rows.ctypes.data, rows.nbytes)
+    else:
+        # A slice shares the variable's memory, and `set` reuses memory that is large enough.
+        target.set(_untyped(rows), job.place())
+
+
+def _tensor(name: str) -> Any:
+    variable = paddle.static.global_scope().find_var(name)
+    if variable is None or not variable.get_tensor()._is_initialized():
+        raise UserError(f"{name} is not in the current scope: run the startup program first")
+    return variable.get_tensor()
+
+
+# Paddle shows bfloat16 to NumPy as uint16.
+def _typed(array: np.ndarray) -> np.ndarray:
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def _untyped(array: np.ndarray) -> np.ndarray:
+    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array

@@ -1,0 +1,1 @@
+"""One training step: backward, update and the pipeline of passes."""
