@@ -1,0 +1,104 @@
+"""Reading a checkpoint, on any number of ranks or none."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from plsc.checkpoint import folder
+from plsc.checkpoint.files import DamagedCheckpoint, Tensors
+from plsc.checkpoint.manifest import MANIFEST, Manifest, Part, Shard
+from plsc.errors import UserError
+
+
+class Checkpoint:
+    """One saved step of a run. Every file is checked against its checksum as it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = Manifest.read(path)
+        self.step = self.manifest.progress.step
+        self.architecture = self.manifest.architecture
+        self.preprocessing = self.manifest.preprocessing
+        self.num_classes = self.manifest.num_classes
+        self.settings = self.manifest.settings
+
+    def backbone_weights(self) -> Tensors:
+        """The backbone's tensors, by their keys in its `state_dict()`."""
+        return self.manifest.backbone.read(self.path)
+
+    def class_arrays(self) -> Tensors:
+        return self.manifest.classes.read(self.path)
+
+    def centers(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The centres of these classes, up to date: float32 [classes, sub-centres, embedding size]."""
+        stop = self.num_classes if stop is None else stop
+        if not 0 <= start < stop <= self.num_classes:
+            raise UserError(f"{self.path} has {self.num_classes} classes, so none from {start} to {stop}")
+        centers = np.empty(0, np.float32)
+        for first, tables in self.tables(range(start, stop)):
+            rows = tables["centers"]
+            if first == start:
+                centers = np.empty((stop - start, *rows.shape[1:]), np.float32)
+            centers[first - start : first - start + len(rows)] = rows
+        return centers
+
+    def tables(self, classes: range) -> Iterator[tuple[int, Tensors]]:
+        """(first class, float32 centres and their optimizer state, up to date), a file at a time."""
+        from plsc.head.store import current_rows
+
+        for shard, parts in self._covering(classes):
+            shared = shard.shared.read(self.path)
+            for part in parts:
+                start, stop = max(part.start, classes.start), min(part.stop, classes.stop)
+                wanted = slice(start - part.start, stop - part.start)
+                stored = {name: rows[wanted] for name, rows in part.file.read(self.path).items()}
+                yield start, current_rows(stored, shared)
+
+    def check(self, classes: range) -> Iterator[None]:
+        """Check every file that a rank holding `classes` would read, yielding after each."""
+        files = [self.manifest.backbone, self.manifest.state, self.manifest.classes]
+        for shard, parts in self._covering(classes):
+            files += [shard.shared, *(part.file for part in parts)]
+        for file in files:
+            file.checked_bytes(self.path)
+            yield
+
+    def _covering(self, classes: range) -> Iterator[tuple[Shard, list[Part]]]:
+        for shard in self.manifest.shards:
+            parts = [part for part in shard.parts if part.start < classes.stop and classes.start < part.stop]
+            if parts:
+                yield shard, parts
+
+
+def candidates(run: Path) -> list[Path]:
+    """The checkpoint `run`, or those of the output folder `run`, newest first."""
+    inside = folder.newest_first(run)
+    if not inside and ((run / MANIFEST).exists() or folder.step_of(run) is not None):
+        # `best` is a link that a live run may move between two reads.
+        return [run.resolve() if run.is_symlink() else run]
+    return inside
+
+
+def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
+    """Open a checkpoint, or the newest in a run's output folder whose backbone is whole."""
+    run = Path(run).expanduser()
+    if not run.is_dir():
+        problem = "is a file" if run.exists() else "does not exist"
+        raise UserError(f"{run} {problem}: give the folder of a checkpoint, or a run's output folder")
+    damaged = []
+    for path in candidates(run):
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.manifest.backbone.checked_bytes(path)
+        except DamagedCheckpoint as damage:
+            damaged.append(damage)
+            continue
+        for passed_over in damaged:
+            print(f"{passed_over}; using {path}", file=sys.stderr)
+        return checkpoint
+    if damaged:
+        raise damaged[0]
+    raise UserError(f"{run} holds no checkpoint: it has neither {MANIFEST} nor a step-N folder")

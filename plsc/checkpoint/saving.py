@@ -1,0 +1,83 @@
+"""Writing a checkpoint from all ranks: aside, synced, checksummed, and only then published."""
+
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plsc.checkpoint import folder
+from plsc.checkpoint.agreement import on_every_rank, on_first_rank
+from plsc.checkpoint.files import TensorFile
+from plsc.checkpoint.manifest import Description, Manifest, Part, Shard
+from plsc.distributed import job
+from plsc.errors import UserError
+
+# Tables are cut into files of this size, which bounds the memory that saving and loading add.
+PART_BYTES = 32 * 2**20
+
+
+def classes_per_part(store: Any) -> int:
+    class_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in store.specs().values())
+    return max(1, PART_BYTES // class_bytes)
+
+
+def save_checkpoint(
+    output: Path,
+    description: Description,
+    backbone: Mapping[str, np.ndarray],
+    *,
+    state: Mapping[str, np.ndarray] | None = None,
+    classes: Mapping[str, np.ndarray] | None = None,
+    store: Any = None,
+    keep_last: int | None = None,
+    heartbeat: Callable[[], None] = lambda: None,
+) -> Path:
+    """Call on every rank, each with its head's `store`. The other arguments count on rank 0 alone."""
+    step = description.progress.step
+    doing = f"save step {step} in {output} (earlier checkpoints are whole)"
+
+    def stage() -> str:
+        name = folder.unpublished_name()
+        (output / name).mkdir(parents=True)
+        return name
+
+    def publish() -> str:
+        manifest = Manifest(
+            **dict(description),
+            backbone=TensorFile.write(staged, "backbone", backbone),
+            state=TensorFile.write(staged, "state", state or {}),
+            classes=TensorFile.write(staged, "classes", classes or {}),
+            shards=[shard for shard in shards if shard],
+        )
+        manifest.write(staged)
+        return folder.publish(staged, step).name
+
+    staged = output / on_first_rank(stage, doing)
+    # Without model_parallel every rank holds the same classes, and the first writes them.
+    held = [store.classes.start, store.classes.stop] if store else None
+    writes = store and job.all_gather_json(held).index(held) == job.rank()
+    try:
+        shards = on_every_rank(lambda: _write_shard(staged, store, heartbeat) if writes else None, doing)
+        published = output / on_first_rank(publish, doing)
+    except UserError:
+        if job.rank() == 0:
+            shutil.rmtree(staged, ignore_errors=True)
+        raise
+    on_first_rank(lambda: folder.tidy(output, keep_last), f"delete old checkpoints in {output}")
+    return published
+
+
+def _write_shard(staged: Path, store: Any, heartbeat: Callable[[], None]) -> dict[str, Any]:
+    classes, length = store.classes, classes_per_part(store)
+    parts = []
+    for start in classes[::length]:
+        stop = min(start + length, classes.stop)
+        file = TensorFile.write(staged, f"centers-{start:010d}", store.read(start, stop))
+        parts.append(Part(start=start, stop=stop, file=file))
+        heartbeat()
+    shared = TensorFile.write(staged, f"shared-{job.rank():04d}", store.shared())
+    shard = Shard(start=classes.start, stop=classes.stop, layout=store.layout, shared=shared, parts=parts)
+    return shard.model_dump(mode="json")
