@@ -1,20 +1,17 @@
 """Joining the launcher's job, and exchanges between ranks outside the training program."""
 
-import ctypes
 import json
 import logging
 import os
-import platform
 from functools import cache
 from typing import Any
 
 import numpy as np
 import paddle
-import psutil
 from paddle import _C_ops
-from paddle.base import core
 from paddle.distributed import fleet
 
+from plsc.distributed import cpu
 from plsc.errors import UserError
 
 _place: Any = None
@@ -47,7 +44,7 @@ def init(device: str = "auto", threads: int | None = None) -> None:
     _place = paddle.CUDAPlace(int(gpu)) if on_gpu else paddle.CPUPlace()
     logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)
     if not on_gpu:
-        _tune_cpu(threads or _default_threads(launched))
+        cpu.tune(threads or cpu.default_threads(launched, ranks_on_this_host()))
 
 
 def rank() -> int:
@@ -129,25 +126,3 @@ def _wants_gpu(device: str) -> bool:
     if device == "gpu" and not present:
         raise UserError("device: gpu, but no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return present and device != "cpu"
-
-
-def _default_threads(launched: bool) -> int:
-    # Importing Paddle sets OMP_NUM_THREADS=1 where it was unset, in the launcher too, so a 1 is the
-    # user's wish only if this process was started with it and not by the launcher.
-    asked = int(os.environ.get("OMP_NUM_THREADS", "1"))
-    if asked > 1 or ("OMP_NUM_THREADS" in psutil.Process().environ() and not launched):
-        return asked
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-    return max(1, cores // ranks_on_this_host())
-
-
-def _tune_cpu(threads: int) -> None:
-    # Ops run in order on the calling thread and share its one pool of OpenMP threads; the executor's
-    # own workers would each start a pool, and the pools would spin against each other.
-    paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True, "FLAGS_paddle_num_threads": threads})
-    core.set_num_threads(threads)
-    if platform.libc_ver()[0] == "glibc":
-        # Paddle allocates every temporary afresh. Keep freed memory, or each step faults it in again.
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)
