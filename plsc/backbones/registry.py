@@ -89,8 +89,8 @@ def build_backbone(
     except TypeError as error:
         raise UserError(f"backbone {name} cannot be built from {', '.join(arguments)}: {error}") from error
 
-    # Every batch norm in training mode says this, and nothing can be done about it.
-    warnings.filterwarnings("ignore", "When training, we now always track global mean and variance")
+    # Paddle's own batch norm and `ones_like` say these, and nothing can be done about either.
+    warnings.filterwarnings("ignore", "When training, we now always track|Tensor do not have 'place'")
     return layer_class(**arguments)
 
 
