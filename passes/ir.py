@@ -1,0 +1,184 @@
+"""Small edits and queries on PIR programs, for this package's passes and for `plsc`'s own.
+
+Paddle's private API enters the package here. Paddle 2.6 lacks most of it, so nothing is looked up on import.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops as ops
+from paddle.base import core, framework
+
+__all__ = ["ops"]
+
+Program = Any
+Operation = Any
+Value = Any
+
+VARIABLES = ("builtin.parameter", "pd_op.data")
+_STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
+
+
+def is_program_desc(program: Program) -> bool:
+    return isinstance(program, framework.Program)
+
+
+def is_program(program: Program) -> bool:
+    return is_program_desc(program) or isinstance(program, paddle.pir.Program)
+
+
+def kind(op: Operation) -> str:
+    """The op's name without its dialect: "gather" for pd_op.gather."""
+    return op.name().split(".", 1)[-1]
+
+
+def producer(value: Value) -> str:
+    """The kind of the op that defines `value`."""
+    return kind(value.get_defining_op())
+
+
+def operand(op: Operation, name: str) -> Value | None:
+    """The input called `name`, or None if the op has no such input or it was left out."""
+    names = op.get_input_names()
+    value = op.operand_source(names.index(name)) if name in names else None
+    return value if value is not None and value.initialized() else None
+
+
+def users(value: Value) -> list[Operation]:
+    return list({op.id(): op for op in value.all_used_ops()}.values())
+
+
+def walk(block: Any) -> Iterator[Operation]:
+    """Every op of `block`, those inside control flow included."""
+    for op in block.ops:
+        yield op
+        for inner in op.blocks():
+            yield from walk(inner)
+
+
+def positions(program: Program) -> dict[int, int]:
+    """Each op's place in program order, by `op.id()`."""
+    return {op.id(): place for place, op in enumerate(walk(program.global_block()))}
+
+
+def literal(value: Value) -> float | None:
+    """The number that `value` holds, if the program states it."""
+    op = value.get_defining_op()
+    return op.attrs()["value"] if kind(op) == "full" else None
+
+
+def is_scalar(value: Value) -> bool:
+    return all(size == 1 for size in value.shape)
+
+
+def constant(array: np.ndarray) -> Value:
+    return paddle.assign(array)
+
+
+def cast(value: Value, dtype: Any) -> Value:
+    return value if value.dtype == dtype else ops.cast(value, dtype)
+
+
+def set_shape(value: Value, shape: Sequence[int]) -> None:
+    value.set_type(core.pir.create_shaped_type(value.type(), list(shape)))
+
+
+def set_vector_type(vector: Value, elements: Sequence[Value]) -> None:
+    vector.set_type(core.pir.create_vec_type([element.type() for element in elements]))
+
+
+def size_in_bytes(value: Value) -> int:
+    return int(np.prod(value.shape)) * core.size_of_dtype(value.dtype)
+
+
+@contextlib.contextmanager
+def appending_to(program: Program) -> Iterator[None]:
+    """Ops built inside go to the end of `program`, whatever mode and program the caller is in."""
+    with framework._dygraph_guard(None), paddle.static.program_guard(program):
+        yield
+
+
+@contextlib.contextmanager
+def inserting_before(op: Operation) -> Iterator[None]:
+    """Ops built inside go, in order, just before `op`, which must outlive the block."""
+    with appending_to(op.get_parent_block().program):
+        paddle.pir.set_insertion_point(op)
+        yield
+
+
+def variables(program: Program) -> dict[str, Value]:
+    """The parameters and other persistent variables that `program` declares, by name."""
+    declared = (op.result(0) for op in program.global_block().ops if op.name() in VARIABLES)
+    return {value.name: value for value in declared if value.persistable}
+
+
+def declare_variable(program: Program, name: str, shape: Sequence[int], dtype: Any) -> Value:
+    """Let `program` use the scope's variable `name`."""
+    with appending_to(program):
+        paddle.pir.reset_insertion_point_to_start()
+        value = paddle.static.data(name, list(shape), dtype)
+    value.persistable = True
+    return value
+
+
+def create_variable(program: Program, startup: Program, name: str, initial: Value) -> Value:
+    """A persistent variable of `program`. `initial` is its start value, built under `appending_to(startup)`."""
+    with appending_to(startup):
+        initial.persistable = True
+        ops.set_persistable_value(initial, name)
+    return declare_variable(program, name, initial.shape, initial.dtype)
+
+
+def remove_from_startup(startup: Program, name: str) -> None:
+    """Stop `startup` from creating the variable `name`."""
+    for op in [op for op in startup.global_block().ops if op.name() in _STORES]:
+        if op.attrs()[_STORES[op.name()]] == name:
+            erase([op])
+
+
+@functools.cache
+def _erased_ops() -> Program:
+    return paddle.pir.Program()
+
+
+def erase(doomed: Iterable[Operation]) -> None:
+    """Remove the ops, and then whatever only they used, but for variables, feeds and in-place ops.
+
+    Callers may still hold their results (`minimize` returns the gradients), and touching a freed value
+    crashes the interpreter. So the ops are unlinked and parked in a program that never runs.
+    """
+    pending = {op.id(): op for op in doomed}
+    while pending:
+        unused = [op for op in pending.values() if all(result.use_empty() for result in op.results())]
+        if not unused:
+            raise ValueError(f"{next(iter(pending.values())).name()} is still in use")
+        for op in unused:
+            sources = [value.get_defining_op() for value in op.operands_source() if value.initialized()]
+            for slot in op.operands():
+                slot.set_source(paddle.pir.fake_value())
+            _erased_ops().global_block().move_op_to_block_end(op)
+            del pending[op.id()]
+            pending.update({source.id(): source for source in sources if source and _is_dead(source)})
+
+
+def _is_dead(op: Operation) -> bool:
+    has_effect = op.name() in VARIABLES or op.name().endswith("_") or op.num_regions() > 0
+    return not has_effect and all(result.use_empty() for result in op.results())
+
+
+def clone(program: Program) -> tuple[Program, Any]:
+    """A copy of `program`, and a mapping whose `look_up` gives a value's twin in the copy."""
+    mapping = paddle.pir.IrMapping()
+    return program.clone(mapping), mapping
+
+
+def scope_tensor(scope: Any, name: str) -> Any | None:
+    """The tensor `name` of `scope`, or None if nothing has filled it yet."""
+    variable = scope.find_var(name)
+    return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None

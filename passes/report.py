@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from passes import ir
+from passes.ir import Program
+
+# These return a whole table but write none of it, or only some rows.
+_NO_FULL_WRITE = ("parameter", "data", "split", "scatter_", "put_along_axis_")
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a pass did. `removed` and `added` count ops by name.
+
+    `bytes_saved` is the size of the table-sized tensors that each step no longer writes.
+    """
+
+    name: str
+    subject: str
+    removed: dict[str, int] = field(default_factory=dict)
+    added: dict[str, int] = field(default_factory=dict)
+    bytes_saved: int = 0
+    note: str = ""
+
+    def __str__(self) -> str:
+        parts = [
+            f"{verb} {_listing(counts)}"
+            for verb, counts in (("removed", self.removed), ("added", self.added))
+            if counts
+        ]
+        if self.bytes_saved:
+            parts.append(f"saves writing {self.bytes_saved:,} bytes a step")
+        if self.note:
+            parts.append(self.note)
+        return f"{self.name}({self.subject}): {'; '.join(parts) or 'nothing to do'}"
+
+
+def _listing(counts: dict[str, int]) -> str:
+    names = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in sorted(counts.items()))
+    total = sum(counts.values())
+    return f"{total} op{'s' * (total != 1)} ({names})"
+
+
+class Census:
+    """Take one before a pass edits `program`; `report` then tells the difference."""
+
+    def __init__(self, program: Program, table_shape: Sequence[int] | None = None) -> None:
+        self._program = program
+        self._table_shape = table_shape and list(table_shape)
+        self._ops, self._bytes = self._count()
+
+    def report(self, name: str, subject: str, note: str = "") -> Report:
+        ops, written = self._count()
+        removed = Counter(kind for key, kind in self._ops.items() if key not in ops)
+        added = Counter(kind for key, kind in ops.items() if key not in self._ops)
+        return Report(name, subject, dict(removed), dict(added), self._bytes - written, note)
+
+    def _count(self) -> tuple[dict[int, str], int]:
+        ops = list(ir.walk(self._program.global_block()))
+        results = [value for op in ops if ir.kind(op) not in _NO_FULL_WRITE for value in op.results()]
+        # The loss-scaling ops rewrite a list of gradients, whose elements show only where it is split.
+        results += [
+            value
+            for op in ops
+            if op.name() == "builtin.split" and ir.producer(op.operand_source(0)).endswith("_")
+            for value in op.results()
+        ]
+        tensors = [value for value in results if value.initialized() and value.is_dense_tensor_type()]
+        written = sum(ir.size_in_bytes(value) for value in tensors if value.shape == self._table_shape)
+        return {op.id(): ir.kind(op) for op in ops}, written
