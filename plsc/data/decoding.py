@@ -1,0 +1,127 @@
+"""Encoded bytes -> upright RGB pixels -> the network's input."""
+
+import io
+import warnings
+from contextlib import suppress
+
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import Image, ImageOps
+
+from plsc.errors import UserError
+
+MAX_IMAGE_BYTES = 128 << 20
+MAX_IMAGE_PIXELS = 80_000_000
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
+)
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+
+
+class BrokenImage(UserError):
+    """One image cannot be read. Training replaces it; everything else stops."""
+
+
+def decode_image(encoded: bytes, image_size: int | None = None) -> np.ndarray:
+    """Upright RGB uint8 `[height, width, 3]`, stretched to a square of `image_size` if that is given."""
+    pixels = _decode(encoded, None)
+    return pixels if image_size is None else resize(pixels, image_size)
+
+
+def decode_into(encoded: bytes, out: np.ndarray) -> None:
+    """`decode_image` into a square array, with no copy for a JPEG that has the size already."""
+    pixels = _decode(encoded, out)
+    if pixels is not out:
+        out[...] = resize(pixels, len(out))
+
+
+def resize(pixels: np.ndarray, size: int) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    if height == width == size:
+        return pixels
+    shrinking = height >= size and width >= size
+    if not shrinking and max(height, width) > size:
+        # OpenCV averages over areas only when no side grows, and would alias the side that shrinks.
+        pixels = cv2.resize(pixels, (min(width, size), min(height, size)), interpolation=cv2.INTER_AREA)
+    return cv2.resize(pixels, (size, size), interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+
+
+def preprocess(pixels: np.ndarray) -> np.ndarray:
+    """RGB uint8 `[..., height, width, 3]` -> float32 `[..., 3, height, width]`, `(x - 127.5) / 127.5`."""
+    *batch, height, width, _ = pixels.shape
+    result = np.empty((*batch, 3, height, width), np.float32)
+    if result.size:
+        # OpenCV parts the channels four times as fast as NumPy's transposed copy.
+        for channel, plane in enumerate(cv2.split(pixels.reshape(-1, width, 3))):
+            result[..., channel, :, :] = plane.reshape(*batch, height, width)
+    result -= 127.5
+    result /= 127.5
+    return result
+
+
+def _decode(encoded: bytes, out: np.ndarray | None) -> np.ndarray:
+    try:
+        pixels = _decode_jpeg(encoded, out) if encoded.startswith(b"\xff\xd8") else None
+        return _decode_any(encoded) if pixels is None else pixels
+    except BrokenImage:
+        raise
+    except Image.UnidentifiedImageError:
+        raise BrokenImage("not an image" if encoded else "empty file") from None
+    except Exception as error:  # Pillow's decoders report damage with many exception types.
+        raise BrokenImage(f"damaged image ({error})") from None
+
+
+def _decode_jpeg(encoded: bytes, out: np.ndarray | None) -> np.ndarray | None:
+    """The fast route, which also notices missing data; None for the JPEGs that it leaves to Pillow."""
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(encoded)
+    except (ValueError, KeyError):
+        return None
+    if colorspace in ("CMYK", "YCCK"):
+        return None
+    fits = out is not None and height == width == len(out)
+    if not fits:
+        _check_size(width, height)
+    try:
+        pixels = simplejpeg.decode_jpeg(encoded, buffer=out if fits else None)
+    except ValueError as error:
+        if "extraneous bytes" in str(error):  # Padding that some cameras write; the picture is whole.
+            return None
+        raise
+    if b"Exif\0" in encoded:
+        image = Image.fromarray(pixels)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            image.info = Image.open(io.BytesIO(encoded), formats=["JPEG"]).info
+            return np.asarray(_upright(image))
+    return out if fits else pixels
+
+
+def _decode_any(encoded: bytes) -> np.ndarray:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Remarks on metadata and size, which name no file.
+        image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        _check_size(*image.size)
+        image.load()
+        image = _upright(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip instead of scaling.
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if image.mode == "F":
+        raise BrokenImage("floating-point pixels have no fixed range; save the image with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # Damaged metadata does not spoil the pixels.
+    with suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_IMAGE_PIXELS:
+        raise BrokenImage(f"{width}x{height} is above the limit of {MAX_IMAGE_PIXELS:,} pixels")

@@ -1,0 +1,77 @@
+"""Indexes of large sets, built once and then mapped into every rank and worker.
+
+They live in the user's cache and never beside the data, which may be read-only or shared.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+log = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+# Smaller files are indexed in a moment, and would only litter the cache.
+MIN_CACHED_BYTES = 1 << 20
+_VERSION = 1
+
+
+def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays]) -> Arrays:
+    """`build()`, remembered until one of `files` changes. The last of them sets how long a build takes."""
+    states = [file.stat() for file in files]
+    if states[-1].st_size < MIN_CACHED_BYTES:
+        return build()
+    home = _cache_folder() / _digest(kind, files[0].resolve())
+    entry = home / _digest(_VERSION, [(state.st_size, state.st_mtime_ns) for state in states])
+    arrays = _load(entry)
+    if arrays is not None:
+        return arrays
+    try:
+        home.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(home.with_suffix(".lock")):  # One rank builds while the others wait.
+            arrays = _load(entry)
+            if arrays is None:
+                arrays = build()
+                _store(arrays, entry)
+            return _load(entry) or arrays
+    except OSError as error:
+        log.warning(
+            "cannot keep the index of %s (%s); set PLSC_CACHE_DIR to a writable folder", files[0], error
+        )
+        return arrays or build()
+
+
+def _cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "plsc"
+    return Path(os.environ.get("PLSC_CACHE_DIR") or default).absolute() / "indexes"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def _load(entry: Path) -> Arrays | None:
+    try:
+        names = (entry / "arrays").read_text().split()
+        return {name: np.load(entry / f"{name}.npy", mmap_mode="r") for name in names} or None
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def _store(arrays: Arrays, entry: Path) -> None:
+    shutil.rmtree(entry.parent, ignore_errors=True)  # Indexes of the file's earlier versions.
+    draft = entry.with_suffix(".partial")
+    draft.mkdir(parents=True)
+    for name, array in arrays.items():
+        with open(draft / f"{name}.npy", "wb") as file:
+            np.save(file, array)
+            file.flush()
+            os.fsync(file.fileno())
+    (draft / "arrays").write_text(" ".join(arrays))
+    draft.rename(entry)

@@ -1,0 +1,121 @@
+"""What each class was called in the user's data."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from unicodedata import normalize
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from plsc.errors import UserError
+
+MAX_NAME_BYTES = 1024
+
+# Ascending and distinct: `range(n)`, an int64 array, or an array of UTF-8 byte strings.
+Labels = range | np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class ClassNames:
+    """The label of every class id: each data set's labels in ascending order, one set after another."""
+
+    sets: tuple[tuple[str, Labels], ...]
+    unused: int = 0  # Classes at the end that `num_classes` asked for and no label stands for.
+
+    @classmethod
+    def of(cls, set_name: str, labels: Labels) -> "ClassNames":
+        if _are_numbers(labels) and labels[-1] == len(labels) - 1:
+            labels = range(len(labels))
+        return cls(((set_name, labels),))
+
+    def __len__(self) -> int:
+        return sum(len(labels) for _, labels in self.sets) + self.unused
+
+    def __getitem__(self, class_id: int) -> str:
+        offset = range(len(self))[class_id]
+        for set_name, labels in self.sets:
+            if offset < len(labels):
+                label = labels[offset]
+                text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+                return text if len(self.sets) == 1 else f"{set_name}/{text}"
+            offset -= len(labels)
+        return f"(unused {offset})"
+
+    def numbers(self) -> Labels | None:
+        """The labels, if they are the numbers of a single set."""
+        labels = self.sets[0][1]
+        return labels if len(self.sets) == 1 and _are_numbers(labels) else None
+
+    def positions_in(self, other: "ClassNames") -> np.ndarray:
+        """For each class here, the id of the class with the same label in `other`, or -1.
+
+        Where either side joins several sets, only sets with the same folder name are compared.
+        """
+        positions = np.full(len(self), -1, np.int64)
+        candidates = list(other._placed_sets())
+        for set_name, labels, start in self._placed_sets():
+            for number, (other_name, other_labels, other_start) in enumerate(candidates):
+                if set_name == other_name or len(self.sets) == len(other.sets) == 1:
+                    found = _find(labels, other_labels)
+                    positions[start : start + len(labels)] = np.where(found < 0, -1, found + other_start)
+                    del candidates[number]
+                    break
+        return positions
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. Labels 0..n-1 take no room in it."""
+        arrays = {
+            str(number): labels if _are_numbers(labels) else labels.view(np.uint8).reshape(len(labels), -1)
+            for number, (_, labels) in enumerate(self.sets)
+            if isinstance(labels, np.ndarray)
+        }
+        layout = {"sets": [[name, len(labels)] for name, labels in self.sets], "unused": self.unused}
+        Path(path).write_bytes(save(arrays, {"class_names": json.dumps(layout)}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "ClassNames":
+        try:
+            with safe_open(path, "numpy") as file:
+                layout = json.loads(file.metadata()["class_names"])
+                arrays = {int(key): file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            sets: list[tuple[str, Labels]] = []
+            for number, (name, count) in enumerate(layout["sets"]):
+                labels = arrays.get(number, range(count))
+                is_text = isinstance(labels, np.ndarray) and labels.ndim == 2
+                sets.append((name, labels.view(f"S{labels.shape[1]}")[:, 0] if is_text else labels))
+            return cls(tuple(sets), layout["unused"])
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path}: cannot read the class names ({error})") from None
+
+    def _placed_sets(self) -> Iterator[tuple[str, Labels, int]]:
+        start = 0
+        for name, labels in self.sets:
+            yield name, labels, start
+            start += len(labels)
+
+
+def text_labels(names: Sequence[str]) -> np.ndarray:
+    """Names as an array of UTF-8 strings, with accents in one form whichever system typed them."""
+    return np.array([normalize("NFC", name).encode(errors="surrogateescape") for name in names], np.bytes_)
+
+
+def as_array(labels: Labels) -> np.ndarray:
+    return np.arange(len(labels)) if isinstance(labels, range) else labels
+
+
+def _are_numbers(labels: Labels) -> bool:
+    return isinstance(labels, range) or labels.dtype.kind == "i"
+
+
+def _find(wanted: Labels, known: Labels) -> np.ndarray:
+    wanted, known, order = as_array(wanted), as_array(known), None
+    if _are_numbers(wanted) != _are_numbers(known):
+        wanted, known = wanted.astype(np.bytes_), known.astype(np.bytes_)
+        order = np.argsort(known)
+    places = np.searchsorted(known, wanted, sorter=order).clip(max=len(known) - 1)
+    places = places if order is None else order[places]
+    return np.where(known[places] == wanted, places, -1)

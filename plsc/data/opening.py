@@ -1,0 +1,75 @@
+"""Recognise what kind of training set a path holds."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from plsc.data.dataset import StoredDataset, join
+from plsc.data.files import open_folder_tree
+from plsc.data.label_list import open_label_list
+from plsc.data.record_set import open_record_set
+from plsc.errors import UserError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def open_dataset(
+    data_dirs: Paths, label_file: Paths | None = None, is_bin: bool = False, num_classes: int | None = None
+) -> StoredDataset:
+    """Open RecordIO sets, label lists and class-per-folder trees as one training set.
+
+    `label_file` is one list for each of `data_dirs`, or one name to look for in each of them.
+    """
+    roots = [Path(os.path.abspath(path)) for path in as_paths(data_dirs)]
+    lists: list[Path | None] = [*as_paths(label_file)] or [None]
+    if not roots:
+        raise UserError("data_dir is not set")
+    if len(lists) not in (1, len(roots)):
+        raise UserError(f"label_file names {len(lists)} lists for {len(roots)} folders in data_dir")
+    if len(lists) == 1:
+        lists *= len(roots)
+    try:
+        sets = [
+            (root.resolve(), file and _find_list(root, file)) for root, file in zip(roots, lists, strict=True)
+        ]
+        if len(set(sets)) < len(sets):
+            raise UserError(
+                "data_dir names one set twice, which would make two classes of each of its classes"
+            )
+        dataset = join([_open(root, file, is_bin) for root, (_, file) in zip(roots, sets, strict=True)])
+    except OSError as error:
+        raise UserError(f"{error.filename or 'data_dir'}: {error.strerror}") from None
+    return dataset if num_classes is None else dataset.with_num_classes(num_classes)
+
+
+def as_paths(paths: Paths | None) -> list[Path]:
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths or []
+    return [Path(os.path.expanduser(path)) for path in several if path != ""]
+
+
+def _find_list(root: Path, label_file: Path) -> Path:
+    for candidate in (root / label_file, label_file):
+        if candidate.is_file():
+            return candidate.absolute()
+    raise UserError(f"label_file {label_file} does not exist, here or in {root}")
+
+
+def _open(root: Path, label_file: Path | None, is_bin: bool) -> StoredDataset:
+    if not root.exists():
+        raise UserError(f"data_dir {root} does not exist")
+    if root.is_file():
+        if root.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
+            return open_label_list(root.parent, root, is_bin)
+        if root.suffix.lower() == ".rec":
+            return open_record_set(root)
+        raise UserError(f"data_dir {root} is not a folder, a .rec file or a label list")
+    if label_file:
+        return open_label_list(root, label_file, is_bin)
+    records = sorted(path for path in root.glob("[!.]*.rec") if path.is_file())
+    if root / "train.rec" in records:
+        return open_record_set(root / "train.rec")
+    if (root / "label.txt").is_file():
+        return open_label_list(root, root / "label.txt", is_bin)
+    if len(records) > 1:
+        raise UserError(f"data_dir {root} has several .rec files and no train.rec; name the files themselves")
+    return open_record_set(records[0]) if records else open_folder_tree(root)

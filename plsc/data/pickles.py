@@ -1,0 +1,112 @@
+"""Pickles of plain data, read without running anything that they name.
+
+NumPy's own constructors would allocate whatever shape a file claims, so stand-ins take their place and
+only wrap bytes that the file really holds.
+"""
+
+import functools
+import io
+import pickle
+import pickletools
+from typing import Any
+
+import numpy as np
+
+MAX_PICKLE_BYTES = 4 << 30
+
+_NUMBER_TYPES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")
+_REFUSED_OPCODES = ("DICT", "SET", "INST", "OBJ", "EXT", "PERSID", "NEXT_BUFFER")
+
+
+class BadPickle(ValueError):
+    """The cause alone; the caller knows the file."""
+
+
+class _DataType:
+    def __init__(self, code: str | bytes, *_flags: object) -> None:
+        text = code.decode() if isinstance(code, bytes) else code
+        if text not in _NUMBER_TYPES:
+            raise BadPickle("the pickle holds an array of something other than numbers")
+        self.dtype = np.dtype(text)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[1] in (">", b">"):
+            self.dtype = self.dtype.newbyteorder(">")
+
+
+class _Array:
+    """A flat view of a pickled array."""
+
+    def __init__(self, *_placeholders: object) -> None:
+        self.values: np.ndarray = np.empty(0, np.uint8)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, data_type, _fortran_order, content = state
+        self.values = np.frombuffer(content, data_type.dtype)
+
+
+def _array_from_buffer(content: bytes, data_type: _DataType, *_layout: object) -> np.ndarray:
+    return np.frombuffer(content, data_type.dtype)
+
+
+def _scalar(data_type: _DataType, content: bytes) -> object:
+    return np.frombuffer(content, data_type.dtype).item()
+
+
+def _same_bytes(content: bytes | str = b"", _encoding: str = "latin1") -> bytes:
+    """How Python 3 spells bytes in protocol 2, and a bytearray before protocol 5."""
+    return content.encode("latin1") if isinstance(content, str) else content
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(io.BytesIO(content), encoding="bytes")
+        same_bytes = functools.cache(_same_bytes)  # One long string, used many times, is copied once.
+        self._allowed = {
+            "numpy.ndarray": _Array,
+            "numpy.dtype": _DataType,
+            "numpy.core.multiarray._reconstruct": _Array,
+            "numpy.core.multiarray.scalar": _scalar,
+            "numpy.core.numeric._frombuffer": _array_from_buffer,
+            "_codecs.encode": same_bytes,
+            "builtins.bytes": same_bytes,
+            "builtins.bytearray": same_bytes,
+        }
+
+    def find_class(self, module: str, name: str) -> Any:
+        key = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
+        if key not in self._allowed:
+            raise BadPickle(f"the pickle asks for {key[:80]!r}; only lists, bytes and arrays are allowed")
+        return self._allowed[key]
+
+
+def load_plain_data(content: bytes) -> object:
+    try:
+        # The unpickler trusts lengths and memo slots, and would allocate gigabytes for a damaged one.
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
+            name = opcode.name
+            if any(part in name for part in _REFUSED_OPCODES):
+                raise BadPickle(f"the pickle uses {name}; only lists, bytes and arrays are allowed")
+            if name.endswith("PUT") and argument > count + 1:  # type: ignore[operator]
+                raise ValueError("memo slot out of range")
+            if name == "FRAME" and argument > len(content):  # type: ignore[operator]
+                raise ValueError("frame longer than the file")
+        return _Unpickler(content).load()
+    except BadPickle:
+        raise
+    except Exception as error:  # Unpickling damaged data can raise nearly anything.
+        raise BadPickle(f"the pickle is damaged or cut short ({str(error)[:120]})") from None
+
+
+def as_image_bytes(item: object) -> bytes:
+    item = item.values if isinstance(item, _Array) else item
+    if isinstance(item, bytes | bytearray) or (isinstance(item, np.ndarray) and item.dtype == np.uint8):
+        return item.tobytes() if isinstance(item, np.ndarray) else bytes(item)
+    raise BadPickle("an image in the pickle is neither bytes nor a uint8 array")
+
+
+def as_list(item: object) -> list[Any]:
+    item = item.values if isinstance(item, _Array) else item
+    if isinstance(item, list | tuple | np.ndarray):
+        return item.tolist() if isinstance(item, np.ndarray) else list(item)
+    raise BadPickle("the pickle does not hold (images, issame)")

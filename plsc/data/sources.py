@@ -1,0 +1,61 @@
+"""Numbered images, wherever they are kept."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from plsc.data.decoding import BrokenImage, decode_into
+
+
+class ImageSource(ABC):
+    """Images by index. A source is pickled for the workers, so it keeps its index in arrays."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> bytes:
+        """The encoded image. Raises `BrokenImage` with the cause alone; `describe` gives the place."""
+
+    @abstractmethod
+    def describe(self, index: int) -> str:
+        """Where a person finds this image."""
+
+    def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
+        """Decode images into the rows of `out`, and return a message for each row that failed."""
+        failures = {}
+        for row, index in enumerate(indices.tolist()):
+            try:
+                decode_into(self.read(index), out[row])
+            except BrokenImage as error:
+                failures[row] = f"{self.describe(index)}: {error}"
+        return failures
+
+    def load(self, indices: Sequence[int] | np.ndarray, image_size: int) -> np.ndarray:
+        """RGB uint8 `[len(indices), image_size, image_size, 3]`; a broken image is an error."""
+        out = np.empty((len(indices), image_size, image_size, 3), np.uint8)
+        for message in self.fill(np.asarray(indices, np.int64), out).values():
+            raise BrokenImage(message)
+        return out
+
+
+class JoinedImages(ImageSource):
+    """Several sources, one after another."""
+
+    def __init__(self, sources: Sequence[ImageSource]) -> None:
+        self._sources = sources
+        self._starts = [0, *accumulate(map(len, sources))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, index: int) -> bytes:
+        part = bisect_right(self._starts, index) - 1
+        return self._sources[part].read(index - self._starts[part])
+
+    def describe(self, index: int) -> str:
+        part = bisect_right(self._starts, index) - 1
+        return self._sources[part].describe(index - self._starts[part])
