@@ -1,0 +1,160 @@
+"""Finds the stock ops that the native kernels cover, each with its gradient op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import paddle
+
+from passes import ir
+from passes.ir import Operation, Program, Value
+from plsc.kernels.backbone.handles import Handles
+
+CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
+CONVOLUTION_GRADS = ("conv2d_grad", "depthwise_conv2d_grad")
+
+# A stage has at most one op of each rank, in this order.
+_STAGE_RANK = {"batch_norm_": 0, "relu": 1, "prelu": 1, "pool2d": 2}
+_RESERVE_SPACE = 5  # batch norm's last result, which only its gradient reads
+
+
+@dataclass(frozen=True)
+class Layer:
+    forward: Operation
+    backward: Operation | None
+
+    @property
+    def kind(self) -> str:
+        return ir.kind(self.forward)
+
+
+def find_convolutions(program: Program) -> list[Operation]:
+    """Convolutions and their gradients, which are replaced independently of each other."""
+    return [
+        op
+        for op in program.global_block().ops
+        if ir.kind(op) in CONVOLUTIONS + CONVOLUTION_GRADS and _is_plain(op) and _covers_convolution(op)
+    ]
+
+
+def find_stages(program: Program, handles: Handles) -> list[list[Layer]]:
+    """Runs of batch norm, activation and pooling, cut wherever anything else needs a value between them."""
+    stages: list[list[Layer]] = []
+    by_output: dict[int, list[Layer]] = {}
+    top_level = {op.id() for op in program.global_block().ops}
+    claimed: set[int] = set()
+    for op in program.global_block().ops:
+        if ir.kind(op) not in _STAGE_RANK or not _is_plain(op) or not _COVERS[ir.kind(op)](op):
+            continue
+        grads = _gradient_ops(op)
+        if len(grads) > 1 or any(
+            g.id() not in top_level or g.id() in claimed or not _is_plain(g) for g in grads
+        ):
+            continue
+        layer = Layer(op, grads[0] if grads else None)
+        if layer.kind == "batch_norm_" and not _is_private(op.result(_RESERVE_SPACE), [layer], handles):
+            continue
+        claimed.update(grad.id() for grad in grads)
+        stage = by_output.get(op.operand_source(0).hash())
+        if stage is None or not _continues(stage[-1], layer, handles):
+            stage = []
+            stages.append(stage)
+        stage.append(layer)
+        by_output.pop(op.operand_source(0).hash(), None)
+        by_output[op.result(0).hash()] = stage
+    # Paddle's own ReLU is as fast as memory allows.
+    return [stage for stage in stages if [layer.kind for layer in stage] != ["relu"]]
+
+
+def exists(value: Value) -> bool:
+    """False for an input that was left out, and for a gradient that nobody asked for."""
+    return value.initialized()
+
+
+def _is_plain(op: Operation) -> bool:
+    """Whether `op` works on float32 NCHW images and keeps no result in the scope."""
+    image = op.operand_source(0)
+    return (
+        image.is_dense_tensor_type()
+        and image.dtype == paddle.float32
+        and len(image.shape) == 4
+        and 0 not in image.shape
+        and op.attrs().get("data_format", "NCHW") == "NCHW"
+        and not any(exists(result) and result.persistable for result in op.results())
+    )
+
+
+def _covers_convolution(op: Operation) -> bool:
+    return op.attrs()["padding_algorithm"] in ("EXPLICIT", "VALID") and min(op.attrs()["paddings"]) >= 0
+
+
+def _covers_batch_norm(op: Operation) -> bool:
+    attrs, (height, width) = op.attrs(), op.operand_source(0).shape[2:]
+    # Paddle passes a lone value through unnormalised, and with these two flags set its forward pass uses
+    # the batch's statistics but its gradient the running ones.
+    return (
+        max(height, width) > 1
+        and not (attrs["is_test"] and attrs["trainable_statistics"])
+        and all(exists(value) for value in op.operands_source())
+    )
+
+
+def _covers_prelu(op: Operation) -> bool:
+    return op.attrs()["mode"] in ("channel", "all")
+
+
+def _covers_pool(op: Operation) -> bool:
+    attrs, window = op.attrs(), op.operand_source(1).get_defining_op()
+    return (
+        attrs["pooling_type"] == "max"
+        and ir.kind(window) == "full_int_array"
+        and window.attrs()["value"] == attrs["strides"] == [2, 2]
+        and attrs["padding_algorithm"] == "EXPLICIT"
+        and not (any(attrs["paddings"]) or attrs["adaptive"] or attrs["global_pooling"])
+    )
+
+
+_COVERS: dict[str, Callable[[Operation], bool]] = {
+    "batch_norm_": _covers_batch_norm,
+    "relu": lambda op: True,
+    "prelu": _covers_prelu,
+    "pool2d": _covers_pool,
+}
+
+
+def _gradient_ops(op: Operation) -> list[Operation]:
+    """The ops that differentiate `op`, known by the values of `op` that they read."""
+    kind = ir.kind(op)
+    if kind == "batch_norm_":
+        reads = {"saved_mean": op.result(3)}
+    elif kind == "prelu":
+        reads = {"x": op.operand_source(0), "alpha": op.operand_source(1)}
+    else:
+        reads = {"out": op.result(0)}
+    return [
+        user
+        for user in ir.users(next(iter(reads.values())))
+        if ir.kind(user) == f"{kind.rstrip('_')}_grad"
+        and all(value.is_same(ir.operand(user, name)) for name, value in reads.items())
+    ]
+
+
+def _continues(last: Layer, layer: Layer, handles: Handles) -> bool:
+    """Whether the value between two layers, and its gradient, may vanish."""
+    pair = [last, layer]
+    if _STAGE_RANK[last.kind] >= _STAGE_RANK[layer.kind] or not _is_private(
+        last.forward.result(0), pair, handles
+    ):
+        return False
+    if last.backward is None or layer.backward is None:
+        return last.backward is None and layer.backward is None
+    grad = layer.backward.result(0)
+    return (
+        exists(grad)
+        and grad.is_same(ir.operand(last.backward, "out_grad"))
+        and _is_private(grad, pair, handles)
+    )
+
+
+def _is_private(value: Value, layers: list[Layer], handles: Handles) -> bool:
+    own = {op.id() for layer in layers for op in (layer.forward, layer.backward) if op is not None}
+    return not handles.hold(value) and all(user.id() in own for user in ir.users(value))

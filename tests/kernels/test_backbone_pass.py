@@ -1,0 +1,335 @@
+"""The rewritten program against Paddle's stock ops, in float32 and in float64."""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import plsc
+from passes import ir
+from plsc import scope
+from plsc.backbones import build_backbone
+from plsc.kernels import build
+from plsc.kernels.backbone import native_backbone_pass
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+IMAGE_OPS = ("conv2d", "depthwise_conv2d", "batch_norm", "prelu", "pool2d")
+
+
+@pytest.fixture(autouse=True)
+def static_mode():
+    plsc.init("cpu")
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    paddle.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype("float32")
+
+
+def model(make, shape, dtype="float32", input_grad=True):
+    """A training program whose loss weighs every output differently."""
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard(), default_dtype(dtype):
+        x = paddle.static.data("x", [-1, *shape], dtype)
+        x.stop_gradient = not input_grad
+        network = make()
+        output = network(x)
+        weights = paddle.static.data("weights", output.shape, dtype)
+        loss = (output * weights).sum()
+        trained = [parameter for parameter in network.parameters() if not parameter.stop_gradient]
+        grads = paddle.static.gradients(loss, trained + [x] * input_grad)
+        paddle.optimizer.Momentum(1e-4).apply_gradients(list(zip(trained, grads, strict=False)))
+    names = [value.name for value in network.state_dict().values()]
+    return SimpleNamespace(main=main, startup=startup, fetch=[output, *grads], names=names, dtype=dtype)
+
+
+def normal(random, shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def train(built, batches):
+    """Every step's output and gradients, then the final parameters and running statistics."""
+    random, executor, results = np.random.default_rng(0), paddle.static.Executor(paddle.CPUPlace()), []
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        executor.run(built.startup)
+        for name in built.names:
+            shape = scope.read(name).shape
+            start = normal(random, shape) / np.float32(np.sqrt(np.prod(shape[1:])))
+            is_variance = name.startswith("batch_norm") and name.endswith("w_2")
+            scope.write(name, (np.abs(start) + 0.5 if is_variance else start).astype(built.dtype))
+        for x in batches:
+            weights = normal(random, (len(x), *built.fetch[0].shape[1:]))
+            feed = {"x": x.astype(built.dtype), "weights": weights.astype(built.dtype)}
+            results += executor.run(built.main, feed, built.fetch)
+        return results + [scope.read(name) for name in built.names]
+
+
+def images(shape, sizes=(5, 2)):
+    random = np.random.default_rng(1)
+    return [normal(random, (size, *shape)) for size in sizes]
+
+
+def kinds(program):
+    return [ir.kind(op).rstrip("_") for op in program.global_block().ops]
+
+
+def stock_image_ops(program):
+    return [
+        ir.kind(op)
+        for op in program.global_block().ops
+        if ir.kind(op).startswith(IMAGE_OPS) and len(op.operand_source(0).shape) == 4
+    ]
+
+
+def check(make, shape, batches=None, input_grad=True):
+    """Rewrite, and require results as near to float64 as float32 allows. Returns the rewritten program."""
+    batches = batches or images(shape)
+    native = model(make, shape, input_grad=input_grad)
+    native_backbone_pass(native.main)
+    # The references always compute the input's gradient: Paddle's prelu_grad crashes without it.
+    references = [model(make, shape, dtype) for dtype in ("float32", "float64")]
+    for reference in references:
+        del reference.fetch[len(native.fetch) :]
+    stock, exact = (train(reference, batches) for reference in references)
+    for ours, theirs, truth in zip(train(native, batches), stock, exact, strict=True):
+        # Paddle's own error is the measure where a gradient is a sum that cancels.
+        allowed = 1e-5 * np.abs(truth).max() + 4 * np.abs(theirs - truth).max()
+        np.testing.assert_allclose(ours, truth, rtol=0, atol=allowed)
+    return native.main
+
+
+def chain(*makers):
+    return lambda: nn.Sequential(*(make() for make in makers))
+
+
+def conv(inputs=3, outputs=7, kernel=3, padding=1, **options):
+    return lambda: nn.Conv2D(inputs, outputs, kernel, padding=padding, bias_attr=False, **options)
+
+
+def norm(**options):
+    return lambda: nn.BatchNorm2D(7, **options)
+
+
+def prelu(slopes=7):
+    return lambda: nn.PReLU(slopes)
+
+
+def pool(**options):
+    return lambda: nn.MaxPool2D(2, **options)
+
+
+def frozen(make):
+    def make_frozen():
+        layer = make()
+        for parameter in layer.parameters():
+            parameter.stop_gradient = True
+        return layer
+
+    return make_frozen
+
+
+def evaluating(make):
+    def make_evaluating():
+        layer = make()
+        layer.eval()
+        return layer
+
+    return make_evaluating
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (conv(3, 64), (3, 16, 16)),
+        (conv(67, 70), (67, 5, 7)),
+        (conv(17, 33, stride=2), (17, 9, 8)),
+        (conv(20, 130, 1, 0, stride=2), (20, 7, 6)),
+        (conv(3, 9, 7, 3, stride=2), (3, 13, 19)),
+        (conv(4, 5, (2, 3), (0, 2), stride=(3, 1), dilation=(1, 2)), (4, 10, 7)),
+        (conv(4, 5, 3, [0, 1, 2, 3]), (4, 6, 5)),
+        (conv(4, 5, 3, "VALID"), (4, 6, 5)),
+        (conv(6, 9, groups=3), (6, 6, 5)),
+        (conv(70, 70, groups=70, stride=2), (70, 7, 8)),
+        (conv(19, 19, 5, 0, groups=19), (19, 5, 5)),
+        (conv(3, 6, groups=3), (3, 6, 5)),
+        (lambda: nn.Conv2D(1, 1, 3), (1, 6, 5)),
+    ],
+)
+def test_convolution(make, shape):
+    assert stock_image_ops(check(make, shape)) == []
+
+
+@pytest.mark.parametrize(
+    ("layers", "size"),
+    [
+        ([norm()], (5, 7)),
+        ([prelu()], (5, 7)),
+        ([prelu(1)], (1, 1)),
+        ([pool()], (7, 37)),
+        ([pool()], (1, 3)),
+        ([pool(ceil_mode=True)], (7, 33)),
+        ([norm(momentum=0.7, epsilon=0.01), prelu()], (4, 4)),
+        ([norm(), nn.ReLU, pool(ceil_mode=True)], (9, 35)),
+        ([norm(), prelu(), pool()], (32, 32)),
+        ([norm(), pool()], (5, 6)),
+        ([nn.ReLU, pool()], (6, 6)),
+        ([norm(use_global_stats=True), prelu()], (5, 7)),
+        ([evaluating(norm()), nn.ReLU], (5, 7)),
+        ([frozen(norm()), frozen(prelu())], (5, 7)),
+    ],
+)
+def test_stage_becomes_one_op(layers, size):
+    program = check(chain(*layers), (7, *size))
+    assert stock_image_ops(program) == []
+    assert kinds(program).count("plsc_stage") == kinds(program).count("plsc_stage_backward") == 1
+
+
+@pytest.mark.parametrize(
+    ("layers", "input_grad"),
+    [
+        ([conv(7, 7), norm()], False),
+        ([norm(), conv(7, 7)], False),
+        ([prelu(), conv(7, 7)], False),
+        ([frozen(conv(7, 7)), norm()], True),
+        ([frozen(conv(7, 7)), frozen(norm()), prelu(), pool()], False),
+        ([frozen(conv(7, 7)), frozen(norm()), nn.ReLU, pool(), conv(7, 7)], False),
+    ],
+)
+def test_gradients_that_nobody_needs(layers, input_grad):
+    assert stock_image_ops(check(chain(*layers), (7, 6, 5), input_grad=input_grad)) == []
+
+
+class Tangled(nn.Layer):
+    """Layers applied twice, and a stage whose inner values are used elsewhere too."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.prelu, self.pool = conv(7, 7)(), norm()(), prelu()(), pool()()
+
+    def forward(self, x):
+        normalized = self.norm(self.conv(x))
+        activated = self.prelu(self.norm(self.conv(self.prelu(normalized) + normalized)))
+        return self.pool(activated) + self.pool(activated * 2)
+
+
+def test_shared_layers_and_branches():
+    assert stock_image_ops(check(Tangled, (7, 6, 5))) == []
+
+
+@pytest.mark.parametrize(("name", "size"), [("SmallNet", 18), ("SmallResNet", 17)])
+def test_bundled_backbones(name, size):
+    shape = (3, size, size)
+    program = check(lambda: build_backbone(name, 8, size), shape, images(shape, [6]), input_grad=False)
+    assert stock_image_ops(program) == []
+
+
+def test_first_of_equal_maxima_takes_the_gradient():
+    coarse = [np.round(batch) for batch in images((7, 6, 7))]
+    check(chain(prelu(), pool(ceil_mode=True)), (7, 6, 7), coarse)
+
+
+def test_variance_survives_a_large_mean():
+    shifted = [batch + 1000 for batch in images((7, 8, 8), [4])]
+    native = model(norm(), (7, 8, 8))
+    native_backbone_pass(native.main)
+    np.testing.assert_allclose(
+        train(native, shifted)[0], train(model(norm(), (7, 8, 8), "float64"), shifted)[0], atol=3e-4
+    )
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_overflow_reaches_the_output(bad):
+    built = model(chain(conv(), nn.ReLU, pool()), (3, 6, 6))
+    native_backbone_pass(built.main)
+    (batch,) = images((3, 6, 6), [2])
+    batch[1, 0, 2, 2] = bad
+    output = train(built, [batch])[0]
+    assert np.isfinite(output[0]).all()
+    assert not np.isfinite(output[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "dtype"),
+    [
+        (conv(7, 7, padding="SAME", stride=2), (7, 6, 6), "float32"),
+        (chain(conv(7, 7, data_format="NHWC"), norm(data_format="NHWC")), (6, 6, 7), "float32"),
+        (chain(conv(7, 7), norm(), prelu(), pool()), (7, 6, 6), "float64"),
+        (norm(), (7, 1, 1), "float32"),
+        (norm(weight_attr=False, bias_attr=False), (7, 6, 6), "float32"),
+        (evaluating(norm(use_global_stats=False)), (7, 6, 6), "float32"),
+        (chain(nn.ReLU, lambda: nn.MaxPool2D(3, 2), lambda: nn.AvgPool2D(2)), (7, 9, 9), "float32"),
+        (chain(pool(padding=1), pool(stride=1)), (7, 6, 6), "float32"),
+    ],
+)
+def test_uncovered_ops_stay_and_need_no_compiler(make, shape, dtype, monkeypatch):
+    monkeypatch.setattr(build, "load", None)
+    program = model(make, shape, dtype).main
+    before = str(program)
+    native_backbone_pass(program)
+    assert str(program) == before
+
+
+class Keeping(nn.Sequential):
+    """Keeps each layer's output, deep inside containers that the garbage collector does not list."""
+
+    def forward(self, x):
+        self.outputs = ()
+        for layer in self.children():
+            x = layer(x)
+            self.outputs += ({"value": (x,)},)
+        return x
+
+
+def test_held_values_stay_fetchable_and_change_no_bit():
+    layers, shape = [conv(), norm(), prelu(), pool()], (3, 9, 21)
+    networks = []
+
+    def keeping():
+        networks.append(Keeping(*(make() for make in layers)))
+        return networks[-1]
+
+    fused, held, stock = model(chain(*layers), shape), model(keeping, shape), model(keeping, shape)
+    native_backbone_pass(fused.main)
+    native_backbone_pass(held.main)
+    assert (kinds(fused.main).count("plsc_stage"), kinds(held.main).count("plsc_stage")) == (1, 3)
+    for ours, theirs in zip(train(fused, images(shape)), train(held, images(shape)), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+    for built, network in zip((held, stock), networks, strict=True):
+        built.fetch += [output["value"][0] for output in network.outputs]
+    for ours, theirs in zip(train(held, images(shape)), train(stock, images(shape)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_forward_program_with_open_sizes():
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup):
+        output = chain(conv(padding=0), prelu(), pool())()(paddle.static.data("x", [-1, 3, -1, -1]))
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    batches = images((3, 9, 8), [2]) + images((3, 3, 40), [1])
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        executor.run(startup)
+        stock, twins = ir.clone(main)
+        expected = [executor.run(stock, {"x": x}, [twins.look_up(output)])[0] for x in batches]
+        native_backbone_pass(main)
+        assert stock_image_ops(main) == []
+        for x, truth in zip(batches, expected, strict=True):
+            np.testing.assert_allclose(executor.run(main, {"x": x}, [output])[0], truth, atol=1e-5)
+        with pytest.raises(Exception, match="smaller than the convolution's kernel"):
+            executor.run(main, {"x": np.zeros((1, 3, 1, 1), np.float32)}, [output])
+
+
+def test_a_second_pass_finds_nothing():
+    program = model(chain(conv(), norm(), nn.ReLU, pool()), (3, 6, 6)).main
+    native_backbone_pass(program)
+    once = str(program)
+    native_backbone_pass(program)
+    assert str(program) == once
