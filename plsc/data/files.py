@@ -43,7 +43,8 @@ class ImageFiles(ImageSource):
         return os.path.join(self._root, os.fsdecode(bytes(relative)))
 
     def describe(self, index: int) -> str:
-        return self.path(index)
+        path = self.path(index)
+        return path if path.isprintable() else ascii(path)
 
     def read(self, index: int) -> bytes:
         try:

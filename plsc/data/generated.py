@@ -1,7 +1,8 @@
-"""Identities that need no download: each is a small colour pattern, seen in varying light and pose.
+"""Identities that need no download: each is a weave of three coloured plaids.
 
-The light is stronger than the pattern, so that raw pixels tell identities apart badly and a network has
-something to learn. Patterns are symmetric, as faces nearly are, so mirroring keeps the identity.
+Every picture shifts each plaid anew, changes zoom and contrast, and adds a stray plaid. Raw pixels then
+say little about the identity, while a small network learns it in a few hundred steps. Mirroring a plaid
+only shifts it, so it keeps the identity.
 """
 
 import cv2
@@ -15,13 +16,13 @@ from plsc.errors import UserError
 
 GENERATED = "generated"
 
-_CELLS = 6
-_PATTERN_CONTRAST = 45
-_LIGHT_CONTRAST = 40
-_NOISE_CONTRAST = 18
-_MAX_TURN = 0.15  # Radians.
-_MAX_ZOOM = 0.1
-_MAX_SHIFT = 0.35  # Cells.
+_OWN_PLAIDS = 3
+_MAX_CYCLES = 8
+_OWN_CONTRAST = 70
+_STRAY_CONTRAST = 20
+_MAX_ZOOM = 0.05
+_MAX_CONTRAST_CHANGE = 0.2
+_STEPS = 64
 _ENCODED_SIZE = 112
 
 
@@ -47,35 +48,34 @@ class GeneratedImages(ImageSource):
     def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
         identities, views = np.divmod(indices, self._images_per_class)
         pictures = hashing.scramble(hashing.scramble(hashing.stream(self._population), identities), views)
-        size = out.shape[1]
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        for cells, pose, row in zip(
-            self._cells(identities, pictures), _poses(pictures, size), out, strict=True
-        ):
-            cv2.warpAffine(cells, pose, (size, size), row, flags, cv2.BORDER_REPLICATE)
+        own = hashing.uniform(hashing.stream("plaids", self._population), identities, _OWN_PLAIDS * 5)
+        stray = hashing.uniform(hashing.stream("stray"), pictures, 5)
+        plaids = np.concatenate([own, stray], axis=1).reshape(len(indices), _OWN_PLAIDS + 1, 5)
+        rows, columns = _factors(plaids, pictures, out.shape[1])
+        for image, down, across in zip(out, rows, columns, strict=True):
+            # The factors are rounded so that this product is exact, whatever the BLAS and its threads.
+            levels = down @ across
+            levels += 128
+            image[...] = levels.clip(0, 255, out=levels).reshape(image.shape)
         return {}
 
-    def _cells(self, identities: np.ndarray, pictures: np.ndarray) -> np.ndarray:
-        half = hashing.uniform(hashing.stream("pattern", self._population), identities, _CELLS**2 * 3 // 2)
-        half = half.reshape(-1, _CELLS, _CELLS // 2, 3)
-        pattern = np.concatenate([half, half[:, :, ::-1]], axis=2)
-        noise = hashing.uniform(hashing.stream("noise"), pictures, _CELLS**2 * 3).reshape(pattern.shape)
-        tint, across, down = hashing.uniform(hashing.stream("light"), pictures, 9).T.reshape(3, 3, -1, 1, 1)
-        ramp = np.linspace(-1, 1, _CELLS, dtype=np.float32)
-        light = np.moveaxis(1.5 * tint + across * ramp + down * ramp[:, None], 0, -1)
-        cells = 128 + _PATTERN_CONTRAST * pattern + _LIGHT_CONTRAST * light + _NOISE_CONTRAST * noise
-        return np.ascontiguousarray(cells.clip(0, 255), np.uint8)
 
+def _factors(plaids: np.ndarray, pictures: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """`[n, size, plaids]` and `[n, plaids, size * 3]`, whose product is each picture.
 
-def _poses(pictures: np.ndarray, size: int) -> np.ndarray:
-    """Matrices from a pixel of the image to a place among the cells."""
-    turn, zoom, across, down = hashing.uniform(hashing.stream("pose"), pictures, 4).T.astype(np.float64)
-    step = (1 + _MAX_ZOOM * zoom) * _CELLS / size
-    cos, sin = step * np.cos(_MAX_TURN * turn), step * np.sin(_MAX_TURN * turn)
-    middle, centre = (_CELLS - 1) / 2, (size - 1) / 2
-    left = middle + _MAX_SHIFT * across - (cos - sin) * centre
-    top = middle + _MAX_SHIFT * down - (sin + cos) * centre
-    return np.stack([cos, -sin, left, sin, cos, top], axis=1).reshape(-1, 2, 3)
+    A plaid is five numbers: its vertical and horizontal frequency, and its colour.
+    """
+    count = plaids.shape[1]
+    view = hashing.uniform(hashing.stream("view"), pictures, 2 * count + 2)
+    phases, zoom, contrast = view[:, 2:].reshape(-1, count, 2), view[:, :1, None], view[:, 1:2, None]
+    cycles = _MAX_CYCLES * (plaids[..., :2] + 1) / 2 * (1 + _MAX_ZOOM * zoom)
+    places = (np.arange(size) + 0.5) / size
+    waves = np.cos(np.pi * (2 * cycles[..., None] * places + phases[..., None]))
+    strengths = np.array([_OWN_CONTRAST] * _OWN_PLAIDS + [_STRAY_CONTRAST])[:, None]
+    colors = strengths * (1 + _MAX_CONTRAST_CHANGE * contrast) * plaids[..., 2:]
+    rows = np.rint(_STEPS * waves[:, :, 0]).transpose(0, 2, 1) / _STEPS
+    columns = np.rint(waves[:, :, 1, :, None] * colors[:, :, None, :]).reshape(-1, count, size * 3)
+    return rows.astype(np.float32), columns.astype(np.float32)
 
 
 class GeneratedIdentities(Dataset):

@@ -30,7 +30,7 @@ class ListedImages(ImageFiles):
         self._is_bin = is_bin
 
     def describe(self, index: int) -> str:
-        return f"{self._file} line {self._lines[index]} ({self.path(index)})"
+        return f"{self._file} line {self._lines[index]} ({super().describe(index)})"
 
     def read(self, index: int) -> bytes:
         content = super().read(index)

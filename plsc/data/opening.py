@@ -8,6 +8,7 @@ from plsc.data.dataset import StoredDataset, join
 from plsc.data.files import open_folder_tree
 from plsc.data.label_list import open_label_list
 from plsc.data.record_set import open_record_set
+from plsc.data.table import LIST_SUFFIXES
 from plsc.errors import UserError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -58,7 +59,7 @@ def _open(root: Path, label_file: Path | None, is_bin: bool) -> StoredDataset:
     if not root.exists():
         raise UserError(f"data_dir {root} does not exist")
     if root.is_file():
-        if root.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
+        if root.suffix.lower() in LIST_SUFFIXES:
             return open_label_list(root.parent, root, is_bin)
         if root.suffix.lower() == ".rec":
             return open_record_set(root)

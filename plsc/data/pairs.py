@@ -16,10 +16,11 @@ from plsc.data.generated import GENERATED, GeneratedImages
 from plsc.data.opening import Paths, as_paths
 from plsc.data.pickles import MAX_PICKLE_BYTES, BadPickle, as_image_bytes, as_list, load_plain_data
 from plsc.data.sources import ImageSource
-from plsc.data.table import locate, read_lines, read_rows
+from plsc.data.table import LIST_SUFFIXES, count_paths, locate, read_lines, read_rows
 from plsc.errors import UserError
 
-_FOLDS = 10
+FOLDS = 10
+_SNIFFED_LINES = 20
 _GENERATED_IDENTITIES = 600
 _ANSWERS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "same", "yes"), True),
@@ -37,7 +38,7 @@ class PairSet:
     images: ImageSource  # Each image once, however many pairs it is in.
     pairs: np.ndarray  # int64 [pairs, 2], indices into `images`, in the order of the file.
     same: np.ndarray  # bool [pairs]
-    folds: int = _FOLDS  # Runs of consecutive pairs, for cross-validation.
+    folds: int = FOLDS  # Runs of consecutive pairs, for cross-validation.
 
 
 class _PickledImages(ImageSource):
@@ -59,7 +60,7 @@ def open_pairs(data_dir: Paths | None, name: str) -> PairSet:
     if name == GENERATED:
         return _generated_pairs()
     folders = [folder.parent if folder.is_file() else folder for folder in as_paths(data_dir)]
-    spellings = [f"{name}{ending}" for ending in ("", ".bin", ".txt", ".csv", ".tsv", "/pairs.txt")]
+    spellings = [f"{name}{ending}" for ending in ("", ".bin", *LIST_SUFFIXES, "/pairs.txt")]
     candidates = [folder / spelling for folder in folders for spelling in spellings]
     candidates += [folder / "pairs.txt" for folder in folders if name in ("lfw", folder.resolve().name)]
     for file in (*candidates, *as_paths(name)):
@@ -72,11 +73,21 @@ def open_pairs(data_dir: Paths | None, name: str) -> PairSet:
     )
 
 
+def holds_pairs(file: Path) -> bool:
+    """Whether `file` is a verification set, as opposed to a training set."""
+    if not os.path.isfile(file) or file.suffix.lower() not in (".bin", *LIST_SUFFIXES):
+        return False
+    if file.suffix.lower() == ".bin" or _is_lfw(file):
+        return True
+    counts = [count_paths(line) for _, line in islice(read_lines(file), _SNIFFED_LINES)]
+    return counts.count(2) > counts.count(1)
+
+
 def read_pairs(file: Path, name: str) -> PairSet:
     try:
         if file.suffix.lower() == ".bin":
             return _read_bin(file, name)
-        rows, folds = _lfw_rows(file) if _is_lfw(file) else (_plain_rows(file), _FOLDS)
+        rows, folds = _lfw_rows(file) if _is_lfw(file) else (_plain_rows(file), FOLDS)
     except OSError as error:
         raise UserError(f"{error.filename or file}: {error.strerror}") from None
     for line, paths, _ in rows:
@@ -130,9 +141,8 @@ def _plain_rows(file: Path) -> Rows:
 
 
 def _is_lfw(file: Path) -> bool:
-    lines = [line for _, line in islice(read_lines(file), 10)]
-    has_paths = any(suffix in line.lower() for line in lines for suffix in IMAGE_SUFFIXES)
-    return not has_paths and any(map(_LFW_ROW.fullmatch, lines))
+    lines = [line for _, line in islice(read_lines(file), _SNIFFED_LINES)]
+    return not any(map(count_paths, lines)) and any(map(_LFW_ROW.fullmatch, lines))
 
 
 def _lfw_rows(file: Path) -> tuple[Rows, int]:
@@ -157,8 +167,8 @@ def _lfw_rows(file: Path) -> tuple[Rows, int]:
     folds = int(header[1]) if header and header[2] else 1
     if header and folds == 1:
         # pairsDevTest.txt has no folds and lists the same pairs first: deal both kinds out evenly.
-        rows = [row for fold in range(_FOLDS) for row in rows[fold::_FOLDS]]
-    return rows, folds if folds > 1 else _FOLDS
+        rows = [row for fold in range(FOLDS) for row in rows[fold::FOLDS]]
+    return rows, folds if folds > 1 else FOLDS
 
 
 def _lfw_image_folder(file: Path, line: int, stem: str) -> tuple[str, str]:

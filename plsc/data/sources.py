@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from plsc.data.decoding import BrokenImage, decode_into
+from plsc.data.decoding import BrokenImage, decode_image, decode_into
 
 
 class ImageSource(ABC):
@@ -23,6 +23,14 @@ class ImageSource(ABC):
     @abstractmethod
     def describe(self, index: int) -> str:
         """Where a person finds this image."""
+
+    def read_checked(self, index: int) -> tuple[bytes, tuple[int, ...]]:
+        """The encoded image and its decoded shape, or a `BrokenImage` that names it."""
+        try:
+            encoded = self.read(index)
+            return encoded, decode_image(encoded).shape
+        except BrokenImage as error:
+            raise BrokenImage(f"{self.describe(index)}: {error}") from None
 
     def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
         """Decode images into the rows of `out`, and return a message for each row that failed."""

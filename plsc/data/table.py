@@ -17,6 +17,7 @@ from unicodedata import normalize
 from plsc.data.decoding import IMAGE_SUFFIXES
 from plsc.errors import UserError
 
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
 MAX_LINE_CHARACTERS = 16384
 
 _SAMPLE_LINES = 200
@@ -89,6 +90,10 @@ def read_rows(file: Path, root: Path, path_count: int) -> Iterator[tuple[int, li
             if not path.lower().endswith(_SUFFIXES) and not _exists(root, path):
                 raise UserError(f"{file} line {number}: {path[:100]!r} is not an image file")
         yield number, paths, cells[value_column]
+
+
+def count_paths(line: str) -> int:
+    return len(_SUFFIX.findall(line.replace('"', " ")))
 
 
 def locate(root: Path, path: str) -> str:

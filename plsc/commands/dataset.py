@@ -1,0 +1,89 @@
+"""`plsc dataset inspect` and `plsc dataset pack`."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from plsc.commands.parser import Parser
+from plsc.data import PairSet, open_dataset
+from plsc.data.batches import DEFAULT_BROKEN_SHARE
+from plsc.data.dataset import StoredDataset
+from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
+from plsc.data.packing import pack_dataset, pack_pairs
+from plsc.data.pairs import holds_pairs, read_pairs
+from plsc.errors import UserError
+
+_PRINTED_BROKEN = 20
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("plsc dataset", "Look into a training or verification set, or pack it.")
+    actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
+    inspect = actions.add_parser("inspect", help="count images and classes, and find broken images")
+    pack = actions.add_parser("pack", help="write a training set as train.rec, or a pair list as a .bin")
+    for action in (inspect, pack):
+        action.add_argument("paths", nargs="+", metavar="PATH", help="folders, .rec files, or a list or .bin")
+        action.add_argument(
+            "--label_file", action="append", help="the label list: one name, or once per PATH"
+        )
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    inspect.add_argument("--sample", type=int, metavar="N", help="decode only N images, evenly spread")
+    inspect.add_argument(
+        "--contact_sheet", type=Path, metavar="PICTURE", help="draw some images in this file"
+    )
+    pack.add_argument("--output_dir", type=Path, required=True)
+    pack.add_argument(
+        "--max_broken_share",
+        type=float,
+        default=DEFAULT_BROKEN_SHARE,
+        help="share of broken images to leave out before giving up (default: %(default)s)",
+    )
+    options = parser.parse_args(arguments)
+    (_inspect if options.action == "inspect" else _pack)(_open(options), options)
+
+
+def _open(options: argparse.Namespace) -> StoredDataset | PairSet:
+    # Training takes its folders as one comma-separated value, so that spelling works here too.
+    paths = [part for path in options.paths for part in ([path] if Path(path).exists() else path.split(","))]
+    pair_files = [Path(path) for path in paths if holds_pairs(Path(path))]
+    if not pair_files:
+        return open_dataset(paths, options.label_file)
+    if len(paths) > 1:
+        raise UserError(f"{pair_files[0]} is a verification set; give it alone")
+    return read_pairs(pair_files[0], pair_files[0].stem)
+
+
+def _inspect(source: StoredDataset | PairSet, options: argparse.Namespace) -> None:
+    if options.sample is not None and options.sample < 1:
+        raise UserError(f"--sample must be 1 or more, not {options.sample}")
+    if options.contact_sheet:
+        write_contact_sheet(source, options.contact_sheet)
+    if isinstance(source, PairSet):
+        report = inspect_pairs(source, options.sample)
+    else:
+        report = inspect_dataset(source, options.sample)
+    if options.json:
+        print(json.dumps(report))
+        return
+    broken = report.pop("broken_images")
+    for name, value in report.items():
+        parts = (
+            [f"{key}: {count:,}" for key, count in value.items()]
+            if isinstance(value, dict)
+            else [f"{value:,}"]
+        )
+        print(f"{name.replace('_', ' '):<18}{'   '.join(parts)}")
+    for message in broken[:_PRINTED_BROKEN]:
+        print(f"  {message}")
+    if len(broken) > _PRINTED_BROKEN:
+        print(f"  and {len(broken) - _PRINTED_BROKEN:,} more; --json lists them all")
+
+
+def _pack(source: StoredDataset | PairSet, options: argparse.Namespace) -> None:
+    if isinstance(source, PairSet):
+        print(f"Wrote {len(source.same):,} pairs to {pack_pairs(source, options.output_dir)}")
+        return
+    written = pack_dataset(source, options.output_dir, options.max_broken_share)
+    skipped = f", leaving out {len(source) - written:,} broken" if written < len(source) else ""
+    print(f"Wrote {written:,} images of {source.num_classes:,} classes to {options.output_dir}{skipped}")

@@ -1,0 +1,92 @@
+"""What a set holds, in figures and as a picture."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from plsc.data.dataset import StoredDataset
+from plsc.data.decoding import BrokenImage
+from plsc.data.pairs import PairSet
+from plsc.data.sources import ImageSource
+from plsc.errors import UserError
+
+_LISTED_SIZES = 8
+_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL = 16, 10, 80
+
+Report = dict[str, Any]
+
+
+def inspect_dataset(dataset: StoredDataset, sample: int | None) -> Report:
+    counts = np.diff(dataset.class_ends, prepend=0)
+    return {
+        "images": len(dataset),
+        "classes": len(counts),
+        "images_per_class": {
+            "min": int(counts.min()),
+            "median": float(np.median(counts)),
+            "max": int(counts.max()),
+        },
+        **_check_images(dataset.images, sample),
+    }
+
+
+def inspect_pairs(pair_set: PairSet, sample: int | None) -> Report:
+    return {
+        "images": pair_set.pairs.size,
+        "distinct_images": len(pair_set.images),
+        "pairs": len(pair_set.same),
+        "same_pairs": int(pair_set.same.sum()),
+        "folds": pair_set.folds,
+        **_check_images(pair_set.images, sample),
+    }
+
+
+def write_contact_sheet(source: StoredDataset | PairSet, path: Path) -> None:
+    """A row for each of some classes, or some pairs side by side. A broken image is a red square."""
+    rows = list(_sheet_rows(source))
+    sheet = Image.new("RGB", (max(map(len, rows)) * _SHEET_CELL, len(rows) * _SHEET_CELL), "grey")
+    for top, indices in enumerate(rows):
+        cells = np.empty((len(indices), _SHEET_CELL - 2, _SHEET_CELL - 2, 3), np.uint8)
+        cells[list(source.images.fill(indices, cells))] = (255, 0, 0)
+        for left, cell in enumerate(cells):
+            sheet.paste(Image.fromarray(cell), (left * _SHEET_CELL + 1, top * _SHEET_CELL + 1))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sheet.save(path)
+    except (OSError, ValueError) as error:
+        raise UserError(f"contact_sheet {path}: {error}") from None
+
+
+def _sheet_rows(source: StoredDataset | PairSet) -> Iterator[np.ndarray]:
+    if isinstance(source, PairSet):
+        shown = source.pairs[list(_spread(len(source.pairs), _SHEET_ROWS * _SHEET_COLUMNS // 2))].ravel()
+        yield from np.split(shown, range(_SHEET_COLUMNS, len(shown), _SHEET_COLUMNS))
+        return
+    for row in _spread(len(source.class_ends), _SHEET_ROWS):
+        start = source.class_ends[row - 1] if row else 0
+        yield np.arange(start, min(start + _SHEET_COLUMNS, source.class_ends[row]))
+
+
+def _check_images(images: ImageSource, sample: int | None) -> Report:
+    checked = min(sample or len(images), len(images))
+    sizes: Counter[tuple[int, ...]] = Counter()
+    broken = []
+    for index in tqdm(_spread(len(images), checked), "Checking", checked, unit=" images", delay=1):
+        try:
+            sizes[images.read_checked(index)[1]] += 1
+        except BrokenImage as error:
+            broken.append(str(error))
+    listed = {f"{width}x{height}": count for (height, width, _), count in sizes.most_common(_LISTED_SIZES)}
+    if len(sizes) > _LISTED_SIZES:
+        listed["other"] = sizes.total() - sum(listed.values())
+    return {"checked": checked, "sizes": listed, "broken": len(broken), "broken_images": broken}
+
+
+def _spread(total: int, wanted: int) -> Iterator[int]:
+    count = min(total, wanted)
+    return (total * number // count for number in range(count))

@@ -1,0 +1,118 @@
+"""Write a training set as InsightFace's RecordIO, and a pair set as its .bin.
+
+Images are copied as they are and in the order they were opened in, so the result trains and scores
+exactly as its source does.
+"""
+
+import logging
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from plsc.data import recordio
+from plsc.data.batches import BrokenTally
+from plsc.data.dataset import StoredDataset
+from plsc.data.decoding import BrokenImage
+from plsc.data.pairs import FOLDS, PairSet
+from plsc.data.record_set import NAMES_SUFFIX
+from plsc.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_NAMES_FILE = f"train{NAMES_SUFFIX}"
+
+
+def pack_dataset(dataset: StoredDataset, output_dir: Path, max_broken_share: float) -> int:
+    """Write train.rec, train.idx and property without the broken images, and return the image count."""
+    if dataset.class_ids[-1] > recordio.MAX_EXACT_LABEL:
+        raise UserError(
+            f"{dataset.num_classes:,} classes are too many for RecordIO, whose float32 labels end at "
+            f"{recordio.MAX_EXACT_LABEL:,}; pack the set in parts and give them all as data_dir"
+        )
+    broken = BrokenTally(len(dataset), max_broken_share)
+    sizes: Counter[tuple[int, ...]] = Counter()
+    with _publishing(output_dir, ("property", _NAMES_FILE, "train.idx", "train.rec")) as draft:
+        with open(draft / "train.rec", "wb") as rec, open(draft / "train.idx", "w") as idx:
+            for key, payload in _records(dataset, broken, sizes):
+                idx.write(f"{key}\t{rec.tell()}\n")
+                rec.write(recordio.frame(payload))
+        if not sizes:
+            raise UserError("every image is broken, so there is nothing to pack")
+        height, width, _ = sizes.most_common(1)[0][0]
+        (draft / "property").write_text(f"{dataset.num_classes},{height},{width}\n")
+        if (
+            broken.indices
+            or not isinstance(dataset.class_names.numbers(), range)
+            or _has_empty_class(dataset)
+        ):
+            dataset.class_names.save(draft / _NAMES_FILE)
+    return sizes.total()
+
+
+def pack_pairs(pair_set: PairSet, output_dir: Path) -> Path:
+    name = f"{pair_set.name}.bin"
+    with _publishing(output_dir, (name,)) as draft:
+        encoded = []
+        for index in tqdm(range(len(pair_set.images)), "Packing", unit=" images", delay=1):
+            encoded.append(pair_set.images.read_checked(index)[0])
+        content = ([encoded[index] for index in pair_set.pairs.ravel()], pair_set.same.tolist())
+        with open(draft / name, "wb") as file:
+            pickle.dump(content, file, protocol=4)
+    if pair_set.folds != FOLDS:
+        log.warning("the list has %d folds, but a .bin is always scored in %d", pair_set.folds, FOLDS)
+    return output_dir / name
+
+
+def _records(
+    dataset: StoredDataset, broken: BrokenTally, sizes: Counter[tuple[int, ...]]
+) -> Iterator[tuple[int, bytes]]:
+    """Images from key 1, then a record of key bounds for each class, then the header at key 0."""
+    key, start = 1, 0
+    bounds = np.ones(len(dataset.class_ends) + 1, np.int64)
+    with tqdm(desc="Packing", total=len(dataset), unit=" images", delay=1) as progress:
+        for row, (label, end) in enumerate(zip(dataset.class_ids, dataset.class_ends, strict=True)):
+            for index in range(start, end):
+                progress.update()
+                try:
+                    image, shape = dataset.images.read_checked(index)
+                except BrokenImage as error:
+                    # Damage comes in runs, so it is measured against the whole set and not the part read.
+                    broken.add(len(dataset), {index: str(error)})
+                    continue
+                sizes[shape] += 1
+                yield key, recordio.image_payload(key, int(label), image)
+                key += 1
+            bounds[row + 1], start = key, end
+    first_identity = key
+    for first, end in pairwise(np.unique(bounds)):
+        yield key, recordio.metadata_payload(key, (int(first), int(end)))
+        key += 1
+    yield 0, recordio.metadata_payload(0, (first_identity, key))
+
+
+def _has_empty_class(dataset: StoredDataset) -> bool:
+    return len(dataset.class_ids) < dataset.num_classes
+
+
+@contextmanager
+def _publishing(output_dir: Path, names: Sequence[str]) -> Iterator[Path]:
+    """A folder to write `names` in. They move to `output_dir`, in that order, only if all goes well."""
+    try:
+        for name in reversed(names):
+            if (output_dir / name).exists():
+                raise UserError(f"{output_dir / name} exists already; remove it or choose another output_dir")
+        output_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".packing-", dir=output_dir) as draft:
+            yield Path(draft)
+            for name in names:
+                if Path(draft, name).exists():
+                    Path(draft, name).rename(output_dir / name)
+    except OSError as error:
+        raise UserError(f"cannot write to output_dir {output_dir}: {error.strerror}") from None
