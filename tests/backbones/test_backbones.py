@@ -207,5 +207,5 @@ def test_dropout_is_not_silently_ignored(own_module):
 
 
 def test_names_are_checked_without_paddle():
-    code = "import sys, plsc.backbones as b; b.check_backbone_name('SmallNet'); sys.exit('paddle' in sys.modules)"
+    code = "import sys, plsc.backbones as b; b.check_backbone_name('a.B'); sys.exit('paddle' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0

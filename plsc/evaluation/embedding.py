@@ -1,0 +1,101 @@
+"""From images to embeddings, each rank taking one contiguous share."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from plsc.checkpoint.agreement import on_every_rank
+from plsc.data import ImageSource, preprocess
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.evaluation.protocol import Embedder, Options
+
+_SECONDS_BETWEEN_LOGGED_BARS = 20
+
+
+@dataclass(frozen=True)
+class Embedded:
+    indices: np.ndarray
+    raw: np.ndarray
+    """Not normalised; with `mirror`, the sum for the image and its mirror."""
+    norms: np.ndarray
+    """With `mirror`, the mean for the two."""
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Rows of length 1, in the same type. A zero row stays zero."""
+    lengths = _lengths(rows)[:, None]
+    return np.divide(rows, lengths, out=np.zeros_like(rows), where=lengths != 0, casting="same_kind")
+
+
+def embed_share(
+    embedder: Embedder, images: ImageSource, options: Options, consume: Callable[[Embedded], None]
+) -> None:
+    """Pass this rank's batches to `consume`, in order. A broken image on one rank is raised on all."""
+    share = np.array_split(np.arange(len(images)), job.world_size())[job.rank()]
+    batches = [share[at : at + options.batch_size] for at in range(0, len(share), options.batch_size)]
+
+    def load(indices: np.ndarray) -> np.ndarray:
+        return preprocess(images.load(indices, embedder.image_size))
+
+    def work() -> None:
+        with ThreadPoolExecutor(1) as decoder, _progress_bar(len(share), options.progress) as bar:
+            ahead = [decoder.submit(load, indices) for indices in batches[:1]]
+            for number, indices in enumerate(batches, 1):
+                pixels = ahead.pop().result()
+                ahead += [decoder.submit(load, following) for following in batches[number : number + 1]]
+                batch = _embed(embedder, indices, pixels, options.mirror)
+                for index in indices[~np.isfinite(batch.norms)]:
+                    raise UserError(f"the model's embedding of {images.describe(int(index))} is not finite")
+                consume(batch)
+                bar.update(len(indices))
+
+    on_every_rank(work, "read the images")
+
+
+def embed_with_norms(
+    embedder: Embedder, images: ImageSource, options: Options
+) -> tuple[np.ndarray, np.ndarray]:
+    """On every rank, the unit embeddings of all the images and their norms before normalising."""
+    rows, norms = [np.empty((0, embedder.embedding_size), np.float32)], [np.empty(0)]
+
+    def keep(batch: Embedded) -> None:
+        rows.append(unit_rows(batch.raw))
+        norms.append(batch.norms)
+
+    embed_share(embedder, images, options, keep)
+    return gather_rows(rows), gather_rows(norms)
+
+
+def embed_all(embedder: Embedder, images: ImageSource, options: Options) -> np.ndarray:
+    """On every rank, the unit embeddings of all the images."""
+    return embed_with_norms(embedder, images, options)[0]
+
+
+def gather_rows(batches: list[np.ndarray]) -> np.ndarray:
+    """Every rank's batches as one array, in the order of the images. Empties the list, to free it early."""
+    share = np.concatenate(batches)
+    batches.clear()
+    return share if job.world_size() == 1 else np.concatenate(job.all_gather_array(share))
+
+
+def _embed(embedder: Embedder, indices: np.ndarray, pixels: np.ndarray, mirror: bool) -> Embedded:
+    views = [pixels, np.ascontiguousarray(pixels[..., ::-1])] if mirror else [pixels]
+    outputs = [embedder(view).astype(np.float32) for view in views]
+    return Embedded(indices, np.sum(outputs, axis=0), np.mean(list(map(_lengths, outputs)), axis=0))
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+
+
+def _progress_bar(total: int, wanted: bool) -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
+    disable = not wanted or job.rank() > 0
+    return tqdm(
+        total=total, unit=" images", leave=False, delay=interval, mininterval=interval, disable=disable
+    )

@@ -1,0 +1,137 @@
+"""Training images that probably have the wrong label, by the rule of Sub-center ArcFace.
+
+With several centres for a class, its clean images gather at one of them, the dominant one, and the rest
+draw the images that do not belong.
+"""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from plsc.checkpoint import Checkpoint
+from plsc.data import Dataset, ImageSource
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.evaluation.embedding import Embedded, embed_share, gather_rows, unit_rows
+from plsc.evaluation.protocol import Embedder, Options
+
+_CLASSES_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Suspect:
+    index: int
+    reason: str
+    angle: float | None = None
+    """In degrees, to the dominant sub-centre. This and the rest are None for an unreadable image."""
+    nearest: int | None = None
+    dominant: int | None = None
+
+
+def find_suspects(
+    checkpoint: Checkpoint, dataset: Dataset, embedder: Embedder, options: Options, max_angle: float
+) -> Iterator[Suspect]:
+    """Unreadable images, then the suspects from the farthest to the nearest. Call it on every rank."""
+    class_ids = _checkpoint_class_ids(checkpoint, dataset)
+    images = _ForgivingImages(dataset.images)
+    cosines = _own_class_cosines(checkpoint, class_ids, images, embedder, options)
+    unreadable = {index: why for found in job.all_gather_json(images.unreadable) for index, why in found}
+    readable = np.ones(len(dataset), bool)
+    readable[list(unreadable)] = False
+
+    nearest = cosines.argmax(axis=1)
+    votes = np.zeros((checkpoint.num_classes, cosines.shape[1]), np.int32)
+    np.add.at(votes, (class_ids[readable], nearest[readable]), 1)
+    dominant = votes.argmax(axis=1)[class_ids]
+    angles = np.degrees(np.arccos(cosines[np.arange(len(cosines)), dominant].clip(-1, 1)))
+    suspects = np.flatnonzero(readable & ((nearest != dominant) | (angles > max_angle)))
+
+    def listed() -> Iterator[Suspect]:
+        for index, why in unreadable.items():
+            yield Suspect(index, f"unreadable: {why}")
+        for i in suspects[np.argsort(-angles[suspects], kind="stable")].tolist():
+            reason = "far from dominant sub-centre" if angles[i] > max_angle else "nearer another sub-centre"
+            yield Suspect(i, reason, round(float(angles[i]), 2), int(nearest[i]), int(dominant[i]))
+
+    return listed()
+
+
+def write_report(suspects: Iterator[Suspect], dataset: Dataset, file: Path) -> int:
+    """Write a CSV file and return its number of images."""
+    count = 0
+    # Without the byte-order mark, Excel misreads every name outside ASCII.
+    with open(file, "w", newline="", encoding="utf-8-sig", errors="backslashreplace") as text:
+        table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+        table.writerow(["image", "class", "reason", "angle", "nearest_sub_center", "dominant_sub_center"])
+        for suspect in suspects:
+            name = dataset.class_names[int(dataset.labels_of(np.array([suspect.index]))[0])]
+            texts = map(_as_text, (dataset.describe(suspect.index), name, suspect.reason))
+            table.writerow([*texts, suspect.angle, suspect.nearest, suspect.dominant])
+            count += 1
+    return count
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarray:
+    labels = dataset.labels
+    class_ids = dataset.class_names.positions_in(checkpoint.class_names())[labels]
+    for index in np.flatnonzero(class_ids < 0):
+        raise UserError(
+            f"{dataset.describe(int(index))}: {checkpoint.path} was not trained on its class "
+            f"{dataset.class_names[int(labels[index])]!r}; give the training set as data_dir"
+        )
+    return class_ids
+
+
+def _own_class_cosines(
+    checkpoint: Checkpoint, class_ids: np.ndarray, images: ImageSource, embedder: Embedder, options: Options
+) -> np.ndarray:
+    """[images, sub-centres]. Images come in class order, so one block of centres is held at a time."""
+
+    @lru_cache(1)
+    def unit_centers(block: int) -> np.ndarray:
+        start = block * _CLASSES_AT_ONCE
+        centers = checkpoint.centers(start, min(start + _CLASSES_AT_ONCE, checkpoint.num_classes))
+        return unit_rows(centers.reshape(-1, centers.shape[-1])).reshape(centers.shape)
+
+    cosines = [np.empty((0, unit_centers(0).shape[1]), np.float32)]
+
+    def compare(batch: Embedded) -> None:
+        places = (divmod(class_id, _CLASSES_AT_ONCE) for class_id in class_ids[batch.indices].tolist())
+        centers = np.stack([unit_centers(block)[row] for block, row in places])
+        cosines.append(np.einsum("nkd,nd->nk", centers, unit_rows(batch.raw)))
+
+    embed_share(embedder, images, options, compare)
+    return gather_rows(cosines)
+
+
+class _ForgivingImages(ImageSource):
+    """Training passes over a few broken images, so the report lists them instead of stopping."""
+
+    def __init__(self, images: ImageSource) -> None:
+        self._images = images
+        self.unreadable: list[tuple[int, str]] = []
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def describe(self, index: int) -> str:
+        return self._images.describe(index)
+
+    def read(self, index: int) -> bytes:
+        return self._images.read(index)
+
+    def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
+        for row, message in self._images.fill(indices, out).items():
+            index = int(indices[row])
+            self.unreadable.append((index, message.removeprefix(f"{self.describe(index)}: ")))
+            out[row] = 0
+        return {}

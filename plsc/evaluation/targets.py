@@ -1,0 +1,40 @@
+"""From a name in `val_targets` to the kind of set that it is."""
+
+from pathlib import Path
+
+from plsc.data import open_pairs
+from plsc.data.opening import Paths, as_paths
+from plsc.errors import UserError
+from plsc.evaluation.identification import IdentificationTarget
+from plsc.evaluation.ijb import IjbTarget
+from plsc.evaluation.protocol import Target
+from plsc.evaluation.verification import PairTarget
+
+
+def open_target(data_dir: Paths | None, name: str) -> Target:
+    """The set `name` in `data_dir` (one folder or several), with its lists read and checked."""
+    folders = as_paths(data_dir)
+    if (prefix := name.lower().replace("-", "")) in ("ijbb", "ijbc"):
+        return _open_ijb(folders, name, prefix)
+    for folder in folders:
+        gallery, probe = (_labelled_set(folder / name, part) for part in ("gallery", "probe"))
+        if gallery and probe:
+            return IdentificationTarget(gallery, probe)
+        if gallery:
+            raise UserError(f"val_targets: {folder / name} has a gallery but no `probe` folder or probe.txt")
+    return PairTarget(open_pairs(data_dir, name))
+
+
+def _open_ijb(folders: list[Path], name: str, prefix: str) -> Target:
+    for folder in folders:
+        for root in (folder, folder / name, folder / prefix.upper(), folder / prefix):
+            if any(root.glob(f"meta/{prefix}_*.txt")):
+                return IjbTarget(root, prefix)
+    raise UserError(
+        f"val_targets: no {name} in {', '.join(map(str, folders)) or 'data_dir (not set)'}; "
+        f"expected loose_crop/ and meta/{prefix}_*.txt there or in its folder {prefix.upper()}"
+    )
+
+
+def _labelled_set(folder: Path, part: str) -> Path | None:
+    return next((path for path in (folder / f"{part}.txt", folder / part) if path.exists()), None)
