@@ -333,3 +333,23 @@ def test_a_second_pass_finds_nothing():
     once = str(program)
     native_backbone_pass(program)
     assert str(program) == once
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_statistics_change_between_a_snapshot_and_its_restore(in_order):
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup):
+        layer = norm()()
+        snapshot = paddle.assign(layer._mean)
+        output = layer(conv(7, 7)()(paddle.static.data("x", [-1, 7, 6, 6])) + 1)
+        moved = paddle.assign(layer._mean)
+        paddle.assign(snapshot, layer._mean)
+    native_backbone_pass(main)
+    executor, flag = paddle.static.Executor(paddle.CPUPlace()), "FLAGS_enable_pir_in_executor_trace_run"
+    with paddle.static.scope_guard(paddle.static.Scope()), paddle.base.framework.flag_guard(flag, in_order):
+        executor.run(startup)
+        for x in images((7, 6, 6), [8] * 5):
+            before, after, _ = executor.run(main, {"x": x}, [snapshot, moved, output])
+            np.testing.assert_allclose(after, 0.1, atol=0.05)
+            assert not before.any()
+            assert not scope.read(layer._mean.name).any()

@@ -56,7 +56,8 @@ class Convolution {
       return Panels::offset(padded_rows_, channel) + padded_row(0, down * y.dilation, across * x.dilation);
     });
     consecutive_ = consecutive_rows(std::max(chunk_ * out_pixels_, depth_));
-    out_channels_ = tabulate(filters_, [&](Index filter) { return Panels::offset(chunk_ * out_pixels_, filter); });
+    out_channels_ =
+        tabulate(filters_, [&](Index filter) { return Panels::offset(chunk_ * out_pixels_, filter); });
   }
 
   void forward(const float* input, const float* filter, float* output) const {
@@ -82,18 +83,23 @@ class Convolution {
                 float* filter_grad) const {
     for (Index group = 0; group < groups_; ++group) {
       const float* group_filter = filter + group * filters_ * depth_;
-      const Panels weights = !input_grad ? Panels(0, 0) : depthwise_ ? by_filter(group_filter) : by_channel(group_filter);
+      const Panels weights = !input_grad  ? Panels(0, 0)
+                             : depthwise_ ? by_filter(group_filter)
+                                          : by_channel(group_filter);
       std::vector<Panels> partials;
-      for (Index slice = 0; slice < slices_; ++slice) partials.emplace_back(filter_grad ? depth_ : 0, filters_);
+      for (Index slice = 0; slice < slices_; ++slice)
+        partials.emplace_back(filter_grad ? depth_ : 0, filters_);
 #pragma omp parallel for schedule(static)
       for (Index slice = 0; slice < slices_; ++slice) {
-        Panels in(filter_grad ? padded_rows_ : 0, channels_), in_grad(input_grad ? padded_rows_ : 0, channels_);
+        Panels in(filter_grad ? padded_rows_ : 0, channels_),
+            in_grad(input_grad ? padded_rows_ : 0, channels_);
         Panels out_grad(chunk_ * out_pixels_, filters_);
         in.clear();
         partials[slice].clear();
         for_chunks(slice, [&](Index first, Index images) {
           for (Index i = 0; i < images; ++i)
-            out_grad.read(output_grad + out_start(first + i, group), out_pixels_, &consecutive_[i * out_pixels_]);
+            out_grad.read(output_grad + out_start(first + i, group), out_pixels_,
+                          &consecutive_[i * out_pixels_]);
           if (filter_grad) {
             for (Index i = 0; i < images; ++i)
               in.read(input + in_start(first + i, group), in_pixels_, &interior_[i * in_pixels_]);
@@ -112,7 +118,7 @@ class Convolution {
   }
 
  private:
-  static constexpr Index kChunkPixels = 192;       // enough output pixels to pay for fetching the weights
+  static constexpr Index kChunkPixels = 192;        // enough output pixels to pay for fetching the weights
   static constexpr Index kPartialFloats = 1 << 26;  // bounds the slices' copies of the filter's gradient
 
   template <typename OffsetOf>
@@ -132,21 +138,27 @@ class Convolution {
       visit(first, std::min(chunk_, stop - first));
   }
 
-  Index in_start(Index image, Index group) const { return (image * groups_ + group) * channels_ * in_pixels_; }
-  Index out_start(Index image, Index group) const { return (image * groups_ + group) * filters_ * out_pixels_; }
+  Index in_start(Index image, Index group) const {
+    return (image * groups_ + group) * channels_ * in_pixels_;
+  }
+  Index out_start(Index image, Index group) const {
+    return (image * groups_ + group) * filters_ * out_pixels_;
+  }
 
   // The weights as rows [channel, tap] of filters.
   Panels by_filter(const float* filter) const {
     Panels weights(depth_, filters_);
 #pragma omp parallel for schedule(static)
-    for (Index first = 0; first < filters_; first += kLanes) weights.read(filter, depth_, consecutive_.data(), first);
+    for (Index first = 0; first < filters_; first += kLanes)
+      weights.read(filter, depth_, consecutive_.data(), first);
     return weights;
   }
 
   // The weights as rows [tap, filter] of channels.
   Panels by_channel(const float* filter) const {
     Panels weights(taps_ * filters_, channels_);
-    const Offsets rows = grid(1, filters_, taps_, [&](Index, Index f, Index tap) { return (tap * filters_ + f) * kPanel; });
+    const Offsets rows =
+        grid(1, filters_, taps_, [&](Index, Index f, Index tap) { return (tap * filters_ + f) * kPanel; });
 #pragma omp parallel for schedule(static)
     for (Index f = 0; f < filters_; ++f) weights.read(filter + f * depth_, taps_, &rows[f * taps_]);
     return weights;
@@ -167,8 +179,8 @@ class Convolution {
       return;
     }
     for (Index f = 0; f < filters_; f += kPanel)
-      multiply({in.at(0), windows_.data(), window_.data(), weights.at(f), out.at(f), consecutive_.data(), pixels,
-                depth_, false},
+      multiply({in.at(0), windows_.data(), window_.data(), weights.at(f), out.at(f), consecutive_.data(),
+                pixels, depth_, false},
                filters_ - f);
   }
 
@@ -186,8 +198,8 @@ class Convolution {
       return;
     }
     for (Index f = 0; f < filters_; f += kPanel)
-      multiply({in.at(0), window_.data(), windows_.data(), out_grad.at(f), sums.at(f), consecutive_.data(), depth_,
-                pixels, true},
+      multiply({in.at(0), window_.data(), windows_.data(), out_grad.at(f), sums.at(f), consecutive_.data(),
+                depth_, pixels, true},
                filters_ - f);
   }
 
@@ -207,8 +219,8 @@ class Convolution {
     for (Index channel = 0; channel < channels_; channel += kPanel)
       for (Index tap = 0; tap < taps_; ++tap)
         multiply({out_grad.at(0), consecutive_.data(), out_channels_.data(),
-                  weights.at(channel) + tap * filters_ * kPanel, sums.at(channel) + window_[tap], windows_.data(),
-                  pixels, filters_, true},
+                  weights.at(channel) + tap * filters_ * kPanel, sums.at(channel) + window_[tap],
+                  windows_.data(), pixels, filters_, true},
                  channels_ - channel);
   }
 
@@ -218,7 +230,8 @@ class Convolution {
       float* sums = partials[0].at(first);
       for (Index slice = 1; slice < slices_; ++slice) {
         const float* part = partials[slice].at(first);
-        for (Index row = 0; row < depth_ * kPanel; row += kPanel) store(sums + row, load(sums + row) + load(part + row));
+        for (Index row = 0; row < depth_ * kPanel; row += kPanel)
+          store(sums + row, load(sums + row) + load(part + row));
       }
       partials[0].write(filter_grad, depth_, consecutive_.data(), first);
     }

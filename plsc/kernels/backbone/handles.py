@@ -8,6 +8,7 @@ import gc
 import sys
 import traceback
 from collections import defaultdict
+from itertools import filterfalse
 
 import paddle
 
@@ -35,17 +36,17 @@ class Handles:
 
 
 def _live_values() -> list[Value]:
+    gc.collect()  # garbage that holds a value would prevent a fusion
     # The collector does not list a Value, nor a dict or tuple of nothing else, nor a running function's
     # variables, so look inside all that it does list, and in the stacks.
-    gc.collect()
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
     found = gc.get_referents(*gc.get_objects())
     found += [item for frame in frames for item in list(frame.f_locals.values())]
-    values: dict[int, Value] = {}
+    value_type, values = paddle.pir.Value, {}
     while found:
-        values.update((id(item), item) for item in found if type(item) is paddle.pir.Value)
+        values.update({id(item): item for item in found if type(item) is value_type})
         unlisted = {
-            id(item): item for item in found if type(item) in (dict, tuple) and not gc.is_tracked(item)
+            id(item): item for item in filterfalse(gc.is_tracked, found) if type(item) in (dict, tuple)
         }
         found = gc.get_referents(*unlisted.values())
     return list(values.values())

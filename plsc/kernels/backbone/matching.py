@@ -14,6 +14,7 @@ CONVOLUTION_GRADS = ("conv2d_grad", "depthwise_conv2d_grad")
 
 # A stage has at most one op of each rank, in this order.
 _STAGE_RANK = {"batch_norm_": 0, "relu": 1, "prelu": 1, "pool2d": 2}
+_STAGE_OPS = (*_STAGE_RANK, "batch_norm_grad", "relu_grad", "prelu_grad", "pool2d_grad")
 _RESERVE_SPACE = 5  # batch norm's last result, which only its gradient reads
 
 
@@ -26,6 +27,10 @@ class Layer:
     def kind(self) -> str:
         return ir.kind(self.forward)
 
+    @property
+    def ops(self) -> list[Operation]:
+        return [self.forward] if self.backward is None else [self.forward, self.backward]
+
 
 def find_convolutions(program: Program) -> list[Operation]:
     """Convolutions and their gradients, which are replaced independently of each other."""
@@ -36,31 +41,35 @@ def find_convolutions(program: Program) -> list[Operation]:
     ]
 
 
-def find_stages(program: Program, handles: Handles) -> list[list[Layer]]:
+def find_layers(program: Program) -> list[Layer]:
+    """Batch norms, activations and poolings, which are replaced together with their gradients."""
+    ops = [op for op in program.global_block().ops if ir.kind(op) in _STAGE_OPS and _is_plain(op)]
+    unclaimed = {op.id() for op in ops}
+    layers = []
+    for op in ops:
+        if ir.kind(op) not in _COVERS or not _COVERS[ir.kind(op)](op):
+            continue
+        grads = _gradient_ops(op)
+        if len(grads) > 1 or any(grad.id() not in unclaimed for grad in grads):
+            continue
+        layer = Layer(op, grads[0] if grads else None)
+        if layer.kind != "batch_norm_" or _is_internal(op.result(_RESERVE_SPACE), [layer]):
+            unclaimed -= {grad.id() for grad in grads}
+            layers.append(layer)
+    return layers
+
+
+def group_stages(layers: list[Layer], handles: Handles) -> list[list[Layer]]:
     """Runs of batch norm, activation and pooling, cut wherever anything else needs a value between them."""
     stages: list[list[Layer]] = []
     by_output: dict[int, list[Layer]] = {}
-    top_level = {op.id() for op in program.global_block().ops}
-    claimed: set[int] = set()
-    for op in program.global_block().ops:
-        if ir.kind(op) not in _STAGE_RANK or not _is_plain(op) or not _COVERS[ir.kind(op)](op):
-            continue
-        grads = _gradient_ops(op)
-        if len(grads) > 1 or any(
-            g.id() not in top_level or g.id() in claimed or not _is_plain(g) for g in grads
-        ):
-            continue
-        layer = Layer(op, grads[0] if grads else None)
-        if layer.kind == "batch_norm_" and not _is_private(op.result(_RESERVE_SPACE), [layer], handles):
-            continue
-        claimed.update(grad.id() for grad in grads)
-        stage = by_output.get(op.operand_source(0).hash())
+    for layer in layers:
+        stage = by_output.pop(layer.forward.operand_source(0).hash(), None)
         if stage is None or not _continues(stage[-1], layer, handles):
             stage = []
             stages.append(stage)
         stage.append(layer)
-        by_output.pop(op.operand_source(0).hash(), None)
-        by_output[op.result(0).hash()] = stage
+        by_output[layer.forward.result(0).hash()] = stage
     # Paddle's own ReLU is as fast as memory allows.
     return [stage for stage in stages if [layer.kind for layer in stage] != ["relu"]]
 
@@ -139,22 +148,17 @@ def _gradient_ops(op: Operation) -> list[Operation]:
 
 
 def _continues(last: Layer, layer: Layer, handles: Handles) -> bool:
-    """Whether the value between two layers, and its gradient, may vanish."""
-    pair = [last, layer]
-    if _STAGE_RANK[last.kind] >= _STAGE_RANK[layer.kind] or not _is_private(
-        last.forward.result(0), pair, handles
-    ):
+    """Whether `layer` may follow `last` in a stage, where the value between them and its gradient vanish."""
+    if _STAGE_RANK[last.kind] >= _STAGE_RANK[layer.kind] or len(last.ops) != len(layer.ops):
         return False
-    if last.backward is None or layer.backward is None:
-        return last.backward is None and layer.backward is None
-    grad = layer.backward.result(0)
-    return (
-        exists(grad)
-        and grad.is_same(ir.operand(last.backward, "out_grad"))
-        and _is_private(grad, pair, handles)
-    )
+    between = [last.forward.result(0)]
+    if layer.backward is not None:
+        between.append(ir.operand(last.backward, "out_grad"))
+        if not between[1].is_same(layer.backward.result(0)):
+            return False
+    return all(_is_internal(value, [last, layer]) and not handles.hold(value) for value in between)
 
 
-def _is_private(value: Value, layers: list[Layer], handles: Handles) -> bool:
-    own = {op.id() for layer in layers for op in (layer.forward, layer.backward) if op is not None}
-    return not handles.hold(value) and all(user.id() in own for user in ir.users(value))
+def _is_internal(value: Value, layers: list[Layer]) -> bool:
+    own = {op.id() for layer in layers for op in layer.ops}
+    return all(user.id() in own for user in ir.users(value))

@@ -56,14 +56,14 @@ ConvShape conv_shape(const Tensor& input, const Tensor& filter, const Sizes& str
   const Axis y{in.height, kernel.height, strides[0], dilations[0], paddings[0], paddings[1]};
   const Axis x{in.width, kernel.width, strides[1], dilations[1], paddings[2], paddings[3]};
   require(in.channels == kernel.channels * groups, "the convolution takes ", kernel.channels * groups,
-           " channels, got ", in.channels);
-  require(in.pixels() > 0 && y.padded() >= y.reach() && x.padded() >= x.reach(), "an input of ", in.height, "x",
-           in.width, " is smaller than the convolution's kernel");
+          " channels, got ", in.channels);
+  require(in.pixels() > 0 && y.padded() >= y.reach() && x.padded() >= x.reach(), "an input of ", in.height,
+          "x", in.width, " is smaller than the convolution's kernel");
   return {in.batch, in.channels, kernel.batch, groups, y, x};
 }
 
-std::vector<Tensor> conv(const Tensor& input, const Tensor& filter, const Sizes& strides, const Sizes& paddings,
-                         const Sizes& dilations, int groups) {
+std::vector<Tensor> conv(const Tensor& input, const Tensor& filter, const Sizes& strides,
+                         const Sizes& paddings, const Sizes& dilations, int groups) {
   const ConvShape shape = conv_shape(input, filter, strides, paddings, dilations, groups);
   Tensor output = allocate({shape.batch, shape.filters, shape.y.out(), shape.x.out()});
   Convolution(shape, false).forward(input.data<float>(), filter.data<float>(), output.data<float>());
@@ -71,26 +71,27 @@ std::vector<Tensor> conv(const Tensor& input, const Tensor& filter, const Sizes&
 }
 
 std::vector<Tensor> conv_backward(const Tensor& input, const Tensor& filter, const Tensor& output_grad,
-                                  const Sizes& strides, const Sizes& paddings, const Sizes& dilations, int groups,
-                                  bool for_input, bool for_filter) {
+                                  const Sizes& strides, const Sizes& paddings, const Sizes& dilations,
+                                  int groups, bool for_input, bool for_filter) {
   const ConvShape shape = conv_shape(input, filter, strides, paddings, dilations, groups);
   require((output_grad.shape() == Shape{shape.batch, shape.filters, shape.y.out(), shape.x.out()}),
-           "the gradient's shape is not that of the convolution's output");
+          "the gradient's shape is not that of the convolution's output");
   Tensor input_grad = allocate(for_input ? input.shape() : Shape{1});
   Tensor filter_grad = allocate(for_filter ? filter.shape() : Shape{1});
   Convolution(shape, for_filter)
       .backward(input.data<float>(), filter.data<float>(), output_grad.data<float>(),
-                for_input ? input_grad.data<float>() : nullptr, for_filter ? filter_grad.data<float>() : nullptr);
+                for_input ? input_grad.data<float>() : nullptr,
+                for_filter ? filter_grad.data<float>() : nullptr);
   return {input_grad, filter_grad};
 }
 
 // The mean and inverse standard deviation to normalise by: the batch's, which also move the running
 // statistics, or else the running ones.
-std::vector<Tensor> statistics(const Tensor& input, Tensor& running_mean, Tensor& running_variance, float momentum,
-                               float epsilon, bool from_batch) {
+std::vector<Tensor> statistics(const Tensor& input, Tensor& running_mean, Tensor& running_variance,
+                               float momentum, float epsilon, bool from_batch) {
   const Planes shape = planes_of(input);
   require(running_mean.numel() == shape.channels && running_variance.numel() == shape.channels,
-           "the batch norm takes ", running_mean.numel(), " channels, got ", shape.channels);
+          "the batch norm takes ", running_mean.numel(), " channels, got ", shape.channels);
   Tensor mean = allocate({shape.channels}), inverse_std = allocate({shape.channels});
   float *means = mean.data<float>(), *spreads = inverse_std.data<float>();
   float *running_means = running_mean.data<float>(), *running_variances = running_variance.data<float>();
@@ -123,10 +124,11 @@ Stage stage_of(const Tensor& input, const Maybe& mean, const Maybe& inverse_std,
           from_batch, activation,   values(slope),       shared_slope,  pooling};
 }
 
-std::vector<Tensor> stage(const Tensor& input, const Maybe& mean, const Maybe& inverse_std, const Maybe& scale,
-                          const Maybe& bias, const Maybe& slope, bool from_batch, bool relu, bool pool,
-                          bool ceil_mode) {
-  const Stage stage = stage_of(input, mean, inverse_std, scale, bias, slope, from_batch, relu, pool, ceil_mode);
+std::vector<Tensor> stage(const Tensor& input, const Maybe& mean, const Maybe& inverse_std,
+                          const Maybe& scale, const Maybe& bias, const Maybe& slope, bool from_batch,
+                          bool relu, bool pool, bool ceil_mode) {
+  const Stage stage =
+      stage_of(input, mean, inverse_std, scale, bias, slope, from_batch, relu, pool, ceil_mode);
   const Planes out = stage.out();
   Tensor output = allocate({out.batch, out.channels, out.height, out.width});
   stage.forward(input.data<float>(), output.data<float>());
@@ -135,15 +137,19 @@ std::vector<Tensor> stage(const Tensor& input, const Maybe& mean, const Maybe& i
 
 std::vector<Tensor> stage_backward(const Tensor& output_grad, const Tensor& input, const Maybe& mean,
                                    const Maybe& inverse_std, const Maybe& scale, const Maybe& bias,
-                                   const Maybe& slope, bool from_batch, bool relu, bool pool, bool ceil_mode) {
-  const Stage stage = stage_of(input, mean, inverse_std, scale, bias, slope, from_batch, relu, pool, ceil_mode);
+                                   const Maybe& slope, bool from_batch, bool relu, bool pool,
+                                   bool ceil_mode) {
+  const Stage stage =
+      stage_of(input, mean, inverse_std, scale, bias, slope, from_batch, relu, pool, ceil_mode);
   const Planes out = stage.out();
   require((output_grad.shape() == Shape{out.batch, out.channels, out.height, out.width}),
-           "the gradient's shape is not that of the layer's output");
-  const auto like = [](const Maybe& parameter) { return allocate(parameter ? parameter->shape() : Shape{1}); };
+          "the gradient's shape is not that of the layer's output");
+  const auto like = [](const Maybe& parameter) {
+    return allocate(parameter ? parameter->shape() : Shape{1});
+  };
   std::vector<Tensor> grads{allocate(input.shape()), like(scale), like(bias), like(slope)};
-  stage.backward(input.data<float>(), output_grad.data<float>(), grads[0].data<float>(), grads[1].data<float>(),
-                 grads[2].data<float>(), grads[3].data<float>());
+  stage.backward(input.data<float>(), output_grad.data<float>(), grads[0].data<float>(),
+                 grads[1].data<float>(), grads[2].data<float>(), grads[3].data<float>());
   return grads;
 }
 
@@ -151,7 +157,7 @@ std::vector<Tensor> stage_backward(const Tensor& output_grad, const Tensor& inpu
 
 #define CONV_ATTRIBUTES \
   "strides: std::vector<int>", "paddings: std::vector<int>", "dilations: std::vector<int>", "groups: int"
-#define STAGE_INPUTS                                                                                \
+#define STAGE_INPUTS                                                                            \
   "Input", paddle::Optional("Mean"), paddle::Optional("InverseStd"), paddle::Optional("Scale"), \
       paddle::Optional("Bias"), paddle::Optional("Slope")
 #define STAGE_ATTRIBUTES "from_batch: bool", "relu: bool", "pool: bool", "ceil_mode: bool"

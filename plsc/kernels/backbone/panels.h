@@ -16,10 +16,7 @@ namespace plsc::backbone {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr Index kPanel = kTileVectors * kLanes;
-#ifndef DEPTH
-#define DEPTH 128
-#endif
-constexpr Index kDepthBlock = DEPTH;  // this many rows of a panel stay in the first-level cache
+constexpr Index kDepthBlock = 128;  // this many rows of a panel stay in the first-level cache
 
 using Offsets = std::vector<Index>;
 
@@ -37,10 +34,11 @@ inline Offsets consecutive_rows(Index count) {
 class Panels {
  public:
   // The memory starts undefined.
-  Panels(Index rows, Index channels)
-      : rows_(rows), channels_(channels), vectors_(new Vec[size() / kLanes]) {}
+  Panels(Index rows, Index channels) : rows_(rows), channels_(channels), vectors_(new Vec[size() / kLanes]) {}
 
-  static Index offset(Index rows, Index channel) { return channel / kPanel * rows * kPanel + channel % kPanel; }
+  static Index offset(Index rows, Index channel) {
+    return channel / kPanel * rows * kPanel + channel % kPanel;
+  }
   Index size() const { return ceil_div(channels_, kPanel) * rows_ * kPanel; }
   float* at(Index channel) const { return reinterpret_cast<float*>(vectors_.get()) + offset(rows_, channel); }
   void clear() { std::memset(at(0), 0, size() * sizeof(float)); }
@@ -58,7 +56,8 @@ class Panels {
     sweep(pixels, [=](Index pixel, Index count) __attribute__((always_inline)) {
       Vec square[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) square[i] = i < present ? load(from + i * pixels + pixel, count) : Vec{};
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = i < present ? load(from + i * pixels + pixel, count) : Vec{};
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)

@@ -28,9 +28,16 @@ def native_backbone_pass(program: Program) -> Report:
 
     Raises `KernelsUnavailable`, with the program unchanged, if the kernels are needed and cannot be built.
     """
-    handles, census = Handles(), Census(program)
-    convolutions = matching.find_convolutions(program)
-    stages = matching.find_stages(program, handles)
+    census = Census(program)
+    convolutions, layers = matching.find_convolutions(program), matching.find_layers(program)
+    if convolutions or layers:
+        _replace(convolutions, layers)
+    return census.report("native_backbone_pass", "backbone")
+
+
+def _replace(convolutions: list[Operation], layers: list[Layer]) -> None:
+    handles = Handles()
+    stages = matching.group_stages(layers, handles)
     if convolutions or stages:
         build.load(SOURCES)
     for op in convolutions:
@@ -38,16 +45,12 @@ def native_backbone_pass(program: Program) -> Report:
     for stage in stages:
         _replace_stage(stage, handles)
 
-    layers = [layer for stage in stages for layer in stage]
-    replaced = convolutions + [
-        op for layer in layers for op in (layer.forward, layer.backward) if op is not None
-    ]
+    replaced = convolutions + [op for stage in stages for layer in stage for op in layer.ops]
     # Unlinked first, or `erase` would go on to remove a native op whose result is only ever fetched.
     for op in replaced:
         for slot in op.operands():
             slot.set_source(paddle.pir.fake_value())
     ir.erase(replaced)
-    return census.report("native_backbone_pass", "backbone")
 
 
 def _replace_convolution(op: Operation, handles: Handles) -> None:

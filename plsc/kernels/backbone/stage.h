@@ -54,7 +54,7 @@ class MaxPool {
   MaxPool(const Planes& in, const Planes& out) : in_(in), out_(out) {}
 
   void forward(const float* plane, float* pooled) const {
-    for_windows(plane, [&](Index out, Index count, Index, Index, Index, const Vec (&corners)[4]) {
+    for_windows(plane, [&](Index out, Index count, Index, Index, Index, const Vec(&corners)[4]) {
       store(pooled + out, largest(corners), count);
     });
   }
@@ -62,16 +62,17 @@ class MaxPool {
   // As in Paddle, the first of equal maxima takes the whole gradient.
   void backward(const float* plane, const float* pooled_grad, float* grad) const {
     if (in_.height > 2 * out_.height || in_.width > 2 * out_.width) std::fill_n(grad, in_.pixels(), 0.f);
-    for_windows(plane, [&](Index out, Index count, Index top, Index bottom, Index width, const Vec (&corners)[4]) {
-      const Vec maximum = largest(corners);
-      Vec unclaimed = load(pooled_grad + out, count), shares[4];
-      for (int i = 0; i < 4; ++i) {
-        shares[i] = corners[i] == maximum ? unclaimed : Vec{};
-        unclaimed = corners[i] == maximum ? Vec{} : unclaimed;
-      }
-      store_pairs(grad + bottom, width, shares[2], shares[3]);
-      store_pairs(grad + top, width, shares[0], shares[1]);  // last, as it may be the same row
-    });
+    for_windows(plane,
+                [&](Index out, Index count, Index top, Index bottom, Index width, const Vec(&corners)[4]) {
+                  const Vec maximum = largest(corners);
+                  Vec unclaimed = load(pooled_grad + out, count), shares[4];
+                  for (int i = 0; i < 4; ++i) {
+                    shares[i] = corners[i] == maximum ? unclaimed : Vec{};
+                    unclaimed = corners[i] == maximum ? Vec{} : unclaimed;
+                  }
+                  store_pairs(grad + bottom, width, shares[2], shares[3]);
+                  store_pairs(grad + top, width, shares[0], shares[1]);  // last, as it may be the same row
+                });
   }
 
  private:
@@ -163,7 +164,8 @@ struct Stage {
         for (Index image = 0; image < in.batch; ++image) {
           const float *plane = x + in.start(image, channel), *grad = y_grad + out.start(image, channel);
           float* result = x_grad + in.start(image, channel);
-          const float* z = mean && (activates || pools) ? normalize(channel, plane, normalized.data()) : plane;
+          const float* z =
+              mean && (activates || pools) ? normalize(channel, plane, normalized.data()) : plane;
           if (pools) {
             MaxPool(in, out).backward(activates ? activate(channel, z, activated.data()) : z, grad, result);
             grad = result;
@@ -191,7 +193,8 @@ struct Stage {
 
   float* normalize(Index channel, const float* x, float* z) const {
     const float center = mean[channel], gain = scale[channel] * inverse_std[channel], shift = bias[channel];
-    sweep(in.pixels(), [=](Index i, Index count) { store(z + i, (load(x + i, count) - center) * gain + shift, count); });
+    sweep(in.pixels(),
+          [=](Index i, Index count) { store(z + i, (load(x + i, count) - center) * gain + shift, count); });
     return z;
   }
 
@@ -205,7 +208,8 @@ struct Stage {
     return y;
   }
 
-  float* activate_backward(Index channel, const float* z, const float* y_grad, float* z_grad, Total& slope_sum) const {
+  float* activate_backward(Index channel, const float* z, const float* y_grad, float* z_grad,
+                           Total& slope_sum) const {
     const float leak = slope_of(channel);
     Vec part{};
     sweep(in.pixels(), [&](Index i, Index count) {
@@ -217,7 +221,8 @@ struct Stage {
     return z_grad;
   }
 
-  void add_norm_sums(Index channel, const float* x, const float* z_grad, Total& sum, Total& weighted_sum) const {
+  void add_norm_sums(Index channel, const float* x, const float* z_grad, Total& sum,
+                     Total& weighted_sum) const {
     const float center = mean[channel];
     Vec part{}, weighted_part{};
     sweep(in.pixels(), [&](Index i, Index count) {
@@ -230,8 +235,8 @@ struct Stage {
   }
 
   // For the channel's planes in the whole batch.
-  void normalize_backward(Index channel, const float* x, const float* z_grad, float scale_grad, float bias_grad,
-                          float* x_grad) const {
+  void normalize_backward(Index channel, const float* x, const float* z_grad, float scale_grad,
+                          float bias_grad, float* x_grad) const {
     const double values = double(in.batch) * in.pixels();
     const float center = mean[channel], gain = scale[channel] * inverse_std[channel];
     const float offset = bias_grad / values, tilt = scale_grad * inverse_std[channel] / values;
