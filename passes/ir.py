@@ -97,10 +97,14 @@ def size_in_bytes(value: Value) -> int:
     return int(np.prod(value.shape)) * core.size_of_dtype(value.dtype)
 
 
+def static_mode() -> contextlib.AbstractContextManager[None]:
+    return framework._dygraph_guard(None)
+
+
 @contextlib.contextmanager
 def appending_to(program: Program) -> Iterator[None]:
     """Ops built inside go to the end of `program`, whatever mode and program the caller is in."""
-    with framework._dygraph_guard(None), paddle.static.program_guard(program):
+    with static_mode(), paddle.static.program_guard(program):
         yield
 
 
@@ -109,6 +113,13 @@ def inserting_before(op: Operation) -> Iterator[None]:
     """Ops built inside go, in order, just before `op`, which must outlive the block."""
     with appending_to(op.get_parent_block().program):
         paddle.pir.set_insertion_point(op)
+        yield
+
+
+@contextlib.contextmanager
+def inserting_after(op: Operation) -> Iterator[None]:
+    with appending_to(op.get_parent_block().program):
+        paddle.pir.set_insertion_point_after(op)
         yield
 
 
@@ -128,18 +139,22 @@ def declare_variable(program: Program, name: str, shape: Sequence[int], dtype: A
 
 
 def create_variable(program: Program, startup: Program, name: str, initial: Value) -> Value:
-    """A persistent variable of `program`. `initial` is its start value, built under `appending_to(startup)`."""
+    """A persistent variable of `program`. Its start value is built under `appending_to(startup)`."""
     with appending_to(startup):
         initial.persistable = True
         ops.set_persistable_value(initial, name)
     return declare_variable(program, name, initial.shape, initial.dtype)
 
 
+def stores(program: Program) -> dict[str, Operation]:
+    """The ops that put a value into the scope, by the variable's name."""
+    return {op.attrs()[_STORES[op.name()]]: op for op in program.global_block().ops if op.name() in _STORES}
+
+
 def remove_from_startup(startup: Program, name: str) -> None:
     """Stop `startup` from creating the variable `name`."""
-    for op in [op for op in startup.global_block().ops if op.name() in _STORES]:
-        if op.attrs()[_STORES[op.name()]] == name:
-            erase([op])
+    if name in (store := stores(startup)):
+        erase([store[name]])
 
 
 @functools.cache
@@ -147,13 +162,14 @@ def _erased_ops() -> Program:
     return paddle.pir.Program()
 
 
-def erase(doomed: Iterable[Operation]) -> None:
-    """Remove the ops, and then whatever only they used, but for variables, feeds and in-place ops.
+def erase(doomed: Iterable[Operation], spare: Iterable[Value] = ()) -> None:
+    """Remove the ops, and then whatever only they used, but for variables, feeds, in-place ops and `spare`.
 
     Callers may still hold their results (`minimize` returns the gradients), and touching a freed value
     crashes the interpreter. So the ops are unlinked and parked in a program that never runs.
     """
     pending = {op.id(): op for op in doomed}
+    spared = {value.get_defining_op().id() for value in spare}
     while pending:
         unused = [op for op in pending.values() if all(result.use_empty() for result in op.results())]
         if not unused:
@@ -164,7 +180,7 @@ def erase(doomed: Iterable[Operation]) -> None:
                 slot.set_source(paddle.pir.fake_value())
             _erased_ops().global_block().move_op_to_block_end(op)
             del pending[op.id()]
-            pending.update({source.id(): source for source in sources if source and _is_dead(source)})
+            pending.update({op.id(): op for op in sources if op and _is_dead(op) and op.id() not in spared})
 
 
 def _is_dead(op: Operation) -> bool:
@@ -182,3 +198,8 @@ def scope_tensor(scope: Any, name: str) -> Any | None:
     """The tensor `name` of `scope`, or None if nothing has filled it yet."""
     variable = scope.find_var(name)
     return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None
+
+
+def place_of(tensor: Any) -> Any:
+    place = tensor._place()
+    return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
