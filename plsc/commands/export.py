@@ -1,0 +1,32 @@
+"""Write a checkpoint's backbone as a Paddle inference model or as ONNX, and check it."""
+
+import sys
+from collections.abc import Sequence
+
+import plsc
+from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint, path
+from plsc.commands.parser import Parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("plsc export", __doc__)
+    add_checkpoint_flags(parser)
+    parser.add_argument("--export_type", type=str.lower, choices=("paddle", "onnx"), default="paddle")
+    parser.add_argument("--output_dir", type=path, required=True, metavar="DIR")
+    flags = parser.parse_args(arguments)
+    checkpoint = checked_checkpoint(flags)
+    # A GPU's TF32 arithmetic alone would exceed the tolerance.
+    plsc.init("cpu")
+    from plsc.export import TOLERANCE, ParityError, export_checkpoint
+
+    try:
+        export = export_checkpoint(checkpoint, flags.export_type, flags.output_dir)
+    except ParityError as error:
+        print(f"plsc export: {error}", file=sys.stderr)
+        return 1
+    found = ", ".join(f"{difference:.1e} at batch {size}" for size, difference in export.differences.items())
+    print(f"Largest difference from {checkpoint.path} in a normalised embedding:")
+    print(f"  {found}; within the tolerance of {TOLERANCE:.0e}")
+    for file in export.files:
+        print(f"Wrote {file}")
+    return 0

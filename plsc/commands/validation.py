@@ -1,0 +1,109 @@
+"""Score a checkpoint or an exported model, or list the training images that are probably mislabelled."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from plsc.commands.model_flags import add_model_flags, open_model, path, typed, typed_list
+from plsc.commands.output_files import check_writable, check_writable_folder, replacing
+from plsc.commands.parser import Parser
+from plsc.data import open_dataset
+from plsc.errors import UserError
+from plsc.settings.values import Paths
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = _parse(arguments)
+    command = _report_mislabelled if flags.mislabelled_report else _score
+    if not flags.json:
+        command(flags)
+        return
+    with _silenced_stdout():
+        summary = command(flags)
+    from plsc.distributed import job
+
+    if job.rank() == 0:
+        print(json.dumps(summary))
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("plsc validation", __doc__)
+    add_model_flags(parser)
+    add = parser.add_argument
+    add("--data_dir", type=typed(Paths), default=[], metavar="DIR", help="the folder of the sets")
+    add("--val_targets", type=typed_list(str), default=("lfw", "cfp_fp", "agedb_30"), metavar="NAMES")
+    rate = Annotated[float, Field(gt=0, lt=1)]
+    add("--fars", type=typed_list(rate), default=(), help="false-accept rates for TAR, as in 1e-4,1e-3")
+    add("--top_k", type=typed_list(PositiveInt), default=(1, 5, 10), help="ranks for identification")
+    add("--plot_dir", type=path, metavar="DIR", help="write ROC curves and score histograms here")
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+    add = parser.add_argument_group("mislabelled images", "Here --data_dir is the training set.").add_argument
+    add("--mislabelled_report", type=path, metavar="OUT.csv", help="write this report instead of scoring")
+    add("--max_angle", type=typed(Annotated[float, Field(gt=0, le=180)]), default=75.0, help="in degrees")
+    add("--label_file", type=path)
+    add("--is_bin", type=typed(bool), default=False)
+    return parser.parse_args(arguments)
+
+
+def _score(flags: argparse.Namespace) -> dict[str, Any]:
+    model = open_model(flags)
+    from plsc.distributed import job
+    from plsc.evaluation import Options, open_target
+
+    targets = {name: open_target(flags.data_dir, name) for name in flags.val_targets}
+    if flags.plot_dir:
+        check_writable_folder(flags.plot_dir)
+    options = Options(model.mirror, flags.batch_size, flags.fars, flags.top_k, progress=True)
+    summaries = {}
+    for name, target in targets.items():
+        result = target.evaluate(model.embedder, options)
+        summaries[name] = result.summary
+        if job.rank() == 0:
+            print(f"{name}: {result.describe()}", flush=True)
+            if flags.plot_dir and result.roc:
+                from plsc.evaluation.plots import save_plots
+
+                save_plots(result.roc, name, flags.plot_dir)
+    return summaries
+
+
+def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
+    if not flags.checkpoint_dir:
+        raise UserError("--mislabelled_report needs --checkpoint_dir: an exported model has no class centres")
+    model = open_model(flags)
+    assert model.checkpoint
+    from plsc.distributed import job
+    from plsc.evaluation import Options
+    from plsc.evaluation.mislabelled import find_suspects, write_report
+
+    dataset = open_dataset(flags.data_dir, flags.label_file, flags.is_bin)
+    file = flags.mislabelled_report
+    check_writable(file, ".csv")
+    options = Options(model.mirror, flags.batch_size, progress=True)
+    suspects = find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
+    if job.rank() > 0:
+        return {}
+    with replacing(file) as scratch:
+        count = write_report(suspects, dataset, scratch)
+    print(f"Wrote {file}: {count} of {len(dataset)} images are suspect")
+    return {"images": len(dataset), "suspects": count}
+
+
+@contextmanager
+def _silenced_stdout() -> Iterator[None]:
+    """Paddle's C++ code and a user's Layer may print too."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)

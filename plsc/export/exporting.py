@@ -1,0 +1,74 @@
+"""Export into a scratch folder, compare with the checkpoint, and only then put the files in place."""
+
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from plsc.backbones.embedder import WeightsEmbedder
+from plsc.checkpoint import Checkpoint
+from plsc.errors import UserError
+from plsc.evaluation.embedding import unit_rows
+from plsc.evaluation.protocol import Embedder
+from plsc.export.record import Record
+from plsc.export.runtimes import OnnxEmbedder, PaddleEmbedder, require_onnx_extra
+
+TOLERANCE = 1e-4
+BATCH_SIZES = (1, 2, 7)
+
+
+class ParityError(RuntimeError):
+    """An exported model does not give the checkpoint's embeddings."""
+
+
+@dataclass(frozen=True)
+class Export:
+    files: list[Path]
+    differences: dict[int, float]
+    """By batch size, the largest difference from the checkpoint in any element of a unit embedding."""
+
+
+def export_checkpoint(checkpoint: Checkpoint, kind: Literal["paddle", "onnx"], output_dir: Path) -> Export:
+    if kind == "onnx":
+        require_onnx_extra("paddle2onnx", "onnx", "onnxruntime")
+    architecture = checkpoint.architecture
+    record = Record(architecture=architecture, preprocessing=checkpoint.preprocessing, step=checkpoint.step)
+    original = WeightsEmbedder(architecture, checkpoint.backbone_weights())
+    name = re.split("[.:]", architecture.backbone)[-1]
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=output_dir) as scratch:
+            files, exported = _write(original, record, kind, Path(scratch).resolve() / name)
+            differences = _differences(original, exported)
+            if not all(difference <= TOLERANCE for difference in differences.values()):
+                raise ParityError(
+                    f"the {kind} model differs from {checkpoint.path} by "
+                    f"{np.max(list(differences.values())):.1e}, above the tolerance of {TOLERANCE:.0e}; "
+                    "nothing was written"
+                )
+            return Export([file.replace(output_dir / file.name) for file in files], differences)
+    except OSError as error:
+        raise UserError(f"cannot write to output_dir {output_dir}: {error.strerror or error}") from error
+
+
+def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -> tuple[list[Path], Embedder]:
+    original.save_inference_model(str(prefix))
+    model_file, params_file = prefix.with_suffix(".json"), prefix.with_suffix(".pdiparams")
+    if kind == "paddle":
+        record.add_to_paddle_model(model_file)
+        return [model_file, params_file], PaddleEmbedder(model_file, params_file)
+    from plsc.export.onnx_model import convert
+
+    onnx_file = prefix.with_suffix(".onnx")
+    convert(model_file, params_file, onnx_file, record)
+    return [onnx_file], OnnxEmbedder(onnx_file)
+
+
+def _differences(original: Embedder, exported: Embedder) -> dict[int, float]:
+    size = original.image_size
+    images = np.random.default_rng(0).uniform(-1, 1, (max(BATCH_SIZES), 3, size, size)).astype(np.float32)
+    expected = unit_rows(original(images))
+    return {n: float(np.abs(unit_rows(exported(images[:n])) - expected[:n]).max()) for n in BATCH_SIZES}

@@ -1,0 +1,46 @@
+"""What an exported model says about itself: a key of ONNX's metadata, or of a Paddle model's JSON."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from plsc.backbones import Architecture
+from plsc.checkpoint import Preprocessing
+from plsc.errors import UserError
+
+KEY = "plsc"
+
+
+class Record(BaseModel, frozen=True):
+    architecture: Architecture
+    preprocessing: Preprocessing
+    step: int
+
+    @classmethod
+    def parse(cls, text: str, source: Path) -> "Record":
+        try:
+            record = cls.model_validate_json(text)
+        except ValidationError as error:
+            entry = ".".join(map(str, error.errors()[0]["loc"])) or "content"
+            raise UserError(f"{source}: its record `{KEY}` has a missing or wrong {entry}") from None
+        if record.preprocessing != Preprocessing(mirror=record.preprocessing.mirror):
+            raise UserError(f"{source}: its record `{KEY}` has a mean or std other than 127.5")
+        return record
+
+    def add_to_paddle_model(self, model_file: Path) -> None:
+        """Paddle passes over a key that it does not know, so the two files of a model are all it takes."""
+        model = json.loads(model_file.read_bytes())
+        model_file.write_text(json.dumps({**model, KEY: self.model_dump(mode="json")}), encoding="utf-8")
+
+    @classmethod
+    def of_paddle_model(cls, model_file: Path) -> "Record | None":
+        if model_file.suffix == ".pdmodel":
+            return None
+        try:
+            model = json.loads(model_file.read_bytes())
+        except ValueError:
+            model = None
+        if not isinstance(model, dict) or "program" not in model:
+            raise UserError(f"{model_file} is not a Paddle model's .json or .pdmodel file")
+        return cls.parse(json.dumps(model[KEY]), model_file) if KEY in model else None

@@ -1,0 +1,103 @@
+"""Exported models as embedders, on the runtimes that they are deployed with."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.export.record import KEY, Record
+
+# The size of arcface_paddle's and InsightFace's models, for one that does not state its own.
+_USUAL_IMAGE_SIZE = 112
+
+
+def require_onnx_extra(*modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserError(f"ONNX needs {module}, which is not installed: pip install 'plsc-static[onnx]'")
+
+
+class PaddleEmbedder:
+    """A Paddle inference model. `record` is None if it was not exported by plsc."""
+
+    def __init__(self, model_file: Path, params_file: Path) -> None:
+        _require_files(model_file, params_file)
+        self.record = Record.of_paddle_model(model_file)
+        try:
+            config = paddle.inference.Config(str(model_file), str(params_file))
+            config.disable_glog_info()
+            config.set_cpu_math_library_num_threads(_threads())
+            if job.on_gpu():
+                config.enable_use_gpu(256, job.place().get_device_id())
+            self._predictor = paddle.inference.create_predictor(config)
+            self._input = self._predictor.get_input_handle(self._predictor.get_input_names()[0])
+            self._output = self._predictor.get_output_handle(self._predictor.get_output_names()[0])
+            self.image_size = self.record.architecture.image_size if self.record else _USUAL_IMAGE_SIZE
+            self.embedding_size = _trial_run(self)
+        except Exception as error:  # Paddle's C++ errors arrive as half a dozen built-in types.
+            raise UserError(
+                f"{model_file} and {params_file} do not run as a Paddle model of embeddings: {_brief(error)}"
+            ) from error
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        self._input.copy_from_cpu(np.ascontiguousarray(images))
+        self._predictor.run()
+        return self._output.copy_to_cpu()
+
+
+class OnnxEmbedder:
+    """An ONNX model. `record` is None if it was not exported by plsc."""
+
+    def __init__(self, onnx_file: Path) -> None:
+        _require_files(onnx_file)
+        require_onnx_extra("onnxruntime")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = _threads()
+        options.log_severity_level = 4  # Errors are raised as well as logged.
+        providers: list[object] = ["CPUExecutionProvider"]
+        if job.on_gpu() and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": job.place().get_device_id()}))
+        try:
+            self._session = onnxruntime.InferenceSession(onnx_file, options, providers)
+            self._input = self._session.get_inputs()[0]
+            side = self._input.shape[-1]
+            self.image_size = side if isinstance(side, int) else _USUAL_IMAGE_SIZE
+            self.embedding_size = _trial_run(self)
+        except Exception as error:  # onnxruntime's errors have no narrower base.
+            raise UserError(
+                f"{onnx_file} does not run as an ONNX model of embeddings: {_brief(error)}"
+            ) from error
+        text = self._session.get_modelmeta().custom_metadata_map.get(KEY)
+        self.record = Record.parse(text, onnx_file) if text else None
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        return self._session.run(None, {self._input.name: images})[0]
+
+
+def _trial_run(embedder: PaddleEmbedder | OnnxEmbedder) -> int:
+    """The embedding size, found by a run that also shows up a wrong input or a fixed batch."""
+    shape = embedder(np.zeros((3, 3, embedder.image_size, embedder.image_size), np.float32)).shape
+    if len(shape) != 2 or shape[0] != 3:
+        raise ValueError(f"3 images give an output of shape {list(shape)}")
+    return shape[1]
+
+
+def _require_files(*paths: Path) -> None:
+    for path in paths:
+        if not path.is_file():
+            raise UserError(
+                f"{path} {'is a folder, not a model file' if path.exists() else 'does not exist'}"
+            )
+
+
+def _threads() -> int:
+    return paddle.get_flags("FLAGS_paddle_num_threads")["FLAGS_paddle_num_threads"]
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split("Error Message Summary:")[-1].split()).strip("- ")[:300]

@@ -1,0 +1,14 @@
+from plsc.checkpoint import Preprocessing
+from plsc.checkpoint.manifest import Description, Progress
+from plsc.checkpoint.saving import save_checkpoint
+from tests.backbones.weights import random_weights
+
+
+def write_checkpoint(run, architecture, mirror=False):
+    """A checkpoint of a backbone with random weights; returns them."""
+    weights = random_weights(architecture)
+    description = Description(
+        architecture=architecture, preprocessing=Preprocessing(mirror=mirror), progress=Progress(step=3)
+    )
+    save_checkpoint(run, description, weights)
+    return weights
