@@ -36,8 +36,10 @@ _HOMES = {
 
 # Paddle says this on import, about a way of building operators that plsc does not use.
 warnings.filterwarnings("ignore", message="No ccache found")
-# Its executor announces itself on stderr; warnings and errors still show.
-os.environ.setdefault("GLOG_minloglevel", "1")
+# And this about its own `zeros_like` and `ones_like`.
+warnings.filterwarnings("ignore", message="Tensor do not have 'place' interface")
+# Its C++ side logs notes and warnings about its own workings on stderr; errors still show.
+os.environ.setdefault("GLOG_minloglevel", "2")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import plsc  # noqa: F401  (before Paddle, whose log it quietens)
+
 # Tests run side by side and start ranks of their own; idle OpenMP threads would spin against them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -39,7 +39,7 @@ def init(device: str = "auto", threads: int | None = None) -> None:
         paddle.distributed.init_parallel_env()
     paddle.enable_static()
     if launched:
-        fleet.init(is_collective=True)
+        fleet.init(is_collective=True, log_level="WARNING")
         _rank, _world_size = fleet.worker_index(), fleet.worker_num()
     _place = paddle.CUDAPlace(int(gpu)) if on_gpu else paddle.CPUPlace()
     logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)

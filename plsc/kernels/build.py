@@ -14,6 +14,8 @@ from filelock import FileLock
 from paddle import _C_ops
 from paddle.utils.cpp_extension import extension_utils
 
+from plsc.cache import cache_folder
+
 PADDLE = Path(paddle.__file__).parent
 KERNELS = Path(__file__).parent
 
@@ -77,11 +79,6 @@ def register(
                 f"cannot write the kernel cache (set PLSC_CACHE_DIR): {error}"
             ) from error
     extension_utils.load_op_meta_info_and_register_op(str(library))
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plsc"
-    return Path(os.environ.get("PLSC_CACHE_DIR") or default)
 
 
 def run_compiler(command: list[str], log: Path | None = None) -> str:

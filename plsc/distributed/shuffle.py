@@ -1,0 +1,33 @@
+"""Shuffling a global batch across the ranks and back, for shuffled batch norm."""
+
+import paddle
+
+from passes.ir import Value
+from plsc.distributed import collectives, job
+from plsc.head import hashing
+
+
+def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
+    """This rank's share of the global batch in a fresh random order, and the index that undoes the order.
+
+    The order is a function of `seed` and the step, so all ranks agree on it. No gradient passes.
+    """
+    job.require_joined()
+    everything = collectives.all_gather(collectives.of_equal_batch(x.detach()))
+    step = hashing.count_run(hashing.create_counter("shuffle_step"))
+    key = hashing.hashed(hashing.integer(hashing.stream(seed, hashing.Purpose.SHUFFLING)), step)
+    size = everything.shape[0] if x.shape[0] != -1 else paddle.shape(everything)[0]
+    order = paddle.argsort(hashing.hashed(key, paddle.arange(size, dtype="int64")))
+    return _rows(everything, order), paddle.argsort(order)
+
+
+def batch_unshuffle(x: Value, idx_unshuffle: Value) -> Value:
+    """This rank's own samples again, in their first order, from anything computed per shuffled sample."""
+    job.require_joined()
+    return _rows(collectives.all_gather(collectives.of_equal_batch(x.detach())), idx_unshuffle)
+
+
+def _rows(everything: Value, order: Value) -> Value:
+    rows = paddle.gather(everything, collectives.own_part(order))
+    rows.stop_gradient = True
+    return rows

@@ -1,0 +1,136 @@
+"""Which classes a rank holds, and which of them a step uses."""
+
+import math
+from dataclasses import dataclass
+
+import paddle
+
+from passes import ir
+from passes.ir import Value
+from plsc.distributed import collectives, job
+from plsc.distributed.assertion import require
+from plsc.errors import UserError
+from plsc.head import hashing
+from plsc.head.hashing import integer
+
+_SHUFFLE_ROUNDS = 8
+
+
+def shard(count: int, rank: int, world_size: int) -> range:
+    """The part of `range(count)` that falls to `rank`."""
+    size, extra = divmod(count, world_size)
+    start = size * rank + min(rank, extra)
+    return range(start, start + size + (rank < extra))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One shard's sample: every positive that it owns, ascending, then uniform negatives up to the quota."""
+
+    classes: range
+    quota: int
+    labels: Value  # of the global batch
+    key: Value  # this step's random stream
+    index: Value  # rows of the shard, without repeats
+    target: Value  # each label's place in `index`, or -1 if another shard owns it
+
+
+def draw(labels: Value, classes: range, quota: int, key: Value) -> Sample:
+    """Sample with stock ops, at a cost that follows the sample. kernels/head/sampler.h draws the same."""
+    count = integer(len(classes))
+    local = labels - integer(classes.start)
+    owned = paddle.logical_and(local >= integer(0), local < count)
+    if quota >= len(classes):
+        index, place = paddle.arange(len(classes), dtype="int64"), local
+    else:
+        index, place = _positives_then_negatives(paddle.where(owned, local, count), len(classes), quota, key)
+    return Sample(classes, quota, labels, key, index, paddle.where(owned, place, integer(-1)))
+
+
+def _positives_then_negatives(rows: Value, count: int, quota: int, key: Value) -> tuple[Value, Value]:
+    """`rows` holds `count` where a label is foreign. No op here has a data-dependent shape but the last."""
+    ordered = paddle.sort(paddle.concat([rows, integer(count)]))
+    position = paddle.cumsum(paddle.ones_like(ordered)) - integer(1)
+    is_new = paddle.logical_and(paddle.searchsorted(ordered, ordered) == position, ordered < integer(count))
+    # A candidate past the shard becomes `count`, which `ordered` always holds, so it drops out as a positive does.
+    candidates = paddle.minimum(_shuffled_start(count, quota, key), integer(count))
+    is_negative = paddle.gather(ordered, paddle.searchsorted(ordered, candidates)) != candidates
+
+    offered = paddle.concat([ordered, candidates])
+    kept = paddle.concat([is_new, is_negative]).astype("int64")
+    slots = paddle.cumsum(kept) * kept  # from 1; slot 0 takes what is dropped
+    packed = paddle.scatter(paddle.zeros_like(offered), slots, offered)
+    positives_fit = 0 <= rows.shape[0] <= quota
+    end = (
+        quota + 1
+        if positives_fit
+        else paddle.maximum(is_new.astype("int64").sum(), integer(quota)) + integer(1)
+    )
+    index = paddle.slice(packed, [0], [1], [end])
+    ir.set_shape(index, [quota if positives_fit else -1])
+    return index, paddle.gather(slots, paddle.searchsorted(ordered, rows)) - integer(1)
+
+
+def _shuffled_start(count: int, quota: int, key: Value) -> Value:
+    """The start of a random permutation of a square number >= count, long enough to hold `quota` below count."""
+    side = math.isqrt(count - 1) + 1
+    random = hashing.hashed(key, paddle.arange(_SHUFFLE_ROUNDS * side, dtype="int64"))
+    offsets = hashing.shift_right(hashing.shift_right(random, 32) * integer(side), 32)
+    positions = paddle.arange(quota + side * side - count, dtype="int64")
+    high, low = paddle.floor_divide(positions, integer(side)), paddle.remainder(positions, integer(side))
+    for offset in paddle.split(offsets, _SHUFFLE_ROUNDS):
+        high, low = low, paddle.remainder(high + paddle.gather(offset, low), integer(side))
+    return high * integer(side) + low
+
+
+def step_key(step: Value, seed: int, rank: int) -> Value:
+    return hashing.hashed(integer(hashing.stream(seed, hashing.Purpose.SAMPLING, rank)), step)
+
+
+def flat_labels(labels: Value) -> Value:
+    if (
+        labels.dtype not in (paddle.int64, paddle.int32)
+        or labels.shape[1:] not in ([], [1])
+        or not labels.shape
+    ):
+        raise UserError(f"labels must be int64 of shape [batch], not {labels.dtype} of shape {labels.shape}")
+    return ir.cast(labels if len(labels.shape) == 1 else labels.reshape([-1]), paddle.int64)
+
+
+def in_range(labels: Value, num_classes: int) -> Value:
+    return paddle.logical_and(labels >= integer(0), labels < integer(num_classes))
+
+
+def require_in_range(labels: Value, num_classes: int) -> None:
+    require(in_range(labels, num_classes).all(), f"every label must be from 0 to {num_classes - 1}", labels)
+
+
+def distributed_partial_fc_sample(
+    weight: Value, label: Value, num_sample: int, seed: int = 0
+) -> tuple[Value, Value, Value]:
+    """Sample rows of a class-sharded weight: `(mapped_label, sampled_label, sampled_weight)`.
+
+    `weight` is this rank's shard, and `num_sample` the total over the ranks. `sampled_label` holds the class
+    ids that this rank sampled, among them all that it owns of any rank's `label`, and `sampled_weight` their
+    rows. `mapped_label` is the place of each `label` in all ranks' `sampled_label`, joined in rank order.
+    """
+    job.require_joined()
+    rank, sizes = job.rank(), job.all_gather_json(weight.shape[0])
+    quotas = [len(shard(num_sample, other, len(sizes))) for other in range(len(sizes))]
+    if any(not 1 <= quota <= size for quota, size in zip(quotas, sizes, strict=True)) or num_sample < 1:
+        raise UserError(
+            f"num_sample {num_sample} must give each rank from 1 to all of its rows; they hold {sizes}"
+        )
+    weight.is_distributed = True  # tells plsc.minimize that the ranks' copies differ
+
+    labels = collectives.all_gather(collectives.of_equal_batch(flat_labels(label)))
+    require_in_range(labels, sum(sizes))
+    key = step_key(hashing.count_run(hashing.create_counter("sampler_step")), seed, rank)
+    sample = draw(labels, range(sum(sizes[:rank]), sum(sizes[: rank + 1])), quotas[rank], key)
+    lengths = collectives.all_gather(paddle.numel(sample.index).reshape([1]))
+    before = (paddle.cumsum(lengths) - lengths)[rank]
+    mapped = collectives.all_sum(
+        paddle.where(sample.target >= integer(0), sample.target + before, integer(0))
+    )
+    sampled_label = sample.index + integer(sample.classes.start)
+    return collectives.own_part(mapped), sampled_label, paddle.gather(weight, sample.index)

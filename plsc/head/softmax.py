@@ -1,0 +1,89 @@
+"""One rank's share of the softmax in stock ops, forward and backward.
+
+A rank boils its sample down to two statistics per image: the log-sum-exp of its negatives' logits, and the
+target's cosine (0 if another rank holds it). Only these cross the ranks; margin.py makes the loss of them.
+"""
+
+from typing import Any
+
+import paddle
+
+from passes import ir
+from passes.ir import Value
+from plsc.head.hashing import integer
+from plsc.head.options import HeadOptions
+
+# As in kernels/head_math.h.
+NO_LOGIT = -1e30
+MIN_SQUARED_NORM = 1e-12
+
+
+def inverse_norms(rows: Value) -> Value:
+    return paddle.rsqrt(paddle.clip(paddle.dot(rows, rows), min=MIN_SQUARED_NORM))
+
+
+class LocalSoftmax:
+    """`statistics` [2, batch] of `features` [batch, dim] against `rows` [sample, sub-centres * dim].
+
+    The matrix products run in `product_dtype`; norms and sums are float32.
+    """
+
+    def __init__(self, options: HeadOptions, features: Value, rows: Value, target: Value, product_dtype: Any):
+        self._options, self._product_dtype = options, product_dtype
+        several = options.sub_centers > 1
+        self._centers = rows.reshape([-1, options.embedding_size]) if several else rows
+        self._factors = ir.cast(features, product_dtype), ir.cast(self._centers, product_dtype)
+        self._owned = (target >= integer(0)).astype("float32").unsqueeze(1)
+        self._column = paddle.maximum(target, integer(0)).unsqueeze(1)
+
+        cosines = self._product(*self._factors, transpose_y=True)
+        if options.normalize:
+            # Scaling the products spares a normalised copy of the sample.
+            self._inverse_norms = inverse_norms(self._centers)
+            cosines = cosines * self._inverse_norms
+        self._cosines = cosines
+        if several:
+            by_class = cosines.reshape([0, -1, options.sub_centers])
+            self._nearest = by_class.argmax(2, keepdim=True)
+            cosines = paddle.take_along_axis(by_class, self._nearest, 2, broadcast=False).squeeze(2)
+        target_cosine = paddle.take_along_axis(cosines, self._column, 1, broadcast=False) * self._owned
+
+        self._unfiltered = None
+        if options.interclass_filtering_threshold:
+            self._unfiltered = (cosines <= options.interclass_filtering_threshold).astype("float32")
+            cosines = cosines * self._unfiltered
+        logits = self._add_at_target(cosines * options.scale, self._owned * NO_LOGIT)
+        top = logits.max(1, keepdim=True).detach()
+        self._exponentials = paddle.exp(logits - top)
+        self._total = self._exponentials.sum(1, keepdim=True)
+        self.statistics = paddle.concat([top + paddle.log(self._total), target_cosine], 1).transpose([1, 0])
+
+    def backward(self, by_statistics: Value) -> tuple[Value, Value]:
+        """The gradients of the features and of the rows.
+
+        Written out, because automatic differentiation makes twice the passes over sample-sized tensors.
+        """
+        options, (features, centers) = self._options, self._factors
+        by_negatives, by_target = paddle.split(by_statistics.transpose([1, 0]), 2, axis=1)
+        by_cosines = self._exponentials * (by_negatives * options.scale / self._total)
+        if self._unfiltered is not None:
+            by_cosines = by_cosines * self._unfiltered
+        by_cosines = self._add_at_target(by_cosines, by_target * self._owned)
+        if options.sub_centers > 1:
+            is_nearest = self._nearest == paddle.arange(options.sub_centers, dtype="int64")
+            by_cosines = (by_cosines.unsqueeze(2) * is_nearest.astype("float32")).flatten(1)
+
+        by_products = by_cosines * self._inverse_norms if options.normalize else by_cosines
+        factor = ir.cast(by_products, self._product_dtype)
+        by_features = self._product(factor, centers)
+        by_centers = self._product(factor, features, transpose_x=True)
+        if options.normalize:
+            along = (by_products * self._cosines).sum(0) * self._inverse_norms
+            by_centers = by_centers - self._centers * along.unsqueeze(1)
+        return by_features, by_centers.reshape([-1, options.width]) if options.sub_centers > 1 else by_centers
+
+    def _product(self, left: Value, right: Value, **transposes: bool) -> Value:
+        return ir.cast(paddle.matmul(left, right, **transposes), paddle.float32)
+
+    def _add_at_target(self, matrix: Value, values: Value) -> Value:
+        return ir.ops.put_along_axis(matrix, self._column, values, 1, "add", True)

@@ -1,0 +1,104 @@
+"""The head and its optimizers in plain float64 NumPy, on one process: what every faster route must equal."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+def target_cosine(
+    cosine: np.ndarray, m1: float, m2: np.ndarray, m3: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cosine with its margin, and the derivative of that."""
+    angle = np.arccos(np.clip(cosine, -1, 1))
+    moved = np.maximum(m1 * angle + m2, 0)
+    turns = np.floor(moved / np.pi)
+    slope = m1 * np.abs(np.sin(moved)) / np.maximum(np.sin(angle), 1e-4)
+    return (-1) ** turns * np.cos(moved) - 2 * turns - m3, slope
+
+
+def _unit(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    norms = np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-6)
+    return vectors / norms, norms
+
+
+def _through_unit(gradient: np.ndarray, unit: np.ndarray, norms: np.ndarray) -> np.ndarray:
+    return (gradient - unit * (gradient * unit).sum(-1, keepdims=True)) / norms
+
+
+@dataclass
+class Head:
+    m1: float = 1.0
+    m2: float = 0.5
+    m3: float = 0.0
+    scale: float = 64.0
+    normalize: bool = True
+    threshold: float = 0.0
+    adaptive: bool = False  # AdaFace, with m2 as its m
+    norm_statistics: np.ndarray = field(default_factory=lambda: np.array([20.0, 100.0]))
+
+    def __call__(
+        self, features: np.ndarray, labels: np.ndarray, centers: np.ndarray, sample: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The mean loss over the classes `sample`, and its gradients. `centers` is [classes, K, dim]."""
+        images, places = np.arange(len(labels)), (labels[:, None] == sample).argmax(1)
+        x, x_norms = _unit(features) if self.normalize else (features, np.ones(1))
+        w, w_norms = _unit(centers[sample]) if self.normalize else (centers[sample], np.ones(1))
+        by_sub_center = np.einsum("bd,ckd->bck", x, w, optimize=True)
+        cosines = by_sub_center.max(2)
+
+        slopes = (cosines <= self.threshold if self.threshold else np.ones_like(cosines)).astype(float)
+        logits, own = cosines * slopes, cosines[images, places]
+        if (self.m1, self.m2) == (1, 0):
+            logits[images, places], slopes[images, places] = own - self.m3, 1
+        else:
+            logits[images, places], slopes[images, places] = target_cosine(
+                own, self.m1, *self._margins(x_norms)
+            )
+        logits = self.scale * (logits - logits.max(1, keepdims=True))
+        log_probabilities = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+        by_logits = np.exp(log_probabilities)
+        by_logits[images, places] -= 1
+        nearest = by_sub_center.argmax(2)[..., None] == np.arange(centers.shape[1])
+        by_cosines = (by_logits * slopes * self.scale / len(labels))[..., None] * nearest
+        by_x = np.einsum("bck,ckd->bd", by_cosines, w, optimize=True)
+        by_w = np.einsum("bck,bd->ckd", by_cosines, x, optimize=True)
+        if self.normalize:
+            by_x, by_w = _through_unit(by_x, x, x_norms), _through_unit(by_w, w, w_norms)
+        by_centers = np.zeros_like(centers)
+        by_centers[sample] = by_w
+        return -log_probabilities[images, places].mean(), by_x, by_centers
+
+    def _margins(self, norms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not self.adaptive:
+            return np.array(self.m2), np.array(self.m3)
+        norms = np.clip(norms[:, 0], 0.001, 100)
+        self.norm_statistics = 0.99 * self.norm_statistics + 0.01 * np.array(
+            [norms.mean(), norms.std(ddof=1)]
+        )
+        mean, deviation = self.norm_statistics
+        quality = np.clip(0.333 * (norms - mean) / (deviation + 0.001), -1, 1)
+        return -self.m2 * quality, self.m2 * (1 + quality) + self.m3
+
+
+@dataclass
+class Momentum:
+    """The update of one parameter."""
+
+    mu: float = 0.9
+    l2: float = 0.0
+    nesterov: bool = False
+    decoupled_decay: float = 0.0
+    velocity: np.ndarray | None = None
+
+    def step(
+        self, weights: np.ndarray, gradient: np.ndarray, lr: float, rows: np.ndarray | slice = np.s_[:]
+    ) -> None:
+        if self.velocity is None:
+            self.velocity = np.zeros_like(weights)
+        weights[rows] *= 1 - lr * self.decoupled_decay
+        gradient = gradient[rows] + self.l2 * weights[rows]
+        self.velocity[rows] = self.mu * self.velocity[rows] + gradient
+        weights[rows] -= lr * (
+            gradient + self.mu * self.velocity[rows] if self.nesterov else self.velocity[rows]
+        )

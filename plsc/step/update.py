@@ -1,0 +1,144 @@
+"""The optimizer's ops, and a description of what they do to a head's centres."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from passes import ir
+from passes.ir import Operation, Program, Value
+from passes.row_gradient import DenseGradient
+from passes.row_update import decoupled_decay, l2_coefficient
+from passes.table import Table
+from plsc.errors import UserError
+from plsc.head.graph import HeadGraph
+from plsc.step.gradients import Gradient
+
+# The optimizer's inputs that have a row for each class, and what a checkpoint calls them.
+_ROW_STATE = {
+    "velocity": "momentum",
+    "moment1": "moment1",
+    "moment2": "moment2",
+    "moment2_max": "moment2_max",
+}
+
+
+def check_optimizer(optimizer: Any, heads: Sequence[HeadGraph]) -> None:
+    kinds = paddle.optimizer.Momentum, paddle.optimizer.SGD, paddle.optimizer.Adam, paddle.optimizer.AdamW
+    if not isinstance(optimizer, kinds):
+        raise UserError(f"plsc.minimize takes Momentum, SGD, Adam or AdamW, not {type(optimizer).__name__}")
+    if any(isinstance(entry, dict) for entry in optimizer._param_groups or ()):
+        raise UserError(
+            "a static program ignores parameter groups: set rates and decay with paddle.ParamAttr"
+        )
+    for head in heads:
+        allowed = (None, 0) if isinstance(optimizer, paddle.optimizer.SGD) else (None,)
+        if (
+            not isinstance(optimizer, paddle.optimizer.Momentum)
+            and head.options.center_momentum not in allowed
+        ):
+            raise UserError(f"center_momentum needs the Momentum optimizer, not {type(optimizer).__name__}")
+
+
+def is_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW)
+
+
+def center_momentum(optimizer: Any, head: HeadGraph) -> float:
+    own = head.options.center_momentum
+    return getattr(optimizer, "_momentum", 0.0) if own is None else own
+
+
+def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadGraph]) -> list[Value]:
+    """Beside the centres: those given to the optimizer or, if none were, all."""
+    parameters = optimizer._parameter_list or program.global_block().all_parameters()
+    tables = {head.table_name for head in heads}
+    return [
+        each for each in parameters if each.trainable and not each.stop_gradient and each.name not in tables
+    ]
+
+
+def global_norm_limit(optimizer: Any) -> float | None:
+    """That of the optimizer's own ClipGradByGlobalNorm, which would count this rank's shard alone."""
+    clip = optimizer._grad_clip
+    return clip.clip_norm if isinstance(clip, paddle.nn.ClipGradByGlobalNorm) else None
+
+
+def clips_each_gradient(optimizer: Any) -> bool:
+    return optimizer._grad_clip is not None and global_norm_limit(optimizer) is None
+
+
+def append_update(
+    program: Program, optimizer: Any, gradients: Sequence[Gradient], heads: Sequence[HeadGraph], decay: float
+) -> None:
+    optimizer._dtype = paddle.float32  # of the learning rate; `optimizer.backward` would have set it
+    clip = optimizer._grad_clip
+    optimizer._grad_clip = clip if clips_each_gradient(optimizer) else None
+    try:
+        ops = optimizer.apply_gradients([(gradient.parameter, gradient.value) for gradient in gradients])
+    finally:
+        optimizer._grad_clip = clip
+    if decay:
+        for op in (op for op in ops if op.name().startswith("pd_op.") and "param" in op.get_input_names()):
+            _decay_before(op, decay)
+    for head in heads:
+        op = Table.find(program, head.table_name).update_op()
+        if ir.kind(op) == "momentum_" and head.options.center_momentum is not None:
+            _replace_momentum(op, head.options.center_momentum)
+
+
+def _decay_before(update: Operation, decay: float) -> None:
+    master = ir.operand(update, "master_param")
+    weights = ir.operand(update, "param") if master is None else master
+    with ir.inserting_before(update):
+        keep = 1 - ir.operand(update, "learning_rate").reshape([]) * decay
+        ir.ops.multiply_(weights, ir.cast(keep, weights.dtype))
+
+
+def _replace_momentum(op: Operation, mu: float) -> None:
+    settings = op.attrs()
+    kept = (
+        "use_nesterov",
+        "regularization_method",
+        "regularization_coeff",
+        "multi_precision",
+        "rescale_grad",
+    )
+    with ir.inserting_before(op):
+        ir.ops.momentum_(*op.operands_source()[:4], None, mu, *(settings[name] for name in kept))
+    ir.erase([op])
+
+
+def row_state(program: Program, head: HeadGraph) -> dict[str, str]:
+    """The variables that hold a row for each class, before the passes drop any."""
+    op = Table.find(program, head.table_name).update_op()
+    inputs = {key: ir.operand(op, name) for name, key in _ROW_STATE.items()}
+    return {
+        "centers": head.table_name,
+        **{key: value.name for key, value in inputs.items() if value is not None},
+    }
+
+
+@dataclass(frozen=True)
+class MomentumRule:
+    """The centres' update as the fused operator takes it; SGD is momentum 0."""
+
+    lr: Value
+    keep: Value | None
+    mu: float
+    l2: float
+    nesterov: bool
+
+    @classmethod
+    def of(cls, program: Program, head: HeadGraph) -> "MomentumRule":
+        table = Table.find(program, head.table_name)
+        op = table.update_op("momentum_", "sgd_")
+        decay, settings = decoupled_decay(table, op), op.attrs()
+        return cls(
+            lr=ir.operand(op, "learning_rate"),
+            keep=None if decay is None else decay.operand_source(1),
+            mu=settings.get("mu", 0.0),
+            l2=l2_coefficient(op) + DenseGradient.trace(table, op).decay,
+            nesterov=settings.get("use_nesterov", False),
+        )

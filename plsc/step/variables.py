@@ -1,0 +1,56 @@
+"""The persistent variables that a step adds to a program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from passes import ir
+from passes.ir import Program, Value
+from plsc.distributed import assertion, collectives, job
+
+SCRATCH = "scratch@"
+
+
+def create_state(name: str, shape: Sequence[int], value: float, dtype: Any) -> Value:
+    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    with ir.appending_to(startup):
+        initial = paddle.full(list(shape), value, dtype)
+    return ir.create_variable(main, startup, paddle.utils.unique_name.generate(name), initial)
+
+
+def create_scratch(shape: Sequence[int], dtype: Any) -> Value:
+    """A variable of zeros that means nothing between two updates, so that no checkpoint needs it."""
+    return create_state(SCRATCH, shape, 0, dtype)
+
+
+def state_names(program: Program, others: set[str]) -> list[str]:
+    """What a resumed run needs beside the parameters and `others`. The learning rate is a setting."""
+    parameters = {parameter.name for parameter in program.global_block().all_parameters()}
+    names = set(ir.variables(program)) - parameters - others
+    return sorted(name for name in names if not name.startswith((SCRATCH, assertion.PREFIX, "learning_rate")))
+
+
+def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -> None:
+    """Make every rank start from rank 0's parameters, but for those of which each holds its own shard."""
+    if job.world_size() == 1:
+        return
+    shared = {
+        parameter.name
+        for parameter in program.global_block().all_parameters()
+        if not parameter.is_distributed
+    } - skip
+    for op in startup.global_block().ops:
+        if op.name() != "builtin.set_parameter" or op.attrs()["parameter_name"] not in shared:
+            continue
+        own = op.operand_source(0)
+        later_uses = [
+            slot for user in ir.users(own) for slot in user.operands() if slot.source().is_same(own)
+        ]
+        with ir.inserting_before(op):
+            first = collectives.broadcast(own)
+        own.persistable, first.persistable = False, True
+        order = ir.positions(startup) if len(later_uses) > 1 else None
+        for slot in later_uses:  # such as the copy into a master weight
+            if order is None or order[slot.owner().id()] >= order[op.id()]:
+                slot.set_source(first)
