@@ -43,6 +43,10 @@ class TensorFile(BaseModel, frozen=True):
     def write(cls, folder: Path, stem: str, tensors: Mapping[str, np.ndarray]) -> "TensorFile":
         # safetensors takes an array's memory as it lies, whatever the strides.
         data = safetensors.numpy.save({key: np.asarray(value, order="C") for key, value in tensors.items()})
+        return cls.write_bytes(folder, stem, data)
+
+    @classmethod
+    def write_bytes(cls, folder: Path, stem: str, data: bytes) -> "TensorFile":
         file = cls(name=f"{stem}.safetensors", size=len(data), crc32=zlib.crc32(data))
         write_synced(folder / file.name, data)
         return file

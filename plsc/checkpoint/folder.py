@@ -48,6 +48,11 @@ def best(output: Path) -> tuple[Path, dict[str, float]] | None:
     return max(reversed(comparable), key=lambda entry: sum(entry[1].values()), default=None)
 
 
+def would_be_best(output: Path, scores: dict[str, float]) -> bool:
+    _, to_beat = best(output) or (None, {})
+    return scores.keys() != to_beat.keys() or sum(scores.values()) > sum(to_beat.values())
+
+
 def tidy(output: Path, keep_last: int | None = None) -> None:
     """Point `best` at the best checkpoint, then delete what is neither that nor among the last few."""
     best_path, _ = best(output) or (None, None)

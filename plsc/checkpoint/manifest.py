@@ -70,7 +70,7 @@ class Shard(BaseModel):
 class Manifest(Description):
     backbone: TensorFile
     state: TensorFile
-    classes: TensorFile
+    classes: TensorFile | None
     shards: list[Shard]
 
     def write(self, folder: Path) -> None:

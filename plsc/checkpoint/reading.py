@@ -10,6 +10,7 @@ import numpy as np
 from plsc.checkpoint import folder
 from plsc.checkpoint.files import DamagedCheckpoint, Tensors
 from plsc.checkpoint.manifest import MANIFEST, Manifest, Part, Shard
+from plsc.data import ClassNames
 from plsc.errors import UserError
 
 
@@ -29,8 +30,13 @@ class Checkpoint:
         """The backbone's tensors, by their keys in its `state_dict()`."""
         return self.manifest.backbone.read(self.path)
 
-    def class_arrays(self) -> Tensors:
-        return self.manifest.classes.read(self.path)
+    def class_names(self) -> ClassNames:
+        """The label that each class id had in the training data."""
+        file = self.manifest.classes
+        if file is None:
+            raise UserError(f"checkpoint {self.path} holds a backbone alone, and no classes")
+        file.checked_bytes(self.path)
+        return ClassNames.load(self.path / file.name)
 
     def centers(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The centres of these classes, up to date: float32 [classes, sub-centres, embedding size]."""
@@ -62,7 +68,7 @@ class Checkpoint:
         files = [self.manifest.backbone, self.manifest.state, self.manifest.classes]
         for shard, parts in self._covering(classes):
             files += [shard.shared, *(part.file for part in parts)]
-        for file in files:
+        for file in filter(None, files):
             file.checked_bytes(self.path)
             yield
 

@@ -12,6 +12,7 @@ from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.files import TensorFile
 from plsc.checkpoint.manifest import Description, Manifest, Part, Shard
+from plsc.data import ClassNames
 from plsc.distributed import job
 from plsc.errors import UserError
 
@@ -30,7 +31,7 @@ def save_checkpoint(
     backbone: Mapping[str, np.ndarray],
     *,
     state: Mapping[str, np.ndarray] | None = None,
-    classes: Mapping[str, np.ndarray] | None = None,
+    class_names: ClassNames | None = None,
     store: Any = None,
     keep_last: int | None = None,
     heartbeat: Callable[[], None] = lambda: None,
@@ -49,7 +50,7 @@ def save_checkpoint(
             **dict(description),
             backbone=TensorFile.write(staged, "backbone", backbone),
             state=TensorFile.write(staged, "state", state or {}),
-            classes=TensorFile.write(staged, "classes", classes or {}),
+            classes=None if class_names is None else _write_names(staged, class_names),
             shards=[shard for shard in shards if shard],
         )
         manifest.write(staged)
@@ -68,6 +69,12 @@ def save_checkpoint(
         raise
     on_first_rank(lambda: folder.tidy(output, keep_last), f"delete old checkpoints in {output}")
     return published
+
+
+def _write_names(staged: Path, class_names: ClassNames) -> TensorFile:
+    path = staged / "classes.safetensors"
+    class_names.save(path)
+    return TensorFile.write_bytes(staged, path.stem, path.read_bytes())
 
 
 def _write_shard(staged: Path, store: Any, heartbeat: Callable[[], None]) -> dict[str, Any]:

@@ -1,0 +1,28 @@
+# IResNet-100 with CosFace on Glint360K, with the hyperparameters of InsightFace's arcface_torch
+# (configs/glint360k_r100.py), for 8 GPUs.
+# It is built and stepped at a reduced size in the tests, and has NOT been trained to the end with this trainer.
+#
+#   python -m paddle.distributed.launch --gpus 0,1,2,3,4,5,6,7 tools/train.py \
+#       --config_file configs/glint360k_r100.yaml --data_dir glint360k
+
+dataset: Glint360K
+num_classes: 360232
+batch_size: 128
+
+backbone: FresResNet100
+embedding_size: 512
+loss: CosFace
+margin3: 0.4
+sample_ratio: 1.0
+
+lr: 0.1  # For 512 images a step.
+momentum: 0.9
+weight_decay: 5e-4
+grad_norm_clip: 5  # arcface_torch takes the norm of the backbone's gradients alone.
+train_unit: epoch
+train_num: 20
+warmup_num: 0
+decay_boundaries: [8, 12, 15, 18]
+
+val_targets: [lfw, cfp_fp, agedb_30]
+log_interval_step: 100

@@ -1,0 +1,31 @@
+# ViT-B with CosFace, Partial FC and AdamW on WebFace42M, with the hyperparameters of InsightFace's arcface_torch
+# (configs/wf42m_pfc03_40epoch_8gpu_vit_b.py), for 8 GPUs.
+# It is built and stepped at a reduced size in the tests, and has NOT been trained to the end with this trainer.
+#
+#   python -m paddle.distributed.launch --gpus 0,1,2,3,4,5,6,7 tools/train.py \
+#       --config_file configs/webface42m_vit_b.yaml --data_dir WebFace42M
+
+dataset: WebFace42M
+num_classes: 2059906
+batch_size: 256
+accumulate_steps: 12
+
+backbone: ViT_base
+dropout: 0.05  # Stochastic depth. The original also masks 5% of the patches, which is not done here.
+embedding_size: 512
+loss: CosFace
+margin3: 0.4
+sample_ratio: 0.3
+center_update: sampled
+
+optimizer: adamw
+lr: 0.001
+lr_batch_size: 24576
+weight_decay: 0.1
+grad_norm_clip: 5  # arcface_torch takes the norm of the backbone's gradients alone.
+lr_schedule: polynomial
+train_unit: epoch
+train_num: 40
+warmup_num: 4
+
+do_validation_while_train: false

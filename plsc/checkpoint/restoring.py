@@ -1,0 +1,94 @@
+"""Putting a checkpoint back into the scope, each rank reading only its own classes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plsc import scope
+from plsc.checkpoint.agreement import on_every_rank
+from plsc.checkpoint.files import DamagedCheckpoint, Tensors
+from plsc.checkpoint.reading import Checkpoint
+from plsc.checkpoint.saving import classes_per_part
+from plsc.errors import UserError
+from plsc.head.store import current_rows
+
+Heartbeat = Callable[[], None]
+
+
+def newest_whole(paths: Sequence[Path], classes: range, heartbeat: Heartbeat) -> tuple[Checkpoint, list[str]]:
+    """The first of `paths` that is whole for every rank, and what is wrong with each one before it."""
+
+    def damage(path: Path) -> str | None:
+        try:
+            for _ in Checkpoint(path).check(classes):
+                heartbeat()
+        except DamagedCheckpoint as error:
+            return str(error)
+        return None
+
+    reports: list[str] = []
+    for path in paths:
+        found = [report for report in on_every_rank(partial(damage, path), f"read {path}") if report]
+        if not found:
+            return Checkpoint(path), reports
+        reports.append(found[0])
+    raise UserError(f"{reports[0]}, and no earlier one is whole: restore it, or start in another --output")
+
+
+def restore_tensors(checkpoint: Checkpoint, saved: Tensors, variables: Mapping[str, str]) -> None:
+    """Write `saved` to the scope variables that its keys stand for. The two must match one to one."""
+    for keys, problem in (
+        (variables.keys() - saved.keys(), "lacks the tensor"),
+        (saved.keys() - variables.keys(), "has a tensor that this model lacks,"),
+    ):
+        if keys:
+            more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
+            raise UserError(f"checkpoint {checkpoint.path} {problem} {min(keys)}{more}")
+    for key, name in variables.items():
+        live = scope.read(name)
+        if saved[key].shape != live.shape:
+            raise UserError(
+                f"checkpoint {checkpoint.path} has {key} of shape {list(saved[key].shape)}, "
+                f"where this model's is {list(live.shape)}"
+            )
+        scope.write(name, saved[key].astype(live.dtype, copy=False))
+
+
+def restore_centers(checkpoint: Checkpoint, store: Any, heartbeat: Heartbeat) -> None:
+    """Rows as they were stored where the layout is the same, else their values brought up to date."""
+    classes = store.classes
+    for shard in checkpoint.manifest.shards:
+        if range(shard.start, shard.stop) == classes and shard.layout == store.layout:
+            store.restore_shared(shard.shared.read(checkpoint.path))
+            for part in shard.parts:
+                store.restore(part.start, part.file.read(checkpoint.path))
+                heartbeat()
+            return
+    for start, tables in checkpoint.tables(classes):
+        store.assign(start, tables)
+        heartbeat()
+
+
+def inherit_centers(checkpoint: Checkpoint, old_ids: np.ndarray, store: Any, heartbeat: Heartbeat) -> None:
+    """Give each class the centre of its `old_ids` entry in the checkpoint; -1 keeps its start value."""
+    first = store.classes.start
+    held = np.flatnonzero(old_ids[first : store.classes.stop] >= 0) + first
+    new = held[np.argsort(old_ids[held])]
+    old = old_ids[new]
+    length = classes_per_part(store)
+    for part in (part for shard in checkpoint.manifest.shards for part in shard.parts):
+        wanted = slice(*np.searchsorted(old, [part.start, part.stop]))
+        if wanted.start == wanted.stop:
+            continue
+        ids, centers = new[wanted], checkpoint.centers(part.start, part.stop)[old[wanted] - part.start]
+        # The store takes ranges, so each stretch of the table that these classes fall in is written whole.
+        for stretch in np.unique(ids // length):
+            inside = ids // length == stretch
+            start, stop = int(ids[inside].min()), int(ids[inside].max()) + 1
+            rows = current_rows(store.read(start, stop), store.shared())["centers"]
+            rows[ids[inside] - start] = centers[inside]
+            store.assign(start, {"centers": rows})
+            heartbeat()

@@ -1,0 +1,100 @@
+"""Finding a YAML recipe and reading it, with the line of each setting."""
+
+import difflib
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from plsc.errors import UserError
+
+MAX_RECIPE_BYTES = 64 * 1024
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# An installed copy has the recipes inside the package; a checkout has them beside it.
+BUNDLED = _PACKAGE / "recipes" if any(_PACKAGE.glob("recipes/*.yaml")) else _PACKAGE.parent / "configs"
+
+Text = str | list[str] | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A setting as it was written, and where."""
+
+    value: Text
+    where: str
+
+
+def text_or_none(text: str) -> str | None:
+    return None if text.lower() in ("", "~", "null", "none") else text
+
+
+def find_recipe(config_file: str) -> Path:
+    path = Path(config_file).expanduser()
+    if path.suffix == ".py":
+        raise UserError(
+            f"config_file {path} is Python, which is not run: write each `config.NAME = VALUE` "
+            "as a line `NAME: VALUE` of a .yaml file (docs/from-arcface-paddle.md)"
+        )
+    if path.exists() and not path.is_dir():
+        return path
+    recipes = {recipe.stem: recipe for recipe in sorted(BUNDLED.glob("*.yaml"))}
+    name = path.name.removesuffix(".yaml")
+    if name in recipes and str(path.parent) in (".", "configs"):
+        return recipes[name]
+    nearest = difflib.get_close_matches(name, recipes, n=1)
+    hint = f"did you mean {nearest[0]}?" if nearest else f"the bundled recipes are {', '.join(recipes)}"
+    raise UserError(f"config_file {config_file} is neither a file nor a bundled recipe; {hint}")
+
+
+def read_recipe(path: Path) -> dict[str, Entry]:
+    document = _compose(path)
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(
+            f"{_where(path, document)}: expected lines of `name: value`, with a space after the colon"
+        )
+    entries: dict[str, Entry] = {}
+    for key, node in document.value:
+        name, where = str(key.value), _where(path, key)
+        entry = Entry(_text(node, name, where), where)
+        if name in entries and entries[name].value != entry.value:
+            raise UserError(f"{where}: {name} already has another value at {entries[name].where}")
+        entries[name] = entry
+    return entries
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+        if len(data) > MAX_RECIPE_BYTES:
+            raise UserError(f"config_file {path} is over {MAX_RECIPE_BYTES // 1024} KiB: is it the recipe?")
+        # The base loader leaves scalars as text. YAML 1.1's own types make 1e-4 a string and 010 eight.
+        return yaml.compose(data, yaml.CBaseLoader)
+    except OSError as error:
+        raise UserError(f"cannot read config_file {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+        # An unclosed quote or a missing colon is noticed lines after it; a stray indent, on the spot.
+        mark = marks[-1] if "block mapping" in str(error.context) else marks[0]
+        problem = " ".join(filter(None, (error.context, error.problem)))
+        raise UserError(f"{path} line {mark.line + 1} is not valid YAML: {problem}") from error
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise UserError(f"{path} line {line} is not UTF-8 text: {error.reason}") from error
+
+
+def _text(node: yaml.Node, name: str, where: str) -> Text:
+    if isinstance(node, yaml.ScalarNode):
+        return text_or_none(node.value.strip())
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    raise UserError(
+        f"{where}: {name} holds nested settings, but a recipe is flat: `name: value` on each line"
+    )
+
+
+def _where(path: Path, node: yaml.Node) -> str:
+    return f"{path} line {node.start_mark.line + 1}"

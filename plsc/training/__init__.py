@@ -1,0 +1,1 @@
+"""The trainer: from settings to checkpoints."""

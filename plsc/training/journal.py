@@ -1,0 +1,57 @@
+"""All that a run reports: the console, metrics.jsonl, VisualDL and a copy of its settings."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from plsc.checkpoint.agreement import on_first_rank
+from plsc.settings import Settings
+from plsc.training.console import Console
+from plsc.training.dashboard import Dashboard
+from plsc.training.metrics import MetricsFile, Record
+from plsc.training.origin import recorded
+
+
+class Journal:
+    """Call on every rank. Rank 0 writes, and if it cannot, all stop with the reason."""
+
+    def __init__(self, settings: Settings, console: Console, step: int) -> None:
+        self.console = console
+        output = settings.output_folder
+        logdir = Path(settings.logdir or output / "visualdl")
+        self._metrics = MetricsFile(output)
+        self._writing = f"write the logs in {output} and {logdir}"
+        self._dashboard: Dashboard | None = None
+
+        def begin() -> None:
+            (output / "settings.yaml").write_text(yaml.safe_dump(recorded(settings), sort_keys=False))
+            self._metrics.rewind(step)
+            self._dashboard = Dashboard(logdir, output, self._metrics.records())
+
+        on_first_rank(begin, self._writing)
+
+    def add(self, record: Record) -> None:
+        record = {**record, "time": round(time.time(), 3)}
+
+        def write() -> None:
+            self._metrics.append(record)
+            if self._dashboard:
+                self._dashboard.add(record)
+            self.console.show(record)
+
+        on_first_rank(write, self._writing)
+
+    def project(self, step: int, projection: Callable[[], tuple[np.ndarray, list[str]]]) -> None:
+        on_first_rank(lambda: self._dashboard and self._dashboard.project(step, *projection()), self._writing)
+
+    def sync(self) -> None:
+        on_first_rank(self._metrics.sync, self._writing)
+
+    def close(self) -> None:
+        if self._dashboard:
+            with suppress(OSError):
+                self._dashboard.close()

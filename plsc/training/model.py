@@ -1,0 +1,140 @@
+"""The training program: backbone, head and optimizer, built from the settings."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import paddle
+
+import plsc
+from plsc import precision, scope
+from plsc.data import Batch
+from plsc.distributed import job
+from plsc.settings import Settings
+from plsc.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    skipped: bool
+    loss_scale: float
+
+
+class _Rate(paddle.optimizer.lr.LRScheduler):
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        super().__init__(schedule.base_rate)
+
+    def get_lr(self) -> float:
+        return float(self._schedule.rate(self.last_epoch))
+
+
+class Model:
+    """Builds the program, and starts its variables in the current scope."""
+
+    def __init__(self, settings: Settings, num_classes: int, schedule: Schedule) -> None:
+        self._seed = settings.seed
+        self._rate = _Rate(schedule)
+        self._program, startup = paddle.static.Program(), paddle.static.Program()
+        paddle.seed(settings.seed)
+        with paddle.static.program_guard(self._program, startup), paddle.utils.unique_name.guard():
+            backbone = _backbone(settings)
+            self.head = _head(settings, num_classes)
+            labels = paddle.static.data("label", [settings.batch_size], "int64")
+            loss = self.head(_features(settings, backbone), labels)
+            step = _minimize(settings, self._rate, loss)
+        tensors = backbone.state_dict()
+        self.backbone_variables = {key: value.name for key, value in tensors.items()}
+        self.state_variables = {name: name for name in step.state_names}
+        self.reports = step.reports
+        self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
+        self._fetches = [loss, step.skipped, step.loss_scale]
+        self._executor = paddle.static.Executor(job.place())
+        self._executor.run(startup)
+
+    def run(self, steps_done: int, part: int, batch: Batch) -> Outcome:
+        """One batch: the `part`-th of those that the next step accumulates."""
+        self._rate.step(steps_done)
+        # Dropout then depends on the step alone, and a resumed run needs no generator state.
+        entropy = np.random.SeedSequence([self._seed, steps_done, part, job.rank()])
+        paddle.seed(int(entropy.generate_state(1)[0]))
+        feed = {"image": batch.images, "label": batch.labels}
+        fetched = self._executor.run(self._program, feed, self._fetches)
+        loss, skipped, loss_scale = (value.item() for value in fetched)
+        return Outcome(loss, bool(skipped), loss_scale)
+
+    def share_statistics(self) -> None:
+        """Give every rank the batch-norm statistics of rank 0, which are those that a checkpoint holds."""
+        if job.world_size() > 1:
+            for name in self._statistics:
+                scope.write(name, job.all_gather_array(scope.read(name)[None])[0][0])
+
+
+def _backbone(settings: Settings) -> paddle.nn.Layer:
+    backbone = settings.architecture.build(settings.dropout, settings.data_format if job.on_gpu() else "NCHW")
+    if settings.freeze_backbone:
+        backbone.eval()
+        for parameter in backbone.parameters():
+            parameter.trainable, parameter.stop_gradient = False, True
+    return backbone
+
+
+def _features(settings: Settings, backbone: paddle.nn.Layer) -> Any:
+    shape = [settings.batch_size, 3, settings.image_size, settings.image_size]
+    return precision.embed(
+        backbone,
+        paddle.static.data("image", shape, "float32"),
+        enabled=settings.fp16,
+        dtype=settings.amp_dtype,
+        white_list=settings.custom_white_list,
+        black_list=settings.custom_black_list,
+    )
+
+
+def _head(settings: Settings, num_classes: int) -> Any:
+    return plsc.LargeScaleClassifier(
+        num_classes,
+        settings.embedding_size,
+        settings.sample_ratio,
+        settings.loss,
+        margin1=settings.margin1,
+        margin2=settings.margin2,
+        margin3=settings.margin3,
+        scale=settings.scale,
+        sub_centers=settings.sub_centers,
+        interclass_filtering_threshold=settings.interclass_filtering_threshold,
+        model_parallel=settings.model_parallel,
+        center_update=settings.center_update,
+        kernels=settings.kernels,
+        center_dtype=settings.center_dtype,
+        center_momentum=settings.center_momentum,
+        center_lr_scale=settings.center_lr_scale,
+        seed=settings.seed,
+    )
+
+
+def _minimize(settings: Settings, rate: _Rate, loss: Any) -> Any:
+    decoupled = settings.optimizer == "sgdw"
+    if settings.optimizer == "adamw":
+        optimizer = paddle.optimizer.AdamW(
+            rate,
+            settings.adam_beta1,
+            settings.adam_beta2,
+            settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+        )
+    else:
+        decay = None if decoupled else settings.weight_decay
+        optimizer = paddle.optimizer.Momentum(
+            rate, settings.momentum, use_nesterov=settings.use_nesterov, weight_decay=decay
+        )
+    scaling = {field.name: getattr(settings, field.name) for field in fields(plsc.LossScaling)}
+    return plsc.minimize(
+        optimizer,
+        loss,
+        loss_scaling=plsc.LossScaling(**scaling) if settings.fp16 else None,
+        grad_norm_clip=settings.grad_norm_clip or None,
+        accumulate_steps=settings.accumulate_steps,
+        decoupled_decay=settings.weight_decay if decoupled else 0.0,
+    )

@@ -1,0 +1,196 @@
+"""Joining the job and putting a `Trainer` together, fresh, pretrained or resumed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import paddle
+
+import plsc
+from plsc.checkpoint import Checkpoint, folder, restoring
+from plsc.checkpoint.agreement import on_every_rank, on_first_rank
+from plsc.checkpoint.manifest import Progress
+from plsc.data import Dataset, Loader
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.settings import Settings
+from plsc.training import origin
+from plsc.training.console import Console
+from plsc.training.journal import Journal
+from plsc.training.model import Model
+from plsc.training.schedule import Schedule
+from plsc.training.stopping import StopRequest, Watchdog
+from plsc.training.trainer import Trainer
+from plsc.training.validator import Validator
+
+# What one host may set differently from another.
+_LOCAL_SETTINGS = ("data_dir", "label_file", "val_dir", "logdir", "num_workers", "stall_timeout")
+# Changing one of these adds state or drops some, so that a resume cannot expect every tensor.
+_STATEFUL_SETTINGS = {"fp16", "amp_dtype", "use_dynamic_loss_scaling", "loss", "accumulate_steps"}
+
+
+@contextmanager
+def started(
+    settings: Settings, dataset: Dataset, watchdog: Watchdog, launcher: int | None
+) -> Iterator[Trainer]:
+    with ExitStack() as stack:
+        watchdog.beat("waiting for the other ranks to start")
+        plsc.init(settings.device)
+        stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
+        stop = stack.enter_context(StopRequest(launcher))
+        console = stack.enter_context(closing(Console(shown=job.rank() == 0)))
+        _check_ranks_agree(settings, dataset)
+        loader = stack.enter_context(_loader(settings, dataset))
+        validator = Validator(settings, dataset, console, watchdog.beat)
+
+        watchdog.beat("checking the checkpoint")
+        checkpoint = _checkpoint_to_resume(settings, dataset, console, watchdog)
+        progress = checkpoint.manifest.progress.model_copy() if checkpoint else Progress()
+        schedule = Schedule(settings, job.world_size(), len(dataset), progress)
+        _announce(settings, dataset, schedule, console)
+
+        watchdog.beat("building the program")
+        model = Model(settings, dataset.num_classes, schedule)
+        for report in model.reports:
+            console.say(report)
+
+        watchdog.beat("loading the checkpoint")
+        on_every_rank(
+            lambda: _load(settings, dataset, model, checkpoint, console, watchdog), "load a checkpoint"
+        )
+        journal = stack.enter_context(closing(Journal(settings, console, progress.step)))
+        yield Trainer(
+            settings, dataset, schedule, progress, loader, model, validator, journal, stop, watchdog
+        )
+
+
+def _loader(settings: Settings, dataset: Dataset) -> Loader:
+    return Loader(
+        dataset,
+        settings.batch_size,
+        job.rank(),
+        job.world_size(),
+        settings.seed,
+        settings.image_size,
+        settings.augmentation(),
+        settings.num_workers,
+        settings.max_broken_share,
+    )
+
+
+def _check_ranks_agree(settings: Settings, dataset: Dataset) -> None:
+    """Hosts are started by separate commands, and would otherwise train on quietly with their differences."""
+    if job.world_size() == 1:
+        return
+    output = settings.output_folder
+
+    def leave_mark() -> str:
+        (mark := output / folder.unpublished_name()).mkdir()
+        return mark.name
+
+    mark = output / on_first_rank(leave_mark, f"write to output {output}")
+    for rank, sees_mark in enumerate(job.all_gather_json(mark.exists())):
+        if not sees_mark:
+            raise UserError(f"output {output} of rank {rank} is not rank 0's: it must be on shared storage")
+    own = settings.model_dump(mode="json", exclude=set(_LOCAL_SETTINGS))
+    first, *others = job.all_gather_json({**own, "data_dir's fingerprint": dataset.fingerprint})
+    for rank, other in enumerate(others, 1):
+        for name, value in first.items():
+            if other.get(name) != value:
+                raise UserError(f"{name} is {value} on rank 0, but {other.get(name)} on rank {rank}")
+
+
+def _checkpoint_to_resume(
+    settings: Settings, dataset: Dataset, console: Console, watchdog: Watchdog
+) -> Checkpoint | None:
+    output = settings.output_folder
+    if settings.checkpoint_dir and not settings.resume:
+        console.say("checkpoint_dir is not used, because resume is False")
+    listed = on_first_rank(lambda: list(map(str, origin.resumable(settings))), f"list {output}")
+    paths = list(map(Path, listed))
+    checkpoint, reports = None, []
+    if paths:
+        bounds = (dataset.num_classes * rank // job.world_size() for rank in (job.rank(), job.rank() + 1))
+        checkpoint, reports = restoring.newest_whole(paths, range(*bounds), watchdog.beat)
+        origin.refuse_conflicts(settings, dataset, checkpoint)
+    elif settings.resume:
+        console.say(f"{output} holds no checkpoint yet: starting from step 0")
+    for report in reports:
+        console.warn(f"{report}; trying the one before it")
+
+    def clear_the_way() -> None:
+        for path in paths[: len(reports)]:
+            if path.parent == output:
+                folder.set_aside(path)
+        folder.tidy(output)
+
+    on_first_rank(clear_the_way, f"write to output {output}")
+    return checkpoint
+
+
+def _announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: Console) -> None:
+    name = settings.dataset or (
+        "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir)
+    )
+    console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes:,} classes")
+    console.say(
+        f"{settings.backbone} on {job.world_size()} {'GPU' if job.on_gpu() else 'CPU'} rank(s): "
+        f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
+        f"learning rate {schedule.base_rate:.4g}"
+    )
+    if schedule.warmup_end > schedule.last_step:
+        console.say(f"the run ends inside its warm-up of {schedule.warmup_end:,} steps (warmup_num)")
+
+
+def _load(
+    settings: Settings,
+    dataset: Dataset,
+    model: Model,
+    checkpoint: Checkpoint | None,
+    console: Console,
+    watchdog: Watchdog,
+) -> None:
+    if checkpoint:
+        _resume(settings, model, checkpoint, console, watchdog)
+    elif settings.pretrained:
+        _take_pretrained(
+            settings, dataset, model, origin.open_pretrained(settings.pretrained), console, watchdog
+        )
+    elif settings.freeze_backbone:
+        console.warn("freeze_backbone without pretrained: the backbone keeps its random start values")
+
+
+def _resume(
+    settings: Settings, model: Model, checkpoint: Checkpoint, console: Console, watchdog: Watchdog
+) -> None:
+    changes = origin.changed_settings(settings, checkpoint)
+    state, variables = checkpoint.manifest.state.read(checkpoint.path), model.state_variables
+    if changes.keys() & _STATEFUL_SETTINGS:
+        variables = {name: name for name in variables.keys() & state.keys()}
+        state = {name: state[name] for name in variables}
+    restoring.restore_tensors(checkpoint, checkpoint.backbone_weights(), model.backbone_variables)
+    restoring.restore_tensors(checkpoint, state, variables)
+    restoring.restore_centers(checkpoint, model.head.store, watchdog.beat)
+    console.say(f"resumed from {checkpoint.path} at step {checkpoint.step}")
+    if changes:
+        console.say(f"changed since then: {'; '.join(changes.values())}")
+
+
+def _take_pretrained(
+    settings: Settings,
+    dataset: Dataset,
+    model: Model,
+    source: Checkpoint,
+    console: Console,
+    watchdog: Watchdog,
+) -> None:
+    restoring.restore_tensors(source, source.backbone_weights(), model.backbone_variables)
+    console.say(f"backbone from {source.path}")
+    if not settings.pretrained_centers or not source.manifest.shards:
+        return
+    if (sub_centers := source.settings.get("sub_centers", 1)) != settings.sub_centers:
+        console.say(f"its centres are not used: it has sub_centers {sub_centers}, not {settings.sub_centers}")
+        return
+    old_ids = dataset.class_names.positions_in(source.class_names())
+    restoring.inherit_centers(source, old_ids, model.head.store, watchdog.beat)
+    console.say(f"centres kept for the {(old_ids >= 0).sum():,} labels that both sets have")

@@ -1,0 +1,194 @@
+"""The training loop."""
+
+import math
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from plsc import scope
+from plsc.checkpoint import folder
+from plsc.checkpoint.agreement import on_first_rank
+from plsc.checkpoint.manifest import Description, Preprocessing, Progress
+from plsc.checkpoint.saving import save_checkpoint
+from plsc.data import Batch, Dataset, Loader
+from plsc.distributed import job
+from plsc.settings import Settings
+from plsc.training.journal import Journal
+from plsc.training.model import Model
+from plsc.training.origin import recorded
+from plsc.training.schedule import Schedule
+from plsc.training.stopping import Aborted, StopRequest, Watchdog
+from plsc.training.validator import Summaries, Validator
+
+
+@dataclass
+class _Timing:
+    """Since the last logged step."""
+
+    steps: int = 0
+    computing: float = 0.0
+    waiting: float = 0.0
+
+
+@dataclass
+class Trainer:
+    settings: Settings
+    dataset: Dataset
+    schedule: Schedule
+    progress: Progress
+    loader: Loader
+    model: Model
+    validator: Validator
+    journal: Journal
+    stop: StopRequest
+    watchdog: Watchdog
+
+    def __post_init__(self) -> None:
+        self._console = self.journal.console
+        self._timing = _Timing()
+        self._loss_scale = 1.0
+        self._saved_step = self.progress.step
+        self._fingerprint = self.dataset.fingerprint
+
+    def run(self) -> None:
+        settings, progress, last_step = self.settings, self.progress, self.schedule.last_step
+        if progress.step >= last_step:
+            self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
+            return
+        batches = self.loader.batches(progress.epoch, progress.images_in_epoch)
+        self._console.start_bar(progress.step, last_step)
+        while progress.step < last_step:
+            self._stop_if_asked()
+            self._step(batches)
+            self._stop_if_diverged()
+            last = progress.step == last_step
+            validates = last or progress.step % settings.validation_interval_step == 0
+            summaries = self._validate() if validates else {}
+            if last or summaries or progress.step % settings.log_interval_step == 0:
+                self._log(summaries)
+            scores = self.validator.scores(summaries)
+            if last or self._save_is_due() or self._is_best(scores):
+                saved = self._save(scores)
+        self._console.close()
+        self._console.say(f"finished at step {progress.step}: {saved}")
+        if progress.skipped_in_a_row:
+            self._console.warn(
+                f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
+            )
+
+    def _step(self, batches: Iterator[Batch]) -> None:
+        progress, outcomes = self.progress, []
+        for part in range(self.settings.accumulate_steps):
+            self.watchdog.beat(f"in step {progress.step + 1}")
+            asked = time.perf_counter()
+            batch = next(batches)
+            received = time.perf_counter()
+            outcomes.append(self.model.run(progress.step, part, batch))
+            self._timing.waiting += received - asked
+            self._timing.computing += time.perf_counter() - received
+        self._timing.steps += 1
+        self._loss_scale = outcomes[-1].loss_scale
+        progress.step += 1
+        progress.epoch, progress.images_in_epoch = batch.epoch, batch.next_position
+        skipped = any(outcome.skipped for outcome in outcomes)
+        progress.skipped_steps += skipped
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        if math.isfinite(loss := sum(outcome.loss for outcome in outcomes) / len(outcomes)):
+            progress.loss_sum += loss
+            progress.loss_count += 1
+        self._console.advance()
+
+    def _stop_if_asked(self) -> None:
+        """Between steps the ranks compare notes, so a signal to any of them stops all at the same step."""
+        number = int(max(job.all_gather_array(np.array([self.stop.pending()])))[0])
+        if number:
+            step = self.progress.step
+            saved = f"; saved {self._save({})}" if step > self._saved_step else ""
+            cause = "the launcher's end" if number == signal.SIGHUP else signal.Signals(number).name
+            raise Aborted(
+                f"stopped by {cause} after step {step}{saved}. Continue with --resume True", 128 + number
+            )
+
+    def _stop_if_diverged(self) -> None:
+        count, step = self.progress.skipped_in_a_row, self.progress.step
+        if count >= self.settings.max_skipped_steps:
+            kept = (
+                f"the checkpoint of step {self._saved_step} is kept"
+                if self._saved_step
+                else "nothing was saved"
+            )
+            raise Aborted(
+                f"stopped at step {step}: the loss or a gradient was not finite in {count} steps in a row, "
+                f"from step {step - count + 1} (max_skipped_steps). They changed no weight, and {kept}. "
+                "Try a lower lr, a longer warmup_num or grad_norm_clip"
+            )
+
+    def _validate(self) -> Summaries:
+        if not self.settings.do_validation_while_train:
+            return {}
+        step = self.progress.step
+        self.watchdog.beat(f"validating step {step}")
+        summaries = self.validator.evaluate(self.model, step)
+        self.journal.project(step, lambda: self.validator.projection(self.model))
+        return summaries
+
+    def _log(self, summaries: Summaries) -> None:
+        progress, timing = self.progress, self._timing
+        # The others wait for the rank whose data comes last, which would pass for step time.
+        waiting = max(job.all_gather_json(timing.waiting))
+        elapsed = timing.computing + timing.waiting
+        self.journal.add(
+            {
+                "step": progress.step,
+                "epoch": round(progress.epoch + progress.images_in_epoch / len(self.dataset), 4),
+                "loss": progress.loss_sum / progress.loss_count if progress.loss_count else None,
+                "lr": self.schedule.rate(progress.step - 1),
+                "loss_scale": self._loss_scale,
+                "skipped_steps": progress.skipped_steps,
+                "images_per_second": round(timing.steps * self.schedule.images_per_step / elapsed, 1),
+                "step_seconds": round(max(0.0, elapsed - waiting) / timing.steps, 6),
+                "data_wait_seconds": round(waiting / timing.steps, 6),
+                **({"validation": summaries} if summaries else {}),
+            }
+        )
+        progress.loss_sum, progress.loss_count, self._timing = 0.0, 0, _Timing()
+
+    def _save_is_due(self) -> bool:
+        # Not while steps fail: saving a diverged run over and over would prune its good checkpoints.
+        if self.progress.skipped_in_a_row or not (interval := self.settings.save_interval_step):
+            return False
+        return self.progress.step // interval > self._saved_step // interval
+
+    def _is_best(self, scores: dict[str, float]) -> bool:
+        output = self.settings.output_folder
+        return bool(scores) and on_first_rank(lambda: folder.would_be_best(output, scores), f"read {output}")
+
+    def _save(self, scores: dict[str, float]) -> Path:
+        settings, model, on_first = self.settings, self.model, job.rank() == 0
+        self.watchdog.beat(f"saving step {self.progress.step}")
+        self.journal.sync()
+        description = Description(
+            architecture=settings.architecture,
+            preprocessing=Preprocessing(mirror=settings.random_mirror),
+            progress=self.progress,
+            num_classes=self.dataset.num_classes,
+            data_fingerprint=self._fingerprint,
+            settings=recorded(settings),
+            scores=scores,
+        )
+        path = save_checkpoint(
+            settings.output_folder,
+            description,
+            {key: scope.read(name) for key, name in model.backbone_variables.items() if on_first},
+            state={key: scope.read(name) for key, name in model.state_variables.items() if on_first},
+            class_names=self.dataset.class_names,
+            store=model.head.store,
+            keep_last=None if self.progress.skipped_in_a_row else settings.max_num_last_checkpoint,
+            heartbeat=self.watchdog.beat,
+        )
+        self._saved_step = self.progress.step
+        return path

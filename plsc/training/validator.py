@@ -1,0 +1,107 @@
+"""Validation during training, with the weights where they lie."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from plsc.data import Dataset, preprocess
+from plsc.errors import UserError
+from plsc.evaluation import Embedder, Options, ScopeEmbedder, Target, open_target
+from plsc.evaluation.embedding import unit_rows
+from plsc.settings import Settings
+from plsc.training.console import Console
+from plsc.training.model import Model
+
+Summaries = dict[str, dict[str, float | None]]
+
+# What ranks checkpoints, for a pair set, an identification set and IJB.
+_HEADLINES = ("accuracy", "rank", "tar@0.0001", "tar@")
+_PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
+
+
+@dataclass
+class _WatchedEmbedder:
+    """Tells the watchdog of each batch, since a validation may take longer than a stall is allowed to."""
+
+    embed: Embedder
+    heartbeat: Callable[[], None]
+    image_size: int
+    embedding_size: int
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        self.heartbeat()
+        return self.embed(images)
+
+
+class Validator:
+    def __init__(
+        self, settings: Settings, dataset: Dataset, console: Console, heartbeat: Callable[[], None]
+    ) -> None:
+        self._settings, self._dataset, self._console, self._heartbeat = settings, dataset, console, heartbeat
+        self.targets = _open_targets(settings, console) if settings.do_validation_while_train else {}
+        self._embedder: Embedder | None = None
+
+    def evaluate(self, model: Model, step: int) -> Summaries:
+        """Call on every rank."""
+        model.share_statistics()
+        settings = self._settings
+        options = Options(
+            settings.random_mirror, settings.batch_size, tuple(settings.fars), tuple(settings.top_k)
+        )
+        summaries = {}
+        for name, target in self.targets.items():
+            try:
+                result = target.evaluate(self._embedder_of(model), options)
+            except UserError as error:
+                # Raised on all ranks alike. One broken validation image should not end days of training.
+                self._console.warn(f"step {step}: {name} was not validated: {error}")
+                continue
+            self._console.say(f"step {step}: {name}  {result.describe()}")
+            summaries[name] = result.summary
+        return summaries
+
+    def scores(self, summaries: Summaries) -> dict[str, float]:
+        """One figure for each set; none if a set has none, since a part does not compare with the whole."""
+        scores = {}
+        for name in self.targets:
+            summary = summaries.get(name, {})
+            keys = [key for headline in _HEADLINES for key in summary if key.startswith(headline)]
+            figures = [value for key in keys if (value := summary[key]) is not None]
+            if not figures:
+                return {}
+            scores[name] = figures[0]
+        return scores
+
+    def projection(self, model: Model) -> tuple[np.ndarray, list[str]]:
+        """Embeddings and labels of a few training images from a few classes."""
+        dataset, size = self._dataset, self._settings.image_size
+        # A class's images lie together, so each of these runs is mostly one class.
+        starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
+        indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
+        pixels = np.zeros((len(indices), size, size, 3), np.uint8)
+        broken = list(dataset.images.fill(indices, pixels))
+        indices, images = np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))
+        embed, batch = self._embedder_of(model), self._settings.batch_size
+        rows = np.concatenate([embed(images[at : at + batch]) for at in range(0, len(images), batch)])
+        labels = [dataset.class_names[class_id] for class_id in dataset.labels_of(indices).tolist()]
+        return unit_rows(np.nan_to_num(rows, posinf=0, neginf=0)), labels
+
+    def _embedder_of(self, model: Model) -> Embedder:
+        if self._embedder is None:
+            twin = ScopeEmbedder(self._settings.architecture, model.backbone_variables)
+            self._embedder = _WatchedEmbedder(twin, self._heartbeat, twin.image_size, twin.embedding_size)
+        return self._embedder
+
+
+def _open_targets(settings: Settings, console: Console) -> dict[str, Target]:
+    targets = {}
+    for name in settings.val_targets:
+        try:
+            targets[name] = open_target(settings.val_dir or settings.data_dir, name)
+        except UserError as error:
+            # The default names are what a face set usually comes with. Nobody asked for them.
+            if "val_targets" in settings.model_fields_set:
+                raise
+            console.say(f"not validating on the default {error}")
+    return targets
