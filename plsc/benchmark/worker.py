@@ -1,0 +1,116 @@
+"""Time one case in this process: `python -m plsc.benchmark.worker CASE_JSON SECONDS RESULT_FILE`."""
+
+import json
+import runpy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import plsc
+from plsc.benchmark import backbone
+from plsc.benchmark.cases import Case
+
+EXAMPLE = Path(__file__).parents[2] / "examples/recommendation.py"
+_IMAGE_SIZE, _MOST_STEPS = 56, 200
+
+Figures = dict[str, Any]
+
+
+def time_steps(step: Callable[[], Any], seconds: float, agree: Callable[[float], float] = float) -> Figures:
+    """The median of about `seconds` of steps, after one that warms up."""
+
+    def timed() -> float:
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+
+    timed()
+    times = [timed()]
+    times += [timed() for _ in range(min(int(seconds / agree(times[0])), _MOST_STEPS))]
+    return {"seconds": statistics.median(times), "steps": len(times)}
+
+
+def peak_bytes() -> int:
+    # Not ru_maxrss, which starts from the parent's.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
+def _plsc(case: Case, seconds: float) -> Figures:
+    plsc.init("cpu")
+    import paddle
+
+    from plsc.distributed import job
+
+    batch = case.batch // job.world_size()
+    features = paddle.create_parameter([batch, case.dim], "float32")
+    head = plsc.LargeScaleClassifier(case.classes, case.dim, case.ratio, **case.options)
+    loss = head(features, paddle.static.data("labels", [batch], "int64"))
+    plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9, weight_decay=5e-4), loss)
+    executor, random = paddle.static.Executor(job.place()), np.random.default_rng(job.rank())
+    executor.run(paddle.static.default_startup_program())
+
+    def step() -> None:
+        (value,) = executor.run(feed={"labels": random.integers(case.classes, size=batch)}, fetch_list=[loss])
+        if not np.isfinite(value):
+            raise RuntimeError("the loss is not finite, so the update was skipped")
+
+    figures = time_steps(step, seconds, lambda time: max(job.all_gather_json(time)))
+    return {**figures, "peak_bytes": sum(job.all_gather_json(peak_bytes()))}
+
+
+def _torch_head(case: Case, seconds: float) -> Figures:
+    from plsc.benchmark import peers
+
+    build = getattr(peers, case.contender.removeprefix("torch "))
+    return time_steps(build(case.classes, case.dim, case.batch, case.sample), seconds)
+
+
+def _numpy_floor(case: Case, seconds: float) -> Figures:
+    random = np.random.default_rng(0)
+    features, rows = (random.random((count, case.dim), np.float32) for count in (case.batch, case.sample))
+    logits = np.empty((case.batch, case.sample), np.float32)
+    by_features, by_rows = np.empty_like(features), np.empty_like(rows)
+
+    def step() -> None:
+        np.matmul(features, rows.T, out=logits)
+        np.matmul(logits, rows, out=by_features)
+        np.matmul(logits.T, features, out=by_rows)
+
+    return time_steps(step, seconds)
+
+
+def _plsc_backbone(case: Case, seconds: float) -> Figures:
+    return time_steps(backbone.paddle_step(case.options["kernels"], case.batch, _IMAGE_SIZE), seconds)
+
+
+def _torch_backbone(case: Case, seconds: float) -> Figures:
+    return time_steps(backbone.torch_step(case.batch, _IMAGE_SIZE), seconds)
+
+
+def _recommendation(case: Case, seconds: float) -> Figures:
+    plsc.init("cpu")
+    training = runpy.run_path(str(EXAMPLE))["train"](case.classes, case.dim, case.batch, 10, **case.options)
+    return {"seconds": training.step_seconds, "steps": 10, "note": f"last loss {training.losses[-1]:.6f}"}
+
+
+CONTENDERS = {
+    "plsc": _plsc,
+    "torch rows": _torch_head,
+    "torch dense": _torch_head,
+    "torch floor": _torch_head,
+    "numpy floor": _numpy_floor,
+    "plsc backbone": _plsc_backbone,
+    "torch backbone": _torch_backbone,
+    "recommendation": _recommendation,
+}
+
+if __name__ == "__main__":
+    given = Case(**json.loads(sys.argv[1]))
+    measured = CONTENDERS[given.contender](given, float(sys.argv[2]))
+    Path(sys.argv[3]).write_text(json.dumps({"peak_bytes": peak_bytes(), **measured}))
