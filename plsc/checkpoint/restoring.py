@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from plsc.checkpoint.files import DamagedCheckpoint, Tensors
 from plsc.checkpoint.reading import Checkpoint
 from plsc.checkpoint.saving import classes_per_part
 from plsc.errors import UserError
-from plsc.head.store import current_rows
+from plsc.head.store import CenterStore
 
 Heartbeat = Callable[[], None]
 
@@ -57,7 +56,7 @@ def restore_tensors(checkpoint: Checkpoint, saved: Tensors, variables: Mapping[s
         scope.write(name, saved[key].astype(live.dtype, copy=False))
 
 
-def restore_centers(checkpoint: Checkpoint, store: Any, heartbeat: Heartbeat) -> None:
+def restore_centers(checkpoint: Checkpoint, store: CenterStore, heartbeat: Heartbeat) -> None:
     """Rows as they were stored where the layout is the same, else their values brought up to date."""
     classes = store.classes
     for shard in checkpoint.manifest.shards:
@@ -72,7 +71,9 @@ def restore_centers(checkpoint: Checkpoint, store: Any, heartbeat: Heartbeat) ->
         heartbeat()
 
 
-def inherit_centers(checkpoint: Checkpoint, old_ids: np.ndarray, store: Any, heartbeat: Heartbeat) -> None:
+def inherit_centers(
+    checkpoint: Checkpoint, old_ids: np.ndarray, store: CenterStore, heartbeat: Heartbeat
+) -> None:
     """Give each class the centre of its `old_ids` entry in the checkpoint; -1 keeps its start value."""
     first = store.classes.start
     held = np.flatnonzero(old_ids[first : store.classes.stop] >= 0) + first
@@ -88,7 +89,7 @@ def inherit_centers(checkpoint: Checkpoint, old_ids: np.ndarray, store: Any, hea
         for stretch in np.unique(ids // length):
             inside = ids // length == stretch
             start, stop = int(ids[inside].min()), int(ids[inside].max()) + 1
-            rows = current_rows(store.read(start, stop), store.shared())["centers"]
+            rows = store.current(start, stop)["centers"]
             rows[ids[inside] - start] = centers[inside]
             store.assign(start, {"centers": rows})
             heartbeat()

@@ -15,12 +15,13 @@ from plsc.checkpoint.manifest import Description, Manifest, Part, Shard
 from plsc.data import ClassNames
 from plsc.distributed import job
 from plsc.errors import UserError
+from plsc.head.store import CenterStore
 
 # Tables are cut into files of this size, which bounds the memory that saving and loading add.
 PART_BYTES = 32 * 2**20
 
 
-def classes_per_part(store: Any) -> int:
+def classes_per_part(store: CenterStore) -> int:
     class_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in store.specs().values())
     return max(1, PART_BYTES // class_bytes)
 
@@ -32,7 +33,7 @@ def save_checkpoint(
     *,
     state: Mapping[str, np.ndarray] | None = None,
     class_names: ClassNames | None = None,
-    store: Any = None,
+    store: CenterStore | None = None,
     keep_last: int | None = None,
     heartbeat: Callable[[], None] = lambda: None,
 ) -> Path:
@@ -59,9 +60,9 @@ def save_checkpoint(
     staged = output / on_first_rank(stage, doing)
     # Without model_parallel every rank holds the same classes, and the first writes them.
     held = [store.classes.start, store.classes.stop] if store else None
-    writes = store and job.all_gather_json(held).index(held) == job.rank()
+    own = store if job.all_gather_json(held).index(held) == job.rank() else None
     try:
-        shards = on_every_rank(lambda: _write_shard(staged, store, heartbeat) if writes else None, doing)
+        shards = on_every_rank(lambda: own and _write_shard(staged, own, heartbeat), doing)
         published = output / on_first_rank(publish, doing)
     except UserError:
         if job.rank() == 0:
@@ -77,7 +78,7 @@ def _write_names(staged: Path, class_names: ClassNames) -> TensorFile:
     return TensorFile.write_bytes(staged, path.stem, path.read_bytes())
 
 
-def _write_shard(staged: Path, store: Any, heartbeat: Callable[[], None]) -> dict[str, Any]:
+def _write_shard(staged: Path, store: CenterStore, heartbeat: Callable[[], None]) -> dict[str, Any]:
     classes, length = store.classes, classes_per_part(store)
     parts = []
     for start in classes[::length]:

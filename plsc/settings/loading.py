@@ -46,6 +46,8 @@ def load_settings(config_file: str | None, given: Mapping[str, Text]) -> Setting
         outdated |= {"margin1", "margin2", "margin3", "scale"}
     for name in outdated - flags.keys():
         values.pop(name, None)
+    if "max_loss_scaling" not in entries:
+        values["max_loss_scaling"] = max(settings.max_loss_scaling, settings.init_loss_scaling)
     if settings.output is None and path:
         values["output"] = f"output/{path.stem}"
     settings = _validate(values, entries)

@@ -1,0 +1,31 @@
+"""Backbones that cost next to nothing."""
+
+import os
+
+from paddle import nn
+
+
+class TinyNet(nn.Layer):
+    """Has batch norm and dropout. With TINY_NET_POISON set, every step of its program is non-finite."""
+
+    def __init__(self, embedding_size, image_size, dropout):
+        super().__init__()
+        self.hidden = nn.Linear(3 * image_size**2, 16)
+        self.norm = nn.BatchNorm1D(16)
+        self.dropout = nn.Dropout(dropout)
+        self.out = nn.Linear(16, embedding_size)
+
+    def forward(self, images):
+        hidden = self.hidden(images.flatten(1)) * float(os.environ.get("TINY_NET_POISON", 1))
+        return self.out(self.dropout(self.norm(hidden).tanh()))
+
+
+class LinearNet(nn.Layer):
+    """Gives the same result however the batch is split over ranks."""
+
+    def __init__(self, embedding_size, image_size):
+        super().__init__()
+        self.out = nn.Linear(3 * image_size**2, embedding_size)
+
+    def forward(self, images):
+        return self.out(images.flatten(1))
