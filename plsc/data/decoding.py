@@ -90,13 +90,23 @@ def _decode_jpeg(encoded: bytes, out: np.ndarray | None) -> np.ndarray | None:
         if "extraneous bytes" in str(error):  # Padding that some cameras write; the picture is whole.
             return None
         raise
-    if b"Exif\0" in encoded:
+    if _may_have_exif(encoded):
         image = Image.fromarray(pixels)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             image.info = Image.open(io.BytesIO(encoded), formats=["JPEG"]).info
             return np.asarray(_upright(image))
     return out if fits else pixels
+
+
+def _may_have_exif(jpeg: bytes) -> bool:
+    """Step over the metadata segments at the start, which is much quicker than searching the file."""
+    offset = 2
+    while (marker := jpeg[offset + 1]) >= 0xE0:
+        if marker in (0xE1, 0xFF):  # EXIF's segment, or padding that hides what comes next.
+            return True
+        offset += 2 + (jpeg[offset + 2] << 8 | jpeg[offset + 3])
+    return False
 
 
 def _decode_any(encoded: bytes) -> np.ndarray:

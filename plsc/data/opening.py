@@ -1,5 +1,6 @@
 """Recognise what kind of training set a path holds."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from plsc.data.label_list import open_label_list
 from plsc.data.record_set import open_record_set
 from plsc.data.table import LIST_SUFFIXES
 from plsc.errors import UserError
+
+log = logging.getLogger(__name__)
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -40,6 +43,10 @@ def open_dataset(
         dataset = join([_open(root, file, is_bin) for root, (_, file) in zip(roots, sets, strict=True)])
     except OSError as error:
         raise UserError(f"{error.filename or 'data_dir'}: {error.strerror}") from None
+    if len(dataset.class_ends) == 1:
+        log.warning(
+            "all images in %s are of one class; if a list labels them, give it as label_file", roots[0]
+        )
     return dataset if num_classes is None else dataset.with_num_classes(num_classes)
 
 
@@ -49,10 +56,12 @@ def as_paths(paths: Paths | None) -> list[Path]:
 
 
 def _find_list(root: Path, label_file: Path) -> Path:
-    for candidate in (root / label_file, label_file):
-        if candidate.is_file():
-            return candidate.absolute()
-    raise UserError(f"label_file {label_file} does not exist, here or in {root}")
+    found = [path.absolute() for path in (root / label_file, label_file) if path.is_file()]
+    if not found:
+        raise UserError(f"label_file {label_file} does not exist, here or in {root}")
+    if not found[0].samefile(found[-1]):
+        raise UserError(f"label_file {label_file} could be {found[0]} or {found[1]}; give its full path")
+    return found[0]
 
 
 def _open(root: Path, label_file: Path | None, is_bin: bool) -> StoredDataset:

@@ -22,10 +22,8 @@ from plsc.errors import UserError
 FOLDS = 10
 _SNIFFED_LINES = 20
 _GENERATED_IDENTITIES = 600
-_ANSWERS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "same", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "-1", "false", "different", "no"), False),
-}
+_SAME = re.compile(r"true|same|yes|\+?1([.,]0*)?(e[+-]?0+)?", re.IGNORECASE)
+_DIFFERENT = re.compile(r"false|different|no|(\+?0|-1)([.,]0*)?(e[+-]?0+)?", re.IGNORECASE)
 _LFW_HEADER = re.compile(r"\s*([0-9]{1,9})(?:[\s,;]+([0-9]{1,9}))?[\s,;]*")
 _LFW_ROW = re.compile(r"\s*(\D.*?)[\s,;]+([0-9]{1,9})[\s,;]+(?:(\D.*?)[\s,;]+)?([0-9]{1,9})[\s,;]*")
 
@@ -134,9 +132,10 @@ Rows = list[tuple[int, Sequence[str], bool]]
 def _plain_rows(file: Path) -> Rows:
     rows: Rows = []
     for line, paths, answer in read_rows(file, file.parent, path_count=2):
-        if answer.lower() not in _ANSWERS:
+        same = bool(_SAME.fullmatch(answer))
+        if not same and not _DIFFERENT.fullmatch(answer):
             raise UserError(f"{file} line {line}: expected 1 (same) or 0 (different), found {answer[:60]!r}")
-        rows.append((line, paths, _ANSWERS[answer.lower()]))
+        rows.append((line, paths, same))
     return rows
 
 

@@ -15,7 +15,10 @@ import numpy as np
 MAX_PICKLE_BYTES = 4 << 30
 
 _NUMBER_TYPES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")
-_REFUSED_OPCODES = ("DICT", "SET", "INST", "OBJ", "EXT", "PERSID", "NEXT_BUFFER")
+_REFUSED_OPCODES = (
+    *("EMPTY_DICT", "DICT", "SETITEM", "SETITEMS", "EMPTY_SET", "ADDITEMS", "FROZENSET"),
+    *("INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "EXT1", "EXT2", "EXT4", "PERSID", "BINPERSID", "NEXT_BUFFER"),
+)
 
 
 class BadPickle(ValueError):
@@ -85,7 +88,7 @@ def load_plain_data(content: bytes) -> object:
         # The unpickler trusts lengths and memo slots, and would allocate gigabytes for a damaged one.
         for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
             name = opcode.name
-            if any(part in name for part in _REFUSED_OPCODES):
+            if name in _REFUSED_OPCODES:
                 raise BadPickle(f"the pickle uses {name}; only lists, bytes and arrays are allowed")
             if name.endswith("PUT") and argument > count + 1:  # type: ignore[operator]
                 raise ValueError("memo slot out of range")
