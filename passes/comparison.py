@@ -50,7 +50,8 @@ def compare(
         raise PassError("compare needs at least one feed")
     plain, rewritten = _Run(program, startup_program, fetch_list), _Run(program, startup_program, fetch_list)
     with ir.static_mode():
-        rewrite(rewritten.program, rewritten.startup)
+        with paddle.static.scope_guard(rewritten.scope):
+            rewrite(rewritten.program, rewritten.startup)
         executor, random_state = paddle.static.Executor(place), paddle.get_rng_state()
         for run in (plain, rewritten):
             with paddle.static.scope_guard(run.scope):

@@ -113,7 +113,8 @@ class History:
     def mark_current(self, index: Value) -> None:
         """Record that the stored rows `index` have seen every step counted so far."""
         slot = ops.cast(self._slot(self.steps), paddle.int32)
-        ops.scatter_(self.last_step, index, ops.add(paddle.zeros_like(index, "int32"), slot), True)
+        zeros = ops.full_like(index, 0, paddle.int32, ir.any_place())
+        ops.scatter_(self.last_step, index, ops.add(zeros, slot), True)
 
     def advance(self, lr: Value, mu: float, l2: float, nesterov: bool, keep: Value | None = None) -> None:
         """Count one step with these settings, in place. `lr` and `keep` hold one number each."""
@@ -127,8 +128,9 @@ class History:
         lr = ir.cast(lr, paddle.float64)
         step = ops.add(on_flat_products(fixed), ops.multiply(on_flat_products(per_lr), lr))
         if keep is not None:
-            on_weights = ir.constant(np.array([[True], [True], [False], [False]]))
-            step = paddle.where(on_weights, ops.multiply(step, ir.cast(keep, paddle.float64)), step)
+            on_weights = np.array([[1.0], [1.0], [0.0], [0.0]])
+            keep = ops.multiply(ir.constant(on_weights), ir.cast(keep, paddle.float64))
+            step = ops.multiply(step, ops.add(keep, ir.constant(1 - on_weights)))
         steps = ops.add(self.steps, _integer(1))
         products = ops.matmul(self.products, step, False, False)
         ops.assign_out_(ops.scatter(products, self._slot(steps), ir.constant(_IDENTITY), True), self.products)

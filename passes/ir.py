@@ -43,7 +43,7 @@ def producer(value: Value) -> str:
     return kind(value.get_defining_op())
 
 
-def operand(op: Operation, name: str) -> Value | None:
+def operand(op: Operation, name: str) -> Value:
     """The input called `name`, or None if the op has no such input or it was left out."""
     names = op.get_input_names()
     value = op.operand_source(names.index(name)) if name in names else None
@@ -194,10 +194,15 @@ def clone(program: Program) -> tuple[Program, Any]:
     return program.clone(mapping), mapping
 
 
-def scope_tensor(scope: Any, name: str) -> Any | None:
+def scope_tensor(scope: Any, name: str) -> Any:
     """The tensor `name` of `scope`, or None if nothing has filled it yet."""
     variable = scope.find_var(name)
     return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None
+
+
+def any_place() -> Any:
+    """For ops that take a place: wherever the executor runs."""
+    return core.Place()
 
 
 def place_of(tensor: Any) -> Any:

@@ -36,7 +36,8 @@ def lazy_momentum_pass(
     """
     rewrite = functools.partial(_rewrite, unique_indices=unique_indices)
     report = run_pass(NAME, rewrite, program, weight_name, startup_program)
-    catching_up.start_history(program, paddle.static.global_scope())
+    if report.added:
+        catching_up.start_history(ir.variables(program), report.subject, paddle.static.global_scope())
     return report
 
 
@@ -72,7 +73,6 @@ def _rewrite(table: Table, startup: Program, unique_indices: bool) -> str | None
         history.mark_current(index)
     update.finish(startup)
     table.set_mark(NAME)
-    catching_up.record(table, lazy)
     return "call passes.catch_up before reading or saving the table"
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import paddle
 
-from passes import rows
-from passes.history import History
+from passes import ir, rows
+from passes.history import History, variable_names
 from passes.ir import Value, ops
 
 
@@ -19,6 +19,27 @@ class LazyTable:
     velocity: Value | None
     history: History
     axis: int
+
+    @classmethod
+    def find(cls, variables: dict[str, Value], name: str) -> LazyTable | None:
+        """The table `name` among a program's variables, if the lazy pass rewrote it.
+
+        It is told by its sweep, the first `refresh`, since a saved program keeps no attribute of ours.
+        """
+        names = variable_names(name)
+        if not set(names.values()) <= set(variables):
+            return None
+        history = History(**{field: variables[each] for field, each in names.items()})
+        ops_in_order = list(ir.walk(history.steps.get_defining_op().get_parent_block()))
+        marks = ir.users(history.last_step)
+        sweep = next((op for op in ops_in_order if op in marks and ir.kind(op) == "scatter_"), None)
+        swept = [] if sweep is None else ir.users(sweep.operand_source(1))
+        reads = [op for op in ops_in_order if op in swept and ir.kind(op) in ("gather", "index_select")]
+        tables = [op.operand_source(0) for op in reads if op.operand_source(0).ndim == 2]
+        if not tables:
+            return None
+        axis = int(any(ir.kind(op) == "index_select" for op in reads))
+        return cls(tables[0], tables[1] if len(tables) > 1 else None, history, axis)
 
     def refresh(self, index: Value) -> Value:
         """Store the rows `index`, which must be distinct, as they are now. Returns their weights."""

@@ -43,11 +43,9 @@ def gather_optimization_pass(program: Program, weight_name: str, unique_indices:
     outputs = {slot: update.output(slot) for slot in update.output_names if update.output(slot)}
     settings = {key: update.attr(key) for key in SETTINGS if update.has_attr(key)}
     inputs.update(Grad=[rows], Index=[index])
-    gradient.rename_in_role(
-        _insert(update, "sparse_momentum", inputs, outputs, axis=gradient.axis, **settings)
-    )
+    _insert(update, "sparse_momentum", inputs, outputs, axis=gradient.axis, **settings)
     block._remove_op(block.ops.index(update))
-    gradient.drop_unused_variables()
+    gradient.tidy()
     return _report(name, block, table, before)
 
 
@@ -59,9 +57,17 @@ def amp_pass(program: Program, weight_name: str, unique_indices: bool) -> Report
         return Report("amp_pass", table, note="nothing to do: no loss-scaling op reads a dense gradient")
     before = _census(block, table)
     index, rows = gradient.to_rows(unique_indices)
-    inputs = {"X": [table], "Index": [index], "Out@GRAD": [rows]}
-    _insert(update, "gather_grad", inputs, {"X@GRAD": update.input("Grad")}, axis=gradient.axis)
-    gradient.drop_unused_variables()
+    # Gradient ops have no Python builder, so this one is written as a description.
+    place = block.ops.index(update)
+    dense = block.desc._insert_op(place)
+    dense.set_type("gather_grad")
+    for slot, name in {"X": table, "Index": index, "Out@GRAD": rows}.items():
+        dense.set_input(slot, [name])
+    dense.set_output("X@GRAD", update.input("Grad"))
+    dense._set_attr("axis", gradient.axis)
+    dense._set_attr("op_role", update.attr("op_role"))
+    block.ops.insert(place, paddle.base.framework.Operator(block, dense))
+    gradient.tidy()
     return _report("amp_pass", block, table, before)
 
 
@@ -160,15 +166,12 @@ class _Gradient:
         if merges:
             index = self._merge_repeats(index, rows, self.names[0] + _ROWS)
         else:
-            self.rename_in_role(
-                _insert(self.source, "assign", {"X": [rows]}, {"Out": [self.names[0] + _ROWS]})
-            )
+            _insert(self.source, "assign", {"X": [rows]}, {"Out": [self.names[0] + _ROWS]})
         block._remove_op(block.ops.index(self.source))
         for op in self.chain:
             for name in self.names:
                 op._rename_input(name, name + _ROWS)
                 op._rename_output(name, name + _ROWS)
-            self.rename_in_role(op)
         return index, self.update.input("Grad")[0] + _ROWS
 
     def _not_negative(self, index: str) -> str:
@@ -191,7 +194,7 @@ class _Gradient:
         _insert(self.source, "index_select", first, {"Out": [sized]}, dim=self.axis)
         _insert(self.source, "fill_any_like", {"X": [sized]}, {"Out": [zeros]}, value=0.0)
         terms = {"X": [zeros], "Index": unique["Index"], "AddValue": [rows]}
-        self.rename_in_role(_insert(self.source, "index_add", terms, {"Out": [merged]}, axis=self.axis))
+        _insert(self.source, "index_add", terms, {"Out": [merged]}, axis=self.axis)
         return unique["Out"][0]
 
     def _temporary(self, role: str, dtype: Any) -> str:
@@ -200,17 +203,18 @@ class _Gradient:
             name=f"{self.table}{_ROWS}.{role}_{len(self.block.vars)}", dtype=dtype
         ).name
 
-    def rename_in_role(self, op: Operation) -> None:
-        """Fleet finds each parameter's gradient through this attribute."""
-        if op.has_attr("op_role_var"):
-            op._set_attr(
-                "op_role_var", [name + _ROWS * (name in self.names) for name in op.attr("op_role_var")]
-            )
-
-    def drop_unused_variables(self) -> None:
+    def tidy(self) -> None:
+        """Drop the table-sized variables that no op uses any more."""
         used = {name for op in self.block.ops for name in (*op.input_arg_names, *op.output_arg_names)}
-        for name in set(self.names) - used:
+        gone = set(self.names) - used
+        for name in gone:
             self.block._remove_var(name)
+        for op in self.block.ops:
+            # Fleet finds each parameter's gradient through this attribute.
+            if op.has_attr("op_role_var") and gone & set(op.attr("op_role_var")):
+                op._set_attr(
+                    "op_role_var", [name + _ROWS * (name in gone) for name in op.attr("op_role_var")]
+                )
 
 
 def _insert(

@@ -22,7 +22,9 @@ def length(index: Value) -> Value | int:
 
 
 def without_padding(rows: Value, index: Value, padding: int) -> Value:
-    return paddle.where(paddle.unsqueeze(index != padding, 1), rows, paddle.zeros([1], rows.dtype))
+    """Not a product: a NaN in the gradient of a padded place must go too."""
+    is_padding = ops.equal(index, paddle.full([1], padding, index.dtype))
+    return ops.masked_fill(rows, paddle.unsqueeze(is_padding, 1), paddle.zeros([], rows.dtype))
 
 
 def merge_repeats(index: Value, rows: Value, axis: int, num_rows: int) -> tuple[Value, Value]:

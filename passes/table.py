@@ -11,7 +11,7 @@ from passes.ir import Operation, Program, Value
 
 # Operand positions of the table and the index. The gradient ops agree, and take the rows' gradient third.
 _LOOKUPS = {"gather": (0, 1), "index_select": (0, 1), "embedding": (1, 0)}
-_LOOKUP_GRADS = {f"{name}_grad": name for name in _LOOKUPS} | {"embedding_sparse_grad": "embedding"}
+_LOOKUP_GRADS = {f"{name}_grad": name for name in _LOOKUPS}
 _MARK = "row_update"
 
 
@@ -91,10 +91,13 @@ class Table:
     @property
     def mark(self) -> str | None:
         """The name of the pass that last replaced the table's update."""
-        return self.value.get_defining_op().attrs().get(_MARK)
+        return next((op.attrs()[_MARK] for op in self.readers() if op.has_attr(_MARK)), None)
 
     def set_mark(self, pass_name: str) -> None:
-        self.value.get_defining_op().set_str_attr(_MARK, pass_name)
+        # On the ops that write the table: Paddle refuses to save a parameter op with an attribute of ours.
+        for op in self.readers():
+            if ir.kind(op) in ("sparse_momentum", "scatter_", "put_along_axis_"):
+                op.set_str_attr(_MARK, pass_name)
 
     def holds(self, value: Value) -> bool:
         """Whether `value` is this table, perhaps cast or scaled in place."""
