@@ -22,9 +22,7 @@ def default_threads(launched: bool, ranks_on_this_host: int) -> int:
 
 def tune(threads: int) -> None:
     _unlock_mkl()
-    # Ops run in order on the calling thread and share its one pool of OpenMP threads; the executor's
-    # own workers would each start a pool, and the pools would spin against each other.
-    paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True, "FLAGS_paddle_num_threads": threads})
+    paddle.set_flags({"FLAGS_paddle_num_threads": threads})
     core.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
         # Paddle allocates every temporary afresh. Keep freed memory, or each step faults it in again.

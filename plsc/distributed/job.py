@@ -30,7 +30,7 @@ def init(device: str = "auto", threads: int | None = None) -> None:
         paddle.enable_static()
         return
     launched = int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1
-    gpu = os.environ.get("FLAGS_selected_gpus", "0").split(",")[0]
+    gpu = os.environ.get("FLAGS_selected_gpus", "0").split(",")[0]  # noqa: SIM112
     paddle.set_device(f"gpu:{gpu}" if on_gpu else "cpu")
     # This order is the only one that works on three ranks or more.
     if launched:
@@ -43,6 +43,9 @@ def init(device: str = "auto", threads: int | None = None) -> None:
         _rank, _world_size = fleet.worker_index(), fleet.worker_num()
     _place = paddle.CUDAPlace(int(gpu)) if on_gpu else paddle.CPUPlace()
     logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)
+    # Ops run in program order on the calling thread. On a CPU they then share one pool of OpenMP threads;
+    # the executor's own workers would each start a pool, and the pools would spin against each other.
+    paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
     if not on_gpu:
         cpu.tune(threads or cpu.default_threads(launched, ranks_on_this_host()))
 

@@ -59,6 +59,10 @@ def backward(
 
     objective = sum(terms[1:], terms[0])
     if parameters and not objective.stop_gradient:
+        for op in objective.block.ops:
+            if ir.kind(op) == "prelu" and not op.operand_source(1).stop_gradient:
+                # Paddle's prelu_grad crashes if its input needs no gradient, as above frozen layers.
+                op.operand_source(0).stop_gradient = False
         values = ir_backward.grad([objective], list(parameters), allow_unused=True)
         gradients += [Gradient(*pair) for pair in zip(parameters, values, strict=True) if pair[1] is not None]
     return gradients

@@ -11,7 +11,7 @@ import psutil
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
-from plsc.step.native_head import COSINE_CACHE_BYTES
+from plsc.step.native_head import cosine_cache_bytes
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -40,7 +40,7 @@ class Footprint:
             + 4 * classes
             + 16 * sample
         )
-        total += min(cosines, COSINE_CACHE_BYTES) if self.native else 5 * cosines
+        total += min(cosines, cosine_cache_bytes()) if self.native else 5 * cosines
         if not (self.native and self.can_fuse and by_rows):
             total += rows * (6 if self.runs == 1 else 4 + 4 * self.runs)
         return total + (table if options.center_update == "dense" else 0)

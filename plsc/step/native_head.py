@@ -15,6 +15,7 @@ from passes import ir
 from passes.history import History
 from passes.ir import Operation, Program, Value
 from passes.report import Census, Report
+from plsc.distributed import job
 from plsc.head.graph import HeadGraph
 from plsc.head.store import CenterStore
 from plsc.kernels.build import call
@@ -22,6 +23,11 @@ from plsc.step.update import MomentumRule
 
 # Cosines kept between the two sweeps. What does not fit is computed again.
 COSINE_CACHE_BYTES = 256 << 20
+GPU_COSINE_CACHE_BYTES = 2 << 30
+
+
+def cosine_cache_bytes() -> int:
+    return GPU_COSINE_CACHE_BYTES if job.on_gpu() else COSINE_CACHE_BYTES
 
 
 def native_head_pass(
@@ -35,7 +41,8 @@ def native_head_pass(
         float(options.scale),
         float(options.interclass_filtering_threshold),
         options.normalize,
-        COSINE_CACHE_BYTES,
+        cosine_cache_bytes(),
+        head.product_dtype != head.features.dtype,
     )
     velocity = variables.get(store.tables.get("momentum", ""))
     history = (

@@ -12,6 +12,8 @@ from plsc.head.options import MARGINS
 import paddle  # isort: skip
 
 GLOBAL_BATCH, INPUTS = 12, 7
+# Of the loss, and of how far each parameter has moved: float32 against float64.
+TOLERANCE = 2e-4
 
 
 def mix(key, n):
@@ -164,9 +166,7 @@ class Scenario:
                 )
                 features = np.tanh(x @ expected[0] + expected[1])
                 true_loss, by_features, by_centers = head(features, y, expected[2], samples[-1])
-                loss_error = (
-                    max(loss_error, abs(loss - true_loss) / max(true_loss, 1), key=np.nan_to_num) + 0 * loss
-                )
+                loss_error = np.maximum(loss_error, abs(loss - true_loss) / max(true_loss, 1))
                 if self.extra_loss:
                     by_features, by_centers = (
                         0.5 * by_features + 2 * features / features.size,
