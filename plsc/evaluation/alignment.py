@@ -5,6 +5,7 @@ import numpy as np
 
 from plsc.data import BrokenImage, ImageSource, decode_image
 from plsc.data.decoding import resize
+from plsc.evaluation.wrapped_images import WrappedImages
 
 SIZE = 112
 # The eyes, the tip of the nose and the corners of the mouth.
@@ -23,18 +24,10 @@ def similarity_transform(landmarks: np.ndarray) -> np.ndarray:
     return np.array([[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]])
 
 
-class AlignedFaces(ImageSource):
+class AlignedFaces(WrappedImages):
     def __init__(self, pictures: ImageSource, landmarks: np.ndarray) -> None:
-        self._pictures, self._landmarks = pictures, landmarks
-
-    def __len__(self) -> int:
-        return len(self._pictures)
-
-    def describe(self, index: int) -> str:
-        return self._pictures.describe(index)
-
-    def read(self, index: int) -> bytes:
-        return self._pictures.read(index)
+        super().__init__(pictures)
+        self._landmarks = landmarks
 
     def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
         failures = {}

@@ -18,6 +18,7 @@ from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation.embedding import Embedded, embed_share, gather_rows, unit_rows
 from plsc.evaluation.protocol import Embedder, Options
+from plsc.evaluation.wrapped_images import WrappedImages
 
 _CLASSES_AT_ONCE = 8192
 
@@ -113,24 +114,15 @@ def _own_class_cosines(
     return gather_rows(cosines)
 
 
-class _ForgivingImages(ImageSource):
+class _ForgivingImages(WrappedImages):
     """Training passes over a few broken images, so the report lists them instead of stopping."""
 
     def __init__(self, images: ImageSource) -> None:
-        self._images = images
+        super().__init__(images)
         self.unreadable: list[tuple[int, str]] = []
 
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def describe(self, index: int) -> str:
-        return self._images.describe(index)
-
-    def read(self, index: int) -> bytes:
-        return self._images.read(index)
-
     def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
-        for row, message in self._images.fill(indices, out).items():
+        for row, message in self._inner.fill(indices, out).items():
             index = int(indices[row])
             self.unreadable.append((index, message.removeprefix(f"{self.describe(index)}: ")))
             out[row] = 0

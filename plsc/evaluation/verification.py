@@ -1,13 +1,17 @@
 """Same identity or not: the ten-fold protocol of LFW, as InsightFace computes it."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
 
 from plsc.data import PairSet
+from plsc.distributed import job
 from plsc.evaluation.embedding import embed_with_norms
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import Roc
+
+log = logging.getLogger(__name__)
 
 THRESHOLDS = np.arange(0, 4, 0.01)
 _USUAL_FARS = (1e-3, 1e-2, 1e-1)
@@ -17,6 +21,18 @@ _PAIRS_AT_ONCE = 4096
 @dataclass(frozen=True)
 class PairTarget:
     pair_set: PairSet
+
+    def __post_init__(self) -> None:
+        same, folds = self.pair_set.same, self.pair_set.folds
+        one_sided = sum(len(part) >= 10 and part.all() == part.any() for part in np.array_split(same, folds))
+        if one_sided > folds / 2 and same.all() != same.any() and job.rank() == 0:
+            log.warning(
+                "%s: %d of its %d folds hold one kind of pair only, which makes the accuracy too low; "
+                "list same and different pairs in turn",
+                self.pair_set.name,
+                one_sided,
+                folds,
+            )
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         pairs, same = self.pair_set.pairs, self.pair_set.same

@@ -214,12 +214,15 @@ def test_mistakes_are_one_line(command, line, message):
     assert message in command(line, 2)
 
 
-def test_a_fresh_process_prints_only_json_or_only_one_line(prepared):
-    def validate(targets):
-        flags = f"{MODELS['paddle']} --data_dir data --val_targets {targets} --json".split()
+def test_a_fresh_process_prints_only_json_or_only_one_line(prepared, tmp_path):
+    def validate(model, targets):
+        flags = f"{model} --data_dir data --val_targets {targets} --json".split()
         line = [sys.executable, ROOT / "tools/validation.py", *flags]
         return subprocess.run(line, cwd=prepared[0], env=environment(), capture_output=True, text=True)
 
-    good, bad = validate("toy"), validate("absent")
+    good = validate(MODELS["paddle"], "toy")
     assert (good.returncode, good.stderr, list(json.loads(good.stdout))) == (0, "", ["toy"])
+    # Paddle logs a warning at the first sum of two tensors, which SmallNet does not have.
+    write_checkpoint(tmp_path, Architecture("SmallResNet", 16, 8))
+    bad = validate(f"--checkpoint_dir {tmp_path}", "absent")
     assert (bad.returncode, bad.stdout, len(bad.stderr.splitlines())) == (2, "", 1)
