@@ -1,0 +1,91 @@
+"""Make the splits that docs/results.md trains on, as folders of links and copies.
+
+    python benchmarks/prepare_data.py hold_out omniglot/background OUT   # OUT/train, OUT/held_out
+    python benchmarks/prepare_data.py turn omniglot/background OUT       # eight classes of each character
+    python benchmarks/prepare_data.py flip omniglot/background OUT       # 30% in a wrong class's folder
+    python benchmarks/prepare_data.py lfwcrop lfwcrop OUT                # OUT/train, OUT/test, OUT/dev...
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+HELD_OUT_ALPHABETS = ("Armenian", "Burmese", "Grantha", "Latin", "Sanskrit")
+FLIPPED_SHARE = 0.3
+
+
+def link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.symlink_to(source.resolve())
+
+
+def drawings(source: Path) -> list[tuple[str, Path]]:
+    """Each drawing and its character, from ALPHABET/characterNN or ALPHABET__characterNN folders."""
+    paths = sorted(source.rglob("*.png"))
+    return [("__".join(path.parent.relative_to(source).parts), path) for path in paths]
+
+
+def hold_out(source: Path, output: Path) -> None:
+    for character, path in drawings(source):
+        part = "held_out" if character.startswith(HELD_OUT_ALPHABETS) else "train"
+        link(path, output / part / character / path.name)
+
+
+def turn(source: Path, output: Path) -> None:
+    """Every quarter turn and mirror image of a character is a class of its own."""
+    for character, path in drawings(source):
+        link(path, output / character / path.name)
+        with Image.open(path) as image:
+            for move in Image.Transpose:
+                folder = output / f"{character}__{move.name.lower()}"
+                folder.mkdir(exist_ok=True)
+                image.transpose(move).save(folder / path.name)
+
+
+def flip(source: Path, output: Path) -> None:
+    """A moved drawing's name starts with `flipped`."""
+    found, random = drawings(source), np.random.default_rng(0)
+    characters = sorted({character for character, _ in found})
+    moved = set(random.choice(len(found), round(FLIPPED_SHARE * len(found)), replace=False))
+    for number, (character, path) in enumerate(found):
+        if number in moved:
+            other = (characters.index(character) + random.integers(1, len(characters))) % len(characters)
+            link(path, output / characters[other] / f"flipped_{path.name}")
+        else:
+            link(path, output / character / path.name)
+
+
+def lfwcrop(source: Path, output: Path) -> None:
+    """`test` is folds 6 to 10. To choose settings without them, `dev` is folds 1 and 2."""
+    lines = (source / "pairs.txt").read_text().splitlines()[1:]
+    folds = [lines[start : start + 600] for start in range(0, 6000, 600)]
+
+    def people(chosen: Sequence[list[str]]) -> set[str]:
+        return {word for fold in chosen for line in fold for word in line.split() if not word.isdigit()}
+
+    for name, scored, unseen, train in (
+        ("test", folds[5:], folds[5:], "train"),
+        ("dev", folds[:2], folds[:2] + folds[5:], "dev_train"),
+    ):
+        link(source / "images", output / name / "images")
+        pairs = [f"{len(scored)}\t300", *(line for fold in scored for line in fold)]
+        (output / name / "pairs.txt").write_text("\n".join(pairs) + "\n")
+        excluded = people(unseen)
+        for path in (source / "images").glob("*/*"):
+            if path.parent.name not in excluded:
+                link(path, output / train / path.parent.name / path.name)
+
+
+if __name__ == "__main__":
+    splits = {split.__name__: split for split in (hold_out, turn, flip, lfwcrop)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("split", choices=splits)
+    parser.add_argument("source", type=Path)
+    parser.add_argument("output", type=Path)
+    flags = parser.parse_args()
+    if not flags.source.is_dir() or flags.output.exists():
+        parser.error("the source must be a folder, and the output must not exist")
+    splits[flags.split](flags.source, flags.output)
