@@ -106,7 +106,7 @@ def measure_decoding(scratch: Path, source: Dataset) -> None:
     times = np.median([[seconds(job) for job in jobs.values()] for _ in range(9)], axis=0)
     print(f"JPEGs of {np.mean(list(map(len, jpegs))):.0f} bytes")
     for name, spent in zip(jobs, times, strict=True):
-        print(f"{name:<28}{len(jpegs) / spent:>8,.0f} images/s{times[0] / spent:>7.2f}x")
+        print(f"{name:<28}{len(jpegs) / spent:>8,.0f} images/s{times[:3].min() / spent:>7.2f}x")
 
 
 def measure_loader(scratch: Path, source: Dataset) -> None:

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from plsc.cache import cache_folder
+
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
@@ -27,7 +29,7 @@ def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays])
     states = [file.stat() for file in files]
     if states[-1].st_size < MIN_CACHED_BYTES:
         return build()
-    home = _cache_folder() / _digest(kind, files[0].resolve())
+    home = cache_folder().absolute() / "indexes" / _digest(kind, files[0].resolve())
     entry = home / _digest(_VERSION, [(state.st_size, state.st_mtime_ns) for state in states])
     arrays = _load(entry)
     if arrays is not None:
@@ -45,11 +47,6 @@ def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays])
             "cannot keep the index of %s (%s); set PLSC_CACHE_DIR to a writable folder", files[0], error
         )
         return arrays or build()
-
-
-def _cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "plsc"
-    return Path(os.environ.get("PLSC_CACHE_DIR") or default).absolute() / "indexes"
 
 
 def _digest(*parts: object) -> str:

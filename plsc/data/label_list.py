@@ -19,6 +19,7 @@ from plsc.errors import UserError
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*|,0{1,2})?([eE][+-]?[0-9]{1,3})?")
 _NUMERALS = re.compile(r"[0-9+\-\u2212.,'\s]+")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
 _MISSING = ("nan", "NaN", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "-", "?")
 
 
@@ -94,13 +95,18 @@ def _interpret(spellings: list[str], uses: np.ndarray) -> np.ndarray:
     """Numbers if most rows have one, so that a slip among them is caught; otherwise names."""
     numeric = np.array([bool(_NUMBER.fullmatch(text) or _NUMERALS.fullmatch(text)) for text in spellings])
     if 2 * uses[numeric].sum() > uses.sum():
+        if any(text.isdigit() for text in spellings):
+            for text in filter(_THOUSANDS.fullmatch, spellings):
+                raise _BadLabel(
+                    text, f"could be {text[:-4]} or {text.replace('.', '')}; write it without the point"
+                )
         return np.array([_whole_number(text) for text in spellings], np.int64)
     for text in spellings:
         if text in _MISSING or (text.startswith("-") and _NUMBER.fullmatch(text)):
             raise _BadLabel(text, "marks a missing label; give the row a label or remove it")
         if len(text.encode()) > MAX_NAME_BYTES:
             raise _BadLabel(text, f"is longer than {MAX_NAME_BYTES} bytes")
-    return text_labels(spellings)
+    return text_labels([" ".join(text.split()) for text in spellings])
 
 
 def _whole_number(text: str) -> int:

@@ -101,8 +101,9 @@ def locate(root: Path, path: str) -> str:
     path = path.replace("\\", "/")
     if path.isascii():
         return path
-    spellings = (path, normalize("NFC", path), normalize("NFD", path))
-    return next((spelling for spelling in spellings if os.path.exists(os.path.join(root, spelling))), path)
+    forms = (path, normalize("NFC", path), normalize("NFD", path))
+    spellings = [os.fsdecode(form.encode(errors="surrogateescape")) for form in forms]  # In any locale.
+    return next((name for name in spellings if os.path.exists(os.path.join(root, name))), spellings[0])
 
 
 def _choose_layout(

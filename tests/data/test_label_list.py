@@ -1,5 +1,8 @@
+import json
 import pickle
 import struct
+import subprocess
+import sys
 import tarfile
 from unicodedata import normalize
 
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 from plsc.data import BrokenImage, open_dataset
 from plsc.errors import UserError
 from tests.data.samples import contents, encode, noise, write_files
+from tests.launching import ROOT, environment
 
 PATHS = ["a/one.png", "José María/two 2.JPG", "a/three.png"]
 ROWS = list(zip(PATHS, [3, 1000, 3], strict=True))
@@ -62,13 +66,24 @@ def test_saved_forms_give_the_clean_result(listed, form):
 
 @pytest.mark.parametrize("separator", ["\t", ",", ";", " "])
 def test_names_and_awkward_paths(listed, separator):
-    rows = [("a/one.png", "Zoë Q"), ("Bush, George/4.png", "311"), ("#tag/5.png", normalize("NFD", "Zoë Q"))]
+    rows = [
+        ("a/one.png", "Zoë Q"),
+        ("Bush, George/4.png", "311"),
+        ("#tag/5.png", normalize("NFD", "Zoë\xa0Q")),
+    ]
     dataset = listed("\n".join(map(separator.join, rows)))
     assert contents(dataset) == [
         ("311", encode(noise(3))),
         ("Zoë Q", encode(noise(0))),
         ("Zoë Q", encode(noise(4))),
     ]
+
+
+def test_accents_in_an_ascii_locale(listed, tmp_path):
+    listed(FORMS["tab"])
+    command = [sys.executable, ROOT / "tools/dataset.py", "inspect", tmp_path, "--json"]
+    ascii_only = environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert json.loads(subprocess.check_output(command, env=ascii_only))["sizes"] == {"8x8": 3}
 
 
 def test_file_without_a_suffix(listed):
@@ -81,6 +96,7 @@ def test_file_without_a_suffix(listed):
         ("a/one.png\t-1", "negative"),
         ("a/one.png\t2.5", "whole number"),
         ("a/one.png\t1,000", "whole number"),
+        ("a/one.png\t1.000", "could be 1 or 1000"),
         ("a/one.png\tbob", "most labels here are numbers"),
         ("a/one.png\t1.23457E+11", "rounded by a spreadsheet"),
         ("a/one.png\t" + "9" * 5000, "63 bits"),
