@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-import plsc  # noqa: F401  (before Paddle, whose log it quietens)
+import plsc  # before Paddle, whose log it quietens
 
 # Tests run side by side and start ranks of their own; idle OpenMP threads would spin against them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,3 +24,14 @@ def real_data(tmp_path_factory):
         return root / name
 
     return unpack
+
+
+@pytest.fixture
+def fresh_program():
+    """Static mode, with empty programs, names and scope."""
+    import paddle
+
+    plsc.init()
+    guard = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
+    with guard, paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
+        yield

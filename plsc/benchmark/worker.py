@@ -16,20 +16,22 @@ from plsc.benchmark import backbone
 from plsc.benchmark.cases import Case
 
 EXAMPLE = Path(__file__).parents[2] / "examples/recommendation.py"
-_IMAGE_SIZE, _MOST_STEPS = 56, 200
+_IMAGE_SIZE, _WARM_UP_STEPS, _MOST_STEPS = 56, 6, 200
 
 Figures = dict[str, Any]
 
 
 def time_steps(step: Callable[[], Any], seconds: float, agree: Callable[[float], float] = float) -> Figures:
-    """The median of about `seconds` of steps, after one that warms up."""
+    """The median of about `seconds` of steps, after some that let the heap grow to its size."""
 
     def timed() -> float:
         start = time.perf_counter()
         step()
         return time.perf_counter() - start
 
-    timed()
+    warmed = agree(timed())
+    for _ in range(_WARM_UP_STEPS - 1):
+        warmed += agree(timed()) if warmed < 2 * seconds else 0
     times = [timed()]
     times += [timed() for _ in range(min(int(seconds / agree(times[0])), _MOST_STEPS))]
     return {"seconds": statistics.median(times), "steps": len(times)}

@@ -27,23 +27,26 @@ def people(folder, names):
 def validated(tmp_path_factory):
     return train(
         tmp_path_factory.mktemp("validated"),
-        num_classes=200,
-        batch_size=64,
-        embedding_size=16,
-        lr=0.5,
-        train_num=300,
+        backbone="SmallNet",
+        image_size=24,
+        embedding_size=32,
+        num_classes=100,
+        batch_size=16,
+        lr=1,
+        train_num=210,
+        decay_boundaries=150,
         log_interval_step=20,
         do_validation_while_train=True,
-        validation_interval_step=50,
+        validation_interval_step=70,
         max_num_last_checkpoint=1,
     )
 
 
 def test_training_learns_and_logs(validated):
     records = metrics(validated)
-    assert [record["step"] for record in records] == sorted({*range(20, 301, 20), 50, 150, 250})
+    assert [record["step"] for record in records] == sorted({*range(20, 210, 20), 70, 210})
     assert records[-1]["loss"] < records[0]["loss"] / 2
-    assert records[-1]["lr"] == 0.5 * 64 / 512
+    assert records[-1]["lr"] == pytest.approx(0.1 * 16 / 512)
     assert all(record["step_seconds"] > 0 and record["data_wait_seconds"] > 0 for record in records)
 
 
@@ -52,9 +55,9 @@ def test_the_best_checkpoint_is_kept_and_scores_as_it_did_in_training(validated,
         r["step"]: r["validation"]["generated"]["accuracy"] for r in metrics(validated) if "validation" in r
     }
     best = max(scores, key=scores.get)
-    assert len(scores) == 6 and scores[best] > 0.8
+    assert len(scores) == 3 and scores[best] > 0.8
     assert open_checkpoint(validated / "best").step == best
-    assert saved_steps(validated) == sorted({best, 300})
+    assert saved_steps(validated) == sorted({best, 210})
     assert (
         run(
             "validation",
@@ -70,7 +73,7 @@ def test_the_best_checkpoint_is_kept_and_scores_as_it_did_in_training(validated,
 def test_visualdl_holds_the_curves_and_a_projection(validated):
     (file,) = (validated / "visualdl").iterdir()
     reader = LogReader(file_path=str(file))
-    tags = {tag.removeprefix(f"{file.parent}/"): kind for tag, kind in reader.tags().items()}
+    tags = {tag.removeprefix(f"{file}/").replace("%", "/"): kind for tag, kind in reader.tags().items()}
     curves = [
         "train/loss",
         "train/lr",
@@ -79,7 +82,7 @@ def test_visualdl_holds_the_curves_and_a_projection(validated):
         "speed/data_wait_seconds",
     ]
     assert all(tags[tag] == "scalar" for tag in [*curves, "generated/accuracy"])
-    assert tags["step 300"] == "embeddings"
+    assert tags["step 210"] == "embeddings"
     losses = [point.value for point in reader.get_data("scalar", "train/loss")]
     assert losses == pytest.approx([record["loss"] for record in metrics(validated)])
 

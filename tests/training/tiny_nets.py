@@ -10,7 +10,7 @@ class TinyNet(nn.Layer):
 
     def __init__(self, embedding_size, image_size, dropout):
         super().__init__()
-        self.hidden = nn.Linear(3 * image_size**2, 16)
+        self.hidden = nn.Linear(3 * image_size**2, 16, bias_attr=False)
         self.norm = nn.BatchNorm1D(16)
         self.dropout = nn.Dropout(dropout)
         self.out = nn.Linear(16, embedding_size)

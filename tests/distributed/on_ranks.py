@@ -1,0 +1,95 @@
+"""What test_ranks.py runs on each rank: `on_ranks.py NAME...`, of scenarios or of the checks below."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import plsc
+from plsc import scope
+from plsc.distributed import collectives, job
+from plsc.errors import UserError
+from tests.head.scenario import TOLERANCE, Scenario, scenarios
+
+import paddle  # isort: skip
+
+
+def started():
+    executor = paddle.static.Executor(job.place())
+    executor.run(paddle.static.default_startup_program())
+    return executor
+
+
+def joined(array):
+    return np.concatenate(job.all_gather_array(array))
+
+
+def shuffle():
+    x = paddle.static.data("x", [-1, 2])
+    x.stop_gradient = False
+    shuffled, index = plsc.batch_shuffle(x)
+    restored = plsc.batch_unshuffle(shuffled * 2, index)
+    assert shuffled.stop_gradient and restored.stop_gradient
+    executor, orders = started(), set()
+    own = np.arange(12, dtype="float32").reshape(6, 2) + 12 * job.rank()
+    for _ in range(5):
+        mixed, undo, back = executor.run(feed={"x": own}, fetch_list=[shuffled, index, restored])
+        np.testing.assert_array_equal(back, own * 2)
+        np.testing.assert_array_equal(joined(mixed)[undo], joined(own))
+        assert job.all_gather_json(undo.tolist()) == [undo.tolist()] * job.world_size()
+        orders.add(tuple(undo))
+    assert len(orders) == 5
+    if job.world_size() > 1:
+        with pytest.raises(ValueError, match="same batch size"):
+            executor.run(feed={"x": own[: 1 + job.rank()]}, fetch_list=[shuffled, index, restored])
+        with pytest.raises(UserError, match=r"same batch size, but they have \[1, 2"):
+            plsc.batch_shuffle(paddle.static.data("uneven", [1 + job.rank(), 2]))
+
+
+def partial_fc_sample():
+    weight = paddle.create_parameter([20 + job.rank(), 3], "float32", name="weight")
+    results = plsc.distributed_partial_fc_sample(weight, paddle.static.data("y", [2], "int64"), 23)
+    executor, table = started(), joined(scope.read("weight"))
+    for labels in ([0, len(table) - 1], [job.rank(), 21 + 3 * job.rank()]):  # the same on all ranks, or not
+        mapped, sampled, rows = executor.run(feed={"y": np.array(labels)}, fetch_list=list(results))
+        assert joined(sampled)[mapped].tolist() == labels
+        assert len(set(joined(sampled))) == 23
+        np.testing.assert_array_equal(rows, table[sampled])
+
+
+def buckets():
+    collectives.BUCKET_BYTES = 40
+    values = [paddle.full(shape, job.rank() + i) for i, shape in enumerate([[2, 2], [], [3], [50], [1], [4]])]
+    sums = started().run(fetch_list=collectives.all_sum_in_buckets(values))
+    for i, (value, total) in enumerate(zip(values, sums, strict=True)):
+        assert list(total.shape) == value.shape
+        assert (total == sum(rank + i for rank in range(job.world_size()))).all()
+
+
+def too_few_classes():
+    with pytest.raises(UserError, match="cannot be shared by"):
+        Scenario({"num_classes": job.world_size() - 1}).build()
+    with pytest.raises(UserError, match="samples none of a rank's 6 classes"):
+        Scenario({"num_classes": 6 * job.world_size() + 1, "sample_ratio": 0.1}).build()
+
+
+def start_values():
+    """Rank 0's backbone everywhere, and centres that do not depend on the number of ranks."""
+    sharded, whole = Scenario(steps=1), Scenario({"model_parallel": False}, steps=1)
+    sharded.errors(), whole.errors()
+    np.testing.assert_array_equal(sharded.start[2], whole.start[2])
+    for weights in job.all_gather_array(sharded.start[0]):
+        np.testing.assert_array_equal(weights, sharded.start[0])
+
+
+if __name__ == "__main__":
+    plsc.init()
+    for name in sys.argv[1:]:
+        kernels, _, scenario = name.partition(": ")
+        guard = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
+        with guard, paddle.static.scope_guard(paddle.static.Scope()):
+            if scenario:
+                np.testing.assert_array_less(scenarios(kernels)[scenario].errors(), TOLERANCE, err_msg=name)
+            else:
+                globals()[name]()
+        print("passed", name, flush=True)

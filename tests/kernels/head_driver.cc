@@ -1,0 +1,59 @@
+// Runs the head's kernels on buffers of exactly the right size, for AddressSanitizer, and writes inputs and
+// results for test_head_kernels.py: head_driver FILE BATCH DIM CLASSES QUOTA SUB_CENTERS CACHE_BYTES
+#include <cstdio>
+#include <cstdlib>
+
+#include "head/backward.h"
+#include "head/forward.h"
+#include "head/sampler.h"
+
+using namespace plsc;
+
+int main(int, char** arguments) {
+  int64_t batch, dim, classes, quota, sub_centers, cache_bytes, next = 2;
+  for (int64_t* size : {&batch, &dim, &classes, &quota, &sub_centers, &cache_bytes}) *size = atol(arguments[next++]);
+  FILE* file = fopen(arguments[1], "wb");
+  auto save = [&](const auto& values) {
+    for (double value : values) fwrite(&value, 8, 1, file);
+  };
+
+  const int64_t width = sub_centers * dim;
+  std::vector<float> weights(classes * width), velocity(classes * width), features(batch * dim);
+  fill_centers(weights.data(), classes, width, 0, 1);
+  fill_centers(features.data(), batch, dim, 0, 2);
+  for (int64_t b = 0; b < batch; ++b) {
+    const float factor = inverse_norm(dot(&features[b * dim], &features[b * dim], dim));
+    for (int64_t d = 0; d < dim; ++d) features[b * dim + d] *= factor;
+  }
+  std::vector<int64_t> labels(batch), target(batch);
+  for (int64_t b = 0; b < batch; ++b) labels[b] = hash(3, b) % classes;
+  const auto index = draw_sample(labels.data(), batch, 0, classes, quota, 4, target.data());
+  save(features), save(labels), save(weights);
+
+  std::vector<int32_t> last_step(classes);
+  const std::vector<double> products{1, 0, 0, 1};
+  const Table<float> table{weights.data(), velocity.data(), last_step.data(), products.data(), width};
+  const Problem p{features.data(), target.data(), index.data(), batch, dim, int64_t(index.size()),
+                  sub_centers,     16,            INFINITY,     true,  cache_bytes};
+  std::vector<float> statistics(2 * batch), directions(2 * batch * dim), cache(p.cache_size()), slopes(2 * batch);
+  std::vector<float> losses(batch), by_features(batch * dim), by_rows(index.size() * width);
+  sweep_forward(p, table, statistics.data(), directions.data(), cache.data());
+  for (int64_t b = 0; b < batch; ++b) {
+    const SampleLoss result = sample_loss(&statistics[b], batch, 1, 0, 16, 1, 0.5, 0);
+    losses[b] = result.loss, slopes[b] = result.by_negatives / batch, slopes[batch + b] = result.by_target / batch;
+    for (int64_t d = b * dim; d < (b + 1) * dim; ++d)
+      by_features[d] = slopes[b] * directions[d] + slopes[batch + b] * directions[batch * dim + d];
+  }
+  const Upstream upstream{statistics.data(), slopes.data(), cache.data()};
+  center_gradient(p, table, upstream, by_rows.data());
+  refresh(table, index.data(), index.size(), 0, {5});
+  update_centers(p, table, upstream, {1, 0.9f, 0, 1, false}, 0, {6});
+  save(losses), save(by_features), save(velocity), save(index), save(by_rows);
+
+  std::vector<BFloat16> narrow(classes * width);
+  fill_centers(narrow.data(), classes, width, 0, 1);
+  const Table<BFloat16> bare{narrow.data(), nullptr, nullptr, nullptr, width};
+  sweep_forward(p, bare, statistics.data(), directions.data(), cache.data());
+  update_centers(p, bare, upstream, {1, 0, 0, 1, false}, 0, {6});
+  return fclose(file);
+}
