@@ -19,13 +19,16 @@ struct SoftmaxSettings {
   float scale, threshold;  // a threshold of 0 filters nothing
   bool normalize;
   int64_t cache_bytes;
+  bool half_products;  // for a GPU's tensor cores; the CPU kernels always multiply in float32
 };
 
 // Paddle hands attributes over one by one.
-#define PLSC_SOFTMAX_ATTRIBUTES \
-  "sub_centers: int64_t", "scale: float", "threshold: float", "normalize: bool", "cache_bytes: int64_t"
-#define PLSC_SOFTMAX_PARAMETERS int64_t sub_centers, float scale, float threshold, bool normalize, int64_t cache_bytes
-#define PLSC_SOFTMAX_SETTINGS SoftmaxSettings{sub_centers, scale, threshold, normalize, cache_bytes}
+#define PLSC_SOFTMAX_ATTRIBUTES                                                                          \
+  "sub_centers: int64_t", "scale: float", "threshold: float", "normalize: bool", "cache_bytes: int64_t", \
+      "half_products: bool"
+#define PLSC_SOFTMAX_PARAMETERS \
+  int64_t sub_centers, float scale, float threshold, bool normalize, int64_t cache_bytes, bool half_products
+#define PLSC_SOFTMAX_SETTINGS SoftmaxSettings{sub_centers, scale, threshold, normalize, cache_bytes, half_products}
 
 inline Tensor empty(const Shape& shape, DataType dtype, const Tensor& beside) {
   return paddle::experimental::empty(shape, dtype, beside.place());

@@ -1,0 +1,90 @@
+// What the kernels need from the framework around them: a stream, memory, and matrix products.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "head_math.h"
+
+namespace plsc::gpu {
+
+constexpr int kWarp = 32;
+constexpr int kThreads = 256;
+
+PLSC_INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+PLSC_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+enum class Precision { kFloat32, kFloat16, kBFloat16 };
+
+// Dense and row-major. `rows` and `columns` are those of the memory, before any transposition.
+struct Matrix {
+  const void* data;
+  int64_t rows, columns;
+  bool transposed = false;
+};
+
+// Device memory. It may be dropped while kernels that use it are still queued.
+using Buffer = std::shared_ptr<void>;
+
+template <class Element>
+Element* as(const Buffer& buffer) {
+  return static_cast<Element*>(buffer.get());
+}
+
+class Device {
+ public:
+  explicit Device(cudaStream_t stream) : stream_(stream) {}
+  virtual ~Device() = default;
+
+  virtual Buffer allocate(int64_t bytes) = 0;
+  // The product, summed in float32 and stored like its factors.
+  virtual Buffer multiply(Precision precision, Matrix left, Matrix right) = 0;
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Arguments... arguments) {
+    if (blocks == 0) return;
+    cudaLaunchConfig_t config{};
+    config.gridDim.x = unsigned(blocks), config.gridDim.y = config.gridDim.z = 1;
+    config.blockDim.x = unsigned(threads), config.blockDim.y = config.blockDim.z = 1;
+    config.stream = stream_;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+  // At least one thread, or one warp, for each of `count` items.
+  template <class Kernel, class... Arguments>
+  void launch_threads(Kernel kernel, int64_t count, Arguments... arguments) {
+    launch(kernel, divide_up(count, kThreads), kThreads, arguments...);
+  }
+  template <class Kernel, class... Arguments>
+  void launch_warps(Kernel kernel, int64_t count, Arguments... arguments) {
+    launch_threads(kernel, count * kWarp, arguments...);
+  }
+
+  void set_bytes(void* memory, int value, int64_t bytes) { check(cudaMemsetAsync(memory, value, bytes, stream_)); }
+
+  // The only call that waits for the device.
+  template <class Element>
+  Element fetch(const Element* element) {
+    Element value;
+    check(cudaMemcpyAsync(&value, element, sizeof value, cudaMemcpyDeviceToHost, stream_));
+    check(cudaStreamSynchronize(stream_));
+    return value;
+  }
+
+ protected:
+  // Throws, in the way that the framework reports best.
+  virtual void fail(const char* message) = 0;
+
+ private:
+  void check(cudaError_t status) {
+    if (status != cudaSuccess) fail(cudaGetErrorString(status));
+  }
+
+  cudaStream_t stream_;
+};
+
+}  // namespace plsc::gpu
