@@ -1,9 +1,9 @@
 """Make the splits that docs/results.md trains on, as folders of links and copies.
 
-    python benchmarks/prepare_data.py hold_out omniglot/background OUT   # OUT/train, OUT/held_out
-    python benchmarks/prepare_data.py turn omniglot/background OUT       # eight classes of each character
-    python benchmarks/prepare_data.py flip omniglot/background OUT       # 30% in a wrong class's folder
-    python benchmarks/prepare_data.py lfwcrop lfwcrop OUT                # OUT/train, OUT/test, OUT/dev...
+python benchmarks/prepare_data.py hold_out omniglot/background OUT   # OUT/train, OUT/held_out
+python benchmarks/prepare_data.py turn omniglot/background OUT       # eight classes of each character
+python benchmarks/prepare_data.py flip omniglot/background OUT       # 30% in a wrong class's folder
+python benchmarks/prepare_data.py lfwcrop lfwcrop OUT                # OUT/train, OUT/test, OUT/dev...
 """
 
 import argparse

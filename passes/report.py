@@ -8,7 +8,7 @@ from passes import ir
 from passes.ir import Program
 
 # These return a whole table but write none of it, or only some rows.
-_NO_FULL_WRITE = ("parameter", "data", "split", "scatter_", "put_along_axis_")
+_NO_FULL_WRITE = ("parameter", "data", "split", "scatter_", "index_put_", "put_along_axis_")
 
 
 @dataclass(frozen=True)

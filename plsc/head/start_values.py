@@ -32,5 +32,12 @@ def start_values(classes: range, width: int, seed: int, dtype: Any) -> Value:
     size = max(_BLOCK_ELEMENTS // width, math.ceil(len(classes) / _MOST_BLOCKS), 1)
     for start in range(0, len(classes), size):
         block = (row_hashes[start : start + size] * columns).astype("float32") * _UNIT
-        ir.ops.scatter_(table, rows[start : start + size], ir.cast(block, dtype), True)
+        put_rows(table, rows[start : start + size], ir.cast(block, dtype))
     return table
+
+
+def put_rows(table: Value, index: Value, rows: Value) -> Value:
+    """Overwrite rows in place. `scatter_` is the faster, but has no bfloat16 kernel on a CPU."""
+    if table.dtype == paddle.bfloat16:
+        return ir.ops.index_put_(table, [index], rows, False)
+    return ir.ops.scatter_(table, index, rows, True)

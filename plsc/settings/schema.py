@@ -109,7 +109,9 @@ class DeviceSettings(_Group):
     fp16: bool = _setting(True, "Mixed precision and loss scaling. On a CPU, loss scaling alone.")
     amp_dtype: str = _choice("The low-precision type.", "float16", "bfloat16")
     init_loss_scaling: float = _setting(128.0, "The first loss scale.", ge=1, le=2.0**127)
-    max_loss_scaling: float = _setting(128.0, "The scale's ceiling; if not set, at least its start.", ge=1, le=2.0**127)
+    max_loss_scaling: float = _setting(
+        128.0, "The scale's ceiling; if not set, at least its start.", ge=1, le=2.0**127
+    )
     use_dynamic_loss_scaling: bool = _setting(True, "Let the scale rise and fall.")
     incr_every_n_steps: Int = _setting(2000, "Finite steps in a row before the scale rises.", ge=1)
     decr_every_n_nan_or_inf: Int = _setting(1, "Overflows before the scale falls.", ge=1)

@@ -1,7 +1,7 @@
 """How the centres and their optimizer state are made and kept.
 
     before: gather(table) ... scatter_(table, rows)                      all float32
-    after:  cast(gather(table)) ... scatter_(table, rounded(rows))       the table in bfloat16
+    after:  cast(gather(table)) ... index_put_(table, rounded(rows))     the table in bfloat16
 
 A step moves a centre by far less than bfloat16 resolves, so rounding to nearest would lose it. Rounding up
 or down at random keeps it on average.
@@ -15,7 +15,7 @@ from passes.report import Census, Report
 from plsc.head import hashing
 from plsc.head.graph import HeadGraph
 from plsc.head.hashing import integer
-from plsc.head.start_values import start_key, start_values
+from plsc.head.start_values import put_rows, start_key, start_values
 from plsc.head.store import CenterStore
 from plsc.kernels.build import call
 
@@ -60,8 +60,9 @@ def bfloat16_centers_pass(program: Program, head: HeadGraph, store: CenterStore)
             elif ir.kind(op) == "scatter_":
                 with ir.inserting_before(op):
                     key = hashing.hashed(head.rounding_key(), integer(writes := writes + 1))
-                    op.operand(2).set_source(_rounded(op.operand_source(2), op.operand_source(1), key))
-                op.result(0).set_type(narrow.type())
+                    _, index, rows = op.operands_source()
+                    op.result(0).replace_all_uses_with(put_rows(narrow, index, _rounded(rows, index, key)))
+                ir.erase([op])
             elif ir.kind(op) == "plsc_update_":
                 op.result(0 if narrow.is_same(head.table) else 1).set_type(narrow.type())
     return census.report("bfloat16_centers_pass", head.table_name, "2 bytes a number, rounded at random")

@@ -17,8 +17,8 @@ class Bare:
         self.executor.run(paddle.static.default_startup_program())
 
     def run(self, labels):
-        loss, skipped = self.executor.run(feed={"y": np.array(labels)}, fetch_list=[self.loss, self.step.skipped])
+        loss, skipped = self.executor.run(
+            feed={"y": np.array(labels)}, fetch_list=[self.loss, self.step.skipped]
+        )
         assert not skipped
         return loss
-
-

@@ -47,9 +47,16 @@ def test_a_sample_of_the_target_alone(kernels):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_no_op_of_a_step_is_as_large_as_the_table(kernels, update, dtype):
     scaling = {"loss_scaling": plsc.LossScaling()}
-    model = Bare(100_003, kernels=kernels, center_update=update, center_dtype=dtype, sample_ratio=0.001, minimize=scaling)
+    model = Bare(
+        100_003,
+        kernels=kernels,
+        center_update=update,
+        center_dtype=dtype,
+        sample_ratio=0.001,
+        minimize=scaling,
+    )
     model.run([1, 2, 3, 100_002])
-    by_rows = {"parameter", "data", "gather", "scatter_", "plsc_softmax", "plsc_update_"}
+    by_rows = {"parameter", "data", "gather", "scatter_", "index_put_", "plsc_softmax", "plsc_update_"}
     for op in ir.walk(paddle.static.default_main_program().global_block()):
         values = [each for each in [*op.operands_source(), *op.results()] if each.initialized()]
         if any(each.is_dense_tensor_type() and max(each.shape, default=0) > 50_000 for each in values):
@@ -72,7 +79,9 @@ def test_sampling_stands_before_the_backbone():
     x, y = paddle.static.data("x", [4, 3]), paddle.static.data("y", [4], "int64")
     plsc.minimize(paddle.optimizer.Momentum(), plsc.LargeScaleClassifier(50, 8)(paddle.nn.Linear(3, 8)(x), y))
     kinds = [ir.kind(op) for op in paddle.static.default_main_program().global_block().ops]
-    assert kinds.index("plsc_sample") < min(i for i, kind in enumerate(kinds) if kind in ("matmul", "linear_v2"))
+    assert kinds.index("plsc_sample") < min(
+        i for i, kind in enumerate(kinds) if kind in ("matmul", "linear_v2")
+    )
 
 
 def start_values(**options):
@@ -97,9 +106,13 @@ def test_paddle_s_own_minimize_differentiates_the_plain_head():
     executor.run(paddle.static.default_startup_program())
     before = [scope.read(name).astype(float) for name in names]
     executor.run(feed={"y": np.arange(4)})
-    _, *expected = reference.Head(threshold=0.5)(before[0], np.arange(4), before[1].reshape(20, 2, 8), np.arange(20))
+    _, *expected = reference.Head(threshold=0.5)(
+        before[0], np.arange(4), before[1].reshape(20, 2, 8), np.arange(20)
+    )
     for name, start, gradient in zip(names, before, expected, strict=True):
-        np.testing.assert_allclose(start - scope.read(name), gradient.reshape(start.shape), atol=1e-4 * abs(gradient).max())
+        np.testing.assert_allclose(
+            start - scope.read(name), gradient.reshape(start.shape), atol=1e-4 * abs(gradient).max()
+        )
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

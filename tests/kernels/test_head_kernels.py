@@ -38,7 +38,9 @@ def test_kernels_equal_float64_and_touch_nothing_else(target, tmp_path):
         x, labels, centers, losses, by_x, velocity, rest = np.split(np.fromfile(output), np.cumsum(lengths))
         index, by_rows = np.split(rest, [len(rest) // (1 + width)])
         x, by_x, index = x.reshape(batch, dim), by_x.reshape(batch, dim), index.astype(int)
-        loss, true_by_x, by_centers = reference.Head(scale=16)(x, labels, centers.reshape(classes, -1, dim), index)
+        loss, true_by_x, by_centers = reference.Head(scale=16)(
+            x, labels, centers.reshape(classes, -1, dim), index
+        )
         assert losses.mean() == pytest.approx(loss, rel=1e-5)
         by_x -= x * (by_x * x).sum(1, keepdims=True)  # the program normalises the features
         for actual, expected in ((by_x, true_by_x), (velocity, by_centers), (by_rows, by_centers[index])):
@@ -48,7 +50,9 @@ def test_kernels_equal_float64_and_touch_nothing_else(target, tmp_path):
 def test_ranks_that_start_together_build_once(tmp_path, monkeypatch):
     (tmp_path / "nothing.cc").write_text("int nothing;\n")
     compiler, script = tmp_path / "compiler", tmp_path / "load.py"
-    compiler.write_text(f'#!/bin/sh\ncase "$*" in *" -c "*) echo >> {tmp_path}/builds; sleep 1;; esac\nexec c++ "$@"\n')
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *" -c "*) echo >> {tmp_path}/builds; sleep 1;; esac\nexec c++ "$@"\n'
+    )
     compiler.chmod(0o755)
     script.write_text(
         "import pathlib, plsc\nplsc.init()\nfrom plsc.kernels import build\n"

@@ -33,7 +33,9 @@ def convolutional(optimizer, kernels="auto", frozen=0, **minimize):
     def run(poison=None):
         images = random.normal(size=(6, 3, 4, 4)).astype("float32")
         images[0, 0, 0, 0] = poison or 0
-        return executor.run(feed={"x": images, "y": random.integers(40, size=6)}, fetch_list=[step.skipped])[0]
+        return executor.run(feed={"x": images, "y": random.integers(40, size=6)}, fetch_list=[step.skipped])[
+            0
+        ]
 
     return run, step, backbone
 
@@ -71,7 +73,9 @@ def test_state_names_are_what_a_resume_needs():
         "loss_scale_good_steps_0",
         "sampler_step_0",
     ]
-    assert "linear_0.w_0_velocity_0" in step.state_names and not any("centers" in name for name in step.state_names)
+    assert "linear_0.w_0_velocity_0" in step.state_names and not any(
+        "centers" in name for name in step.state_names
+    )
 
 
 def test_parameters_that_share_a_gradient_are_unscaled_once():
@@ -88,7 +92,10 @@ def test_parameters_that_share_a_gradient_are_unscaled_once():
 def test_two_heads_on_one_backbone_both_learn():
     features = paddle.create_parameter([4, 8], "float32")
     labels = paddle.static.data("y", [4], "int64")
-    losses = [plsc.LargeScaleClassifier(classes, 8, 0.5, "CosFace", scale=16)(features, labels) for classes in (20, 30)]
+    losses = [
+        plsc.LargeScaleClassifier(classes, 8, 0.5, "CosFace", scale=16)(features, labels)
+        for classes in (20, 30)
+    ]
     plsc.minimize(paddle.optimizer.Momentum(0.003), losses[0] + losses[1])
     executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())

@@ -1,0 +1,41 @@
+# Each target makes the environment that it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test lint test-paddle2 cuda-check
+
+quickstart: $(VENV)/.trainer
+	$(BIN)/plsc train --config_file quickstart --resume True
+	$(BIN)/plsc validation --checkpoint_dir output/quickstart --val_targets generated
+	$(BIN)/plsc export --checkpoint_dir output/quickstart --export_type paddle --output_dir output/quickstart-model
+
+test: $(VENV)/.developer
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The passes on ProgramDesc programs, under Paddle 2.6.2.
+test-paddle2: $(VENV)-paddle2/.installed
+	$(VENV)-paddle2/bin/python -m pytest --noconftest tests/passes/test_program_desc.py
+
+# Needs nvcc, but no GPU.
+cuda-check: $(VENV)/.trainer
+	$(BIN)/python benchmarks/cuda/compile.py sm_80 sm_90
+
+$(VENV)/.trainer: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[cpu]'
+	touch $@
+
+$(VENV)/.developer: $(VENV)/.trainer
+	$(BIN)/pip install --quiet --editable '.[cpu,onnx,dev]'
+	touch $@
+
+$(VENV)-paddle2/.installed: tests/passes/paddle2-requirements.txt
+	$(PYTHON) -m venv $(VENV)-paddle2
+	$(VENV)-paddle2/bin/pip install --quiet --requirement $<
+	touch $@
