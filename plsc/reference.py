@@ -5,6 +5,40 @@ from dataclasses import dataclass, field
 import numpy as np
 
 
+def mix(key: int, n: int) -> int:
+    """The n-th number of the SplitMix64 stream `key`, in Python's own integers."""
+    z = (key + (n + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def sampling_key(seed: int, rank: int, step: int) -> int:
+    return mix(mix(mix(seed, 1), rank), step)
+
+
+def sample(
+    labels: np.ndarray, num_classes: int, ratio: float, seed: int, step: int, shards: int
+) -> np.ndarray:
+    """All shards' classes of one step: each shard's positives, then the start of a keyed permutation."""
+    classes, start = [], 0
+    for rank in range(shards):
+        count = num_classes // shards + (rank < num_classes % shards)
+        positives = sorted({label - start for label in labels.tolist() if start <= label < start + count})
+        chosen, key, side = dict.fromkeys(positives), sampling_key(seed, rank, step), int(np.ceil(count**0.5))
+        for position in range(side * side):
+            if len(chosen) >= int(ratio * count + 1e-9):
+                break
+            high, low = divmod(position, side)
+            for turn in range(8):
+                high, low = low, (high + ((mix(key, turn * side + low) >> 32) * side >> 32)) % side
+            if high * side + low < count:
+                chosen.setdefault(high * side + low)
+        classes += [start + row for row in chosen]
+        start += count
+    return np.array(classes)
+
+
 def target_cosine(
     cosine: np.ndarray, m1: float, m2: np.ndarray, m3: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -102,3 +136,24 @@ class Momentum:
         weights[rows] -= lr * (
             gradient + self.mu * self.velocity[rows] if self.nesterov else self.velocity[rows]
         )
+
+
+@dataclass
+class AdamW:
+    decay: float
+    epsilon: float
+    steps: int = 0
+    moments: np.ndarray | None = None
+
+    def step(
+        self, weights: np.ndarray, gradient: np.ndarray, lr: float, rows: np.ndarray | slice = np.s_[:]
+    ) -> None:
+        self.steps += 1
+        if self.moments is None:
+            self.moments = np.zeros((2, *weights.shape))
+        first, second = self.moments
+        first[rows] = 0.9 * first[rows] + 0.1 * gradient[rows]
+        second[rows] = 0.999 * second[rows] + 0.001 * gradient[rows] ** 2
+        spread = np.sqrt(second[rows] / (1 - 0.999**self.steps)) + self.epsilon
+        weights[rows] *= 1 - lr * self.decay
+        weights[rows] -= lr * first[rows] / (1 - 0.9**self.steps) / spread

@@ -48,10 +48,10 @@ def dense(classes: int, dim: int, batch: int, sample: int, device: str = "cpu") 
     return step
 
 
-def floor(classes: int, dim: int, batch: int, sample: int, device: str = "cpu") -> Step:
+def floor(classes: int, dim: int, batch: int, sample: int, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Step:
     """The step's three matrix products alone, into memory that is already there."""
-    sampled, features = (tensor.detach() for tensor in _tensors(sample, dim, batch, device))
-    logits = torch.empty(batch, sample, device=device)
+    sampled, features = (tensor.detach().to(dtype) for tensor in _tensors(sample, dim, batch, device))
+    logits = torch.empty(batch, sample, device=device, dtype=dtype)
     by_features, by_rows = torch.empty_like(features), torch.empty_like(sampled)
 
     def step() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from plsc.errors import UserError
 
-COMMANDS = ("train", "validation", "export", "inference", "dataset", "benchmark")
+COMMANDS = ("train", "validation", "export", "inference", "dataset", "benchmark", "check")
 
 
 def run(name: str, arguments: Sequence[str]) -> int:

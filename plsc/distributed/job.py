@@ -124,7 +124,7 @@ def _wants_gpu(device: str) -> bool:
     if device == "gpu" and not built_for_gpu:
         raise UserError(
             "device: gpu needs Paddle's GPU build: pip uninstall paddlepaddle; pip install "
-            "paddlepaddle-gpu==3.3.1 -i INDEX, with the INDEX for your CUDA from paddlepaddle.org.cn/en/install"
+            "paddlepaddle-gpu==3.3.1 -i INDEX, with the INDEX that Paddle's install guide gives for your CUDA"
         )
     if device == "gpu" and not present:
         raise UserError("device: gpu, but no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES")

@@ -52,7 +52,7 @@ def _positives_then_negatives(rows: Value, count: int, quota: int, key: Value) -
     ordered = paddle.sort(paddle.concat([rows, integer(count)]))
     position = paddle.cumsum(paddle.ones_like(ordered)) - integer(1)
     is_new = paddle.logical_and(paddle.searchsorted(ordered, ordered) == position, ordered < integer(count))
-    # A candidate past the shard becomes `count`, which `ordered` always holds, so it drops out as a positive does.
+    # A candidate past the shard becomes `count`, which `ordered` always holds, so it drops out too.
     candidates = paddle.minimum(_shuffled_start(count, quota, key), integer(count))
     is_negative = paddle.gather(ordered, paddle.searchsorted(ordered, candidates)) != candidates
 
@@ -72,7 +72,7 @@ def _positives_then_negatives(rows: Value, count: int, quota: int, key: Value) -
 
 
 def _shuffled_start(count: int, quota: int, key: Value) -> Value:
-    """The start of a random permutation of a square number >= count, long enough to hold `quota` below count."""
+    """The start of a random permutation of a square >= count, long enough to hold `quota` below count."""
     side = math.isqrt(count - 1) + 1
     random = hashing.hashed(key, paddle.arange(_SHUFFLE_ROUNDS * side, dtype="int64"))
     offsets = hashing.shift_right(hashing.shift_right(random, 32) * integer(side), 32)

@@ -15,6 +15,7 @@ from paddle import _C_ops
 from paddle.utils.cpp_extension import extension_utils
 
 from plsc.cache import cache_folder
+from plsc.kernels import nvcc
 
 PADDLE = Path(paddle.__file__).parent
 KERNELS = Path(__file__).parent
@@ -50,6 +51,30 @@ def load(sources: Sequence[Path]) -> None:
         target,
     )
     _loaded.add(key)
+
+
+def load_cuda(source: Path) -> None:
+    """Likewise for a CUDA file, built for this rank's GPU."""
+    if (source,) in _loaded:
+        return
+    major, minor = paddle.device.cuda.get_device_capability()
+    compile_command, link_command = cuda_commands(f"sm_{major}{minor}")
+    version = run_compiler([compile_command[0], "--version"])
+    register([source], compile_command, link_command, f"{version} {compile_command}")
+    _loaded.add((source,))
+
+
+def cuda_commands(architecture: str) -> tuple[list[str], list[str]]:
+    """To compile, and to link. CUDA's runtime is linked statically, so it need not be Paddle's version."""
+    compiler = nvcc.command(architecture)
+    link = [
+        *compiler,
+        "-shared",
+        "-Xlinker",
+        "--no-as-needed",
+        *link_flags("phi", "phi_core", "phi_gpu", "common"),
+    ]
+    return [*compiler, "-DPADDLE_WITH_CUDA", "-w", *INCLUDES], link
 
 
 def link_flags(*bundled: str) -> list[str]:

@@ -14,7 +14,7 @@ from plsc.step.variables import create_scratch
 
 
 class Accumulation:
-    """A window of `runs` runs. Anything not finite stays in the sums until the window ends, and so skips it."""
+    """A window of `runs` runs. What is not finite stays in the sums until the window ends, and skips it."""
 
     def __init__(self, runs: int) -> None:
         self._runs = runs

@@ -59,13 +59,20 @@ def backward(
 
     objective = sum(terms[1:], terms[0])
     if parameters and not objective.stop_gradient:
-        for op in objective.block.ops:
-            if ir.kind(op) == "prelu" and not op.operand_source(1).stop_gradient:
-                # Paddle's prelu_grad crashes if its input needs no gradient, as above frozen layers.
-                op.operand_source(0).stop_gradient = False
+        _ask_for_both_gradients(objective.block.ops)
         values = ir_backward.grad([objective], list(parameters), allow_unused=True)
         gradients += [Gradient(*pair) for pair in zip(parameters, values, strict=True) if pair[1] is not None]
     return gradients
+
+
+def _ask_for_both_gradients(ops: Sequence[ir.Operation]) -> None:
+    """Two of Paddle's kernels crash on an input that needs no gradient, as in a first or frozen layer."""
+    for op in ops:
+        on_onednn = ir.kind(op) == "matmul" and op.result(0).dtype == paddle.bfloat16 and not job.on_gpu()
+        if (ir.kind(op) == "prelu" or on_onednn) and not op.result(0).stop_gradient:
+            for value in op.operands_source():
+                if not value.persistable:
+                    value.stop_gradient = False
 
 
 def sum_over_ranks(gradients: Sequence[Gradient]) -> None:
@@ -84,7 +91,7 @@ def densify(gradients: Sequence[Gradient]) -> None:
 
 
 def unscale(gradients: Sequence[Gradient], watched: Value, scale: Value) -> Value:
-    """Divide the gradients by `scale`. Returns whether one of them, or `watched`, is not finite on any rank."""
+    """Divide the gradients by `scale`. Returns whether one, or `watched`, is not finite on any rank."""
     everything = [*gradients, Gradient(None, watched)]
     # Two parameters can share one gradient tensor, which the op would divide twice.
     seen: set[int] = set()

@@ -49,7 +49,7 @@ def adjust_scale(scaling: LossScaling | None, scale: Value, overflow: Value) -> 
     if scaling is None or not scaling.use_dynamic_loss_scaling:
         return
     good, bad = (create_state(f"loss_scale_{kind}_steps", [1], 0, "int32") for kind in ("good", "bad"))
-    # The op would zero the tensors in its list on overflow. The update is skipped instead, so it gets a dummy.
+    # On overflow the op would zero its list. The update is skipped instead, so it gets a dummy.
     adjusted = ir.ops.update_loss_scaling_(
         [paddle.zeros([1], "float32")],
         overflow,

@@ -77,11 +77,12 @@ def check_fits(footprint: Footprint) -> None:
         devices = "GPUs" if job.on_gpu() else "hosts"
         remedy = (
             (f"with {' and '.join(changes)} it still needs {_gib(smallest.bytes())}; " if changes else "")
-            + f"use {math.ceil(smallest.bytes() / room)} times the {devices}, or lower embedding_size or num_classes"
+            + f"use {math.ceil(smallest.bytes() / room)} times the {devices}, "
+            + "or lower embedding_size or num_classes"
         )
     raise UserError(
-        f"{footprint.options.num_classes:,} classes need about {_gib(footprint.bytes())} of memory on each rank, "
-        f"which has {_gib(room)}: {remedy}"
+        f"{footprint.options.num_classes:,} classes need about {_gib(footprint.bytes())} "
+        f"of memory on each rank, which has {_gib(room)}: {remedy}"
     )
 
 

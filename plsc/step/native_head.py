@@ -1,6 +1,6 @@
 """The head's stock ops replaced by native operators.
 
-    before: sampler ops, gather -> [catch up] -> softmax ops, margin ops, backward ops ... row update -> scatter_
+    before: sampler ops, gather -> [catch up] -> softmax, margin and backward ops ... row update -> scatter_
     fused:  plsc_sample, plsc_softmax(table), plsc_margin_loss ... plsc_update(table)
     else:   plsc_sample, gather -> plsc_softmax(rows), plsc_margin_loss, plsc_by_rows ... any update
 

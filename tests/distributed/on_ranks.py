@@ -7,9 +7,10 @@ import pytest
 
 import plsc
 from plsc import scope
+from plsc.check.cases import scenarios
+from plsc.check.scenario import TOLERANCE, Scenario
 from plsc.distributed import collectives, job
 from plsc.errors import UserError
-from tests.head.scenario import TOLERANCE, Scenario, scenarios
 
 import paddle  # isort: skip
 

@@ -6,8 +6,9 @@ import pytest
 import plsc
 from passes import history
 from plsc import reference
+from plsc.check.cases import scenarios
+from plsc.check.scenario import TOLERANCE, Scenario
 from plsc.step import native_head
-from tests.head.scenario import TOLERANCE, Scenario, scenarios
 
 KERNELS = ["graph", "native"]
 

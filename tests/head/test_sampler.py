@@ -4,9 +4,8 @@ import pytest
 
 import passes
 import plsc
-from plsc import scope
+from plsc import reference, scope
 from plsc.errors import UserError
-from tests.head.scenario import expected_sample
 
 pytestmark = pytest.mark.usefixtures("fresh_program")
 
@@ -36,7 +35,7 @@ def test_partial_fc_sample_has_oneflow_s_meaning(with_passes):
     passes.catch_up(main)
     np.testing.assert_array_equal(sampled[mapped], labels)
     np.testing.assert_array_equal(rows, before[sampled])
-    np.testing.assert_array_equal(sampled, expected_sample(labels, 50_000, 0.1, 0, 0, 1))
+    np.testing.assert_array_equal(sampled, reference.sample(labels, 50_000, 0.1, 0, 0, 1))
     before[sampled] -= 1
     np.testing.assert_array_equal(scope.read("weight"), before)
 

@@ -5,10 +5,10 @@ import paddle
 import pytest
 
 from passes import ir
+from plsc.check.scenario import Scenario
 from plsc.errors import UserError
 from plsc.step import memory
 from tests.head.bare import Bare
-from tests.head.scenario import Scenario
 
 pytestmark = pytest.mark.usefixtures("fresh_program")
 ROUTES = [("graph", {}), ("native", {}), ("native", {"grad_norm_clip": 1e9})]
@@ -25,7 +25,7 @@ def test_bfloat16_training_follows_float64(kernels, minimize):
 
 @pytest.mark.parametrize(("kernels", "minimize"), ROUTES)
 def test_steps_far_below_the_resolution_are_kept_on_average(kernels, minimize):
-    # The loss is scaled to nothing, which leaves decay: 1e-4 of a weight a step, against a resolution of 4e-3.
+    # The loss is scaled to nothing, which leaves decay: 1e-4 of a weight a step, at a resolution of 4e-3.
     optimizer = paddle.optimizer.Momentum(0.1, 0.0, weight_decay=1e-3)
     options = {"loss": "Softmax", "scale": 1e-12, "center_dtype": "bfloat16", "sample_ratio": 1.0}
     model = Bare(300, 64, optimizer=optimizer, minimize=minimize, kernels=kernels, **options)

@@ -8,9 +8,17 @@
 namespace plsc {
 namespace {
 
+cudaStream_t stream_of([[maybe_unused]] const Tensor& tensor) {
+#ifdef PADDLE_WITH_CUDA
+  return tensor.stream();
+#else
+  return nullptr;  // emulated, in the tests
+#endif
+}
+
 class PaddleDevice : public gpu::Device {
  public:
-  explicit PaddleDevice(const Tensor& beside) : Device(beside.stream()), beside_(beside) {}
+  explicit PaddleDevice(const Tensor& beside) : Device(stream_of(beside)), beside_(beside) {}
 
   gpu::Buffer allocate(int64_t bytes) override { return held(empty({bytes}, DataType::UINT8, beside_)); }
 

@@ -1,0 +1,65 @@
+"""The scenarios that a check runs, by name."""
+
+from typing import Any
+
+from plsc.check.scenario import Scenario
+from plsc.step.loss_scaling import LossScaling
+
+# A few roundings to bfloat16's 8 bits.
+LOW_PRECISION_TOLERANCE = 0.03
+
+
+def scenarios(kernels: str) -> dict[str, Scenario]:
+    """Every option at least once, in float32."""
+
+    def head(**options: Any) -> dict[str, Any]:
+        return {"kernels": kernels, **options}
+
+    scaled = LossScaling(1024, 4096, incr_every_n_steps=2)
+    return {
+        "arcface": Scenario(head()),
+        "cosface, every class": Scenario(head(loss="CosFace", sample_ratio=1.0)),
+        "sphereface, sampled update": Scenario(head(loss="SphereFace", center_update="sampled")),
+        "combined margin, dense": Scenario(
+            head(margin1=1.2, margin2=0.9, margin3=0.2, scale=30, center_update="dense")
+        ),
+        "sparse_momentum": Scenario(
+            head(center_update="sparse_momentum"), optimizer="nesterov", poisoned=(1,)
+        ),
+        "plain softmax": Scenario(head(loss="Softmax"), lr=0.5),
+        "adaface": Scenario(head(loss="AdaFace"), poisoned=(2,)),
+        "sub-centres and filtering": Scenario(head(sub_centers=3, interclass_filtering_threshold=0.4)),
+        "replicated": Scenario(head(model_parallel=False, loss="AdaFace"), {"grad_norm_clip": 5.0}),
+        "positives above the quota, on one rank": Scenario(head(sample_ratio=0.04), highest_label=20),
+        "dynamic batch": Scenario(head(), dynamic_batch=True),
+        "another loss term": Scenario(head(), {"loss_scaling": scaled}, extra_loss=True, poisoned=(1,)),
+        "clipping": Scenario(head(), {"grad_norm_clip": 2.0, "loss_scaling": scaled}, lr=0.05),
+        "accumulation": Scenario(
+            head(sample_ratio=0.08), {"accumulate_steps": 3, "loss_scaling": scaled}, poisoned=(4,)
+        ),
+        "accumulation, sampled": Scenario(
+            head(center_update="sampled", sample_ratio=0.08), {"accumulate_steps": 2}
+        ),
+        "decoupled decay": Scenario(head(), {"decoupled_decay": 2.0}, decay=0.0),
+        "own centre settings": Scenario(head(center_momentum=0.0, center_lr_scale=0.3)),
+        "sgd": Scenario(head(), optimizer="sgd"),
+        "adamw, sampled": Scenario(head(center_update="sampled"), optimizer="adamw", lr=0.001),
+        "adamw, dense": Scenario(head(), optimizer="adamw", lr=0.001),
+    }
+
+
+def low_precision_scenarios(kernels: str) -> dict[str, Scenario]:
+    """With a low scale, which keeps a cosine's rounding from being blown up."""
+    head = {"kernels": kernels, "loss": "CosFace", "scale": 8}
+    # The labels pass the largest whole numbers that the two types hold, and float16's largest number.
+    wide = {**head, "num_classes": 140_001, "sample_ratio": 0.001}
+    scaled, rough = {"loss_scaling": LossScaling(128)}, LOW_PRECISION_TOLERANCE
+    return {
+        "bfloat16 centres": Scenario({**head, "center_dtype": "bfloat16"}, lr=1e-3, tolerance=rough),
+        **{
+            f"{dtype} backbone": Scenario(
+                wide, scaled, lr=1e-3, poisoned=(1,), amp_dtype=dtype, tolerance=rough
+            )
+            for dtype in ("bfloat16", "float16")
+        },
+    }
