@@ -48,7 +48,9 @@ def dense(classes: int, dim: int, batch: int, sample: int, device: str = "cpu") 
     return step
 
 
-def floor(classes: int, dim: int, batch: int, sample: int, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Step:
+def floor(
+    classes: int, dim: int, batch: int, sample: int, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> Step:
     """The step's three matrix products alone, into memory that is already there."""
     sampled, features = (tensor.detach().to(dtype) for tensor in _tensors(sample, dim, batch, device))
     logits = torch.empty(batch, sample, device=device, dtype=dtype)
