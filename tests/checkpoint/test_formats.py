@@ -1,0 +1,61 @@
+"""A checkpoint of each released format, written by a two-rank run. Never write these files again."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from plsc.backbones import Architecture
+from plsc.checkpoint import open_checkpoint
+from plsc.checkpoint.manifest import FORMAT_VERSION
+from plsc.errors import UserError
+from tests.training.runs import assert_same_weights, history, train, weights
+
+KEPT = {version: Path(__file__).with_name(f"format-{version}") for version in range(1, FORMAT_VERSION + 1)}
+SETTINGS = {"num_classes": 13, "sample_ratio": 0.4, "fp16": True, "sub_centers": 2, "resume": True}
+
+
+def test_format_1_is_read_as_the_docs_describe_it():
+    folder, found = KEPT[1] / "step-00000006", weights(KEPT[1])
+    for rank, classes in enumerate((range(7), range(7, 13))):
+        rows = load_file(folder / f"centers-{classes.start:010d}.safetensors")
+        matrices = load_file(folder / f"shared-{rank:04d}.safetensors")["products"][rows["last_step"]]
+        stored = [rows["centers"], rows["momentum"]]
+        expected = np.einsum("cij,jckd->ickd", matrices.reshape(-1, 2, 2), stored)
+        assert not np.allclose(expected, stored), "rows that lag are what is tested"
+        np.testing.assert_allclose([found["centers"][classes], found["momentum"][classes]], expected, 1e-5)
+    assert [*open_checkpoint(folder).class_names()] == [str(label) for label in range(13)]
+
+
+@pytest.mark.parametrize("version", KEPT)
+def test_every_format_resumes_whole(version, tmp_path, monkeypatch):
+    output, kept = shutil.copytree(KEPT[version], tmp_path / "run"), open_checkpoint(KEPT[version])
+    # A non-finite step moves nothing, so the checkpoint after it shows what was loaded.
+    with monkeypatch.context() as patch:
+        patch.setenv("TINY_NET_POISON", "nan")
+        loaded = open_checkpoint(train(output, **SETTINGS, train_num=kept.step + 1))
+    assert_same_weights(loaded.path, kept.path)
+    before, after = (checkpoint.manifest.state.read(checkpoint.path) for checkpoint in (kept, loaded))
+    velocities = [name for name in before if "velocity" in name]
+    assert velocities and all(np.array_equal(before[name], after[name]) for name in velocities)
+    assert history(train(output, **SETTINGS, train_num=kept.step + 2))[-1][2] > 0
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(UserError, match="upgrade plsc-static"):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "checksum"),
+    [("SmallNet", 1974702456), ("SmallResNet", 3501751316), ("FresResNet18", 334215873), ("MobileFaceNet", 4279203355), ("ViT_tiny", 2993603482)],
+)
+def test_the_backbones_keep_the_tensors_that_checkpoints_hold(backbone, checksum, fresh_program):
+    tensors = Architecture(backbone, 128, 112).build().state_dict()
+    listing = [(key, value.name, list(value.shape)) for key, value in sorted(tensors.items())]
+    assert zlib.crc32(json.dumps(listing).encode()) == checksum
