@@ -39,10 +39,11 @@ def kernels_of(program):
     """Each Paddle op's kernel, and the dtype by which that is chosen."""
     found = set()
     for op in ops_of(program):
-        name = ir.kind(op).rstrip("_")
-        if not op.name().startswith("pd_op.") or name in ("if", "data", "full_int_array"):
+        name = ir.kind(op).rstrip("_").replace("assign_out", "assign")
+        if not op.name().startswith("pd_op.") or name in ("if", "data", "full_int_array", "assert"):
             continue
         by_result = name in ("full", "full_like", "arange", "where", "empty", "uniform", "gaussian")
+        by_result |= name == "dropout_grad"  # its first operand is the mask
         value = op.result(0) if by_result or not op.num_operands() else op.operand_source(0)
         if ir.producer(value) == "combine":
             value = value.get_defining_op().operand_source(0)
