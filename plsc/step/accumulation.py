@@ -41,6 +41,7 @@ class Accumulation:
 
     def _add_rows(self, gradient: Gradient, capacity: int) -> None:
         """Each run has its own sample, so the window keeps them side by side, padded with zero rows."""
+        assert gradient.index is not None
         width = gradient.parameter.shape[1]
         rows, index = (
             create_scratch([self._runs * capacity, width], "float32"),

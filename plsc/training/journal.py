@@ -46,7 +46,11 @@ class Journal:
         on_first_rank(write, self._writing)
 
     def project(self, step: int, projection: Callable[[], tuple[np.ndarray, list[str]]]) -> None:
-        on_first_rank(lambda: self._dashboard and self._dashboard.project(step, *projection()), self._writing)
+        def write() -> None:
+            if self._dashboard:
+                self._dashboard.project(step, *projection())
+
+        on_first_rank(write, self._writing)
 
     def sync(self) -> None:
         on_first_rank(self._metrics.sync, self._writing)

@@ -108,7 +108,8 @@ def _checkpoint_to_resume(
         console.say("checkpoint_dir is not used, because resume is False")
     listed = on_first_rank(lambda: list(map(str, origin.resumable(settings))), f"list {output}")
     paths = list(map(Path, listed))
-    checkpoint, reports = None, []
+    checkpoint = None
+    reports: list[str] = []
     if paths:
         bounds = (dataset.num_classes * rank // job.world_size() for rank in (job.rank(), job.rank() + 1))
         checkpoint, reports = restoring.newest_whole(paths, range(*bounds), watchdog.beat)

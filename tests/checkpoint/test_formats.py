@@ -53,7 +53,13 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
 
 @pytest.mark.parametrize(
     ("backbone", "checksum"),
-    [("SmallNet", 1974702456), ("SmallResNet", 3501751316), ("FresResNet18", 334215873), ("MobileFaceNet", 4279203355), ("ViT_tiny", 2993603482)],
+    [
+        ("SmallNet", 1974702456),
+        ("SmallResNet", 3501751316),
+        ("FresResNet18", 334215873),
+        ("MobileFaceNet", 4279203355),
+        ("ViT_tiny", 2993603482),
+    ],
 )
 def test_the_backbones_keep_the_tensors_that_checkpoints_hold(backbone, checksum, fresh_program):
     tensors = Architecture(backbone, 128, 112).build().state_dict()

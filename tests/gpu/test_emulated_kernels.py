@@ -29,7 +29,9 @@ def test_the_stand_alone_check_passes_in_either_order_of_threads():
 @needs_torch
 def test_the_stand_alone_benchmark_times_every_contender():
     sizes = ["--num_classes", "300", "--embedding_size", "16", "--batch_size", "8", "--steps", "1"]
-    rows = [line.split(" | ") for line in stand_alone("benchmark.py", *sizes).splitlines() if "| 300 " in line]
+    rows = [
+        line.split(" | ") for line in stand_alone("benchmark.py", *sizes).splitlines() if "| 300 " in line
+    ]
     assert [row[1] for row in rows] == ["CUDA kernels", "PyTorch rows", "PyTorch dense", "floor"]
     assert all(float(row[2]) > 0 for row in rows)
 
