@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint test-paddle2 cuda-check
+.PHONY: quickstart test lint peers test-paddle2 cuda-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -11,12 +11,16 @@ quickstart: $(VENV)/.trainer
 	$(BIN)/plsc export --checkpoint_dir output/quickstart --export_type paddle --output_dir output/quickstart-model
 
 test: $(VENV)/.developer
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# PyTorch, for the benchmark's peers and the stand-alone CUDA check.
+peers: $(VENV)/.developer
+	$(BIN)/pip install --quiet --editable '.[peers]'
 
 # The passes on ProgramDesc programs, under Paddle 2.6.2.
 test-paddle2: $(VENV)-paddle2/.installed

@@ -8,7 +8,10 @@ import gc
 import sys
 import traceback
 from collections import defaultdict
-from itertools import filterfalse
+from collections.abc import Iterator
+from itertools import chain, compress, filterfalse, repeat
+from operator import is_
+from typing import Any
 
 import paddle
 
@@ -42,11 +45,15 @@ def _live_values() -> list[Value]:
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
     found = gc.get_referents(*gc.get_objects())
     found += [item for frame in frames for item in list(frame.f_locals.values())]
-    value_type, values = paddle.pir.Value, {}
+    values = {}
     while found:
-        values.update({id(item): item for item in found if type(item) is value_type})
-        unlisted = {
-            id(item): item for item in filterfalse(gc.is_tracked, found) if type(item) in (dict, tuple)
-        }
+        kinds = list(map(type, found))  # millions of objects: every loop over them all stays in C
+        values.update({id(item): item for item in _of_kind(found, kinds, paddle.pir.Value)})
+        containers = chain(_of_kind(found, kinds, dict), _of_kind(found, kinds, tuple))
+        unlisted = {id(item): item for item in filterfalse(gc.is_tracked, containers)}
         found = gc.get_referents(*unlisted.values())
     return list(values.values())
+
+
+def _of_kind(items: list[Any], kinds: list[type], kind: type) -> Iterator[Any]:
+    return compress(items, map(is_, kinds, repeat(kind)))
