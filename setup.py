@@ -6,5 +6,5 @@ setup(
     # The recipes live in configs/ and are installed as plsc.recipes.
     packages=[*find_packages(include=["plsc*", "passes*"]), "plsc.recipes"],
     package_dir={"plsc.recipes": "configs"},
-    package_data={"": ["*.cc", "*.cu", "*.cuh", "*.h", "*.yaml", "py.typed"]},
+    package_data={"": ["**/*.cc", "**/*.cu", "**/*.cuh", "**/*.h", "*.yaml", "py.typed"]},
 )

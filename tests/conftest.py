@@ -28,10 +28,11 @@ def real_data(tmp_path_factory):
 
 @pytest.fixture
 def fresh_program():
-    """Static mode, with empty programs, names and scope."""
+    """Static mode, with empty programs, names and scope, and the same random numbers."""
     import paddle
 
     plsc.init()
+    paddle.seed(0)
     guard = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
     with guard, paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
         yield

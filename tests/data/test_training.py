@@ -29,6 +29,6 @@ def test_gapped_labels_train_past_a_broken_image_and_are_saved(tmp_path, capfd, 
     labels = ["1000", "5.0", "0"] * 4
     (root / "label.txt").write_text("".join(f"{n}.png\t{label}\n" for n, label in enumerate(labels)))
     (root / "7.png").write_bytes((root / "7.png").read_bytes()[:60])
-    output = train(tmp_path / "run", data_dir=root)
+    output = train(tmp_path / "run", data_dir=root, sample_ratio=1)
     assert list(open_checkpoint(output).class_names()) == ["0", "5", "1000"]
     assert "label.txt line 8" in capfd.readouterr().err + caplog.text
