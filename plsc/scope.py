@@ -21,10 +21,10 @@ def write(name: str, array: np.ndarray) -> None:
 
 def read_rows(name: str, start: int, stop: int) -> np.ndarray:
     """A copy of these rows alone."""
-    tensor = _tensor(name)
     if start == stop:
-        return _typed(np.array(tensor._slice(0, 1)))[:0]
-    return _typed(np.array(tensor._slice(start, stop)))
+        return read_rows(name, 0, 1)[:0]
+    # Given the slice itself, Paddle would copy all the memory that it points into.
+    return _typed(np.array(_tensor(name)._slice(start, stop)._copy(paddle.CPUPlace())))
 
 
 def write_rows(name: str, start: int, rows: np.ndarray) -> None:

@@ -36,7 +36,7 @@ def plot(tables: dict[str, list[Result]], path: Path) -> None:
             fmt=" {:.1f} GiB",
         )
         times.set_title(title, loc="left")
-        peaks.set_title("Peak memory", loc="left")
+        peaks.set_title("Peak memory", loc="right")
         times.invert_yaxis()
         for axes in (times, peaks):
             axes.margins(x=0.18)

@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+from tests.launching import environment
+from tests.training.runs import flags
+
+CLASSES, DIM = 400_000, 512
+TABLE_BYTES = CLASSES * DIM * 4
+
+TRAIN = """
+import sys
+from plsc.benchmark.worker import peak_bytes
+from plsc.commands import run
+assert run("train", sys.argv[1:]) == 0
+print(peak_bytes())
+"""
+
+
+def peak(output, **settings):
+    sizes = {"num_classes": CLASSES, "embedding_size": DIM, "sample_ratio": 0.02, "center_momentum": 0}
+    arguments = flags(output, **{**sizes, "train_num": 2, "warmup_num": 0, **settings})
+    done = subprocess.run(
+        [sys.executable, "-c", TRAIN, *arguments], env=environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout.split()[-1])
+
+
+def test_starting_saving_and_loading_make_no_second_copy_of_the_table(tmp_path):
+    allowed = peak(tmp_path / "small", num_classes=100) + 1.5 * TABLE_BYTES
+    assert peak(tmp_path / "run") < allowed
+    assert peak(tmp_path / "run", resume=True, train_num=3) < allowed
+    assert peak(tmp_path / "run", resume=True, train_num=4, center_update="sampled") < allowed
