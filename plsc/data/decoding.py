@@ -26,15 +26,8 @@ class BrokenImage(UserError):
 
 def decode_image(encoded: bytes, image_size: int | None = None) -> np.ndarray:
     """Upright RGB uint8 `[height, width, 3]`, stretched to a square of `image_size` if that is given."""
-    pixels = _decode(encoded, None)
+    pixels = _decode(encoded)
     return pixels if image_size is None else resize(pixels, image_size)
-
-
-def decode_into(encoded: bytes, out: np.ndarray) -> None:
-    """`decode_image` into a square array, with no copy for a JPEG that has the size already."""
-    pixels = _decode(encoded, out)
-    if pixels is not out:
-        out[...] = resize(pixels, len(out))
 
 
 def resize(pixels: np.ndarray, size: int) -> np.ndarray:
@@ -61,9 +54,9 @@ def preprocess(pixels: np.ndarray) -> np.ndarray:
     return result
 
 
-def _decode(encoded: bytes, out: np.ndarray | None) -> np.ndarray:
+def _decode(encoded: bytes) -> np.ndarray:
     try:
-        pixels = _decode_jpeg(encoded, out) if encoded.startswith(b"\xff\xd8") else None
+        pixels = _decode_jpeg(encoded) if encoded.startswith(b"\xff\xd8") else None
         return _decode_any(encoded) if pixels is None else pixels
     except BrokenImage:
         raise
@@ -73,7 +66,7 @@ def _decode(encoded: bytes, out: np.ndarray | None) -> np.ndarray:
         raise BrokenImage(f"damaged image ({error})") from None
 
 
-def _decode_jpeg(encoded: bytes, out: np.ndarray | None) -> np.ndarray | None:
+def _decode_jpeg(encoded: bytes) -> np.ndarray | None:
     """The fast route, which also notices missing data; None for the JPEGs that it leaves to Pillow."""
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(encoded)
@@ -81,11 +74,11 @@ def _decode_jpeg(encoded: bytes, out: np.ndarray | None) -> np.ndarray | None:
         return None
     if colorspace in ("CMYK", "YCCK"):
         return None
-    fits = out is not None and height == width == len(out)
-    if not fits:
-        _check_size(width, height)
+    _check_size(width, height)
+    # To an aligned address libjpeg-turbo writes past the cache, and the pixels are read again at once.
+    unaligned = np.empty(height * width * 3 + 1, np.uint8)[1:]
     try:
-        pixels = simplejpeg.decode_jpeg(encoded, buffer=out if fits else None)
+        pixels = simplejpeg.decode_jpeg(encoded, buffer=unaligned)
     except ValueError as error:
         if "extraneous bytes" in str(error):  # Padding that some cameras write; the picture is whole.
             return None
@@ -96,7 +89,7 @@ def _decode_jpeg(encoded: bytes, out: np.ndarray | None) -> np.ndarray | None:
             warnings.simplefilter("ignore")
             image.info = Image.open(io.BytesIO(encoded), formats=["JPEG"]).info
             return np.asarray(_upright(image))
-    return out if fits else pixels
+    return pixels
 
 
 def _may_have_exif(jpeg: bytes) -> bool:

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from plsc.data.decoding import BrokenImage, decode_image, decode_into
+from plsc.data.decoding import BrokenImage, decode_image
 
 
 class ImageSource(ABC):
@@ -37,7 +37,7 @@ class ImageSource(ABC):
         failures = {}
         for row, index in enumerate(indices.tolist()):
             try:
-                decode_into(self.read(index), out[row])
+                out[row] = decode_image(self.read(index), out.shape[1])
             except BrokenImage as error:
                 failures[row] = f"{self.describe(index)}: {error}"
         return failures
