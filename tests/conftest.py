@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
@@ -8,6 +9,11 @@ import plsc  # before Paddle, whose log it quietens
 
 # Tests run side by side and start ranks of their own; idle OpenMP threads would spin against them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # The native backbone pass looks through every live object. Spare it those of the imported libraries.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
