@@ -84,6 +84,12 @@ def alive(processes: list[psutil.Process]) -> list[psutil.Process]:
     return living
 
 
+def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # The death of the one before may have ended it.
+            process.kill()
+
+
 def kill_once(output: Path, steps: int, after_step: int, moment: str, draw: random.Random) -> str:
     """Start the run, kill it, wait until nothing is left of it, and say when the kill landed."""
     launcher = start(output, steps)
@@ -103,8 +109,7 @@ def kill_once(output: Path, steps: int, after_step: int, moment: str, draw: rand
             wait_until(lambda: is_saving(output), launcher, output)
             time.sleep(draw.uniform(0, 0.01))
         family += launcher.children(recursive=True)
-        for victim in draw.choice([ranks[:1], ranks[1:], [launcher, *ranks]]):
-            victim.kill()
+        kill(draw.choice([ranks[:1], ranks[1:], [launcher, *ranks]]))
         launcher.wait(PATIENCE_SECONDS)
         deadline = time.monotonic() + 10
         while alive(family) and time.monotonic() < deadline:
@@ -112,8 +117,7 @@ def kill_once(output: Path, steps: int, after_step: int, moment: str, draw: rand
         if alive(family):
             raise failure(output, f"left behind: {alive(family)}")
     finally:
-        for process in alive([*family, *(launcher.children(True) if launcher.poll() is None else [])]):
-            process.kill()
+        kill(alive([*family, *(launcher.children(True) if launcher.poll() is None else [])]))
     return moment if moment == "start-up" else "save" if is_saving(output) else "step"
 
 
