@@ -26,7 +26,7 @@ sample_ratio: 0.1
 lr: 0.8  # For 512 images a step, so 0.1 on two ranks.
 lr_schedule: cosine
 train_unit: epoch
-train_num: 12
+train_num: 10
 warmup_num: 0.1
 fp16: false
 
