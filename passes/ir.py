@@ -58,8 +58,9 @@ def walk(block: Any) -> Iterator[Operation]:
     """Every op of `block`, those inside control flow included."""
     for op in block.ops:
         yield op
-        for inner in op.blocks():
-            yield from walk(inner)
+        if op.num_regions():  # Even an empty `blocks()` is slow: its iterator ends by a C++ exception.
+            for inner in op.blocks():
+                yield from walk(inner)
 
 
 def positions(program: Program) -> dict[int, int]:
