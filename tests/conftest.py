@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tarfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import plsc  # before Paddle, whose log it quietens
 
 # Tests run side by side and start ranks of their own; idle OpenMP threads would spin against them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Paddle formats the whole Python stack for each op that it builds, and pytest's is deep. Reports ignore this.
+sys.tracebacklimit = 4
 
 
 def pytest_collection_finish():
