@@ -117,7 +117,7 @@ def kill_once(output: Path, steps: int, after_step: int, moment: str, draw: rand
         if alive(family):
             raise failure(output, f"left behind: {alive(family)}")
     finally:
-        kill(alive([*family, *(launcher.children(True) if launcher.poll() is None else [])]))
+        kill([*family, *(launcher.children(True) if launcher.poll() is None else [])])
     return moment if moment == "start-up" else "save" if is_saving(output) else "step"
 
 

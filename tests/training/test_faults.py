@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from benchmarks.faults import kill
 from plsc.checkpoint import open_checkpoint
 from tests.launching import ROOT, environment, launch_command
 from tests.training.runs import assert_same_weights, flags, history, saved_steps, train, wait_until
@@ -36,8 +37,7 @@ def running(command, log, **extra):
     finally:
         if process.poll() is None:
             process.family += [process, *process.children(recursive=True)]
-        for member in filter(is_alive, process.family):
-            member.kill()
+        kill(process.family)
         process.wait()
 
 
@@ -155,8 +155,7 @@ def test_two_hosts_lose_each_other_and_restart(hosts, tmp_path):
         wait_for_steps(output, 15, first, second)
         # The host vanishes without a word, as in a power cut.
         cable("down")
-        for member in (second, *second.family):
-            member.kill()
+        kill([second, *second.family])
         assert exit_status(first, 30) != 0
     assert "a rank is dead or stalled" in (tmp_path / "log0").read_text()
 
