@@ -21,10 +21,16 @@ def write(name: str, array: np.ndarray) -> None:
 
 def read_rows(name: str, start: int, stop: int) -> np.ndarray:
     """A copy of these rows alone."""
+    tensor = _tensor(name)
     if start == stop:
-        return read_rows(name, 0, 1)[:0]
-    # Given the slice itself, Paddle would copy all the memory that it points into.
-    return _typed(np.array(_tensor(name)._slice(start, stop)._copy(paddle.CPUPlace())))
+        return _copied(tensor._slice(0, 1))[:0]
+    source = tensor._slice(start, stop)
+    if not tensor._place().is_cpu_place():
+        return _copied(source)
+    # Paddle's own copies are aligned, and glibc often cannot fit one where the last was freed: they pile up.
+    rows = np.empty(source.shape(), read_rows(name, 0, 0).dtype)
+    ctypes.memmove(rows.ctypes.data, source._ptr(), rows.nbytes)
+    return rows
 
 
 def write_rows(name: str, start: int, rows: np.ndarray) -> None:
@@ -49,6 +55,11 @@ def _tensor(name: str) -> Any:
     if variable is None or not variable.get_tensor()._is_initialized():
         raise UserError(f"{name} is not in the current scope: run the startup program first")
     return variable.get_tensor()
+
+
+def _copied(rows: Any) -> np.ndarray:
+    # Given the slice itself, Paddle would copy all the memory that it points into.
+    return _typed(np.array(rows._copy(paddle.CPUPlace())))
 
 
 # Paddle shows bfloat16 to NumPy as uint16.
