@@ -10,8 +10,10 @@ quickstart: $(VENV)/.trainer
 	$(BIN)/plsc validation --checkpoint_dir output/quickstart --val_targets generated
 	$(BIN)/plsc export --checkpoint_dir output/quickstart --export_type paddle --output_dir output/quickstart-model
 
+# A file stays on one worker, so that the runs which its tests share are trained once.
 test: $(VENV)/.developer
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

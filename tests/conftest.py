@@ -13,6 +13,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Paddle formats the whole Python stack for each op that it builds, and pytest's is deep. Reports ignore this.
 sys.tracebacklimit = 4
 
+SLOW_FOLDERS = {"checkpoint", "commands", "distributed", "gpu", "head", "kernels", "training"}
+
+
+def pytest_collection_modifyitems(items):
+    # The short files go last, so that no worker idles while another ends a long one.
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
 
 def pytest_collection_finish():
     # The native backbone pass looks through every live object. Spare it those of the imported libraries.
