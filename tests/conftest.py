@@ -11,7 +11,7 @@ import plsc  # before Paddle, whose log it quietens
 # Tests run side by side and start ranks of their own; idle OpenMP threads would spin against them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Paddle formats the whole Python stack for each op that it builds, and pytest's is deep. Reports ignore this.
-sys.tracebacklimit = 4
+sys.tracebacklimit = 1
 
 SLOW_FOLDERS = {"checkpoint", "commands", "distributed", "gpu", "head", "kernels", "training"}
 
@@ -21,8 +21,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
 
 
-def pytest_collection_finish():
-    # The native backbone pass looks through every live object. Spare it those of the imported libraries.
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """The native backbone pass looks through every live object: spare it libraries' and earlier tests'."""
+    gc.collect()
     gc.freeze()
 
 
