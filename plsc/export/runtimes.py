@@ -1,6 +1,7 @@
 """Exported models as embedders, on the runtimes that they are deployed with."""
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +27,15 @@ class PaddleEmbedder:
     def __init__(self, model_file: Path, params_file: Path) -> None:
         _require_files(model_file, params_file)
         self.record = Record.of_paddle_model(model_file)
+        # oneDNN's layout is kept per thread. Any NHWC program that ran on ours would scramble this model.
+        self._thread = ThreadPoolExecutor(1)
         try:
             config = paddle.inference.Config(str(model_file), str(params_file))
             config.disable_glog_info()
             config.set_cpu_math_library_num_threads(_threads())
             if job.on_gpu():
                 config.enable_use_gpu(256, job.place().get_device_id())
-            self._predictor = paddle.inference.create_predictor(config)
+            self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
             self._input = self._predictor.get_input_handle(self._predictor.get_input_names()[0])
             self._output = self._predictor.get_output_handle(self._predictor.get_output_names()[0])
             self.image_size = self.record.architecture.image_size if self.record else _USUAL_IMAGE_SIZE
@@ -43,6 +46,9 @@ class PaddleEmbedder:
             ) from error
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
+        return self._thread.submit(self._run, images).result()
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
         self._input.copy_from_cpu(np.ascontiguousarray(images))
         self._predictor.run()
         return self._output.copy_to_cpu()

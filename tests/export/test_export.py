@@ -12,6 +12,7 @@ import pytest
 from plsc.backbones import Architecture
 from plsc.commands import run
 from plsc.export import exporting
+from plsc.export.runtimes import PaddleEmbedder
 from tests.backbones import reference
 from tests.backbones.weights import random_images
 from tests.evaluation.direct import unit
@@ -142,3 +143,14 @@ def test_arcface_paddles_flags_are_checked_against_the_checkpoint(tmp_path, capf
         assert export(tmp_path, "paddle", flag, value) == 2
         (line,) = capfd.readouterr().err.splitlines()
         assert message in line
+
+
+def test_a_channels_last_program_does_not_disturb_a_paddle_model(tmp_path, fresh_program):
+    weights = write_checkpoint(tmp_path / "run", Architecture("ViT_tiny", 10, 21))
+    images = random_images(7, 21, seed=5)
+    assert export(tmp_path, "paddle") == 0
+    embedder = PaddleEmbedder(tmp_path / "out/ViT_tiny.json", tmp_path / "out/ViT_tiny.pdiparams")
+    pooled = paddle.nn.functional.max_pool2d(paddle.ones([1, 4, 4, 3]), 2, data_format="NHWC")
+    executor = paddle.static.Executor()
+    executor.run(fetch_list=[pooled])
+    assert_matches(embedder, reference.forward("ViT_tiny", weights, images), images)
