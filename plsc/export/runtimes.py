@@ -32,6 +32,8 @@ class PaddleEmbedder:
         try:
             config = paddle.inference.Config(str(model_file), str(params_file))
             config.disable_glog_info()
+            if b"NHWC" in model_file.read_bytes():  # oneDNN takes one layout a model, and images are NCHW.
+                config.disable_onednn()
             config.set_cpu_math_library_num_threads(_threads())
             if job.on_gpu():
                 config.enable_use_gpu(256, job.place().get_device_id())

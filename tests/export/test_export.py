@@ -63,6 +63,14 @@ OWN_LAYERS = """
         def forward(self, image):
             return self.linear(((image - image.mean([1], keepdim=True)) * image).mean([2, 3]))
 
+    class ChannelsLast(paddle.nn.Layer):
+        def __init__(self, embedding_size):
+            super().__init__()
+            self.conv = paddle.nn.Conv2D(3, embedding_size, 3, data_format="NHWC")
+
+        def forward(self, image):
+            return self.conv(image.transpose([0, 2, 3, 1])).mean([1, 2])
+
     class Exotic(Scaled):
         def forward(self, image):
             return paddle.i0e(super().forward(image))
@@ -154,3 +162,13 @@ def test_a_channels_last_program_does_not_disturb_a_paddle_model(tmp_path, fresh
     executor = paddle.static.Executor()
     executor.run(fetch_list=[pooled])
     assert_matches(embedder, reference.forward("ViT_tiny", weights, images), images)
+
+
+def test_an_own_backbone_with_channels_last_layers_is_exported(tmp_path, own_layers):
+    weights = write_checkpoint(tmp_path / "run", Architecture("own_layers:ChannelsLast", 6, 16))
+    assert export(tmp_path, "paddle") == 0
+    images = random_images(7, 16)
+    windows = np.lib.stride_tricks.sliding_window_view(images.astype("float64"), (3, 3), axis=(2, 3))
+    expected = np.einsum("ncij,ocij->no", windows.mean((2, 3)), weights["conv.weight"]) + weights["conv.bias"]
+    embedder = PaddleEmbedder(tmp_path / "out/ChannelsLast.json", tmp_path / "out/ChannelsLast.pdiparams")
+    assert_matches(embedder, expected, images)
