@@ -10,9 +10,7 @@ import argparse
 import json
 import os
 import random
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from plsc.launcher import command as launcher_command
 
 ROOT = Path(__file__).resolve().parent.parent
 STEPS_PER_KILL = 12
@@ -37,10 +37,7 @@ SETTINGS = """
 
 
 def start(output: Path, steps: int) -> psutil.Popen:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = f"-m paddle.distributed.launch --master 127.0.0.1:{port} --host 127.0.0.1 --nproc_per_node 2"
-    command = [sys.executable, *launcher.split(), "--log_dir", f"{output}-logs", str(ROOT / "tools/train.py")]
+    command = [*launcher_command(2, f"{output}-logs"), str(ROOT / "tools/train.py")]
     return psutil.Popen(
         [*command, *SETTINGS.split(), "--train_num", str(steps), "--output", str(output)],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},

@@ -5,16 +5,16 @@ python benchmarks/flat_memory.py --steps 20000 [--ranks 2]
 
 import argparse
 import os
-import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from plsc.launcher import command as launcher_command
 
 ROOT = Path(__file__).resolve().parent.parent
 LOG_INTERVAL = 10
@@ -28,11 +28,8 @@ SETTINGS = f"""
 
 
 def command(ranks: int, folder: str) -> list[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        master = f"127.0.0.1:{probe.getsockname()[1]}"
-    launcher = f"-m paddle.distributed.launch --master {master} --host 127.0.0.1 --nproc_per_node {ranks}"
-    prefix = [*launcher.split(), "--log_dir", f"{folder}/logs"] if ranks > 1 else []
-    return [sys.executable, *prefix, str(ROOT / "tools/train.py"), *SETTINGS.split(), "--output", folder]
+    prefix = launcher_command(ranks, f"{folder}/logs")
+    return [*prefix, str(ROOT / "tools/train.py"), *SETTINGS.split(), "--output", folder]
 
 
 def main() -> None:

@@ -41,9 +41,9 @@ def build() -> paddle.Tensor:
 
 
 def main() -> None:
-    plsc.init("cpu")
+    plsc.init()
     rank, loss = paddle.distributed.get_rank(), build()
-    executor, random = static.Executor(paddle.CPUPlace()), np.random.default_rng(rank)
+    executor, random = static.Executor(), np.random.default_rng(rank)
     executor.run(static.default_startup_program())
     for number in range(STEPS + 1):
         # Half of the inputs say which sample it is; the other half are noise, different in each view.

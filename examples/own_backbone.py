@@ -23,7 +23,7 @@ class Backbone(nn.Layer):
 
 
 def main() -> None:
-    plsc.init("cpu")
+    plsc.init()
     rank = paddle.distributed.get_rank()
 
     features = Backbone()(static.data("x", [BATCH, INPUTS], "float32"))
@@ -33,7 +33,7 @@ def main() -> None:
     if rank == 0:
         print(*step.reports, sep="\n")
 
-    executor = static.Executor(paddle.CPUPlace())
+    executor = static.Executor()
     executor.run(static.default_startup_program())
     # All ranks know the same classes, and each draws its own noisy examples of them.
     prototypes = np.random.default_rng(0).normal(size=(CLASSES, INPUTS))

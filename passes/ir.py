@@ -139,6 +139,13 @@ def declare_variable(program: Program, name: str, shape: Sequence[int], dtype: A
     return value
 
 
+def host_data(name: str, shape: Sequence[int], dtype: Any) -> Value:
+    """A feed that stays on the host, wherever the program runs."""
+    place = core.Place()
+    place.set_place(paddle.CPUPlace())
+    return ops.data(name, list(shape), dtype, place)
+
+
 def create_variable(program: Program, startup: Program, name: str, initial: Value) -> Value:
     """A persistent variable of `program`. Its start value is built under `appending_to(startup)`."""
     with appending_to(startup):
@@ -208,4 +215,6 @@ def any_place() -> Any:
 
 def place_of(tensor: Any) -> Any:
     place = tensor._place()
+    if place.is_custom_place():
+        return paddle.CustomPlace(place.custom_device_type(), place.custom_device_id())
     return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()

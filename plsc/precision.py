@@ -6,9 +6,14 @@ from collections.abc import Sequence
 import paddle
 
 from passes.ir import Value
+from plsc import device
 from plsc.distributed import job
+from plsc.errors import UserError
 
 log = logging.getLogger("plsc")
+
+# Paddle would keep these in float32, because their weights are, and convert each image on the way in and out.
+_ALSO_HALF = {"prelu", "depthwise_conv2d"}
 
 
 def embed(
@@ -24,10 +29,13 @@ def embed(
 
     The features come in `dtype`, which tells the head to multiply on tensor cores.
     """
-    if enabled and not job.on_gpu():
+    here = device.current()
+    if enabled and not here.half_types:
         if job.rank() == 0:
             log.warning("fp16: True on a CPU computes in float32; only the loss scaling runs")
         enabled = False
+    if enabled and dtype not in here.half_types:
+        raise UserError(f"this GPU cannot compute in {dtype} ({here.description()}): use amp_dtype: float16")
     return autocast(backbone, images, dtype, white_list, black_list) if enabled else backbone(images)
 
 
@@ -38,5 +46,6 @@ def autocast(
     white_list: Sequence[str] = (),
     black_list: Sequence[str] = (),
 ) -> Value:
-    with paddle.amp.auto_cast(True, set(white_list), set(black_list), "O1", dtype):
+    half = (_ALSO_HALF - set(black_list)) | set(white_list)
+    with paddle.amp.auto_cast(True, half, set(black_list), "O1", dtype):
         return layer(x).astype(dtype)

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import sys
 import tarfile
@@ -19,6 +20,11 @@ SLOW_FOLDERS = {"checkpoint", "commands", "distributed", "gpu", "head", "kernels
 def pytest_collection_modifyitems(items):
     # The short files go last, so that no worker idles while another ends a long one.
     items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("peers") and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch: make test-peers")
 
 
 @pytest.fixture(scope="module", autouse=True)

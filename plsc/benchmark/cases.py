@@ -59,6 +59,12 @@ def updates(base: Case, batches: list[int]) -> Tables:
     return {"Updates and storage": [replace(base, name=name, options=choice) for name, choice in pairs]}
 
 
+def clipping(base: Case, batches: list[int]) -> Tables:
+    limits = ("backbone_grad_clip", "grad_norm_clip")
+    clipped = [replace(base, name=f"{limit}: 5", options={limit: 5}) for limit in limits]
+    return {"Clipping": [replace(base, name="no clipping"), *clipped]}
+
+
 def classes(base: Case, batches: list[int]) -> Tables:
     def sized(count: int, ratio: float) -> Case:
         return replace(base, name=f"{count:,} classes, ratio {ratio:g}", classes=count, ratio=ratio)
@@ -108,5 +114,6 @@ def recommendation(base: Case, batches: list[int]) -> Tables:
 
 
 SUITES = {
-    suite.__name__: suite for suite in (head, updates, classes, ranks, memory, backbone, recommendation)
+    suite.__name__: suite
+    for suite in (head, updates, clipping, classes, ranks, memory, backbone, recommendation)
 }

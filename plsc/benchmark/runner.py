@@ -2,14 +2,12 @@
 
 import importlib.util
 import json
-import os
-import socket
 import subprocess
-import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from plsc import launcher
 from plsc.benchmark import worker
 from plsc.benchmark.cases import Case
 
@@ -31,16 +29,14 @@ def measure(case: Case, seconds: float) -> Result:
         return Result(case, note="needs PyTorch: pip install torch")
     if case.contender == "recommendation" and not worker.EXAMPLE.exists():
         return Result(case, note="needs a checkout, for examples/")
-    root = str(Path(__file__).parents[2])
-    environment = {**os.environ, **(_PEER_ENVIRONMENT if case.uses_torch else {}), "GLOO_SOCKET_IFNAME": "lo"}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    peer = _PEER_ENVIRONMENT if case.uses_torch else {}
+    environment = {**launcher.child_environment(), **peer, "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"
         script = Path(folder) / "worker.py"  # the launcher takes a file, not a module
         script.write_text(f"import runpy\nrunpy.run_module({worker.__name__!r}, run_name='__main__')\n")
         command = [
-            sys.executable,
-            *_launcher(case.ranks),
+            *launcher.command(case.ranks, "log"),
             script.name,
             json.dumps(asdict(case)),
             str(seconds),
@@ -51,13 +47,3 @@ def measure(case: Case, seconds: float) -> Result:
             last_line = (done.stderr.strip() or f"status {done.returncode}").splitlines()[-1]
             return Result(case, note=f"failed: {last_line}")
         return Result(case, **json.loads(result.read_text()))
-
-
-def _launcher(ranks: int) -> list[str]:
-    if ranks == 1:
-        return []
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    where = f"--master 127.0.0.1:{port} --host 127.0.0.1 --nnodes 1 --nproc_per_node {ranks}"
-    return ["-m", "paddle.distributed.launch", *where.split()]

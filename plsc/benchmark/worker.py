@@ -51,9 +51,11 @@ def _plsc(case: Case, seconds: float) -> Figures:
 
     batch = case.batch // job.world_size()
     features = paddle.create_parameter([batch, case.dim], "float32")
-    head = plsc.LargeScaleClassifier(case.classes, case.dim, case.ratio, **case.options)
+    clipping = {name: value for name, value in case.options.items() if name.endswith("_clip")}
+    options = {name: value for name, value in case.options.items() if name not in clipping}
+    head = plsc.LargeScaleClassifier(case.classes, case.dim, case.ratio, **options)
     loss = head(features, paddle.static.data("labels", [batch], "int64"))
-    plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9, weight_decay=5e-4), loss)
+    plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9, weight_decay=5e-4), loss, **clipping)
     executor, random = paddle.static.Executor(job.place()), np.random.default_rng(job.rank())
     executor.run(paddle.static.default_startup_program())
 

@@ -1,1 +1,1 @@
-"""Comparing the real Paddle program, on this machine's device and ranks, with float64 NumPy."""
+"""`plsc check`: the real program on this machine's devices and ranks, against values known to be right."""

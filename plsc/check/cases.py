@@ -34,6 +34,9 @@ def scenarios(kernels: str) -> dict[str, Scenario]:
         "dynamic batch": Scenario(head(), dynamic_batch=True),
         "another loss term": Scenario(head(), {"loss_scaling": scaled}, extra_loss=True, poisoned=(1,)),
         "clipping": Scenario(head(), {"grad_norm_clip": 2.0, "loss_scaling": scaled}, lr=0.05),
+        "clipping the backbone": Scenario(
+            head(), {"backbone_grad_clip": 2.0, "loss_scaling": scaled}, lr=0.05
+        ),
         "accumulation": Scenario(
             head(sample_ratio=0.08), {"accumulate_steps": 3, "loss_scaling": scaled}, poisoned=(4,)
         ),

@@ -2,15 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import paddle
-from paddle.base import core
 
+from plsc import device
 from plsc.check.cases import low_precision_scenarios, scenarios
 from plsc.check.scenario import Scenario
+from plsc.device import trial
 from plsc.distributed import job
 
 # Between them they use every CUDA kernel.
@@ -19,6 +20,7 @@ QUICK = (
     "sub-centres and filtering",
     "positives above the quota, on one rank",
     "clipping",
+    "adamw, sampled",
     "bfloat16 centres",
     "float16 backbone",
 )
@@ -30,6 +32,10 @@ class Verdict:
     error: float  # the largest of any rank
     tolerance: float
 
+    @classmethod
+    def of_all_ranks(cls, name: str, errors: Sequence[float], tolerance: float) -> "Verdict":
+        return cls(name, float(np.max(job.all_gather_array(np.array(errors, float)))), tolerance)
+
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
@@ -39,41 +45,32 @@ class Verdict:
         return f"{word}  {self.name}: error {self.error:.1e}, allowed {self.tolerance:.0e}"
 
 
+def cases(kernels: str, quick: bool) -> dict[str, Scenario]:
+    """Those of mixed precision only in the types that this device has."""
+    usable = (None, *device.current().half_types)
+    return {
+        name: scenario
+        for name, scenario in {**scenarios(kernels), **low_precision_scenarios(kernels)}.items()
+        if (name in QUICK or not quick) and scenario.amp_dtype in usable
+    }
+
+
 def verdicts(kernels: str, quick: bool = False) -> Iterator[Verdict]:
-    """Call on every rank. Only a GPU trains in mixed precision, so only there is that checked."""
-    cases = {**scenarios(kernels), **low_precision_scenarios(kernels)}
-    for name, scenario in cases.items():
-        if (name in QUICK or not quick) and (scenario.amp_dtype is None or job.on_gpu()):
-            yield Verdict(f"kernels: {kernels}, {name}", _largest_error(scenario), scenario.tolerance)
-
-
-def _largest_error(scenario: Scenario) -> float:
-    with _true_float32(), _no_warnings(), paddle.amp.auto_cast(enable=False):
-        errors = np.array(scenario.errors())
-    return float(np.max(job.all_gather_array(errors)))
+    """Against float64 NumPy. Call it on every rank."""
+    for name, scenario in cases(kernels, quick).items():
+        with exacting():
+            errors = scenario.errors()
+        yield Verdict.of_all_ranks(f"kernels: {kernels}, {name}", errors, scenario.tolerance)
 
 
 @contextlib.contextmanager
-def _true_float32() -> Iterator[None]:
-    """Recent GPUs multiply float32 matrices with 11 bits (TF32), which would hide small faults."""
-    if not hasattr(core, "set_cublas_switch"):  # a CPU build
-        yield
-        return
-    allowed = core.get_cublas_switch()
-    core.set_cublas_switch(False)
-    try:
-        yield
-    finally:
-        core.set_cublas_switch(allowed)
-
-
-@contextlib.contextmanager
-def _no_warnings() -> Iterator[None]:
-    """They would be about the scenarios' settings, not the user's."""
+def exacting() -> Iterator[None]:
+    """True float32, the kernels that are asked for, and no warnings about the scenarios' own settings."""
     log = logging.getLogger("plsc")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
-        yield
+        with device.current().true_float32(), trial.under_way(), paddle.amp.auto_cast(enable=False):
+            yield
     finally:
         log.setLevel(level)

@@ -76,8 +76,20 @@ class Scenario:
             self.expected = [array.astype(float) for array in self.start]
             loss_error = self._train(executor)
             self.actual = self._state()
-        triples = zip(self.actual, self.expected, self.start, strict=True)
-        return [loss_error, *(float(abs(a - e).max() / abs(e - s).max()) for a, e, s in triples)]
+        return [loss_error, *self._movement_errors(self.expected)]
+
+    def differences_from(self, other: "Scenario") -> list[float]:
+        """Train both, and return the same errors, but against `other`."""
+        self.errors()
+        other.errors()
+        if len(self.losses) != len(other.losses):
+            return [math.inf]
+        pairs = zip(self.losses, other.losses, strict=True)
+        return [*(abs(own - its) / max(its, 1) for own, its in pairs), *self._movement_errors(other.actual)]
+
+    def _movement_errors(self, expected: list[np.ndarray]) -> list[float]:
+        triples = zip(self.actual, expected, self.start, strict=True)
+        return [float(abs(a - e).max() / abs(e - s).max()) for a, e, s in triples]
 
     def _features(self, x: Any) -> Any:
         size = self.options["embedding_size"]
@@ -119,6 +131,7 @@ class Scenario:
         prototypes = random.normal(size=(classes, _INPUTS))
         fetches, errors = [self.loss, self.step.skipped, self.step.loss_scale], [0.0]
         self.scales: list[float] = []
+        self.losses: list[float] = []  # of the runs that were not skipped
 
         for step in range(self.steps):
             gradients, samples, skip = [], [], False
@@ -129,6 +142,7 @@ class Scenario:
                     x[-1], skip = np.inf, True
                 loss, skipped, scale = executor.run(self.main, {"x": x[own], "y": y[own]}, fetches)
                 self.scales.append(scale.item())
+                self.losses += [] if skipped.item() else [loss.item()]
                 if skipped.item() != skip:
                     errors.append(math.inf)
                 if not skip:
@@ -173,12 +187,12 @@ class Scenario:
         return loss, [x.T @ by_linear, by_linear.sum(0), by_centers]
 
     def _reference_update(self, gradients: list[np.ndarray], rules: list[Rule], sample: np.ndarray) -> None:
-        limit = self.minimize.get("grad_norm_clip")
-        norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients))
-        factor, lr = limit / max(norm, limit) if limit else 1, self.schedule()
-        rules[0].step(self.expected[0], gradients[0] * factor, lr)
-        rules[1].step(self.expected[1], gradients[1] * factor, lr)
+        for setting, clipped in (("backbone_grad_clip", gradients[:2]), ("grad_norm_clip", gradients)):
+            limit, norm = self.minimize.get(setting, 0), np.sqrt(sum((each**2).sum() for each in clipped))
+            for gradient in clipped if limit else ():
+                gradient *= limit / max(norm, limit)
+        lr = self.schedule()
+        rules[0].step(self.expected[0], gradients[0], lr)
+        rules[1].step(self.expected[1], gradients[1], lr)
         rows = sample if self.options.get("center_update") == "sampled" else np.s_[:]
-        rules[2].step(
-            self.expected[2], gradients[2] * factor, lr * self.options.get("center_lr_scale", 1), rows
-        )
+        rules[2].step(self.expected[2], gradients[2], lr * self.options.get("center_lr_scale", 1), rows)

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from plsc.errors import UserError
 
+MIDDLE_GREY = 127.5
 MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 80_000_000
 IMAGE_SUFFIXES = (
@@ -49,8 +50,8 @@ def preprocess(pixels: np.ndarray) -> np.ndarray:
         # OpenCV parts the channels four times as fast as NumPy's transposed copy.
         for channel, plane in enumerate(cv2.split(pixels.reshape(-1, width, 3))):
             result[..., channel, :, :] = plane.reshape(*batch, height, width)
-    result -= 127.5
-    result /= 127.5
+    result -= MIDDLE_GREY
+    result /= MIDDLE_GREY
     return result
 
 

@@ -19,7 +19,7 @@ DECODED_CACHE_BYTES = 512 << 20
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    images: np.ndarray  # float32 [batch, 3, size, size]
+    images: np.ndarray  # float32 [batch, 3, size, size] or, if raw, uint8 [batch, size, size, 3]
     labels: np.ndarray  # int64 [batch]
     indices: np.ndarray  # int64 [batch], the images' places in the data set
     epoch: int
@@ -69,8 +69,11 @@ class Loader:
         """How many different broken images this rank has met."""
         return len(self._broken.indices)
 
-    def batches(self, epoch: int = 0, position: int = 0) -> Iterator[Batch]:
-        """Batches without end, from `position` images into `epoch`. Starting again ends earlier iterators."""
+    def batches(self, epoch: int = 0, position: int = 0, raw: bool = False) -> Iterator[Batch]:
+        """Batches without end, from `position` images into `epoch`. Starting again ends earlier iterators.
+
+        `raw` gives the pixels themselves, which are valid until the next batch is taken.
+        """
         self._pool.discard()
         pending = self._pending = deque()
         while self._pending is pending:
@@ -82,7 +85,8 @@ class Loader:
                 pending.append((epoch, position))
             pixels, (indices, broken) = self._pool.take()
             self._broken.add(len(indices), broken)
-            yield Batch(preprocess(pixels), self._dataset.labels_of(indices), indices, *pending.popleft())
+            images = pixels if raw else preprocess(pixels)
+            yield Batch(images, self._dataset.labels_of(indices), indices, *pending.popleft())
 
     def close(self) -> None:
         self._pool.close()

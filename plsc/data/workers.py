@@ -25,6 +25,7 @@ from typing import Any, BinaryIO
 import cv2
 import numpy as np
 
+from plsc import launcher
 from plsc.data.batches import BatchMaker, Outcome
 from plsc.errors import UserError
 
@@ -125,13 +126,7 @@ def _start(shared: int, setup_offset: int) -> tuple["subprocess.Popen[bytes]", C
     ours, theirs = Pipe()
     arguments = (os.getpid(), theirs.fileno(), shared, setup_offset)
     command = [sys.executable, "-c", f"from plsc.data.workers import serve; serve{arguments}"]
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "PYTHONSAFEPATH": "1",
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-    }
+    environment = {**launcher.child_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     # The rank decides when to stop. A worker inherits this mask, so it is deaf from its first instruction.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:

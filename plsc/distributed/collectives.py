@@ -1,18 +1,15 @@
 """Collective ops inside a program. None of them passes a gradient back; on one rank they add nothing."""
 
-import math
-from collections.abc import Sequence
-
 import paddle
 
 from passes import ir
 from passes.ir import Value
+from plsc import device
 from plsc.distributed import job
 from plsc.distributed.assertion import require
 from plsc.errors import UserError
 
 RING = 0
-BUCKET_BYTES = 32 << 20
 _SUM = 0
 
 
@@ -39,38 +36,9 @@ def own_part(x: Value) -> Value:
 
 def sum_of_own_part(x: Value) -> Value:
     """This rank's share of the sum of all ranks' `x`."""
-    if job.on_gpu() and job.world_size() > 1:
+    if device.current().has_reduce_scatter and job.world_size() > 1:
         return ir.ops.reduce_scatter(x, RING, job.world_size())
-    return own_part(all_sum(x))  # reduce_scatter has no CPU kernel
-
-
-def all_sum_in_buckets(values: Sequence[Value]) -> list[Value]:
-    """`all_sum` of each value, in few large exchanges."""
-    if job.world_size() == 1:
-        return list(values)
-    summed = list(values)
-    for bucket in _buckets(values):
-        if len(bucket) == 1:
-            summed[bucket[0]] = all_sum(values[bucket[0]])
-            continue
-        joined = all_sum(paddle.concat([values[i].reshape([-1]) for i in bucket]))
-        parts = paddle.split(joined, [math.prod(values[i].shape) for i in bucket])
-        for i, part in zip(bucket, parts, strict=True):
-            summed[i] = part.reshape(values[i].shape)
-    return summed
-
-
-def _buckets(values: Sequence[Value]) -> list[list[int]]:
-    buckets: list[list[int]] = []
-    room, dtype = 0, None
-    for i, value in enumerate(values):
-        size = BUCKET_BYTES + 1 if -1 in value.shape else ir.size_in_bytes(value)
-        if size > room or value.dtype != dtype:
-            buckets.append([])
-            room, dtype = BUCKET_BYTES, value.dtype
-        buckets[-1].append(i)
-        room -= size
-    return buckets
+    return own_part(all_sum(x))
 
 
 def of_equal_batch(x: Value) -> Value:
@@ -82,7 +50,7 @@ def of_equal_batch(x: Value) -> Value:
         raise UserError(f"every rank must have the same batch size, but they have {declared}")
     if x.shape[0] != -1:
         return x
-    sizes = all_gather(paddle.shape(x)[:1].astype("int64"))
+    sizes = all_gather(device.current().upload(paddle.shape(x)[:1].astype("int64")))
     require(sizes.min() == sizes.max(), "every rank must have the same batch size", sizes)
     # Should the executor reach the next exchange before the check, it must not hang on unequal lengths.
     return paddle.slice(x, [0], [0], [sizes.min()])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from plsc.distributed import job
+from plsc import device
 from plsc.errors import UserError
 from plsc.export.record import KEY, Record
 
@@ -35,8 +35,7 @@ class PaddleEmbedder:
             if b"NHWC" in model_file.read_bytes():  # oneDNN takes one layout a model, and images are NCHW.
                 config.disable_onednn()
             config.set_cpu_math_library_num_threads(_threads())
-            if job.on_gpu():
-                config.enable_use_gpu(256, job.place().get_device_id())
+            device.current().configure_predictor(config)
             self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
             self._input = self._predictor.get_input_handle(self._predictor.get_input_names()[0])
             self._output = self._predictor.get_output_handle(self._predictor.get_output_names()[0])
@@ -67,9 +66,9 @@ class OnnxEmbedder:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = _threads()
         options.log_severity_level = 4  # Errors are raised as well as logged.
-        providers: list[object] = ["CPUExecutionProvider"]
-        if job.on_gpu() and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": job.place().get_device_id()}))
+        installed = onnxruntime.get_available_providers()
+        providers = [provider for provider in device.current().onnx_providers() if provider[0] in installed]
+        providers.append(("CPUExecutionProvider", {}))
         try:
             self._session = onnxruntime.InferenceSession(onnx_file, options, providers)
             self._input = self._session.get_inputs()[0]

@@ -7,6 +7,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Program, Value
+from plsc import device
 from plsc.distributed import collectives, job
 from plsc.head import hashing, margin, sampler
 from plsc.head.options import HeadOptions
@@ -59,7 +60,7 @@ class HeadGraph:
         self.margin = margin.margin_loss(options, statistics, self.shard_rank, margins)
 
         losses = self.margin.losses if options.model_parallel else collectives.all_gather(self.margin.losses)
-        if job.on_gpu():
+        if device.current().is_asynchronous:
             # Raising would wait for the device in every step; a NaN loss skips the step instead.
             valid = sampler.in_range(self.sample.labels, options.num_classes)
             losses = paddle.where(valid, losses, paddle.full([1], float("nan")))
@@ -73,7 +74,8 @@ class HeadGraph:
 
         By hand, since Paddle silently passes no gradient through a collective.
         """
-        batch = paddle.numel(self.sample.labels).astype("float32")
+        labels = self.sample.labels
+        batch = paddle.numel(labels).astype("float32") if labels.shape[0] == -1 else labels.shape[0]
         self.by_statistics = self.margin.slopes * (by_loss / batch)
         self.by_features, self.by_rows = self.softmax.backward(self.by_statistics)
         return (
@@ -113,7 +115,7 @@ class HeadGraph:
         following = ops[ops.index(labels.get_defining_op()) + 1 :]
         with ir.inserting_before(following[0]) if following else contextlib.nullcontext():
             labels = collectives.all_gather(collectives.of_equal_batch(sampler.flat_labels(labels)))
-            if not job.on_gpu():
+            if not device.current().is_asynchronous:
                 sampler.require_in_range(labels, options.num_classes)
             self.step = hashing.count_run(counter)
             key = sampler.step_key(self.step, options.seed, self.shard_rank)

@@ -7,6 +7,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
+from plsc import device
 from plsc.distributed import collectives, job
 from plsc.distributed.assertion import require
 from plsc.errors import UserError
@@ -127,7 +128,7 @@ def distributed_partial_fc_sample(
     require_in_range(labels, sum(sizes))
     key = step_key(hashing.count_run(hashing.create_counter("sampler_step")), seed, rank)
     sample = draw(labels, range(sum(sizes[:rank]), sum(sizes[: rank + 1])), quotas[rank], key)
-    lengths = collectives.all_gather(paddle.numel(sample.index).reshape([1]))
+    lengths = collectives.all_gather(device.current().upload(paddle.numel(sample.index).reshape([1])))
     before = (paddle.cumsum(lengths) - lengths)[rank]
     mapped = collectives.all_sum(
         paddle.where(sample.target >= integer(0), sample.target + before, integer(0))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sysconfig
@@ -27,41 +28,46 @@ INCLUDES = [
     for folder in (KERNELS, PADDLE / "include", PADDLE / "include/third_party", sysconfig.get_path("include"))
 ]
 
-_loaded: set[tuple[Path, ...]] = set()
+_loaded: dict[tuple[Path, ...], str] = {}
 
 
 class KernelsUnavailable(RuntimeError):
     """The native operators cannot be built here; the message is one line and says why."""
 
 
-def load(sources: Sequence[Path]) -> None:
-    """Register the operators of these C++ files, building them unless the cache has them."""
+def cpu_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
+
+
+def version(compiler: list[str]) -> str:
+    """The compiler's line with its version, or why it does not run."""
+    try:
+        lines = run_compiler([*compiler, "--version"]).splitlines()
+    except KernelsUnavailable as error:
+        return str(error)
+    return next((line for line in lines if re.search(r"\d\.\d", line)), compiler[0])
+
+
+def load(sources: Sequence[Path]) -> str:
+    """Register the operators of these C++ files, built unless the cache has them. Names the build."""
     key = tuple(sources)
     if key in _loaded:
-        return
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
+        return _loaded[key]
+    compiler = cpu_compiler()
     # -fopenmp only when compiling: the link takes Paddle's OpenMP runtime, so that there is one thread pool.
     flags = [*OPTIMIZE, "-fPIC", "-fopenmp", "-w", *INCLUDES]
     # The compiler's own macros name its version and every instruction set that -march=native turns on.
     target = run_compiler([*compiler, "-march=native", "-dM", "-E", "-x", "c++", os.devnull])
-    register(
-        sources,
-        [*compiler, *flags],
-        [*compiler, "-shared", "-Wl,--no-as-needed", *link_flags("iomp5", "dnnl")],
-        target,
-    )
-    _loaded.add(key)
+    link = [*compiler, "-shared", "-Wl,--no-as-needed", *link_flags("iomp5", "dnnl")]
+    return register(sources, [*compiler, *flags], link, target)
 
 
-def load_cuda(source: Path) -> None:
-    """Likewise for a CUDA file, built for this rank's GPU."""
+def load_cuda(source: Path, architecture: str) -> str:
+    """Likewise for a CUDA file."""
     if (source,) in _loaded:
-        return
-    major, minor = paddle.device.cuda.get_device_capability()
-    compile_command, link_command = cuda_commands(f"sm_{major}{minor}")
-    version = run_compiler([compile_command[0], "--version"])
-    register([source], compile_command, link_command, f"{version} {compile_command}")
-    _loaded.add((source,))
+        return _loaded[(source,)]
+    compile_command, link_command = cuda_commands(architecture)
+    return register([source], compile_command, link_command, f"{version([nvcc.program()])} {compile_command}")
 
 
 def cuda_commands(architecture: str) -> tuple[list[str], list[str]]:
@@ -86,8 +92,10 @@ def link_flags(*bundled: str) -> list[str]:
 
 def register(
     sources: Sequence[Path], compile_command: list[str], link_command: list[str], target: str
-) -> None:
+) -> str:
     """Build into the cache under a lock, so that ranks starting together build once, and register."""
+    if tuple(sources) in _loaded:
+        return _loaded[tuple(sources)]
     digest = hashlib.sha256(f"{paddle.__version__} {paddle.version.commit} {target} {OPTIMIZE}".encode())
     folders = sorted({KERNELS, *(source.parent for source in sources)})
     for path in [*sources, *(file for folder in folders for file in sorted(folder.glob("*.*h")))]:
@@ -104,6 +112,8 @@ def register(
                 f"cannot write the kernel cache (set PLSC_CACHE_DIR): {error}"
             ) from error
     extension_utils.load_op_meta_info_and_register_op(str(library))
+    _loaded[tuple(sources)] = library.stem
+    return library.stem
 
 
 def run_compiler(command: list[str], log: Path | None = None) -> str:

@@ -126,6 +126,18 @@ struct Momentum {
   }
 };
 
+// Paddle's AdamW step. The powers are the betas to the power of this step's number.
+struct AdamW {
+  float lr, beta1, beta2, epsilon, decay, first_power, second_power;
+
+  PLSC_INLINE void step(float gradient, float& w, float& first, float& second) const {
+    first = beta1 * first + (1 - beta1) * gradient;
+    second = beta2 * second + (1 - beta2) * gradient * gradient;
+    w *= 1 - lr * decay;
+    w -= lr / (1 - first_power) * first / (sqrtf(second) / sqrtf(1 - second_power) + epsilon);
+  }
+};
+
 struct BFloat16 {
   uint16_t bits;
 };

@@ -24,11 +24,12 @@ PD_BUILD_OP(plsc_start_values)
     .SetInplaceMap({{"Table", "TableOut"}})
     .SetKernelFn(PD_KERNEL(plsc::start_values));
 
-// The rows to use, and each label's place among them or -1.
+// The rows to use, and each label's place among them or -1. With `aside`, a GPU draws them on a stream of its
+// own, and they may be read only behind plsc_join.
 PD_BUILD_OP(plsc_sample)
     .Inputs({"Labels", "Key"})
     .Outputs({"Index", "Target"})
-    .Attrs({"first_class: int64_t", "classes: int64_t", "quota: int64_t"})
+    .Attrs({"first_class: int64_t", "classes: int64_t", "quota: int64_t", "aside: bool"})
     .SetKernelFn(PD_KERNEL(plsc::sample))
     .PLSC_SHAPES(Shape{(0 <= in[0][0] && in[0][0] <= number(2)) || number(2) == number(1) ? number(2) : -1}, in[0])
     .PLSC_DTYPES(DataType::INT64, DataType::INT64);

@@ -48,6 +48,8 @@ def load_settings(config_file: str | None, given: Mapping[str, Text]) -> Setting
         values.pop(name, None)
     if "max_loss_scaling" not in entries:
         values["max_loss_scaling"] = max(settings.max_loss_scaling, settings.init_loss_scaling)
+    if "data_format" not in entries and not (settings.fp16 and settings.amp_dtype == "float16"):
+        values["data_format"] = "NCHW"  # In other types, Paddle transposes NHWC around each layer.
     if settings.output is None and path:
         values["output"] = f"output/{path.stem}"
     settings = _validate(values, entries)

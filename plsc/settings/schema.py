@@ -80,7 +80,10 @@ class OptimizerSettings(_Group):
     adam_beta2: float = _setting(0.999, "For adamw.", ge=0, lt=1)
     adam_epsilon: float = _setting(1e-8, "For adamw.", gt=0)
     grad_norm_clip: float | None = _setting(
-        None, "Limit on the norm of all gradients, shards included.", ge=0
+        None, "Limit on the norm of all gradients, the centres' included. It slows the head down.", ge=0
+    )
+    backbone_grad_clip: float | None = _setting(
+        None, "Limit on the norm of the backbone's gradients alone, as in arcface_torch.", ge=0
     )
     accumulate_steps: Int = _setting(1, "Batches that each step averages.", ge=1)
 
@@ -105,7 +108,10 @@ class DeviceSettings(_Group):
     """Device and mixed precision"""
 
     device: str = _choice("auto takes a GPU if there is one.", "auto", "cpu", "gpu")
-    data_format: str = _choice("Layout inside the backbone on a GPU.", "NHWC", "NCHW")
+    data_format: str = _choice(
+        "Layout inside the backbone on a GPU; if not set, NHWC in float16 and NCHW otherwise.", "NHWC", "NCHW"
+    )
+    side_streams: bool = _setting(True, "On a GPU, exchange and sample beside the backbone's work.")
     fp16: bool = _setting(True, "Mixed precision and loss scaling. On a CPU, loss scaling alone.")
     amp_dtype: str = _choice("The low-precision type.", "float16", "bfloat16")
     init_loss_scaling: float = _setting(128.0, "The first loss scale.", ge=1, le=2.0**127)

@@ -28,9 +28,9 @@ class Accumulation:
         capacities = {head.table_name: _capacity(head) for head in heads}
         for gradient in gradients:
             if gradient.index is None:
-                gradient.value = self.add(gradient.value, gradient.parameter.shape)
+                gradient.value = self.add(gradient.value, gradient.dense_shape)
             else:
-                self._add_rows(gradient, capacities[gradient.parameter.name])
+                self._add_rows(gradient, capacities[gradient.parameters[0].name])
 
     def add(self, value: Value, shape: Sequence[int]) -> Value:
         """The window's sum so far, over its length."""
@@ -42,7 +42,7 @@ class Accumulation:
     def _add_rows(self, gradient: Gradient, capacity: int) -> None:
         """Each run has its own sample, so the window keeps them side by side, padded with zero rows."""
         assert gradient.index is not None
-        width = gradient.parameter.shape[1]
+        width = gradient.dense_shape[1]
         rows, index = (
             create_scratch([self._runs * capacity, width], "float32"),
             create_scratch([self._runs * capacity], "int64"),

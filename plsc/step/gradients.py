@@ -1,5 +1,6 @@
 """The backward pass across ranks, and what is done to gradients before the update."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from paddle.autograd import ir_backward
 
 from passes import ir
 from passes.ir import Value
+from plsc import device
 from plsc.distributed import collectives, job
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph
@@ -15,13 +17,24 @@ from plsc.head.graph import HeadGraph
 
 @dataclass
 class Gradient:
-    parameter: Value
+    """That of one parameter, or those of several alike, flat and joined."""
+
+    parameters: list[Value]
     value: Value
     index: Value | None = None  # if `value` holds these rows only
 
     @property
     def is_sharded(self) -> bool:
-        return self.parameter.is_distributed
+        return self.parameters[0].is_distributed
+
+    @property
+    def is_clipped(self) -> bool:
+        return self.parameters[0].need_clip
+
+    @property
+    def dense_shape(self) -> list[int]:
+        shapes = [parameter.shape for parameter in self.parameters]
+        return shapes[0] if len(shapes) == 1 else [sum(map(math.prod, shapes))]
 
 
 def backward(
@@ -53,7 +66,7 @@ def backward(
         if not loss_is_a_head:  # the ranks may weigh the head's loss differently
             by_loss = collectives.all_sum(by_loss.reshape([1])).reshape([]) / job.world_size()
         by_features = head.backward(by_loss)
-        gradients.append(Gradient(head.table, head.by_rows, head.sample.index))
+        gradients.append(Gradient([head.table], head.by_rows, head.sample.index))
         # A term whose gradient by the features is exactly by_features.
         terms.append((head.own_features * by_features.detach()).sum())
 
@@ -61,44 +74,39 @@ def backward(
     if parameters and not objective.stop_gradient:
         _ask_for_both_gradients(objective.block.ops)
         values = ir_backward.grad([objective], list(parameters), allow_unused=True)
-        gradients += [Gradient(*pair) for pair in zip(parameters, values, strict=True) if pair[1] is not None]
+        pairs = zip(parameters, values, strict=True)
+        gradients += [Gradient([parameter], value) for parameter, value in pairs if value is not None]
     return gradients
 
 
 def _ask_for_both_gradients(ops: Sequence[ir.Operation]) -> None:
     """Two of Paddle's kernels crash on an input that needs no gradient, as in a first or frozen layer."""
+    emulates_halves = not device.current().half_types
     for op in ops:
-        on_onednn = ir.kind(op) == "matmul" and op.result(0).dtype == paddle.bfloat16 and not job.on_gpu()
+        on_onednn = ir.kind(op) == "matmul" and op.result(0).dtype == paddle.bfloat16 and emulates_halves
         if (ir.kind(op) == "prelu" or on_onednn) and not op.result(0).stop_gradient:
             for value in op.operands_source():
                 if not value.persistable:
                     value.stop_gradient = False
 
 
-def sum_over_ranks(gradients: Sequence[Gradient]) -> None:
-    replicated = [gradient for gradient in gradients if not gradient.is_sharded]
-    summed = collectives.all_sum_in_buckets([gradient.value for gradient in replicated])
-    for gradient, value in zip(replicated, summed, strict=True):
-        gradient.value = value
-
-
 def densify(gradients: Sequence[Gradient]) -> None:
     """Write the centres' gradient plainly, as large as the table; the passes take that out again."""
     for gradient in gradients:
         if gradient.index is not None:
-            gradient.value = ir.ops.gather_grad(gradient.parameter, gradient.index, gradient.value, 0)
+            gradient.value = ir.ops.gather_grad(gradient.parameters[0], gradient.index, gradient.value, 0)
             gradient.index = None
 
 
 def unscale(gradients: Sequence[Gradient], watched: Value, scale: Value) -> Value:
-    """Divide the gradients by `scale`. Returns whether one, or `watched`, is not finite on any rank."""
-    everything = [*gradients, Gradient(None, watched)]
+    """Divide the gradients by `scale`. Returns float32 [1]: above 0 if one, or `watched`, is not finite."""
+    everything = [*gradients, Gradient([], watched)]
     # Two parameters can share one gradient tensor, which the op would divide twice.
     seen: set[int] = set()
     for gradient in everything:
-        if hash(gradient.value) in seen:
+        if gradient.value.hash() in seen:
             gradient.value = paddle.assign(gradient.value)
-        seen.add(hash(gradient.value))
+        seen.add(gradient.value.hash())
     flags = []
     for dtype in dict.fromkeys(gradient.value.dtype for gradient in everything):
         group = [gradient for gradient in everything if gradient.value.dtype == dtype]
@@ -107,12 +115,12 @@ def unscale(gradients: Sequence[Gradient], watched: Value, scale: Value) -> Valu
         flags.append(found.astype("float32").reshape([1]))
         for gradient, value in zip(group, values, strict=True):
             gradient.value = value
-    return collectives.all_sum(sum(flags[1:], flags[0])) > 0
+    return sum(flags[1:], flags[0])
 
 
 def clip_by_global_norm(gradients: Sequence[Gradient], limit: float) -> None:
     """The norm counts each replicated parameter once, and every rank's shard."""
-    clipped = [gradient for gradient in gradients if gradient.parameter.need_clip]
+    clipped = [gradient for gradient in gradients if gradient.is_clipped]
 
     def squared_norm(sharded: bool) -> Value:
         values = [
@@ -122,7 +130,10 @@ def clip_by_global_norm(gradients: Sequence[Gradient], limit: float) -> None:
             [paddle.zeros([1]), *(ir.ops.squared_l2_norm(value).reshape([1]) for value in values)]
         )
 
-    norm = paddle.sqrt(squared_norm(False) + collectives.all_sum(squared_norm(True)))
+    total = squared_norm(False)
+    if any(gradient.is_sharded for gradient in clipped):
+        total = total + collectives.all_sum(squared_norm(True))
+    norm = paddle.sqrt(total)
     factor = paddle.full([1], limit, "float32") / paddle.clip(norm, min=limit)
     for gradient in clipped:
         gradient.value = ir.ops.multiply(gradient.value, ir.cast(factor.reshape([]), gradient.value.dtype))

@@ -3,17 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import paddle
-import psutil
-
+from plsc import device
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
-from plsc.step.native_head import cosine_cache_bytes
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,7 @@ class Footprint:
             + 4 * classes
             + 16 * sample
         )
-        total += min(cosines, cosine_cache_bytes()) if self.native else 5 * cosines
+        total += min(cosines, device.current().cosine_cache_bytes) if self.native else 5 * cosines
         if not (self.native and self.can_fuse and by_rows):
             total += rows * (6 if self.runs == 1 else 4 + 4 * self.runs)
         return total + (table if options.center_update == "dense" else 0)
@@ -52,7 +46,7 @@ class Footprint:
             update = "sampled" if self.state_tables > 1 else "lazy"
             smaller = replace(smaller, options=replace(smaller.options, center_update=update))
             yield f"center_update: {update}", smaller
-        if not self.native and not job.on_gpu():
+        if not self.native:
             smaller = replace(smaller, native=True)
             yield "kernels: native", smaller
         if self.options.center_dtype == "float32":
@@ -64,7 +58,7 @@ class Footprint:
 
 def check_fits(footprint: Footprint) -> None:
     """Call on every rank; they refuse together."""
-    room = min(job.all_gather_json(available_bytes()))
+    room = min(job.all_gather_json(device.current().free_bytes()))
     if footprint.bytes() <= room:
         return
     changes, smallest = [], footprint
@@ -74,7 +68,7 @@ def check_fits(footprint: Footprint) -> None:
             break
     remedy = f"it would fit with {' and '.join(changes)} ({_gib(smallest.bytes())})"
     if smallest.bytes() > room:
-        devices = "GPUs" if job.on_gpu() else "hosts"
+        devices = device.current().holders
         remedy = (
             (f"with {' and '.join(changes)} it still needs {_gib(smallest.bytes())}; " if changes else "")
             + f"use {math.ceil(smallest.bytes() / room)} times the {devices}, "
@@ -84,15 +78,6 @@ def check_fits(footprint: Footprint) -> None:
         f"{footprint.options.num_classes:,} classes need about {_gib(footprint.bytes())} "
         f"of memory on each rank, which has {_gib(room)}: {remedy}"
     )
-
-
-def available_bytes() -> int:
-    """This rank's share of what is free."""
-    if job.on_gpu():
-        return paddle.device.cuda.get_device_properties().total_memory
-    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
-    room = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
-    return room // job.ranks_on_this_host()
 
 
 def _gib(size: int) -> str:

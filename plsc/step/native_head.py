@@ -15,19 +15,11 @@ from passes import ir
 from passes.history import History
 from passes.ir import Operation, Program, Value
 from passes.report import Census, Report
-from plsc.distributed import job
+from plsc import device
 from plsc.head.graph import HeadGraph
 from plsc.head.store import CenterStore
 from plsc.kernels.build import call
 from plsc.step.update import MomentumRule
-
-# Cosines kept between the two sweeps. What does not fit is computed again.
-COSINE_CACHE_BYTES = 256 << 20
-GPU_COSINE_CACHE_BYTES = 2 << 30
-
-
-def cosine_cache_bytes() -> int:
-    return GPU_COSINE_CACHE_BYTES if job.on_gpu() else COSINE_CACHE_BYTES
 
 
 def native_head_pass(
@@ -41,8 +33,8 @@ def native_head_pass(
         float(options.scale),
         float(options.interclass_filtering_threshold),
         options.normalize,
-        cosine_cache_bytes(),
-        head.product_dtype != head.features.dtype,
+        device.current().cosine_cache_bytes,
+        _multiplies_in_half(head),
     )
     velocity = variables.get(store.tables.get("momentum", ""))
     history = (
@@ -88,17 +80,37 @@ def native_head_pass(
     return census.report("native_head_pass", head.table_name, "fused update" if rule else "separate update")
 
 
+def _multiplies_in_half(head: HeadGraph) -> bool:
+    """Cosines fit float16. Unbounded logits need bfloat16, and stay float32 on a card without it."""
+    needed = "float16" if head.options.normalize else "bfloat16"
+    return head.product_dtype != head.features.dtype and needed in device.current().half_types
+
+
 def _replace_small_parts(head: HeadGraph) -> None:
     sample, margin, options = head.sample, head.margin, head.options
     with _before(margin.slopes):
         arguments = margin.own, float(options.margin1), float(options.scale)
         losses, slopes = call("plsc_margin_loss", margin.statistics, margin.margins, *arguments)
     _replace([(margin.losses, losses), (margin.slopes, slopes)])
-    with _before(sample.index):
-        index, target = call(
-            "plsc_sample", sample.labels, sample.key, sample.classes.start, len(sample.classes), sample.quota
-        )
-    _replace([(sample.index, index), (sample.target, target)])
+    _replace(list(zip((sample.index, sample.target), _draw_natively(head), strict=True)))
+
+
+def _draw_natively(head: HeadGraph) -> list[Value]:
+    """With side streams, the labels' exchange has the forward pass's first half, and sampling its second."""
+    sample, here = head.sample, device.current()
+    arguments = sample.labels, sample.key, sample.classes.start, len(sample.classes), sample.quota
+    ops = sample.index.block.ops
+    start = ops.index(sample.index.get_defining_op())
+    end = ops.index(head.own_features.get_defining_op())
+    if not here.side_streams or end <= start:
+        with _before(sample.index):
+            return call("plsc_sample", *arguments, False)
+    if ir.producer(sample.labels) == "all_gather":
+        here.move_aside([sample.labels.get_defining_op()])
+    with ir.inserting_before(ops[(start + end) // 2]):
+        drawn = call("plsc_sample", *arguments, True)
+    with ir.inserting_before(ops[end]):
+        return call("plsc_join", *drawn, sample.labels, sample.key)
 
 
 def _check_the_factor(head: HeadGraph) -> Value:

@@ -6,6 +6,7 @@
 Paddle's own way is to zero the gradients, after which momentum and decay still move every weight.
 """
 
+import math
 from collections.abc import Sequence
 
 import paddle
@@ -14,6 +15,7 @@ from paddle.base.libpaddle import pir
 from passes import ir
 from passes.ir import Operation, Program, Value
 from passes.report import Census, Report
+from plsc import device
 
 _NORMS = ("batch_norm_", "sync_batch_norm_")
 
@@ -23,16 +25,37 @@ def running_statistics(program: Program) -> list[Value]:
     norms = [op for op in program.global_block().ops if ir.kind(op) in _NORMS]
     training = [op for op in norms if not op.attrs()["is_test"] and not op.attrs()["use_global_stats"]]
     found = [ir.operand(op, name) for op in training for name in ("mean", "variance")]
-    return list({hash(value): value for value in found}.values())
+    return list({value.hash(): value for value in found}.values())
 
 
-def snapshot(program: Program, variables: Sequence[Value]) -> list[Value]:
-    """Copies of the variables from before the program's first use of each."""
-    order, copies = ir.positions(program), []
-    for variable in variables:
-        with ir.inserting_before(min(ir.users(variable), key=lambda op: order[op.id()])):
-            copies.append(paddle.assign(variable.detach()))
-    return copies
+class Snapshot:
+    """Variables of one dimension as they were before the program used any: one copy for each dtype."""
+
+    def __init__(self, program: Program, variables: Sequence[Value]) -> None:
+        order = ir.positions(program)
+        dtypes = dict.fromkeys(variable.dtype for variable in variables)
+        self._groups = [[each for each in variables if each.dtype == dtype] for dtype in dtypes]
+        self._copies = []
+        for group in self._groups:
+            users = [op for variable in group for op in ir.users(variable)]
+            with ir.inserting_before(min(users, key=lambda op: order[op.id()])):
+                self._copies.append(paddle.concat(group))
+
+    def current(self) -> list[Value]:
+        return [paddle.concat(group) for group in self._groups]
+
+    def restore(self) -> None:
+        for group, copy in zip(self._groups, self._copies, strict=True):
+            parts = paddle.split(copy, [variable.shape[0] for variable in group])
+            for variable, part in zip(group, parts, strict=True):
+                ir.ops.assign_out_(part, variable)
+
+
+def on_host(values: Sequence[Value]) -> list[Value]:
+    """Small values where a branch or a fetch can read them, in one copy: the step's one wait for a GPU."""
+    joined = paddle.concat([value.astype("float32").reshape([-1]) for value in values])
+    parts = paddle.split(device.current().download(joined), [math.prod(value.shape) for value in values])
+    return [part.astype(value.dtype).reshape(value.shape) for part, value in zip(parts, values, strict=True)]
 
 
 def ops_after(marker: Value) -> list[Operation]:
@@ -53,14 +76,11 @@ def run_only_if(condition: Value, ops: Sequence[Operation]) -> None:
         op.move_before(end)
 
 
-def skip_on_overflow_pass(
-    program: Program, applies: Value, overflow: Value, statistics: Sequence[Value], copies: Sequence[Value]
-) -> Report:
+def skip_on_overflow_pass(program: Program, applies: Value, overflow: Value, snapshot: Snapshot) -> Report:
     """Everything behind the op that computes `applies` is the update."""
     census, update = Census(program), ops_after(applies)
     run_only_if(applies, update)
     marker = paddle.assign(overflow)
-    for variable, copy in zip(statistics, copies, strict=True):
-        ir.ops.assign_out_(copy, variable)
+    snapshot.restore()
     run_only_if(marker, ops_after(marker))
     return census.report("skip_on_overflow_pass", "step", f"{len(update)} ops run only if all is finite")

@@ -13,7 +13,6 @@ from passes.row_update import decoupled_decay, l2_coefficient
 from passes.table import Table
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph
-from plsc.step.gradients import Gradient
 
 # The optimizer's inputs that have a row for each class, and what a checkpoint calls them.
 _ROW_STATE = {
@@ -70,13 +69,17 @@ def clips_each_gradient(optimizer: Any) -> bool:
 
 
 def append_update(
-    program: Program, optimizer: Any, gradients: Sequence[Gradient], heads: Sequence[HeadGraph], decay: float
+    program: Program,
+    optimizer: Any,
+    gradients: list[tuple[Value, Value]],
+    heads: Sequence[HeadGraph],
+    decay: float,
 ) -> None:
     optimizer._dtype = paddle.float32  # of the learning rate; `optimizer.backward` would have set it
     clip = optimizer._grad_clip
     optimizer._grad_clip = clip if clips_each_gradient(optimizer) else None
     try:
-        ops = optimizer.apply_gradients([(gradient.parameter, gradient.value) for gradient in gradients])
+        ops = optimizer.apply_gradients(gradients)
     finally:
         optimizer._grad_clip = clip
     if decay:

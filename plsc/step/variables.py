@@ -7,7 +7,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Program, Value
-from plsc.distributed import assertion, collectives, job
+from plsc.distributed import collectives, job
 
 SCRATCH = "scratch@"
 
@@ -28,7 +28,7 @@ def state_names(program: Program, others: set[str]) -> list[str]:
     """What a resumed run needs beside the parameters and `others`. The learning rate is a setting."""
     parameters = {parameter.name for parameter in program.global_block().all_parameters()}
     names = set(ir.variables(program)) - parameters - others
-    return sorted(name for name in names if not name.startswith((SCRATCH, assertion.PREFIX, "learning_rate")))
+    return sorted(name for name in names if not name.startswith((SCRATCH, "learning_rate")))
 
 
 def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -> None:

@@ -7,11 +7,13 @@ import numpy as np
 import paddle
 
 import plsc
-from plsc import precision, scope
+from plsc import device, precision, scope
 from plsc.data import Batch
 from plsc.distributed import job
 from plsc.settings import Settings
+from plsc.training.feeding import StagedBatch, fed, host_tensor
 from plsc.training.schedule import Schedule
+from plsc.training.stopping import STOP_SIGNALS
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Outcome:
     loss: float
     skipped: bool
     loss_scale: float
+    stop: int  # a signal that some rank had been sent, or 0
 
 
 class _Rate(paddle.optimizer.lr.LRScheduler):
@@ -41,28 +44,32 @@ class Model:
         with paddle.static.program_guard(self._program, startup), paddle.utils.unique_name.guard():
             backbone = _backbone(settings)
             self.head = _head(settings, num_classes)
-            labels = paddle.static.data("label", [settings.batch_size], "int64")
-            loss = self.head(_features(settings, backbone), labels)
-            step = _minimize(settings, self._rate, loss)
+            self.batch = StagedBatch(settings.batch_size, settings.image_size)
+            loss = self.head(_features(settings, backbone, self.batch.images), self.batch.labels)
+            self.batch.receive_next()
+            step = _minimize(settings, self._rate, loss, fed("signals", [len(STOP_SIGNALS)], paddle.int64))
         tensors = backbone.state_dict()
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
         self.state_variables = {name: name for name in step.state_names}
         self.reports = step.reports
         self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
-        self._fetches = [loss, step.skipped, step.loss_scale]
+        self._fetches = [step.loss, step.skipped, step.loss_scale, step.tallies]
         self._executor = paddle.static.Executor(job.place())
         self._executor.run(startup)
 
-    def run(self, steps_done: int, part: int, batch: Batch) -> Outcome:
-        """One batch: the `part`-th of those that the next step accumulates."""
+    def run(self, steps_done: int, part: int, following: Batch, signal: int) -> Outcome:
+        """Train on the staged batch, the `part`-th of the next step, and stage `following`.
+
+        `signal` is the one that asks this rank to stop, or 0. All ranks learn of it in this run.
+        """
         self._rate.step(steps_done)
         # Dropout then depends on the step alone, and a resumed run needs no generator state.
         entropy = np.random.SeedSequence([self._seed, steps_done, part, job.rank()])
         paddle.seed(int(entropy.generate_state(1)[0]))
-        feed = {"image": batch.images, "label": batch.labels}
-        fetched = self._executor.run(self._program, feed, self._fetches)
-        loss, skipped, loss_scale = (value.item() for value in fetched)
-        return Outcome(loss, bool(skipped), loss_scale)
+        signals = np.array(STOP_SIGNALS)
+        feed = {**self.batch.feed(following), "signals": host_tensor((signals == signal).astype(np.int64))}
+        loss, skipped, loss_scale, asked = self._executor.run(self._program, feed, self._fetches)
+        return Outcome(loss.item(), skipped.item(), loss_scale.item(), int(signals[asked > 0].max(initial=0)))
 
     def share_statistics(self) -> None:
         """Give every rank the batch-norm statistics of rank 0, which are those that a checkpoint holds."""
@@ -72,7 +79,9 @@ class Model:
 
 
 def _backbone(settings: Settings) -> paddle.nn.Layer:
-    backbone = settings.architecture.build(settings.dropout, settings.data_format if job.on_gpu() else "NCHW")
+    layouts = device.current().layouts
+    layout = settings.data_format if settings.data_format in layouts else layouts[0]
+    backbone = settings.architecture.build(settings.dropout, layout)
     if settings.freeze_backbone:
         backbone.eval()
         for parameter in backbone.parameters():
@@ -80,11 +89,10 @@ def _backbone(settings: Settings) -> paddle.nn.Layer:
     return backbone
 
 
-def _features(settings: Settings, backbone: paddle.nn.Layer) -> Any:
-    shape = [settings.batch_size, 3, settings.image_size, settings.image_size]
+def _features(settings: Settings, backbone: paddle.nn.Layer, images: Any) -> Any:
     return precision.embed(
         backbone,
-        paddle.static.data("image", shape, "float32"),
+        images,
         enabled=settings.fp16,
         dtype=settings.amp_dtype,
         white_list=settings.custom_white_list,
@@ -114,7 +122,7 @@ def _head(settings: Settings, num_classes: int) -> Any:
     )
 
 
-def _minimize(settings: Settings, rate: _Rate, loss: Any) -> Any:
+def _minimize(settings: Settings, rate: _Rate, loss: Any, signals: Any) -> Any:
     decoupled = settings.optimizer == "sgdw"
     if settings.optimizer == "adamw":
         optimizer = paddle.optimizer.AdamW(
@@ -135,6 +143,8 @@ def _minimize(settings: Settings, rate: _Rate, loss: Any) -> Any:
         loss,
         loss_scaling=plsc.LossScaling(**scaling) if settings.fp16 else None,
         grad_norm_clip=settings.grad_norm_clip or None,
+        backbone_grad_clip=settings.backbone_grad_clip,
+        tally=signals,
         accumulate_steps=settings.accumulate_steps,
         decoupled_decay=settings.weight_decay if decoupled else 0.0,
     )

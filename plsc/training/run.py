@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import nullcontext
 
+from plsc import launcher
 from plsc.data import Dataset, GeneratedIdentities, WorkerError, open_dataset
 from plsc.settings import Settings
 from plsc.training import origin, output
@@ -15,9 +16,8 @@ _LOST_PEER = re.compile(r"^std::exception$|gloo|nccl error|TCP (receive|send) er
 
 def train(settings: Settings) -> None:
     """Run to the last step, or raise `UserError` or `Aborted`."""
-    ranks = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-    rank = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
-    launcher = os.getppid() if ranks > 1 else None
+    ranks, rank = launcher.ranks(), launcher.rank()
+    parent = os.getppid() if ranks > 1 else None
     folder = settings.output_folder
     if not settings.resume:
         output.refuse_overwriting(folder)
@@ -29,7 +29,7 @@ def train(settings: Settings) -> None:
         try:
             with (
                 Watchdog(settings.stall_timeout, f"rank {rank}") as watchdog,
-                started(settings, dataset, watchdog, launcher) as trainer,
+                started(settings, dataset, watchdog, parent) as trainer,
             ):
                 trainer.run()
         except WorkerError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 import paddle
 
 import plsc
+from plsc import device
 from plsc.checkpoint import Checkpoint, folder, restoring
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import Progress
@@ -35,7 +36,7 @@ def started(
 ) -> Iterator[Trainer]:
     with ExitStack() as stack:
         watchdog.beat("waiting for the other ranks to start")
-        plsc.init(settings.device)
+        plsc.init(settings.device, side_streams=settings.side_streams)
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         stop = stack.enter_context(StopRequest(launcher))
         console = stack.enter_context(closing(Console(shown=job.rank() == 0)))
@@ -135,7 +136,7 @@ def _announce(settings: Settings, dataset: Dataset, schedule: Schedule, console:
     )
     console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes:,} classes")
     console.say(
-        f"{settings.backbone} on {job.world_size()} {'GPU' if job.on_gpu() else 'CPU'} rank(s): "
+        f"{settings.backbone} on {job.world_size()} {device.current().kind} rank(s): "
         f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
         f"learning rate {schedule.base_rate:.4g}"
     )

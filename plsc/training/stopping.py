@@ -9,6 +9,8 @@ from types import FrameType
 
 import psutil
 
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
 
 class Aborted(Exception):
     """The run did not reach its last step, through no mistake in its settings."""

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from plsc import scope
 from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_first_rank
@@ -59,11 +57,15 @@ class Trainer:
         if progress.step >= last_step:
             self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
             return
-        batches = self.loader.batches(progress.epoch, progress.images_in_epoch)
+        batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
         self._console.start_bar(progress.step, last_step)
+        asked = max(job.all_gather_json(int(self.stop.pending())))
+        self._staged = self._take(batches)
+        self.model.batch.put(self._staged)
         while progress.step < last_step:
-            self._stop_if_asked()
-            self._step(batches)
+            if asked:
+                self._stop(asked)
+            asked = self._step(batches)
             self._stop_if_diverged()
             last = progress.step == last_step
             validates = last or progress.step % settings.validation_interval_step == 0
@@ -80,16 +82,21 @@ class Trainer:
                 f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
             )
 
-    def _step(self, batches: Iterator[Batch]) -> None:
+    def _take(self, batches: Iterator[Batch]) -> Batch:
+        self.watchdog.beat(f"in step {self.progress.step + 1}")
+        start = time.perf_counter()
+        batch = next(batches)
+        self._timing.waiting += time.perf_counter() - start
+        return batch
+
+    def _step(self, batches: Iterator[Batch]) -> int:
+        """Returns the signal that any rank had been sent, so that all stop at the same step, or 0."""
         progress, outcomes = self.progress, []
         for part in range(self.settings.accumulate_steps):
-            self.watchdog.beat(f"in step {progress.step + 1}")
-            asked = time.perf_counter()
-            batch = next(batches)
-            received = time.perf_counter()
-            outcomes.append(self.model.run(progress.step, part, batch))
-            self._timing.waiting += received - asked
-            self._timing.computing += time.perf_counter() - received
+            batch, self._staged = self._staged, self._take(batches)
+            start = time.perf_counter()
+            outcomes.append(self.model.run(progress.step, part, self._staged, self.stop.pending()))
+            self._timing.computing += time.perf_counter() - start
         self._timing.steps += 1
         self._loss_scale = outcomes[-1].loss_scale
         progress.step += 1
@@ -101,17 +108,15 @@ class Trainer:
             progress.loss_sum += loss
             progress.loss_count += 1
         self._console.advance()
+        return outcomes[-1].stop
 
-    def _stop_if_asked(self) -> None:
-        """Between steps the ranks compare notes, so a signal to any of them stops all at the same step."""
-        number = int(max(job.all_gather_array(np.array([self.stop.pending()])))[0])
-        if number:
-            step = self.progress.step
-            saved = f"; saved {self._save({})}" if step > self._saved_step else ""
-            cause = "the launcher's end" if number == signal.SIGHUP else signal.Signals(number).name
-            raise Aborted(
-                f"stopped by {cause} after step {step}{saved}. Continue with --resume True", 128 + number
-            )
+    def _stop(self, number: int) -> None:
+        step = self.progress.step
+        saved = f"; saved {self._save({})}" if step > self._saved_step else ""
+        cause = "the launcher's end" if number == signal.SIGHUP else signal.Signals(number).name
+        raise Aborted(
+            f"stopped by {cause} after step {step}{saved}. Continue with --resume True", 128 + number
+        )
 
     def _stop_if_diverged(self) -> None:
         count, step = self.progress.skipped_in_a_row, self.progress.step
@@ -124,7 +129,7 @@ class Trainer:
             raise Aborted(
                 f"stopped at step {step}: the loss or a gradient was not finite in {count} steps in a row, "
                 f"from step {step - count + 1} (max_skipped_steps). They changed no weight, and {kept}. "
-                "Try a lower lr, a longer warmup_num or grad_norm_clip"
+                "Try a lower lr, a longer warmup_num or backbone_grad_clip"
             )
 
     def _validate(self) -> Summaries:

@@ -9,8 +9,9 @@ import plsc
 from plsc import scope
 from plsc.check.cases import scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
-from plsc.distributed import collectives, job
+from plsc.distributed import job
 from plsc.errors import UserError
+from plsc.step import buckets as step_buckets
 
 import paddle  # isort: skip
 
@@ -59,12 +60,17 @@ def partial_fc_sample():
 
 
 def buckets():
-    collectives.BUCKET_BYTES = 40
-    values = [paddle.full(shape, job.rank() + i) for i, shape in enumerate([[2, 2], [], [3], [50], [1], [4]])]
-    sums = started().run(fetch_list=collectives.all_sum_in_buckets(values))
-    for i, (value, total) in enumerate(zip(values, sums, strict=True)):
-        assert list(total.shape) == value.shape
-        assert (total == sum(rank + i for rank in range(job.world_size()))).all()
+    """Gradients of every size, some alone and some together, are each the mean over the ranks."""
+    shapes, usual = [[2, 2], [], [3], [50], [1], [4]], step_buckets.BUCKET_BYTES
+    zero = paddle.nn.initializer.Constant(0)
+    weights = [paddle.create_parameter(shape, "float32", default_initializer=zero) for shape in shapes]
+    step_buckets.BUCKET_BYTES = 40
+    plsc.minimize(paddle.optimizer.SGD(1.0), sum((w * (job.rank() + i)).sum() for i, w in enumerate(weights)))
+    step_buckets.BUCKET_BYTES = usual
+    started().run()
+    for i, (weight, shape) in enumerate(zip(weights, shapes, strict=True)):
+        expected = np.full(shape, -i - (job.world_size() - 1) / 2, np.float32)
+        np.testing.assert_array_equal(scope.read(weight.name), expected, strict=True)
 
 
 def too_few_classes():

@@ -12,6 +12,7 @@ CHECKS = {
         *("graph: arcface", "graph: replicated", "graph: accumulation", "graph: sub-centres and filtering"),
         *("native: clipping", "native: adaface", "native: another loss term", "native: plain softmax"),
         *("native: replicated", "native: sparse_momentum", "native: dynamic batch", "shuffle", "buckets"),
+        "native: clipping the backbone",
     ],
     3: [
         *("native: cosface, every class", "graph: positives above the quota, on one rank"),

@@ -5,10 +5,9 @@ import pytest
 
 import plsc
 from passes import history
-from plsc import reference
+from plsc import device, reference
 from plsc.check.cases import scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
-from plsc.step import native_head
 
 KERNELS = ["graph", "native"]
 
@@ -59,7 +58,7 @@ def test_cosines_beyond_the_budget_are_computed_again(cache_bytes, monkeypatch):
     options = {"kernels": "native", "num_classes": 1000, "sample_ratio": 0.5, "embedding_size": 70}
     kept, recomputed = Scenario(options), Scenario(options)
     np.testing.assert_array_less(kept.errors(), TOLERANCE)
-    monkeypatch.setattr(native_head, "COSINE_CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(device.current(), "cosine_cache_bytes", cache_bytes)
     recomputed.errors()
     np.testing.assert_array_equal(kept.actual[2], recomputed.actual[2])
 

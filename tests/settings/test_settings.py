@@ -229,3 +229,27 @@ def test_help_shows_every_setting(capsys):
         read_settings(["--help"])
     shown = capsys.readouterr().out
     assert all(f"--{name} " in shown for name in Settings.model_fields)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "decay"),
+    [("glint360k_r100", 1e-4), ("ms1mv2_r100", 5e-4), ("webface42m_r100", 5e-4), ("webface42m_vit_b", 0.1)],
+)
+def test_arcface_torchs_recipes_decay_linearly_and_clip_the_backbone_alone(recipe, decay):
+    found = read_settings(["--config_file", recipe, "--data_dir", "unused"])
+    assert (found.lr_schedule, found.lr_power, found.weight_decay) == ("polynomial", 1, decay)
+    assert (found.backbone_grad_clip, found.grad_norm_clip) == (5, None)
+    assert found.lr_batch_size == 8 * found.batch_size * found.accumulate_steps
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        ("", "NHWC"),
+        ("--fp16 False", "NCHW"),
+        ("--amp_dtype bfloat16", "NCHW"),
+        ("--fp16 0 --data_format NHWC", "NHWC"),
+    ],
+)
+def test_the_layout_follows_the_precision_unless_it_is_set(flags, layout):
+    assert read_settings(["--data_dir", "unused", *flags.split()]).data_format == layout

@@ -5,6 +5,7 @@ import pytest
 import plsc
 from passes import ir
 from plsc import scope
+from plsc.check.scenario import Scenario
 from plsc.errors import UserError
 from plsc.kernels import build
 from tests.head.bare import Bare
@@ -127,3 +128,17 @@ def test_without_a_compiler_auto_says_so_and_trains(caplog):
 def test_without_a_compiler_native_is_an_error():
     with pytest.raises(UserError, match="kernels: native cannot be built"):
         Bare(kernels="native")
+
+
+@pytest.mark.parametrize(
+    ("limit", "route"), [("backbone_grad_clip", "fused"), ("grad_norm_clip", "separate")]
+)
+def test_only_clipping_the_centres_costs_the_fused_update_and_the_log_says_so(limit, route, caplog):
+    step = Scenario({"kernels": "native"}, {limit: 5.0}).build().step
+    assert [each.note for each in step.reports if each.name == "native_head_pass"] == [f"{route} update"]
+    assert ("backbone_grad_clip clips the backbone alone" in caplog.text) == (route == "separate")
+
+
+def test_both_limits_apply_the_backbones_first():
+    scenario = Scenario(minimize={"backbone_grad_clip": 1.0, "grad_norm_clip": 3.0}, lr=0.05)
+    np.testing.assert_array_less(scenario.errors(), scenario.tolerance)

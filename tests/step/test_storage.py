@@ -5,9 +5,9 @@ import paddle
 import pytest
 
 from passes import ir
+from plsc import device
 from plsc.check.scenario import Scenario
 from plsc.errors import UserError
-from plsc.step import memory
 from tests.head.bare import Bare
 
 pytestmark = pytest.mark.usefixtures("fresh_program")
@@ -62,6 +62,6 @@ def test_assigned_rows_are_current_whenever_they_are_written():
     [(3, "with center_dtype: bfloat16 "), (1.5, "with center_dtype: bfloat16 and center_momentum: 0 ")],
 )
 def test_a_refusal_says_what_would_fit(gib, remedy, monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda: int(gib * 2**30))
+    monkeypatch.setattr(device.current(), "free_bytes", lambda: int(gib * 2**30))
     with pytest.raises(UserError, match=f"1,000,000 classes need about 3.8 GiB.*would fit {remedy}"):
         Bare(1_000_000, 512)

@@ -35,6 +35,12 @@ Element* as(const Buffer& buffer) {
   return static_cast<Element*>(buffer.get());
 }
 
+// Made on first use, and kept.
+struct SideStream {
+  cudaStream_t stream = nullptr;
+  cudaEvent_t event = nullptr;
+};
+
 class Device {
  public:
   explicit Device(cudaStream_t stream) : stream_(stream) {}
@@ -65,6 +71,23 @@ class Device {
   }
 
   void set_bytes(void* memory, int value, int64_t bytes) { check(cudaMemsetAsync(memory, value, bytes, stream_)); }
+
+  // From here on, queue work on `side`, behind what has been queued so far.
+  void fork(SideStream& side) {
+    if (!side.stream) {
+      check(cudaStreamCreateWithFlags(&side.stream, cudaStreamNonBlocking));
+      check(cudaEventCreateWithFlags(&side.event, cudaEventDisableTiming));
+    }
+    check(cudaEventRecord(side.event, stream_));
+    check(cudaStreamWaitEvent(side.stream, side.event, 0));
+    stream_ = side.stream;
+  }
+
+  // Put what is queued from here on behind the work of `side`.
+  void join(const SideStream& side) {
+    check(cudaEventRecord(side.event, side.stream));
+    check(cudaStreamWaitEvent(stream_, side.event, 0));
+  }
 
   // The only call that waits for the device.
   template <class Element>

@@ -2,19 +2,15 @@
 #include "backward.cuh"
 #include "forward.cuh"
 #include "head_binding.h"
+#include "many_updates.cuh"
 #include "paddle/phi/api/include/tensor_utils.h"
 #include "sampler.cuh"
 
 namespace plsc {
 namespace {
 
-cudaStream_t stream_of([[maybe_unused]] const Tensor& tensor) {
-#ifdef PADDLE_WITH_CUDA
-  return tensor.stream();
-#else
-  return nullptr;  // emulated, in the tests
-#endif
-}
+// The executor's main stream, which is the only one that Paddle shows to a custom operator.
+cudaStream_t stream_of(const Tensor& tensor) { return static_cast<cudaStream_t>(tensor.stream()); }
 
 class PaddleDevice : public gpu::Device {
  public:
@@ -45,6 +41,12 @@ class PaddleDevice : public gpu::Device {
     return tensor && tensor->initialized() ? input<Element>(*tensor) : nullptr;
   }
 
+  // What a kernel updates in place cannot be copied over.
+  float* state(const Tensor& tensor) {
+    if (tensor.place() != beside_.place()) fail("the optimizer's state is not on the device");
+    return data_of<float>(tensor);
+  }
+
  private:
   static gpu::Buffer held(const Tensor& tensor) { return {std::make_shared<Tensor>(tensor), data_of<void>(tensor)}; }
 
@@ -71,6 +73,10 @@ gpu::Table table_of(const Tensor& weights, const MaybeTensor& velocity = {}, con
           weights.shape()[1], weights.dtype() == DataType::BFLOAT16};
 }
 
+// The sampler's. Its memory is held until the main stream has waited for it.
+gpu::SideStream side_stream;
+std::vector<gpu::Buffer>& side_memory = *new std::vector<gpu::Buffer>;
+
 }  // namespace
 
 void start_values(Tensor& table, const MaybeTensor& key, int64_t first_class) {
@@ -78,14 +84,22 @@ void start_values(Tensor& table, const MaybeTensor& key, int64_t first_class) {
   gpu::fill_table(device, table_of(table), table.shape()[0], first_class, device.input<int64_t>(key));
 }
 
-Tensors sample(const Tensor& labels, const Tensor& key, int64_t first_class, int64_t classes, int64_t quota) {
-  const Tensor& beside = labels.is_gpu() ? labels : key;
-  PaddleDevice device(beside);
-  Tensor target = empty(labels.shape(), DataType::INT64, beside);
-  Tensor index = empty({gpu::longest_sample(labels.numel(), classes, quota)}, DataType::INT64, beside);
-  const int64_t length = gpu::draw_sample(device, device.input<int64_t>(labels), labels.numel(), {first_class, classes},
-                                          quota, device.input<int64_t>(key), data_of<int64_t>(index), data_of<int64_t>(target));
+Tensors sample(const Tensor& labels, const Tensor& key, int64_t first_class, int64_t classes, int64_t quota, bool aside) {
+  const auto kept = std::make_shared<PaddleDevice>(key);
+  PaddleDevice& device = *kept;
+  Tensor target = empty(labels.shape(), DataType::INT64, key);
+  Tensor index = empty({gpu::longest_sample(labels.numel(), classes, quota)}, DataType::INT64, key);
+  const int64_t *label_data = device.input<int64_t>(labels), *key_data = device.input<int64_t>(key);
+  const gpu::Buffer scratch = device.allocate(gpu::sampler_bytes(labels.numel(), classes, quota));
+  if (aside) device.fork(side_stream), side_memory.insert(side_memory.end(), {scratch, kept});
+  const int64_t length = gpu::draw_sample(device, label_data, labels.numel(), {first_class, classes}, quota, key_data,
+                                          scratch, data_of<int64_t>(index), data_of<int64_t>(target));
   return {length == index.numel() ? index : index.slice(0, length), target};
+}
+
+void join(Tensor& index, Tensor&, const Tensor&, const Tensor&) {
+  PaddleDevice(index).join(side_stream);
+  side_memory.clear();
 }
 
 Tensors softmax(const Tensor& features, const Tensor& target, const Tensor& table, const MaybeTensor& index,
@@ -136,6 +150,54 @@ void update(Tensor& table, MaybeTensor& velocity, MaybeTensor& last_step, const 
                       {data_of<float>(statistics), device.input<float>(by_statistics), data_of<void>(cache)}, step);
 }
 
+void many_momentum(Tensors& weights, const Tensors& gradients, Tensors& velocities, const Tensor& lr, float mu, float l2,
+                   bool nesterov) {
+  PaddleDevice device(weights[0]);
+  std::vector<gpu::Parameter> parameters;
+  for (size_t i = 0; i < weights.size(); ++i)
+    parameters.push_back({device.state(weights[i]), device.input<float>(gradients[i]), device.state(velocities[i]), nullptr,
+                          nullptr, nullptr, weights[i].numel()});
+  gpu::update_many(device, parameters, device.input<float>(lr), gpu::MomentumRule{mu, l2, nesterov});
+}
+
+void many_adamw(Tensors& weights, const Tensors& gradients, Tensors& firsts, Tensors& seconds, Tensors& first_powers,
+                Tensors& second_powers, const Tensor& lr, float beta1, float beta2, float epsilon, float decay) {
+  PaddleDevice device(weights[0]);
+  std::vector<gpu::Parameter> parameters;
+  for (size_t i = 0; i < weights.size(); ++i)
+    parameters.push_back({device.state(weights[i]), device.input<float>(gradients[i]), device.state(firsts[i]),
+                          device.state(seconds[i]), device.state(first_powers[i]), device.state(second_powers[i]),
+                          weights[i].numel()});
+  gpu::update_many(device, parameters, device.input<float>(lr), gpu::AdamWRule{beta1, beta2, epsilon, decay});
+}
+
 }  // namespace plsc
 
 #include "head_signatures.h"
+
+// Makes the main stream wait for a sample drawn aside. It takes the sampler's inputs so that they live until then.
+PD_BUILD_OP(plsc_join)
+    .Inputs({"Index", "Target", "Labels", "Key"})
+    .Outputs({"IndexOut", "TargetOut"})
+    .SetInplaceMap({{"Index", "IndexOut"}, {"Target", "TargetOut"}})
+    .SetKernelFn(PD_KERNEL(plsc::join));
+
+#define PLSC_IN_PLACE(name) {paddle::Vec(name), paddle::Vec(name "Out")}
+
+// Paddle's `momentum_` and `adamw_`, each for a list of parameters.
+PD_BUILD_OP(plsc_many_momentum)
+    .Inputs({paddle::Vec("Weights"), paddle::Vec("Gradients"), paddle::Vec("Velocities"), "LearningRate"})
+    .Outputs({paddle::Vec("WeightsOut"), paddle::Vec("VelocitiesOut")})
+    .Attrs({"mu: float", "l2: float", "nesterov: bool"})
+    .SetInplaceMap({PLSC_IN_PLACE("Weights"), PLSC_IN_PLACE("Velocities")})
+    .SetKernelFn(PD_KERNEL(plsc::many_momentum));
+
+PD_BUILD_OP(plsc_many_adamw)
+    .Inputs({paddle::Vec("Weights"), paddle::Vec("Gradients"), paddle::Vec("Firsts"), paddle::Vec("Seconds"),
+             paddle::Vec("FirstPowers"), paddle::Vec("SecondPowers"), "LearningRate"})
+    .Outputs({paddle::Vec("WeightsOut"), paddle::Vec("FirstsOut"), paddle::Vec("SecondsOut"),
+              paddle::Vec("FirstPowersOut"), paddle::Vec("SecondPowersOut")})
+    .Attrs({"beta1: float", "beta2: float", "epsilon: float", "decay: float"})
+    .SetInplaceMap({PLSC_IN_PLACE("Weights"), PLSC_IN_PLACE("Firsts"), PLSC_IN_PLACE("Seconds"),
+                    PLSC_IN_PLACE("FirstPowers"), PLSC_IN_PLACE("SecondPowers")})
+    .SetKernelFn(PD_KERNEL(plsc::many_adamw));

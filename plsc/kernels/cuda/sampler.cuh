@@ -94,19 +94,30 @@ inline int64_t longest_sample(int64_t batch, int64_t classes, int64_t quota) {
   return std::min(std::max(batch, quota), classes);
 }
 
+// The start of a step's permutation that holds `quota` rows of the shard, however it falls.
+struct Offers {
+  int64_t side, count, blocks;
+
+  Offers(int64_t classes, int64_t quota) : side(int64_t(std::sqrt(double(classes)))) {
+    while (side * side < classes) ++side;
+    count = quota + side * side - classes, blocks = divide_up(count, kThreads);
+  }
+};
+
+inline int64_t sampler_bytes(int64_t batch, int64_t classes, int64_t quota) {
+  const int64_t blocks = quota < classes ? Offers(classes, quota).blocks : 0;
+  return 8 * (1 + batch + blocks * kThreads) + 4 * blocks;
+}
+
 // Fills target [batch] and the start of index [longest_sample], and returns the sample's length. Only a batch
 // above the quota, whose positives may outnumber it, makes that wait for the device.
 inline int64_t draw_sample(Device& device, const int64_t* labels, int64_t batch, Shard shard, int64_t quota,
-                           const int64_t* key, int64_t* index, int64_t* target) {
+                           const int64_t* key, const Buffer& scratch, int64_t* index, int64_t* target) {
   if (quota >= shard.classes) {
     device.launch_threads(take_all_rows, std::max(batch, shard.classes), labels, batch, shard, index, target);
     return shard.classes;
   }
-  int64_t side = int64_t(std::sqrt(double(shard.classes)));
-  while (side * side < shard.classes) ++side;
-  // So many offers hold `quota` rows of the shard, however the permutation falls.
-  const int64_t offers = quota + side * side - shard.classes, blocks = divide_up(offers, kThreads);
-  const Buffer scratch = device.allocate(8 * (1 + batch + blocks * kThreads) + 4 * blocks);
+  const auto [side, offers, blocks] = Offers(shard.classes, quota);
   int64_t *positives = as<int64_t>(scratch), *distinct = positives + 1, *offered = distinct + batch;
   int* counts = reinterpret_cast<int*>(offered + blocks * kThreads);
 

@@ -39,7 +39,7 @@ void start_values(Tensor& table, const MaybeTensor& key, int64_t first_class) {
   });
 }
 
-Tensors sample(const Tensor& labels, const Tensor& key, int64_t first_class, int64_t classes, int64_t quota) {
+Tensors sample(const Tensor& labels, const Tensor& key, int64_t first_class, int64_t classes, int64_t quota, bool) {
   Tensor target = empty(labels.shape(), DataType::INT64, labels);
   const auto rows = draw_sample(labels.data<int64_t>(), labels.numel(), first_class, classes, quota,
                                 *key.data<int64_t>(), target.data<int64_t>());

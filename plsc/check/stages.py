@@ -1,0 +1,120 @@
+"""The steps of `plsc check` on one rank, in order, each with the way round its failure."""
+
+import os
+import platform
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import metadata
+
+import paddle
+
+import plsc
+from plsc import device, launcher
+from plsc.check import comparison, exchanges, running, whole_step
+from plsc.check.running import Verdict
+from plsc.distributed import job
+from plsc.errors import UserError
+
+HEADING = "== "
+_STALL_SECONDS = 600
+_VARIABLES = ("CUDA_", "NCCL_", "GLOO_", "FLAGS_", "PLSC_", "CXX")
+
+
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    way_round: str
+    run: Callable[[], Iterable[Verdict | str]]
+
+    def failure(self, cause: str) -> str:
+        return f"FAIL at the step '{self.title}': {cause}\nThe way round: {self.way_round}"
+
+
+def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_streams: bool) -> list[Stage]:
+    def start() -> list[str]:
+        plsc.init(here.kind.lower(), side_streams=side_streams)
+        return _facts()
+
+    network = "name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, or train on one rank"
+    found = [Stage("starting", f"check that this Paddle build suits the driver; {network}", start)]
+    if ranks > 1:
+        way = "set NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 (NCCL_DEBUG=INFO says more), or train on one rank"
+        found.append(Stage("collectives", way, exchanges.verdicts))
+    stock = "try --side_streams False; failing that, train with --device cpu"
+    native = "try --side_streams False; failing that, train with --kernels graph"
+    if kernels != "native":
+        found.append(Stage("stock ops", stock, lambda: running.verdicts("graph", quick)))
+    if kernels != "graph":
+        found.append(Stage("native head", native, lambda: running.verdicts("native", quick)))
+    if kernels != "graph" and here.needs_trial:
+        found.append(Stage("native head against stock ops", native, comparison.compare))
+    if here.needs_trial:
+        way = "train with --data_format NCHW, or with --fp16 False"
+        used = "graph" if kernels == "graph" else "auto"
+        found.append(Stage("mixed precision", way, lambda: whole_step.verdicts(used)))
+    return found
+
+
+def run(stages: list[Stage]) -> int:
+    """Returns the exit status."""
+    failures, count = [], 0
+    for stage in stages:
+        _say(HEADING + stage.title)
+        cause = None
+        try:
+            for line in _watched(stage):
+                _say(line)
+                count += isinstance(line, Verdict)
+                if isinstance(line, Verdict) and not line.passed:
+                    cause = cause or str(line).removeprefix("FAIL  ")
+        except UserError as error:  # raised on all ranks alike, so they can go on together
+            cause = str(error)
+        except Exception as error:
+            traceback.print_exc()
+            summary = " ".join(str(error).strip().split("\n\n")[-1].split())
+            print(stage.failure(f"on rank {launcher.rank()}, {summary}"), flush=True)
+            return 1
+        failures += [stage.failure(cause)] if cause else []
+    _say("\n".join(failures) or f"PASS: {count} cases on {job.world_size()} {device.current().kind} rank(s)")
+    return int(bool(failures))
+
+
+def _watched(stage: Stage) -> Iterable[Verdict | str]:
+    """A collective that cannot reach a rank never returns."""
+
+    def give_up() -> None:
+        print(stage.failure(f"rank {launcher.rank()} was stuck for {_STALL_SECONDS} s"), flush=True)
+        os._exit(1)
+
+    timer = threading.Timer(_STALL_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield from stage.run()
+    finally:
+        timer.cancel()
+
+
+def _facts() -> list[str]:
+    """What a bug report needs."""
+    here = device.current()
+    own = f"{here.description()}, {here.free_bytes() / 2**30:.1f} GiB free"
+    version = next((each.version for each in metadata.distributions(name="plsc-static")), "(not installed)")
+    variables = [
+        f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)
+    ]
+    return [
+        f"plsc {version}, Paddle {paddle.__version__} ({paddle.version.commit[:8]}), "
+        f"Python {sys.version.split()[0]}, {platform.platform()}",
+        *(f"rank {rank}: {facts}" for rank, facts in enumerate(job.all_gather_json(own))),
+        f"compiler: {here.compiler_version()}",
+        f"environment: {' '.join(variables)}",
+    ]
+
+
+def _say(line: object) -> None:
+    if launcher.rank() == 0:
+        print(line, flush=True)

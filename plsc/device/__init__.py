@@ -1,0 +1,36 @@
+"""All that differs between a CPU and a GPU, in one object that `plsc.init` chooses."""
+
+import os
+import pkgutil
+
+from plsc.device.base import Device
+from plsc.device.cpu import Cpu
+from plsc.errors import UserError
+
+__all__ = ["Device", "current", "find", "use"]
+
+_current: Device = Cpu()
+
+
+def current() -> Device:
+    return _current
+
+
+def find(name: str) -> Device:
+    """The device that `auto`, `cpu` or `gpu` means on this machine."""
+    if name not in ("auto", "cpu", "gpu"):
+        raise UserError(f"device must be auto, cpu or gpu, not {name!r}")
+    if name == "cpu":
+        return Cpu()
+    # The tests name their stand-in for a GPU here.
+    gpu = pkgutil.resolve_name(os.environ.get("PLSC_GPU", "plsc.device.cuda:Cuda"))
+    if not (reason := gpu.why_absent()):
+        return gpu()
+    if name == "gpu":
+        raise UserError(f"device: gpu, but {reason}")
+    return Cpu()
+
+
+def use(device: Device) -> None:
+    global _current
+    _current = device

@@ -1,0 +1,76 @@
+"""A rank that computes on CPUs: its threads, matrix kernels and allocator."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import paddle
+import psutil
+from paddle.base import core
+
+from plsc import launcher
+from plsc.device.base import Device
+from plsc.kernels import build
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Cpu(Device):
+    kind, holders, compiler = "CPU", "hosts", "g++"
+    place, backend = paddle.CPUPlace(), "gloo"
+    cosine_cache_bytes = 256 << 20
+    has_native_backbone = True
+
+    def set_up(self, threads: int | None, side_streams: bool) -> None:
+        paddle.set_device("cpu")
+        _unlock_mkl()
+        threads = threads or _default_threads()
+        paddle.set_flags({"FLAGS_paddle_num_threads": threads})
+        core.set_num_threads(threads)
+        if platform.libc_ver()[0] == "glibc":
+            # Paddle allocates every temporary afresh. Keep freed memory, or each step faults it in again.
+            mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+            mallopt(trim_threshold, -1)
+            mallopt(mmap_max, 0)
+
+    def connect(self) -> None:
+        """Gloo's was made as the ranks met."""
+
+    def description(self) -> str:
+        return _processor().get("model name", platform.machine())
+
+    def compiler_version(self) -> str:
+        return build.version(build.cpu_compiler())
+
+    def free_bytes(self) -> int:
+        limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+        room = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+        return room // launcher.ranks_on_this_host()
+
+    def load_head(self) -> str:
+        return build.load([build.KERNELS / "head/operators.cc"])
+
+
+def _default_threads() -> int:
+    # Importing Paddle sets OMP_NUM_THREADS=1 where it was unset, in the launcher too, so a 1 is the
+    # user's wish only if this process was started with it and not by the launcher.
+    asked = int(os.environ.get("OMP_NUM_THREADS", "1"))
+    if asked > 1 or ("OMP_NUM_THREADS" in psutil.Process().environ() and launcher.ranks() == 1):
+        return asked
+    cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+    return max(1, cores // launcher.ranks_on_this_host())
+
+
+def _processor() -> dict[str, str]:
+    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def _unlock_mkl() -> None:
+    """Paddle's MKL runs SSE code on AMD processors, several times slower, unless told what they can do."""
+    processor = _processor()
+    flags = set(processor.get("flags", "").split())
+    if processor.get("vendor_id") == "AuthenticAMD" and {"avx2", "fma"} <= flags:
+        has_avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"} <= flags
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if has_avx512 else "5")

@@ -1,0 +1,71 @@
+"""A rank that computes on a GPU. The tests run all of this on a stand-in; cuda.py has the rest."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from passes import ir
+from passes.ir import Operation, Value
+from plsc.device.base import Device
+
+_SIDE_STREAM = "plsc_side"
+
+
+class Gpu(Device):
+    kind, holders, compiler = "GPU", "GPUs", "the CUDA toolkit (nvcc)"
+    layouts = ("NCHW", "NHWC")
+    cosine_cache_bytes = 2 << 30
+    is_asynchronous = needs_trial = has_reduce_scatter = True
+    family: str  # Paddle's name for the device
+
+    def __init__(self) -> None:
+        self.number = int(os.environ.get(f"FLAGS_selected_{self.family}s", "0").split(",")[0])
+
+    @staticmethod
+    @abstractmethod
+    def why_absent() -> str | None:
+        """None if this machine has such a device."""
+
+    @abstractmethod
+    def capability(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def set_flags(self, flags: dict[str, Any]) -> None:
+        """Those of Paddle's flags that only its CUDA build has."""
+
+    def set_up(self, threads: int | None, side_streams: bool) -> None:
+        self.place = paddle.set_device(f"{self.family}:{self.number}")
+        self.side_streams = side_streams
+        # V100 and T4 raise on a bfloat16 product.
+        self.half_types = ("float16", "bfloat16") if self.capability() >= (8, 0) else ("float16",)
+        self.set_flags(self.cudnn_flags())
+
+    def cudnn_flags(self) -> dict[str, Any]:
+        """Those that the user has not set in the environment."""
+        # Without this one, every NHWC batch norm transposes its input and its output.
+        flags = {"FLAGS_cudnn_batchnorm_spatial_persistent": True}
+        if os.environ.get("FLAGS_cudnn_deterministic", "0").lower() in ("0", "false"):  # noqa: SIM112
+            flags["FLAGS_cudnn_exhaustive_search"] = True  # Paddle refuses the two together
+        wanted = {**flags, "FLAGS_conv_workspace_size_limit": 4000}
+        return {name: value for name, value in wanted.items() if name not in os.environ}
+
+    def connect(self) -> None:
+        # Meeting makes a process group, which only the dynamic graph's collectives look for.
+        paddle.distributed.collective._init_parallel_env(self.backend)
+
+    def upload(self, value: Value) -> Value:
+        # Even `memcpy_h2d` runs on the host if its input is there. This op runs where its first input is, and
+        # the executor copies the second over, on a stream of its own.
+        return ir.ops.bitwise_or(paddle.zeros([1], value.dtype), value)
+
+    def download(self, value: Value) -> Value:
+        return ir.ops.memcpy_d2h(value, 0)
+
+    def move_aside(self, ops: Sequence[Operation]) -> None:
+        for op in ops if self.side_streams else ():
+            op.set_execution_stream(_SIDE_STREAM)
+            # The executor would otherwise queue a collective only when nothing else is left to queue.
+            op.set_scheduling_priority(0)

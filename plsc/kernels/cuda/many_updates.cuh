@@ -1,0 +1,77 @@
+// An optimizer's step on many float32 parameters, a few dozen in each launch.
+#pragma once
+
+#include <vector>
+
+#include "threads.cuh"
+
+namespace plsc::gpu {
+
+struct Parameter {
+  float* weights;
+  const float* gradient;
+  float *first, *second;  // the velocity and null, or Adam's moments
+  float *first_power, *second_power;  // Adam's betas to the power of its step
+  int64_t size;
+};
+
+// As many as fit in a kernel's 4 KiB of arguments.
+struct Parameters {
+  static constexpr int kMost = 60;
+  static constexpr int64_t kBlockElements = 16 * kThreads;
+
+  Parameter at[kMost];
+  int end_block[kMost];
+  int count;
+};
+
+struct MomentumRule {
+  float mu, l2;
+  bool nesterov;
+
+  __device__ auto on(const Parameter& p, float lr) const {
+    return [p, rule = Momentum{lr, mu, l2, 1, nesterov}](int64_t i) { rule.step(p.gradient[i], p.weights[i], p.first[i]); };
+  }
+};
+
+struct AdamWRule {
+  float beta1, beta2, epsilon, decay;
+
+  __device__ auto on(const Parameter& p, float lr) const {
+    const AdamW rule{lr, beta1, beta2, epsilon, decay, *p.first_power, *p.second_power};
+    return [p, rule](int64_t i) { rule.step(p.gradient[i], p.weights[i], p.first[i], p.second[i]); };
+  }
+};
+
+template <class Rule>
+__global__ void step_parameters(Parameters all, const float* lr, Rule rule) {
+  int which = 0;
+  while (all.end_block[which] <= int(blockIdx.x)) ++which;
+  const Parameter parameter = all.at[which];
+  const int64_t start = (blockIdx.x - (which ? all.end_block[which - 1] : 0)) * Parameters::kBlockElements;
+  const int64_t stop = start + Parameters::kBlockElements < parameter.size ? start + Parameters::kBlockElements : parameter.size;
+  const auto step = rule.on(parameter, *lr);
+  for (int64_t i = start + threadIdx.x; i < stop; i += blockDim.x) step(i);
+}
+
+static __global__ void advance_powers(Parameters all, AdamWRule rule) {
+  if (thread_index() >= all.count) return;
+  *all.at[thread_index()].first_power *= rule.beta1;
+  *all.at[thread_index()].second_power *= rule.beta2;
+}
+
+template <class Rule>
+void update_many(Device& device, const std::vector<Parameter>& parameters, const float* lr, Rule rule) {
+  for (size_t next = 0; next < parameters.size();) {
+    Parameters all{};
+    int blocks = 0;
+    for (; all.count < Parameters::kMost && next < parameters.size(); ++all.count, ++next) {
+      all.at[all.count] = parameters[next];
+      all.end_block[all.count] = blocks += int(divide_up(parameters[next].size, Parameters::kBlockElements));
+    }
+    device.launch(step_parameters<Rule>, blocks, kThreads, all, lr, rule);
+    if constexpr (std::is_same_v<Rule, AdamWRule>) device.launch_threads(advance_powers, all.count, all, rule);
+  }
+}
+
+}  // namespace plsc::gpu

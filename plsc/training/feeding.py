@@ -1,0 +1,49 @@
+"""A step's inputs. Images go to the device as bytes, a step ahead, while the device is busy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from passes import ir
+from passes.ir import Value
+from plsc import device, scope
+from plsc.data import Batch
+from plsc.data.decoding import MIDDLE_GREY
+from plsc.step.variables import create_scratch
+
+
+def fed(name: str, shape: Sequence[int], dtype: Any) -> Value:
+    """Whole numbers to be fed as a `host_tensor`. Feeding an array would wait for the device."""
+    return device.current().upload(ir.host_data(name, shape, dtype))
+
+
+def host_tensor(array: np.ndarray) -> Any:
+    tensor = paddle.base.core.DenseTensor()
+    tensor.set(array, paddle.CPUPlace())
+    return tensor
+
+
+class StagedBatch:
+    """A batch in the device's memory. Each run trains on the one that the run before it left there."""
+
+    def __init__(self, batch_size: int, image_size: int) -> None:
+        self._pixels = create_scratch([batch_size, image_size, image_size, 3], "uint8")
+        self._labels = create_scratch([batch_size], "int64")
+        self.labels = paddle.assign(self._labels)
+        grey = paddle.full([1], MIDDLE_GREY, "float32")
+        self.images = (self._pixels.transpose([0, 3, 1, 2]).astype("float32") - grey) / grey
+
+    def receive_next(self) -> None:
+        """Emit the copies. After the forward pass, the device has enough queued to hide them."""
+        for name, variable in (("next_pixels", self._pixels), ("next_labels", self._labels)):
+            ir.ops.assign_out_(fed(name, variable.shape, variable.dtype), variable)
+
+    def put(self, batch: Batch) -> None:
+        scope.write(self._pixels.name, batch.images)
+        scope.write(self._labels.name, batch.labels)
+
+    @staticmethod
+    def feed(following: Batch) -> dict[str, Any]:
+        return {"next_pixels": host_tensor(following.images), "next_labels": host_tensor(following.labels)}
