@@ -15,14 +15,16 @@ loss: CosFace
 margin3: 0.4
 sample_ratio: 1.0
 
-lr: 0.1  # For 512 images a step.
+lr: 0.1
+lr_batch_size: 1024
 momentum: 0.9
-weight_decay: 5e-4
-grad_norm_clip: 5  # arcface_torch takes the norm of the backbone's gradients alone.
+weight_decay: 1e-4
+backbone_grad_clip: 5
+lr_schedule: polynomial
+lr_power: 1
 train_unit: epoch
 train_num: 20
 warmup_num: 0
-decay_boundaries: [8, 12, 15, 18]
 
 val_targets: [lfw, cfp_fp, agedb_30]
 log_interval_step: 100

@@ -19,8 +19,9 @@ lr: 0.1
 lr_batch_size: 1024
 momentum: 0.9
 weight_decay: 5e-4
-grad_norm_clip: 5  # arcface_torch takes the norm of the backbone's gradients alone.
+backbone_grad_clip: 5
 lr_schedule: polynomial
+lr_power: 1
 train_unit: epoch
 train_num: 20
 warmup_num: 0

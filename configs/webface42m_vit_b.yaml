@@ -22,8 +22,9 @@ optimizer: adamw
 lr: 0.001
 lr_batch_size: 24576
 weight_decay: 0.1
-grad_norm_clip: 5  # arcface_torch takes the norm of the backbone's gradients alone.
+backbone_grad_clip: 5
 lr_schedule: polynomial
+lr_power: 1
 train_unit: epoch
 train_num: 40
 warmup_num: 4
