@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint peers test-paddle2 cuda-check
+.PHONY: quickstart test lint peers test-peers test-paddle2 device-check cuda-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -24,13 +24,20 @@ lint: $(VENV)/.developer
 peers: $(VENV)/.developer
 	$(BIN)/pip install --quiet --editable '.[peers]'
 
+test-peers: peers
+	$(BIN)/python -m pytest -m peers
+
+# Training, stopping, resuming and exporting on two stand-ins for GPUs.
+device-check: $(VENV)/.developer
+	$(BIN)/python -m pytest --capture no --verbose tests/gpu/device_check.py
+
 # The passes on ProgramDesc programs, under Paddle 2.6.2.
 test-paddle2: $(VENV)-paddle2/.installed
 	$(VENV)-paddle2/bin/python -m pytest --noconftest tests/passes/test_program_desc.py
 
 # Needs nvcc, but no GPU.
 cuda-check: $(VENV)/.trainer
-	$(BIN)/python benchmarks/cuda/compile.py sm_80 sm_90
+	$(BIN)/python benchmarks/cuda/compile.py sm_75 sm_80 sm_90
 
 $(VENV)/.trainer: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,15 +1,13 @@
 """The CUDA kernels' own source, run on the CPU by benchmarks/cuda/emulator."""
 
-import importlib.util
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.launching import ROOT, environment, launch
+from tests.launching import ROOT, environment
 
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+pytestmark = pytest.mark.peers
 
 
 def stand_alone(script, *flags, **variables):
@@ -19,14 +17,12 @@ def stand_alone(script, *flags, **variables):
     return done.stdout
 
 
-@needs_torch
 def test_the_stand_alone_check_passes_in_either_order_of_threads():
     forwards = stand_alone("check.py")
     assert forwards.count("pass  ") == 12 and forwards.endswith("PASS\n")
     assert stand_alone("check.py", PLSC_EMULATOR_REVERSED="1") == forwards
 
 
-@needs_torch
 def test_the_stand_alone_benchmark_times_every_contender():
     sizes = ["--num_classes", "300", "--embedding_size", "16", "--batch_size", "8", "--steps", "1"]
     rows = [
@@ -34,8 +30,3 @@ def test_the_stand_alone_benchmark_times_every_contender():
     ]
     assert [row[1] for row in rows] == ["CUDA kernels", "PyTorch rows", "PyTorch dense", "floor"]
     assert all(float(row[2]) > 0 for row in rows)
-
-
-def test_the_paddle_binding_passes_plsc_check_on_two_ranks(tmp_path):
-    printed = launch(2, Path(__file__).with_name("emulated_check.py"), "--quick", log_dir=tmp_path)
-    assert "PASS: 5 of 5 cases agree with float64 on 2 CPU rank(s)" in printed

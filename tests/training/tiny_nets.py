@@ -4,6 +4,8 @@ import os
 
 from paddle import nn
 
+from plsc.backbones.blocks import ConvBackbone, ConvNorm
+
 
 class TinyNet(nn.Layer):
     """Has batch norm and dropout. With TINY_NET_POISON set, every step of its program is non-finite."""
@@ -29,3 +31,16 @@ class LinearNet(nn.Layer):
 
     def forward(self, images):
         return self.out(images.flatten(1))
+
+
+class SmoothNet(ConvBackbone):
+    """Has no ReLU or max pooling, at whose corners a rounding error sends two runs different ways."""
+
+    def __init__(self, embedding_size, image_size, data_format):
+        body = [
+            ConvNorm(3, 16, 3, data_format, stride=2),
+            nn.Tanh(),
+            ConvNorm(16, 16, 3, data_format),
+            nn.Tanh(),
+        ]
+        super().__init__(body, 16 * (image_size // 2) ** 2, embedding_size, 0, data_format)

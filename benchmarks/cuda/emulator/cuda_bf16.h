@@ -1,4 +1,4 @@
-// See cuda_runtime.h.
+// See fibers.h.
 #pragma once
 
 #include "head_math.h"

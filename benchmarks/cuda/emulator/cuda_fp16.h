@@ -1,4 +1,4 @@
-// See cuda_runtime.h. _Float16 needs GCC 12.
+// See fibers.h. _Float16 needs GCC 12.
 #pragma once
 
 struct __half {

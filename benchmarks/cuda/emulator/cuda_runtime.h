@@ -1,155 +1,12 @@
-// Just enough of CUDA to run the head's kernels, unchanged, on a CPU. Put this folder on the include path.
-//
-// Blocks run one after another, and a block's threads are fibers. Each runs as far as it can before the next
-// starts, which is the schedule that shows a missing barrier. PLSC_EMULATOR_REVERSED=1 takes blocks, warps and
-// lanes backwards: a result that then differs in any bit comes from a race. This says nothing about speed,
-// streams, or what nvcc makes of the code.
+// CUDA's runtime on host memory, with no streams. Put this folder on the include path.
 #pragma once
 
-#include <ucontext.h>
-
-#include <cmath>
-#include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <functional>
-
-#define __global__
-#define __device__
-#define __shared__ static
-#define __forceinline__ inline
-#define __launch_bounds__(...)
-#define __expf expf
-
-struct dim3 {
-  unsigned x, y, z;
-};
-inline dim3 threadIdx, blockIdx, blockDim;
-
-namespace emulator {
-
-constexpr unsigned kLanes = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
-
-enum class State { kReady, kAtWarpBarrier, kAtBlockBarrier, kFinished };
-
-struct Fiber {
-  void* context[5];
-  bool exists;
-  State state;
-  uint64_t offered;
-};
-
-inline Fiber fibers[kMostThreads];
-inline void* scheduler[5];
-inline uint64_t exchanged[kLanes];  // what the running warp's lanes offered at their last barrier
-inline std::function<void()> kernel;
-
-[[noreturn]] inline void fail(const char* message) {
-  fprintf(stderr, "emulated CUDA: %s (block %u)\n", message, blockIdx.x);
-  abort();
-}
-
-// swapcontext would make a system call at every shuffle. GCC wants the jump in another function than its mark.
-[[gnu::noinline, gnu::no_sanitize_address]] inline void jump(void** to) { __builtin_longjmp(to, 1); }
-
-[[gnu::noipa, gnu::no_sanitize_address]] inline void switch_context(void** from, void** to) {
-  if (!__builtin_setjmp(from)) jump(to);
-}
-
-inline void pause(State state) {
-  fibers[threadIdx.x].state = state;
-  switch_context(fibers[threadIdx.x].context, scheduler);
-}
-
-inline void run_kernels_for_ever() {
-  for (;;) kernel(), pause(State::kFinished);
-}
-
-[[gnu::noipa, gnu::no_sanitize_address]] inline void create_and_run(Fiber& fiber) {
-  static ucontext_t start;
-  getcontext(&start);
-  start.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
-  makecontext(&start, run_kernels_for_ever, 0);
-  fiber.exists = true;
-  if (!__builtin_setjmp(scheduler)) setcontext(&start);
-}
-
-inline unsigned in_order(unsigned i, unsigned count, bool reversed) { return reversed ? count - 1 - i : i; }
-
-// Until all its lanes have finished or wait for the block.
-inline State run_warp(unsigned warp, bool reversed) {
-  Fiber* lanes = fibers + warp * kLanes;
-  for (;;) {
-    for (unsigned i = 0; i < kLanes; ++i) {
-      threadIdx.x = warp * kLanes + in_order(i, kLanes, reversed);
-      Fiber& fiber = fibers[threadIdx.x];
-      fiber.exists ? switch_context(scheduler, fiber.context) : create_and_run(fiber);
-    }
-    for (unsigned i = 0; i < kLanes; ++i) {
-      if (lanes[i].state != lanes[0].state) fail("only some lanes of a warp reach a barrier or a shuffle");
-      exchanged[i] = lanes[i].offered;
-    }
-    if (lanes[0].state != State::kAtWarpBarrier) return lanes[0].state;
-  }
-}
-
-inline void run_block(bool reversed) {
-  const unsigned warps = blockDim.x / kLanes;
-  for (unsigned finished = 0; finished == 0;) {
-    for (unsigned i = 0; i < warps; ++i) finished += run_warp(in_order(i, warps, reversed), reversed) == State::kFinished;
-    if (finished != 0 && finished != warps) fail("only some warps of a block reach a barrier");
-  }
-}
-
-template <class Value>
-void exchange(unsigned mask, Value value) {
-  if (mask != 0xFFFFFFFF) fail("only whole warps are emulated");
-  memcpy(&fibers[threadIdx.x].offered, &value, sizeof value);
-  pause(State::kAtWarpBarrier);
-}
-
-}  // namespace emulator
-
-inline void __syncthreads() { emulator::pause(emulator::State::kAtBlockBarrier); }
-inline void __syncwarp() { emulator::pause(emulator::State::kAtWarpBarrier); }
-inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
-
-template <class Value>
-Value __shfl_xor_sync(unsigned mask, Value value, int distance) {
-  emulator::exchange(mask, value);
-  memcpy(&value, &emulator::exchanged[(threadIdx.x ^ distance) % emulator::kLanes], sizeof value);
-  return value;
-}
-
-inline unsigned __ballot_sync(unsigned mask, bool vote) {
-  emulator::exchange(mask, uint64_t(vote));
-  unsigned votes = 0;
-  for (unsigned i = 0; i < emulator::kLanes; ++i) votes |= unsigned(emulator::exchanged[i]) << i;
-  return votes;
-}
-
-using cudaStream_t = struct CUstream_st*;
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
-
-struct cudaLaunchConfig_t {
-  dim3 gridDim, blockDim;
-  cudaStream_t stream;
-};
+#include "fibers.h"
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
-  const unsigned blocks = config->gridDim.x, threads = config->blockDim.x;
-  if (!blocks || blocks > INT32_MAX || !threads || threads > emulator::kMostThreads || threads % emulator::kLanes)
-    return cudaErrorInvalidConfiguration;
-  const char* order = getenv("PLSC_EMULATOR_REVERSED");
-  const bool reversed = order && *order == '1';
-  emulator::kernel = [&] { kernel(arguments...); };
-  blockDim = config->blockDim;
-  for (unsigned i = 0; i < blocks; ++i) blockIdx.x = emulator::in_order(i, blocks, reversed), emulator::run_block(reversed);
-  return cudaSuccess;
+  const bool ran = emulator::run_grid(config->gridDim.x, config->blockDim, [&] { kernel(arguments...); });
+  return ran ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
 
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
@@ -159,4 +16,7 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cud
   return memcpy(to, from, bytes), cudaSuccess;
 }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }
+inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned) { return cudaSuccess; }
+inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }

@@ -1,0 +1,172 @@
+"""`make device-check`: the commands that a user with two GPUs runs, on two stand-ins.
+
+The faces are ORL's, if PLSC_TEST_DATA names the folder of their archive, and generated ones otherwise.
+"""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from plsc.cache import cache_folder
+from plsc.checkpoint import open_checkpoint
+from tests.gpu.stand_in.building import with_stand_in
+from tests.launching import ROOT, environment, launch, launch_command
+from tests.training.runs import assert_same_weights, history, metrics
+from tests.training.test_faults import exit_status, running, wait_for_steps
+
+STEPS = 40
+RUN = {
+    **{"config_file": "quickstart", "backbone": "SmallNet", "image_size": 16, "embedding_size": 32},
+    **{"batch_size": 8, "sample_ratio": 0.6, "lr": 0.5, "train_num": STEPS, "warmup_num": 4},
+    **{"backbone_grad_clip": 5, "log_interval_step": 1, "validation_interval_step": 20, "num_workers": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def data(real_data, tmp_path_factory):
+    """The flags that choose the faces: 30 people to train on, and pairs of 10 others."""
+    if "PLSC_TEST_DATA" not in os.environ:
+        print("\nPLSC_TEST_DATA is not set: training on generated faces")
+        return {"num_classes": 30}
+    people, folder = sorted(real_data("orl").glob("s*")), tmp_path_factory.mktemp("faces")
+    for person in people[:30]:
+        shutil.copytree(person, folder / "train" / person.name)
+    images = [image for person in people[30:] for image in sorted(person.iterdir())[:6]]
+    pairs = list(itertools.combinations(images, 2))
+    same, others = (
+        [pair for pair in pairs if (pair[0].parent == pair[1].parent) == kind] for kind in (True, False)
+    )
+    lines = [f"{a} {b} 1\n{c} {d} 0\n" for (a, b), (c, d) in zip(same, others[::10], strict=False)]
+    (folder / "pairs.txt").write_text("".join(lines))
+    return {"data_dir": folder / "train", "val_targets": folder / "pairs.txt"}
+
+
+def flags(data, output, **settings):
+    settings = {**RUN, **data, "output": output, **settings}
+    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+
+
+def train(data, output, variables, root=ROOT, **settings):
+    arguments = flags(data, output, **settings)
+    return launch(2, root / "tools/train.py", *arguments, log_dir=f"{output}-logs", variables=variables)
+
+
+def command(*arguments, variables):
+    done = subprocess.run(
+        [sys.executable, "-m", "plsc", *map(str, arguments)], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def losses(output):
+    return np.array([record["loss"] for record in metrics(output)], float)
+
+
+@pytest.fixture(scope="module")
+def gpus(tmp_path_factory):
+    """Two stand-ins on which the CUDA head has never been tried."""
+    cache = tmp_path_factory.mktemp("cache")
+    for built in cache_folder().glob("cuda-*.so"):
+        (cache / built.name).symlink_to(built)
+    return with_stand_in(PLSC_CACHE_DIR=str(cache))
+
+
+@pytest.fixture(scope="module")
+def half_run(data, gpus, tmp_path_factory):
+    """The scale starts so high that the first steps overflow float16."""
+    output, settings = tmp_path_factory.mktemp("half") / "run", {"fp16": True, "init_loss_scaling": 2**18}
+    return output, settings, train(data, output, gpus, **settings)
+
+
+def test_float16_trains_with_the_cuda_head_and_loss_scaling(half_run, gpus):
+    output, _, printed = half_run
+    assert "on 2 GPU rank(s)" in printed and re.search(r"native_head_pass.*fused update", printed)
+    records = metrics(output)
+    skipped = records[-1]["skipped_steps"]
+    assert 0 < skipped < 10 and records[-1]["loss_scale"] < 2**18
+    start, end = np.mean(losses(output)[:8]), np.mean(losses(output)[-8:])
+    (summary,) = records[-1]["validation"].values()
+    print(f"\nloss {start:.2f} -> {end:.2f}, {skipped} skipped, accuracy {summary['accuracy']:.3f}")
+    assert end < 0.8 * start and summary["accuracy"] > 0.65
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(data, gpus, half_run, tmp_path):
+    unbroken, settings, _ = half_run
+    output, logs = tmp_path / "run", tmp_path / "logs"
+    arguments = flags(data, output, **settings)
+    with running(
+        launch_command(2, ROOT / "tools/train.py", *arguments, log_dir=logs), tmp_path / "log", **gpus
+    ) as job:
+        wait_for_steps(output, 12, job)
+        job.children()[1].terminate()
+        exit_status(job, 60)
+    step = open_checkpoint(output).step
+    assert 12 <= step < STEPS
+    assert all(f"stopped by SIGTERM after step {step}" in log.read_text() for log in logs.glob("workerlog.*"))
+    assert f"at step {step}" in train(data, output, gpus, resume=True, **settings)
+    assert history(output) == history(unbroken)
+    assert_same_weights(output, unbroken)
+
+
+def test_the_exported_model_scores_as_the_run_did(data, gpus, half_run, tmp_path):
+    output, _, _ = half_run
+    command(
+        "export",
+        "--checkpoint_dir",
+        output,
+        "--export_type",
+        "onnx",
+        "--output_dir",
+        tmp_path,
+        variables=gpus,
+    )
+    (expected,) = metrics(output)[-1]["validation"].values()
+    for model in (("--checkpoint_dir", output), ("--onnx_file", tmp_path / "SmallNet.onnx")):
+        target = data.get("val_targets", "generated")
+        (found,) = json.loads(
+            command("validation", *model, "--val_targets", target, "--json", variables=gpus)
+        ).values()
+        assert found["accuracy"] == pytest.approx(expected["accuracy"], abs=0.004)
+        assert found["xnorm"] == pytest.approx(expected["xnorm"], rel=1e-4)
+
+
+def test_float32_losses_are_those_of_the_cpu(data, gpus, tmp_path):
+    smooth = {"backbone": "tests.training.tiny_nets:SmoothNet"}
+    train(data, tmp_path / "gpu", gpus, **smooth)
+    assert "on 2 CPU rank(s)" in train(data, tmp_path / "cpu", environment(), **smooth)
+    differences = abs(losses(tmp_path / "gpu") - losses(tmp_path / "cpu"))
+    print(f"\nlargest difference in {len(differences)} losses: {differences.max():.1e}")
+    assert len(differences) == STEPS and differences.max() < 1e-3
+
+
+def test_plsc_check_passes_on_both(gpus):
+    printed = command("check", "--quick", variables=gpus)
+    assert re.search(r"^PASS: \d+ cases on 2 GPU rank\(s\)$", printed, re.MULTILINE)
+    assert "rank 1: stand-in" in printed and "pass  reduce_scatter" in printed
+
+
+def test_both_fail_without_the_rings_creation(data, gpus, tmp_path):
+    for folder in ("plsc", "tools", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    source = tmp_path / "plsc/device/gpu.py"
+    without, count = re.subn(
+        r"paddle\.distributed\.collective\._init_parallel_env\(.*", "pass", source.read_text()
+    )
+    assert count == 1
+    source.write_text(without)
+    broken = {**gpus, "PYTHONPATH": f"{tmp_path}:{ROOT}", "PYTHONSAFEPATH": "1"}
+    with pytest.raises(AssertionError, match="the ring has no communicator"):
+        train(data, tmp_path / "run", broken, root=tmp_path)
+    done = subprocess.run(
+        [sys.executable, tmp_path / "tools/check.py"], env=broken, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert re.search(r"FAIL at the step 'starting': .* no communicator.*\nThe way round: ", done.stdout)

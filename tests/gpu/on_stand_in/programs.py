@@ -1,0 +1,135 @@
+"""The programs that one GPU gets, run."""
+
+import numpy as np
+import paddle
+import pytest
+
+import passes
+import plsc
+from plsc import scope
+from plsc.check.running import QUICK, cases
+from plsc.errors import UserError
+from plsc.step import choice
+from tests.gpu.on_stand_in.steps import kernels, model_of, second_step
+
+# `make device-check` has the quick cases. With them, these take every route through the head and the update.
+ROUTES = {
+    "graph": (
+        *("sphereface, sampled update", "combined margin, dense", "sparse_momentum", "plain softmax"),
+        *("adaface", "accumulation", "decoupled decay", "sgd", "adamw, dense", "bfloat16 backbone"),
+    ),
+    "native": ("cosface, every class", "sparse_momentum", "decoupled decay", "accumulation", *QUICK[-3:]),
+}
+
+
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in ROUTES for name in ROUTES[kind]])
+def test_a_route_agrees_with_float64(kind, name):
+    scenario = cases(kind, quick=False)[name]
+    np.testing.assert_array_less(scenario.errors(), scenario.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "dtype"),
+    [("SmallResNet", "bfloat16"), ("MobileFaceNet", "float16"), ("ViT_tiny", "float16")],
+)
+def test_a_backbone_stays_in_half_precision(backbone, dtype):
+    outcome, log = second_step(model_of(backbone, amp_dtype=dtype, dropout=0.1))
+    assert np.isfinite(outcome.loss) and kernels(log, "conv2d")
+    for name in ("conv2d", "depthwise_conv2d", "prelu", "batch_norm"):
+        assert set(kernels(log, name) + kernels(log, f"{name}_grad")) <= {dtype}, name
+
+
+def test_the_black_list_keeps_prelu_in_float32():
+    _, log = second_step(model_of("plsc.check.whole_step:Network", custom_black_list=["prelu"]))
+    assert kernels(log, "prelu") == ["float32"] and kernels(log, "depthwise_conv2d") == ["float16"]
+
+
+def test_only_the_stock_heads_products_are_in_half_precision(card):
+    cases("graph", quick=True)["float16 backbone"].errors()
+    log = card.take_log()
+    assert set(kernels(log, "matmul")) == {"float16", "float64"}  # the second for the lazy table's history
+    for name in ("exp", "log", "sum", "max", "rsqrt"):
+        assert kernels(log, name) and "float16" not in kernels(log, name), name
+
+
+def test_the_cudnn_flags_are_set_unless_the_user_has(card, monkeypatch):
+    assert card.flags == {
+        "FLAGS_cudnn_batchnorm_spatial_persistent": True,
+        "FLAGS_cudnn_exhaustive_search": True,
+        "FLAGS_conv_workspace_size_limit": 4000,
+    }
+    monkeypatch.setenv("FLAGS_cudnn_deterministic", "True")
+    monkeypatch.setenv("FLAGS_conv_workspace_size_limit", "64")
+    assert card.cudnn_flags() == {"FLAGS_cudnn_batchnorm_spatial_persistent": True}
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adamw"])
+def test_merged_updates_equal_the_stock_ones_over_several_launches(optimizer):
+    def trained(kind):
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            sizes = [1 + 3 * i for i in range(70)] + [4096, 4097, 9000]
+            starts = [paddle.nn.initializer.Assign(np.linspace(-1, 1, n, dtype="float32")) for n in sizes]
+            weights = [
+                paddle.create_parameter([n], "float32", default_initializer=start)
+                for n, start in zip(sizes, starts, strict=True)
+            ]
+            head = plsc.LargeScaleClassifier(50, 4, 0.5, kernels=kind, center_update="sampled")
+            loss = head(paddle.ones([2, 4]), paddle.zeros([2], "int64")) + paddle.concat(weights).exp().sum()
+            make = paddle.optimizer.AdamW if optimizer == "adamw" else paddle.optimizer.Momentum
+            plsc.minimize(make(0.01, weight_decay=0.1), loss)
+        executor = paddle.static.Executor()
+        for program in (startup, main, main, main):
+            executor.run(program)
+        assert (f"plsc_many_{optimizer}" in str(main)) == (kind == "native")
+        return np.concatenate([scope.read(each.name) for each in weights])
+
+    np.testing.assert_allclose(trained("native"), trained("graph"), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["graph", "native"])
+def test_a_label_out_of_range_skips_the_step(kind):
+    head = plsc.LargeScaleClassifier(50, 4, 0.5, kernels=kind)
+    loss = head(paddle.create_parameter([2, 4], "float32"), paddle.static.data("y", [2], "int64"))
+    step = plsc.minimize(paddle.optimizer.Momentum(0.1), loss)
+    executor = paddle.static.Executor()
+    executor.run(paddle.static.default_startup_program())
+    for labels, skipped in (([0, 49], False), ([0, 50], True), ([-1, 3], True)):
+        assert executor.run(feed={"y": np.array(labels)}, fetch_list=[step.skipped])[0].item() == skipped
+
+
+def test_the_memory_that_counts_is_what_is_free(card):
+    head = plsc.LargeScaleClassifier(1_900_000, 512, 0.001, kernels="graph")  # 7.3 of the card's 8 GiB
+    loss = head(paddle.create_parameter([2, 512], "float32"), paddle.static.data("y", [2], "int64"))
+    scope.write("another job's", np.zeros(1 << 30, np.uint8))
+    with pytest.raises(UserError, match=r"need about 7\.3 GiB .* which has (7\.0|6\.\d) GiB"):
+        plsc.minimize(paddle.optimizer.Momentum(0.1), loss)
+
+
+def test_a_lazy_table_of_ones_own_catches_up():
+    table = paddle.nn.Embedding(20, 3)
+    paddle.optimizer.Momentum(0.1, weight_decay=0.5).minimize(table(paddle.zeros([2], "int64")).sum())
+    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    passes.optimize_table(main, table.weight.name, startup)
+    executor = paddle.static.Executor()
+    executor.run(startup)
+    before = scope.read(table.weight.name)
+    executor.run(main)
+    passes.catch_up(main)
+    np.testing.assert_allclose(scope.read(table.weight.name)[1:], 0.95 * before[1:], rtol=1e-6)
+
+
+def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_path, caplog):
+    name = card.load_head()
+    monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(choice.trial, "_under_way", False)
+    monkeypatch.setattr(choice.trial, "_run", lambda: "it ended with status -11")
+    assert not choice.use_native("auto") and "it ended with status -11" in caplog.text
+    choice.trial.remember(name, "arcface: error 1.0e+00")
+    assert not choice.use_native("auto") and "(arcface: error 1.0e+00); run `plsc check`" in caplog.text
+    with pytest.raises(UserError, match=r"kernels: native did not pass .* or use kernels: graph"):
+        choice.use_native("native")
+    choice.trial.remember(name, None)
+    assert choice.use_native("auto")
+    monkeypatch.setenv("STAND_IN_CAPABILITY", "90")
+    assert not choice.use_native("auto"), "another card has its own verdict"

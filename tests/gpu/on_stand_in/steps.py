@@ -1,0 +1,43 @@
+"""Steps of the trainer's own program, and what the card does in them."""
+
+import numpy as np
+
+from plsc import device
+from plsc.checkpoint.manifest import Progress
+from plsc.data import Batch
+from plsc.distributed import job
+from plsc.settings import Settings
+from plsc.training.model import Model
+from plsc.training.schedule import Schedule
+
+CLASSES, BATCH, SIDE = 400, 4, 18
+
+
+def model_of(backbone, **choices):
+    sizes = {"embedding_size": 16, "image_size": SIDE, "batch_size": BATCH, "warmup_num": 0, "scale": 8}
+    settings = Settings.model_validate({"backbone": backbone, "init_loss_scaling": 8, **sizes, **choices})
+    return Model(settings, CLASSES, Schedule(settings, job.world_size(), 1000, Progress()))
+
+
+def batch():
+    pixels = np.random.default_rng(job.rank()).integers(256, size=(BATCH, SIDE, SIDE, 3), dtype=np.uint8)
+    return Batch(pixels, np.arange(BATCH) * 99 + job.rank(), np.arange(BATCH), 0, 0)
+
+
+def second_step(model):
+    """Its outcome, and all that the card does from the end of the first to its own end."""
+    model.batch.put(batch())
+    model.run(0, 0, batch(), 0)
+    device.current().take_log()
+    outcome = model.run(1, 0, batch(), 0)
+    assert not outcome.skipped
+    return outcome, device.current().take_log()
+
+
+def of_kind(log, kind):
+    return [entry for entry in log if entry.kind == kind]
+
+
+def kernels(log, name):
+    """The dtype of each launch of this kernel."""
+    return [entry.name.split()[-1] for entry in of_kind(log, "kernel") if entry.name.split()[0] == name]

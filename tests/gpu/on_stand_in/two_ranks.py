@@ -1,0 +1,83 @@
+"""What a step on two GPUs copies, waits for and overlaps."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from plsc import device
+from plsc.check.running import cases
+from plsc.distributed import job
+from plsc.step import buckets
+from tests.distributed import on_ranks
+from tests.gpu.on_stand_in.steps import BATCH, SIDE, batch, kernels, model_of, of_kind, second_step
+
+
+def places(log, kind, name):
+    return [place for place, entry in enumerate(log) if entry.kind == kind and entry.name.startswith(name)]
+
+
+def first_join(log, waiter, awaited, after):
+    """Where the stream `waiter` next waits for the stream `awaited`."""
+    joins = (place for place, entry in enumerate(log) if entry == ("join", waiter, str(awaited)))
+    return next(place for place in joins if place > after)
+
+
+def test_a_step_of_the_published_recipes_kind(monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 16 << 20)
+    model = model_of("FresResNet18", backbone_grad_clip=5)
+    _, log = second_step(model)
+    forward, backward = places(log, "kernel", "conv2d "), places(log, "kernel", "conv2d_grad ")
+    main = log[forward[0]].stream
+
+    # One wait, for the nine numbers that say how the step went.
+    assert [entry.name for entry in of_kind(log, "wait")] == ["download"]
+    assert [entry.name for entry in of_kind(log, "download")] == ["36"]
+    # The learning rate, and then the next step's pixels and labels and the stop signals, on another stream.
+    rate, *inputs = of_kind(log, "upload")
+    assert [int(entry.name) for entry in (rate, *inputs)] == [4, BATCH * SIDE * SIDE * 3, BATCH * 8, 24]
+    assert all(entry.stream != main and log.index(entry) > forward[-1] for entry in inputs)
+    assert not of_kind(log, "copy")
+
+    # The labels are exchanged during the first convolutions, and the classes sampled during the later ones.
+    exchange, sampling = places(log, "collective", "all_gather")[0], places(log, "kernel", "cuda")[0]
+    assert exchange < forward[0] and log[exchange].stream != main != log[sampling].stream
+    assert first_join(log, main, log[exchange].stream, exchange) > forward[3]
+    assert sampling < forward[-4] and first_join(log, main, log[sampling].stream, sampling) > forward[-1]
+
+    # Buckets leave during the backward pass, which waits for none. The flags ride in one more exchange.
+    *sent, flags = places(log, "collective", "all_reduce")
+    assert len(sent) == 4 and sent[-2] < backward[-1] and log[flags].stream == main
+    assert {log[place].stream for place in sent} == {log[exchange].stream}
+    assert first_join(log, main, log[exchange].stream, sent[0]) > backward[-1]
+
+    # A few launches in all for the batch norms' copies, and for the parameters' clipping and updates.
+    assert len(kernels(log, "batch_norm")) == 31 and not kernels(log, "momentum")
+    assert len(kernels(log, "assign") + kernels(log, "assign_raw")) < 15
+    assert len(kernels(log, "squared_l2_norm")) == len(sent)
+
+    # A signal to one rank reaches both in the same step, at no cost.
+    assert model.run(2, 0, batch(), signal.SIGTERM if job.rank() else 0).stop == signal.SIGTERM
+    stopping = device.current().take_log()
+    assert [(entry.kind, entry.name) for entry in stopping] == [(entry.kind, entry.name) for entry in log]
+
+
+def test_without_side_streams_all_work_is_on_one_stream_with_the_same_loss(card, monkeypatch):
+    beside, _ = second_step(model_of("SmallNet"))
+    monkeypatch.setattr(card, "side_streams", False)
+    outcome, log = second_step(model_of("SmallNet"))
+    assert len({entry.stream for entry in of_kind(log, "kernel") + of_kind(log, "collective")}) == 1
+    assert outcome == beside and len(of_kind(log, "wait")) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("graph", "dynamic batch"), ("native", "dynamic batch"), ("native", "replicated")]
+)
+def test_a_route_agrees_with_float64(kind, name):
+    scenario = cases(kind, quick=False)[name]
+    np.testing.assert_array_less(scenario.errors(), scenario.tolerance)
+
+
+@pytest.mark.parametrize("primitive", [on_ranks.shuffle, on_ranks.partial_fc_sample])
+def test_the_primitives(primitive):
+    primitive()
