@@ -21,6 +21,7 @@ Program = Any
 Operation = Any
 Value = Any
 
+RING = 0
 VARIABLES = ("builtin.parameter", "pd_op.data")
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
@@ -86,6 +87,17 @@ def cast(value: Value, dtype: Any) -> Value:
     return value if value.dtype == dtype else ops.cast(value, dtype)
 
 
+def put_rows(table: Value, index: Value, rows: Value) -> Value:
+    """Overwrite rows in place. `scatter_` is the faster, but has no bfloat16 kernel on a CPU."""
+    if table.dtype == paddle.bfloat16:
+        return ops.index_put_(table, [index], rows, False)
+    return ops.scatter_(table, index, rows, True)
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
 def set_shape(value: Value, shape: Sequence[int]) -> None:
     value.set_type(core.pir.create_shaped_type(value.type(), list(shape)))
 
@@ -137,6 +149,73 @@ def declare_variable(program: Program, name: str, shape: Sequence[int], dtype: A
         value = paddle.static.data(name, list(shape), dtype)
     value.persistable = True
     return value
+
+
+def create_parameter(name: str, shape: Sequence[int], initializer: Any, rate: float) -> Value:
+    """A float32 parameter whose start value is what `initializer` returns, with a multiple of the rate."""
+    with appending_to(paddle.static.default_main_program()):
+        attributes = {"learning_rate": rate}
+        return paddle.pir.core.create_parameter(
+            "float32", shape, name, initializer=initializer, optimize_attr=attributes
+        )
+
+
+def give_name(value: Value, name: str) -> None:
+    ops.set_persistable_value(value, name)
+
+
+def gradients(outputs: Sequence[Value], inputs: Sequence[Value], upstream: Any = None) -> list[Value]:
+    """None for an input that the outputs do not depend on. To later calls, the gradients are constants."""
+    from paddle.autograd import ir_backward
+
+    block = outputs[0].block
+    earlier = len(block.ops)
+    found = ir_backward.grad(list(outputs), list(inputs), upstream, allow_unused=True)
+    for op in block.ops[earlier:]:
+        for result in op.results():
+            if result.initialized():
+                result.stop_gradient = True
+    return found
+
+
+def update_loss_scale(overflow: Value, scale: Value, *counters_and_settings: Any) -> Value:
+    # On overflow the op would zero its list of gradients, so it gets a dummy.
+    return ops.update_loss_scaling_(
+        [paddle.zeros([1], "float32")], overflow, scale, *counters_and_settings, False
+    )[1]
+
+
+def run_the_rest_only_if(condition: Value) -> int:
+    """Move every op behind the one that computes `condition` into a branch. Returns their number."""
+    block = condition.block.ops
+    rest = [op for op in block[block.index(condition.get_defining_op()) + 1 :] if op.name() not in VARIABLES]
+    if rest:
+        branch = core.pir.build_if_op(condition)
+        for side in (branch.true_block(), branch.false_block()):
+            with side:
+                core.pir.cf_yield([])
+        end = branch.true_block().ops[-1]
+        for op in rest:
+            op.move_before(end)
+    return len(rest)
+
+
+def keep_fetchable(program: Program, replaced: Sequence[tuple[Value, Value]]) -> None:
+    """Let a caller who holds the first value of a pair fetch the second, which has taken its place.
+
+    An executor runs a clone of the program, and finds each fetch through the clone's mapping. It would
+    silently leave out one that is not there, so an erased value is paired with itself, which is an error.
+    """
+    plain = program.clone
+
+    def clone(*arguments: Any, **keywords: Any) -> Program:
+        twin = plain(*arguments, **keywords)
+        for mapping in (each for each in arguments if isinstance(each, paddle.pir.IrMapping)):
+            for old, new in replaced:
+                mapping.add(old, mapping.look_up(new) if mapping.has(new) else old)
+        return twin
+
+    program.clone = clone
 
 
 def host_data(name: str, shape: Sequence[int], dtype: Any) -> Value:
@@ -200,6 +279,29 @@ def clone(program: Program) -> tuple[Program, Any]:
     """A copy of `program`, and a mapping whose `look_up` gives a value's twin in the copy."""
     mapping = paddle.pir.IrMapping()
     return program.clone(mapping), mapping
+
+
+def host_tensor(array: np.ndarray) -> Any:
+    """A value for `host_data`."""
+    tensor = core.DenseTensor()
+    tensor.set(array, paddle.CPUPlace())
+    return tensor
+
+
+def all_gather(x: Value, ranks: int) -> Value:
+    return ops.all_gather(x, RING, ranks)
+
+
+def all_sum(x: Value) -> Value:
+    return ops.all_reduce(x, RING, 0)
+
+
+def broadcast(x: Value) -> Value:
+    return ops.broadcast(x, RING, 0)
+
+
+def reduce_scatter(x: Value, ranks: int) -> Value:
+    return ops.reduce_scatter(x, RING, ranks)
 
 
 def scope_tensor(scope: Any, name: str) -> Any:

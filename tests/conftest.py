@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import os
 import sys
@@ -25,13 +24,6 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("peers") and not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch: make test-peers")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_heap():
-    """The native backbone pass looks through every live object: spare it libraries' and earlier tests'."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="session")

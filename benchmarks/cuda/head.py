@@ -48,7 +48,7 @@ class Head:
         self.products = self._identity.repeat(self.ring, 1, 1) if s.lazy else None
         self.last_step = torch.zeros(s.classes, dtype=torch.int32, device=library.device) if s.lazy else None
         self._steps, self._steps_on_device = 0, self.tensor([0])
-        self._margins, self._lr = self.tensor(s.margins[1:]), self.tensor([s.lr])
+        self._lr = self.tensor([s.lr])
         self._keep = self.tensor([1 - s.lr * s.decoupled_decay])
         top = (
             [1 - s.lr * s.l2 * (1 + s.mu), -s.lr * s.mu**2] if s.nesterov else [1 - s.lr * s.l2, -s.lr * s.mu]
@@ -88,21 +88,7 @@ class Head:
         statistics, directions = self._empty(2, batch), self._empty(2, batch, s.dim)
         call("forward", problem, table, statistics, directions, cache)
 
-        losses, slopes = self._empty(batch), self._empty(2, batch)
-        call(
-            "margin",
-            statistics,
-            batch,
-            1,
-            0,
-            self._margins,
-            1,
-            float(s.margins[0]),
-            float(s.scale),
-            losses,
-            slopes,
-        )
-        slopes /= batch
+        losses, slopes = self._losses(statistics)
         by_features = (directions * slopes.unsqueeze(2)).sum(0)
         if s.normalize:
             by_features = (by_features - units * (by_features * units).sum(1, keepdim=True)) / norms
@@ -122,6 +108,17 @@ class Head:
             return weights
         ww, wv = self.products[self.last_step[first:].long(), 0].T.unsqueeze(2)
         return ww * weights + (0 if self.velocity is None else wv * self.velocity[first:].double())
+
+    def _losses(self, statistics: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each image's loss, and the gradient of their mean by the statistics."""
+        (m1, m2, m3), given = self.settings.margins, statistics.double().requires_grad_()
+        negatives, cosine = given
+        if (m1, m2) != (1, 0):
+            angle = m1 * cosine.clamp(-1 + 1e-9, 1 - 1e-9).acos() + m2
+            turns = (angle / math.pi).floor()
+            cosine = (angle - turns * math.pi).cos() - 2 * turns
+        losses = torch.nn.functional.softplus(negatives - self.settings.scale * (cosine - m3), threshold=50)
+        return losses.detach(), torch.autograd.grad(losses.mean(), given)[0].float()
 
     def _update(self, problem: object, table: object, upstream: object) -> None:
         """With the sweep and the ring of passes/history.py."""

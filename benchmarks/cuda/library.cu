@@ -76,14 +76,6 @@ const char* forward(const Caller* caller, const Problem* p, const Table* table, 
   return attempt(caller, [&](Device& device) { sweep_forward(device, *p, *table, statistics, directions, cache); });
 }
 
-const char* margin(const Caller* caller, const float* statistics, int64_t batch, int64_t ranks, int64_t own,
-                   const float* margins, int64_t given, float m1, float scale, float* losses, float* slopes) {
-  return attempt(caller, [&](Device& device) {
-    device.launch_threads(margin_losses, batch, statistics, batch, int(ranks), int(own), margins, given, m1, scale,
-                          losses, slopes);
-  });
-}
-
 const char* gradient(const Caller* caller, const Problem* p, const Table* rows, const Upstream* upstream, float* out) {
   return attempt(caller, [&](Device& device) { center_gradient(device, *p, *rows, *upstream, out); });
 }

@@ -78,7 +78,7 @@ def build(emulated: bool, sanitized: bool = False) -> Path:
         HERE / "library.cu",
         *HERE.glob("emulator/*"),
         *KERNELS.glob("cuda/*"),
-        KERNELS / "head_math.h",
+        KERNELS / "common/math.h",
     ]
     digest = hashlib.sha256(b"".join([repr(command).encode(), *map(Path.read_bytes, sorted(sources))]))
     library = cache_folder() / f"standalone-{digest.hexdigest()[:20]}.so"

@@ -2,14 +2,13 @@
 
 import difflib
 import inspect
-import os
 import pkgutil
-import sys
 import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from plsc.errors import UserError
+from plsc.importing import import_own
 
 if TYPE_CHECKING:
     import paddle
@@ -97,16 +96,7 @@ def build_backbone(
 def _import_layer_class(path: str) -> Any:
     import paddle
 
-    # An installed command does not have the working folder on its path, and `my_net:Net` is meant from there.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"backbone {path} cannot be imported ({error}); write it as package.module:Class, "
-            "with the package in the working folder or on PYTHONPATH"
-        ) from error
+    found = import_own("backbone", path, "Class")
     if not (isinstance(found, type) and issubclass(found, paddle.nn.Layer)):
         raise UserError(f"backbone {path} is not a subclass of paddle.nn.Layer")
     return found

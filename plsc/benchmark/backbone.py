@@ -20,7 +20,7 @@ def paddle_step(kernels: str, batch: int, image_size: int) -> Callable[[], None]
     import paddle
 
     from plsc.backbones import build_backbone
-    from plsc.kernels.backbone import native_backbone_pass
+    from plsc.step.passes.native_backbone import native_backbone_pass
 
     feed = dict(zip(("images", "targets"), _batch(batch, image_size), strict=True))
     main, startup = paddle.static.Program(), paddle.static.Program()
@@ -30,7 +30,7 @@ def paddle_step(kernels: str, batch: int, image_size: int) -> Callable[[], None]
         loss = paddle.nn.functional.mse_loss(network(images), targets)
         paddle.optimizer.Momentum(LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY).minimize(loss)
     if kernels != "graph":
-        native_backbone_pass(main)
+        native_backbone_pass(main, fetchable=[])
     executor, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
     executor.run(startup, scope=scope)
 

@@ -6,13 +6,10 @@ import plsc
 from plsc import device
 from plsc.check.running import Verdict, cases, exacting
 from plsc.device import trial
-from plsc.step.choice import use_native
 
 
 def compare() -> Iterator[Verdict]:
     """Call on every rank. The outcome is kept for later runs."""
-    with exacting():
-        use_native("native")
     failures = []
     for (name, native), stock in zip(
         cases("native", True).items(), cases("graph", True).values(), strict=True

@@ -10,7 +10,7 @@ import paddle
 from plsc import precision, reference, scope
 from plsc.distributed import job
 from plsc.head.classifier import LargeScaleClassifier
-from plsc.head.options import MARGINS
+from plsc.options.groups import MARGINS
 from plsc.step.minimize import minimize
 
 # Of the loss, and of how far each parameter has moved: float32 against float64.

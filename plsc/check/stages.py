@@ -17,6 +17,7 @@ from plsc.check import comparison, exchanges, running, whole_step
 from plsc.check.running import Verdict
 from plsc.distributed import job
 from plsc.errors import UserError
+from plsc.kernels.build import KernelsUnavailable
 
 HEADING = "== "
 _STALL_SECONDS = 600
@@ -106,11 +107,15 @@ def _facts() -> list[str]:
     variables = [
         f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)
     ]
+    try:
+        compiler = here.compiler_version()
+    except KernelsUnavailable as error:
+        compiler = str(error)
     return [
         f"plsc {version}, Paddle {paddle.__version__} ({paddle.version.commit[:8]}), "
         f"Python {sys.version.split()[0]}, {platform.platform()}",
         *(f"rank {rank}: {facts}" for rank, facts in enumerate(job.all_gather_json(own))),
-        f"compiler: {here.compiler_version()}",
+        f"compiler: {compiler}",
         f"environment: {' '.join(variables)}",
     ]
 

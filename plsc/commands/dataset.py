@@ -7,12 +7,12 @@ from pathlib import Path
 
 from plsc.commands.parser import Parser
 from plsc.data import PairSet, open_dataset
-from plsc.data.batches import DEFAULT_BROKEN_SHARE
 from plsc.data.dataset import StoredDataset
 from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
 from plsc.data.packing import pack_dataset, pack_pairs
 from plsc.data.pairs import holds_pairs, read_pairs
 from plsc.errors import UserError
+from plsc.options import default
 
 _PRINTED_BROKEN = 20
 
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     pack.add_argument(
         "--max_broken_share",
         type=float,
-        default=DEFAULT_BROKEN_SHARE,
+        default=default("max_broken_share"),
         help="share of broken images to leave out before giving up (default: %(default)s)",
     )
     options = parser.parse_args(arguments)

@@ -12,7 +12,8 @@ import plsc
 from plsc.checkpoint import Checkpoint, open_checkpoint
 from plsc.commands.parser import Parser
 from plsc.errors import UserError
-from plsc.settings.values import split_list
+from plsc.options import default
+from plsc.options.values import split_list
 
 if TYPE_CHECKING:
     from plsc.evaluation import Embedder
@@ -69,7 +70,7 @@ def add_model_flags(parser: Parser) -> None:
     add(
         "--batch_size",
         type=typed(Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)]),
-        default=64,
+        default=default("batch_size"),
         help="per rank",
     )
     add("--device", choices=("auto", "cpu", "gpu"), default="auto")

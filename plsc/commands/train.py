@@ -7,9 +7,10 @@ from typing import get_origin
 
 from plsc.commands.parser import Parser
 from plsc.errors import UserError
+from plsc.options.groups import GROUPS
+from plsc.options.page import meaning, shown_default
 from plsc.settings import Settings, load_settings
 from plsc.settings.recipe import Text, text_or_none
-from plsc.settings.schema import GROUPS
 from plsc.training.run import train
 from plsc.training.stopping import Aborted
 
@@ -52,14 +53,13 @@ def _parser() -> Parser:
         for name, field in group.model_fields.items():
             is_list = get_origin(field.annotation) is list
             is_switch = field.annotation is bool
-            default = ",".join(map(str, field.default)) if is_list else field.default
-            shown = "" if default in ("", None) else f" Default: {default}."
+            shown = shown_default(field) and f" Default: {shown_default(field)}."
             section.add_argument(
                 f"--{name}",
                 nargs="+" if is_list else "?" if is_switch else None,
                 const="True" if is_switch else None,
                 default=argparse.SUPPRESS,
                 metavar="A,B" if is_list else "BOOL" if is_switch else "VALUE",
-                help=f"{field.description}{shown}".replace("%", "%%"),
+                help=f"{meaning(field)}{shown}".replace("%", "%%"),
             )
     return parser

@@ -15,7 +15,7 @@ from plsc.commands.output_files import check_writable, check_writable_folder, re
 from plsc.commands.parser import Parser
 from plsc.data import open_dataset
 from plsc.errors import UserError
-from plsc.settings.values import Paths
+from plsc.options.values import Paths
 
 
 def main(arguments: Sequence[str]) -> None:

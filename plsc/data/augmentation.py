@@ -7,18 +7,8 @@ import numpy as np
 
 from plsc.data import hashing
 from plsc.data.decoding import resize
-from plsc.errors import UserError
+from plsc.options import check_fields, default
 
-_UPPER_LIMITS = {
-    "random_crop": 0.9,
-    "color_jitter": 1,
-    "low_resolution": 1,
-    "rotation_jitter": 180,
-    "scale_jitter": 0.9,
-    "shear_jitter": 60,
-    "shift_jitter": 0.5,
-    "jitter_fill": 255,
-}
 _LOWEST_RESOLUTION = 0.2
 _LUMA = np.array([0.299, 0.587, 0.114])
 
@@ -27,21 +17,18 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 class Augmentation:
     """Each amount is the most that an image is changed by; 0 turns the change off."""
 
-    random_mirror: bool = True  # Mirror half of the images.
-    random_crop: float = 0.0  # Share of each side cut off, before stretching the rest back.
-    color_jitter: float = 0.0  # Brightness, contrast and saturation are multiplied by 1 +- this.
-    low_resolution: float = 0.0  # Share of the images that are shrunk and enlarged again.
-    rotation_jitter: float = 0.0  # Degrees either way.
-    scale_jitter: float = 0.0  # Width and height are each multiplied by 1 +- this.
-    shear_jitter: float = 0.0  # Degrees either way.
-    shift_jitter: float = 0.0  # Share of the side, either way.
-    jitter_fill: int | None = None  # Grey level of what the jitter uncovers; None repeats the edge.
+    random_mirror: bool = default("random_mirror")
+    random_crop: float = default("random_crop")
+    color_jitter: float = default("color_jitter")
+    low_resolution: float = default("low_resolution")
+    rotation_jitter: float = default("rotation_jitter")
+    scale_jitter: float = default("scale_jitter")
+    shear_jitter: float = default("shear_jitter")
+    shift_jitter: float = default("shift_jitter")
+    jitter_fill: int | None = default("jitter_fill")
 
     def __post_init__(self) -> None:
-        for name, limit in _UPPER_LIMITS.items():
-            value = getattr(self, name)
-            if value is not None and not 0 <= value <= limit:
-                raise UserError(f"{name} must be from 0 to {limit}, not {value}")
+        check_fields(self)
 
     def apply(self, pixels: np.ndarray, key: np.uint64, positions: np.ndarray) -> None:
         """Change RGB uint8 `[n, size, size, 3]` in place; image i's draw depends on `positions[i]` alone."""

@@ -9,10 +9,10 @@ from plsc.data import hashing
 from plsc.data.augmentation import Augmentation
 from plsc.data.sources import ImageSource
 from plsc.errors import UserError
+from plsc.options import checked
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BROKEN_SHARE = 0.01
 # So many broken images are allowed beside the share, which means little early in a run or in a tiny set.
 _BROKEN_ALLOWANCE = 10
 _REPLACEMENT_ATTEMPTS = 50
@@ -67,11 +67,9 @@ class BrokenTally:
     """Names each broken image once, and stops when they exceed a share of the images read."""
 
     def __init__(self, dataset_size: int, max_share: float) -> None:
-        if not 0 <= max_share <= 1:
-            raise UserError(f"max_broken_share must be from 0 to 1, not {max_share}")
         self.indices: set[int] = set()
         self._dataset_size = dataset_size
-        self._max_share = max_share
+        self._max_share = checked("max_broken_share", max_share)
         self._read = 0
 
     def add(self, read: int, broken: dict[int, str]) -> None:

@@ -7,7 +7,8 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,18 @@ Arrays = dict[str, np.ndarray]
 MIN_CACHED_BYTES = 1 << 20
 _VERSION = 1
 
+_writes = True
+
+
+@contextmanager
+def read_only() -> Iterator[None]:
+    global _writes
+    _writes = False
+    try:
+        yield
+    finally:
+        _writes = True
+
 
 def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays]) -> Arrays:
     """`build()`, remembered until one of `files` changes. The last of them sets how long a build takes."""
@@ -32,8 +45,8 @@ def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays])
     home = cache_folder().absolute() / "indexes" / _digest(kind, files[0].resolve())
     entry = home / _digest(_VERSION, [(state.st_size, state.st_mtime_ns) for state in states])
     arrays = _load(entry)
-    if arrays is not None:
-        return arrays
+    if arrays is not None or not _writes:
+        return arrays or build()
     try:
         home.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(home.with_suffix(".lock")):  # One rank builds while the others wait.

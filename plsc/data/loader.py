@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from plsc.data.augmentation import Augmentation
-from plsc.data.batches import DEFAULT_BROKEN_SHARE, BatchMaker, BrokenTally
+from plsc.data.batches import BatchMaker, BrokenTally
 from plsc.data.dataset import Dataset, StoredDataset
 from plsc.data.decoding import preprocess
 from plsc.data.workers import InProcess, WorkerPool
 from plsc.errors import UserError
+from plsc.options import default
 
 # A set is decoded only once if a copy for each of a rank's workers fits in this.
 DECODED_CACHE_BYTES = 512 << 20
@@ -39,11 +40,11 @@ class Loader:
         batch_size: int,
         rank: int = 0,
         world_size: int = 1,
-        seed: int = 0,
-        image_size: int = 112,
+        seed: int = default("seed"),
+        image_size: int = default("image_size"),
         augmentation: Augmentation | None = None,
         num_workers: int = 0,
-        max_broken_share: float = DEFAULT_BROKEN_SHARE,
+        max_broken_share: float = default("max_broken_share"),
     ) -> None:
         if min(batch_size, image_size) < 1 or num_workers < 0:
             raise UserError("batch_size and image_size must be 1 or more, and num_workers 0 or more")

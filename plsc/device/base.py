@@ -43,7 +43,7 @@ class Device(ABC):
 
     @abstractmethod
     def compiler_version(self) -> str:
-        """Of the one that builds the native head, or why there is none."""
+        """Of the one that builds the native head. Raises `KernelsUnavailable` if there is none."""
 
     @abstractmethod
     def free_bytes(self) -> int:

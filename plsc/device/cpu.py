@@ -49,7 +49,7 @@ class Cpu(Device):
         return room // launcher.ranks_on_this_host()
 
     def load_head(self) -> str:
-        return build.load([build.KERNELS / "head/operators.cc"])
+        return build.load([build.KERNELS / "cpu/head/operators.cc"])
 
 
 def _default_threads() -> int:

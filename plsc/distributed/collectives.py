@@ -1,30 +1,40 @@
 """Collective ops inside a program. None of them passes a gradient back; on one rank they add nothing."""
 
+import contextlib
+from collections.abc import Iterator
+
 import paddle
 
 from passes import ir
-from passes.ir import Value
+from passes.ir import Operation, Value
 from plsc import device
 from plsc.distributed import job
 from plsc.distributed.assertion import require
 from plsc.errors import UserError
 
-RING = 0
-_SUM = 0
+_RANDOM = (
+    "gaussian",
+    "uniform",
+    "randint",
+    "randperm",
+    "bernoulli",
+    "truncated_gaussian_random",
+    "multinomial",
+)
 
 
 def all_gather(x: Value) -> Value:
     """All ranks' `x`, joined along the first axis."""
-    return x if job.world_size() == 1 else ir.ops.all_gather(x, RING, job.world_size())
+    return x if job.world_size() == 1 else ir.all_gather(x, job.world_size())
 
 
 def all_sum(x: Value) -> Value:
-    return x if job.world_size() == 1 else ir.ops.all_reduce(x, RING, _SUM)
+    return x if job.world_size() == 1 else ir.all_sum(x)
 
 
 def broadcast(x: Value) -> Value:
     """Rank 0's `x`."""
-    return x if job.world_size() == 1 else ir.ops.broadcast(x, RING, 0)
+    return x if job.world_size() == 1 else ir.broadcast(x)
 
 
 def own_part(x: Value) -> Value:
@@ -37,8 +47,33 @@ def own_part(x: Value) -> Value:
 def sum_of_own_part(x: Value) -> Value:
     """This rank's share of the sum of all ranks' `x`."""
     if device.current().has_reduce_scatter and job.world_size() > 1:
-        return ir.ops.reduce_scatter(x, RING, job.world_size())
+        return ir.reduce_scatter(x, job.world_size())
     return own_part(all_sum(x))
+
+
+@contextlib.contextmanager
+def same_on_every_rank() -> Iterator[list[Operation]]:
+    """Random numbers drawn inside are rank 0's. Afterwards the list holds the ops that were built."""
+    block, built = paddle.static.default_main_program().global_block(), list[Operation]()
+    before = {op.id() for op in block.ops}
+    yield built
+    built += [op for op in block.ops if op.id() not in before]
+    for op in built if job.world_size() > 1 else ():
+        if ir.kind(op) in _RANDOM:
+            uses = [slot for user in ir.users(op.result(0)) for slot in user.operands()]
+            with ir.inserting_after(op):
+                shared = broadcast(op.result(0))
+            for slot in (slot for slot in uses if slot.source().is_same(op.result(0))):
+                slot.set_source(shared)
+        elif op.has_attr("seed") or ir.kind(op).rstrip("_") in (
+            *_RANDOM,
+            "poisson",
+            "exponential",
+            "dirichlet",
+        ):
+            raise UserError(
+                f"each rank would draw its own numbers in {op.name()}: use paddle.rand or paddle.randn"
+            )
 
 
 def of_equal_batch(x: Value) -> Value:

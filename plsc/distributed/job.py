@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 from paddle.distributed import fleet
 
+from passes import ir
 from plsc import device as devices
 from plsc import launcher
 from plsc.errors import UserError
@@ -111,5 +111,5 @@ def _all_gather_bytes(data: np.ndarray) -> np.ndarray:
 def _exchange() -> tuple[Any, Any, Any, Any]:
     program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()):
-        gathered = _C_ops.all_gather(paddle.static.data("words", [-1], "int64"), 0, _world_size)
+        gathered = ir.all_gather(paddle.static.data("words", [-1], "int64"), _world_size)
     return paddle.static.Executor(place()), program, paddle.static.Scope(), gathered

@@ -3,8 +3,7 @@
 import paddle
 
 from passes.ir import Value
-from plsc.distributed import collectives, job
-from plsc.head import hashing
+from plsc.distributed import collectives, hashing, job
 
 
 def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:

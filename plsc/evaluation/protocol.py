@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from plsc.evaluation.roc import Roc
+from plsc.options import default
 
 
 class Embedder(Protocol):
@@ -22,10 +23,10 @@ class Embedder(Protocol):
 class Options:
     mirror: bool
     """Add the embedding of the mirrored image. Wrong where mirroring changes the class."""
-    batch_size: int = 64
+    batch_size: int = default("batch_size")
     fars: tuple[float, ...] = ()
     """False-accept rates at which to report TAR; none means those usual for the kind of set."""
-    top_k: tuple[int, ...] = (1, 5, 10)
+    top_k: tuple[int, ...] = tuple(default("top_k"))
     progress: bool = False
 
 

@@ -1,5 +1,9 @@
 """The head as users see it."""
 
+import inspect
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import paddle
 
@@ -7,61 +11,34 @@ from passes.ir import Value
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph, heads_of
-from plsc.head.options import MARGINS, HeadOptions, check_choice
+from plsc.head.options import HeadOptions
 from plsc.head.store import CenterStore
+from plsc.options import default
 
 
 class LargeScaleClassifier:
     """A margin softmax whose classes are sharded over the ranks and sampled in each step.
 
-    Call it once on this rank's features and labels, and give the loss to `plsc.minimize`. The margins and
-    the scale default to those of `loss`. docs/head.md describes every argument.
+    Call it once on this rank's features and labels, and give the loss to `plsc.minimize`. `loss` is a
+    preset's name, or a function of `cosine` and `norm`. docs/head.md describes the other keywords.
     """
 
     def __init__(
         self,
         num_classes: int,
-        embedding_size: int = 512,
-        sample_ratio: float = 0.1,
-        loss: str = "ArcFace",
-        *,
-        margin1: float | None = None,
-        margin2: float | None = None,
-        margin3: float | None = None,
-        scale: float | None = None,
-        sub_centers: int = 1,
-        interclass_filtering_threshold: float = 0.0,
-        model_parallel: bool = True,
-        center_update: str = "lazy",
-        kernels: str = "auto",
-        center_dtype: str = "float32",
-        center_momentum: float | None = None,
-        center_lr_scale: float = 1.0,
-        seed: int = 0,
+        embedding_size: int = default("embedding_size"),
+        sample_ratio: float = default("sample_ratio"),
+        loss: str | Callable[[Value, Value], Value] = default("loss"),
+        **settings: Any,
     ) -> None:
-        check_choice("loss", loss)
-        m1, m2, m3, s = MARGINS[loss]
-        self._options = HeadOptions(
+        self._options = HeadOptions.of(
             num_classes=num_classes,
             embedding_size=embedding_size,
             sample_ratio=sample_ratio,
             loss=loss,
-            margin1=m1 if margin1 is None else margin1,
-            margin2=m2 if margin2 is None else margin2,
-            margin3=m3 if margin3 is None else margin3,
-            scale=s if scale is None else scale,
-            sub_centers=sub_centers,
-            interclass_filtering_threshold=interclass_filtering_threshold,
-            model_parallel=model_parallel,
-            center_update=center_update,
-            kernels=kernels,
-            center_dtype=center_dtype,
-            center_momentum=center_momentum,
-            center_lr_scale=center_lr_scale,
-            seed=int(seed),
+            **settings,
         )
         self._graph: HeadGraph | None = None
-        self._store: CenterStore | None = None
 
     def __call__(self, features: Value, labels: Value) -> Value:
         """The mean loss of the global batch, the same on every rank."""
@@ -83,17 +60,32 @@ class LargeScaleClassifier:
         options.check_shards(job.world_size() if options.model_parallel else 1)
         with paddle.amp.auto_cast(enable=False):
             self._graph = HeadGraph(options, features, labels)
-        heads_of(paddle.static.default_main_program()).append(self)
+        heads_of(paddle.static.default_main_program()).append(self._graph)
         return self._graph.loss
 
     @property
     def store(self) -> CenterStore:
         """The centres and their optimizer state as the current scope holds them."""
-        if self._store is None:
+        if self._graph is None or self._graph.store is None:
             raise UserError("the centres are laid out by plsc.minimize: call it first")
-        return self._store
+        return self._graph.store
 
     def centers(self) -> np.ndarray:
         """This rank's centres, up to date: float32 [classes, dim], or [classes, sub_centers, dim]."""
         centers = self.store.current(self.store.classes.start, self.store.classes.stop)["centers"]
         return centers[:, 0] if self._options.sub_centers == 1 else centers
+
+
+def _with_keywords(signature: inspect.Signature) -> inspect.Signature:
+    """So that `help` and editors show each setting in place of `**settings`."""
+    *named, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for name, field in HeadOptions.model_fields.items()
+        if name not in signature.parameters
+    ]
+    return signature.replace(parameters=[*named, *keywords])
+
+
+_init: Any = LargeScaleClassifier.__init__
+_init.__signature__ = _with_keywords(inspect.signature(_init))

@@ -1,79 +1,80 @@
-"""From all ranks' statistics to each image's loss, in stock ops; `sample_loss` in kernels/head_math.h."""
+"""From each image's two statistics to its loss, through a margin that is any function of cosine and norm."""
 
-import math
-from dataclasses import dataclass
+import functools
 
-import numpy as np
 import paddle
 
 from passes import ir
 from passes.ir import Value
+from plsc.distributed import collectives
+from plsc.errors import UserError
+from plsc.head import margins
 from plsc.head.options import HeadOptions
 
-_MIN_SINE = 1e-4
-
-# AdaFace's published constants (Kim, Jain and Liu, CVPR 2022).
-_CONCENTRATION, _STATISTICS_MOMENTUM, _START_MEAN_AND_DEVIATION = 0.333, 0.01, (20.0, 100.0)
+# A margin never sees a cosine of 1 or -1, where an angle's derivative is infinite.
+_LARGEST_COSINE = 1 - 2**-24
 
 
-@dataclass(frozen=True)
 class MarginLoss:
-    statistics: Value  # [ranks, 2, batch]
-    own: int  # this rank's place in them
-    margins: Value  # m2 and m3: [2, 1], or [2, batch] for AdaFace
-    losses: Value  # [batch]
-    slopes: Value  # [2, batch]: each loss's derivatives by this rank's two statistics
+    """`losses` [batch] from every shard's `negatives` [shards, batch], and `cosine` and `norm` [batch]."""
 
-
-def fixed_margins(options: HeadOptions) -> Value:
-    return ir.constant(np.array([[options.margin2], [options.margin3]], np.float32))
-
-
-def margin_loss(options: HeadOptions, statistics: Value, own: int, margins: Value) -> MarginLoss:
-    precise = statistics.astype("float64")
-    negatives, cosine = precise[:, 0], precise[:, 1].sum(0)
-    value, slope = _with_margin(options, cosine.detach(), margins.astype("float64"))
-    # The second term is zero; it gives automatic differentiation the slope that stays finite.
-    logit = (value + slope * (cosine - cosine.detach())) * options.scale
-    top = paddle.maximum(negatives.max(0), logit).detach()
-    shares = paddle.exp(negatives - top)
-    total = shares.sum(0) + paddle.exp(logit - top)
-    slopes = paddle.stack([shares[own], shares.sum(0) * slope * -options.scale]) / total
-    losses = paddle.log(total) + top - logit
-    return MarginLoss(statistics, own, margins, losses.astype("float32"), slopes.astype("float32"))
-
-
-def _with_margin(options: HeadOptions, cosine: Value, margins: Value) -> tuple[Value, Value]:
-    """cos(m1 * angle + m2) - m3, continued downwards past pi, and its derivative by the cosine."""
-    if options.margin1 == 1 and options.margin2 == 0:
-        return cosine - margins[1], paddle.ones_like(cosine)
-    pi = paddle.full([1], math.pi, "float64")
-    angle = paddle.acos(paddle.clip(cosine, -1, 1))
-    moved = paddle.clip(angle * options.margin1 + margins[0], min=0)
-    turns = paddle.floor(moved / pi)
-    rest = moved - turns * pi
-    slope = paddle.sin(rest) * options.margin1 / paddle.clip(paddle.sin(angle), min=_MIN_SINE)
-    return paddle.cos(rest) - turns * 2 - margins[1], slope
-
-
-class AdaptiveMargins:
-    """AdaFace: margins that follow a feature's norm, against running statistics of the global batch."""
-
-    def __init__(self, options: HeadOptions, norms: Value) -> None:
-        main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
-        with ir.appending_to(startup):
-            start = paddle.concat([paddle.full([1], number) for number in _START_MEAN_AND_DEVIATION])
-        self.running = ir.create_variable(
-            main, startup, paddle.utils.unique_name.generate("adaface_norms"), start
+    def __init__(self, options: HeadOptions, negatives: Value, cosine: Value, norm: Value) -> None:
+        self._scale, self._sources = float(options.scale or 0), [cosine, paddle.assign(norm)]
+        self._inputs = cosine, norm = [paddle.assign(source) for source in self._sources]
+        cosine.stop_gradient = norm.stop_gradient = False
+        function = options.loss
+        if isinstance(function, str):
+            function = functools.partial(
+                getattr(margins, function.lower(), margins.combined), options=options
+            )
+        seen = paddle.clip(cosine, -_LARGEST_COSINE, _LARGEST_COSINE) if options.normalize else cosine
+        with collectives.same_on_every_rank() as ops:
+            result = function(seen, norm)
+        self._results = _checked(result, cosine)
+        if norm.use_empty():  # and with it goes the norms' exchange
+            ir.erase([self._inputs.pop().get_defining_op()])
+        # What the margin remembers, to be put back when a step is skipped.
+        self.state = [op.operand_source(1) for op in ops if ir.kind(op) == "assign_out_"]
+        own = {op.id() for op in ops if op.name() not in ir.VARIABLES}
+        self._reads_more = any(
+            not (value.stop_gradient or value.is_same(seen) or value.is_same(norm))
+            for op in ops
+            for value in op.operands_source()
+            if value.initialized() and value.get_defining_op().id() not in own
         )
-        norms = paddle.clip(norms, 0.001, 100)
-        degrees = paddle.clip(paddle.numel(norms).astype("float32") - 1, min=1)
-        deviation = paddle.sqrt(paddle.square(norms - norms.mean()).sum() / degrees)
-        updated = (
-            self.running + (paddle.stack([norms.mean(), deviation]) - self.running) * _STATISTICS_MOMENTUM
-        )
-        ir.ops.assign_out_(updated, self.running)
-        quality = paddle.clip((norms - updated[0]) / (updated[1] + 0.001) * _CONCENTRATION, -1, 1)
-        self.margins = paddle.stack(
-            [quality * -options.margin2, (quality + 1) * options.margin2 + options.margin3]
-        )
+
+        logit, negatives = self._results[0] * self._scale, negatives.astype("float64")
+        top = paddle.maximum(negatives.max(0), logit).detach()
+        shares = paddle.exp(negatives - top)
+        total = shares.sum(0) + paddle.exp(logit - top)
+        self._shares = (shares / total).detach()
+        self.losses = sum(self._results[1:], paddle.log(total) + top - logit).astype("float32")
+
+    def backward(self, shard: int, by_each: Value) -> tuple[Value, Value | None, Value | None]:
+        """Given the gradient of every loss: those of this shard's statistics and of the norm, and a term
+        whose gradient is that of anything else that the margin reads, such as a parameter of its own.
+        """
+        by_logit = self._shares.sum(0) * -self._scale
+        upstream = [by_logit, *map(paddle.ones_like, self._results[1:])]
+        for source in self._sources:  # or Paddle would go on through the whole backbone
+            source.stop_gradient = True
+        found = ir.gradients(self._results, self._inputs, upstream)
+        if found[0] is None:
+            raise UserError("the margin passes no gradient to the cosine, so nothing would be learnt")
+        by_statistics = paddle.stack([self._shares[shard].astype("float32"), found[0]]) * by_each
+        by_norm = found[1] * by_each if found[1:] and found[1] is not None else None
+        if not self._reads_more:
+            return by_statistics, by_norm, None
+        rest = (paddle.stack(self._results) * paddle.stack(upstream).detach()).sum()
+        return by_statistics, by_norm, rest.astype("float32") * by_each
+
+
+def _checked(result: object, cosine: Value) -> list[Value]:
+    results = list(result) if isinstance(result, tuple) and len(result) == 2 else [result]
+    for each in results:
+        if not isinstance(each, paddle.pir.Value) or each.shape != cosine.shape:
+            raise UserError(
+                f"a margin must return one number for each image, {list(cosine.shape)}, or a pair of such, "
+                f"not {list(each.shape) if hasattr(each, 'shape') else type(each).__name__}"
+            )
+    return [ir.cast(each, paddle.float64) for each in results]

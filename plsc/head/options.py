@@ -1,64 +1,55 @@
 """The head's settings, checked."""
 
+import inspect
 import math
-from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Integral, Real
+from typing import Any
+
+from pydantic import Field
 
 from plsc.errors import UserError
+from plsc.importing import import_own
+from plsc.options import checked, default
+from plsc.options.groups import MARGINS, HeadSettings
 
-# m1, m2, m3 and s of the target logit s * (cos(m1 * angle + m2) - m3). AdaFace's m2 is its m.
-MARGINS = {
-    "ArcFace": (1.0, 0.5, 0.0, 64.0),
-    "CosFace": (1.0, 0.0, 0.35, 64.0),
-    "SphereFace": (1.35, 0.0, 0.0, 64.0),
-    "AdaFace": (1.0, 0.4, 0.0, 64.0),
-    "Softmax": (1.0, 0.0, 0.0, 1.0),
-}
-CHOICES = {
-    "loss": tuple(MARGINS),
-    "center_update": ("lazy", "sparse_momentum", "dense", "sampled"),
-    "kernels": ("auto", "native", "graph"),
-    "center_dtype": ("float32", "bfloat16"),
-}
+_MARGIN_NAMES = ("margin1", "margin2", "margin3", "scale")
+_FUNCTIONS = {"loss": ("cosine", "norm"), "sampler": ("labels", "classes", "quota", "key")}
+_NO_MARGIN = (1.0, 0.0, 0.0)
 
 
-@dataclass(frozen=True)
-class HeadOptions:
-    num_classes: int
-    embedding_size: int
-    sample_ratio: float
-    loss: str
-    margin1: float
-    margin2: float
-    margin3: float
-    scale: float
-    sub_centers: int
-    interclass_filtering_threshold: float
-    model_parallel: bool
-    center_update: str
-    kernels: str
-    center_dtype: str
-    center_momentum: float | None
-    center_lr_scale: float
-    seed: int
+class HeadOptions(HeadSettings):
+    """`loss` is a preset's name or a function, `sampler` None or a function, and no margin is left unset."""
 
-    def __post_init__(self) -> None:
-        for name in CHOICES:
-            check_choice(name, getattr(self, name))
-        for name in ("num_classes", "embedding_size", "sub_centers"):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or value < 1:
-                raise UserError(f"{name} must be a whole number above 0, not {value!r}")
-        for name, allowed, accepts in _RANGES:
-            value = getattr(self, name)
-            if value is not None and not (
-                isinstance(value, Real) and math.isfinite(value) and accepts(value)
-            ):
-                raise UserError(f"{name} must be {allowed}, not {value!r}")
-        has_margin = (self.margin1, self.margin2, self.margin3) != (1, 0, 0)
+    # A program of one's own has none of the limits that the trainer's data and files set for these.
+    num_classes: int = Field(ge=1)
+    embedding_size: int = Field(default("embedding_size"), ge=1)
+    seed: int = default("seed")
+
+    @classmethod
+    def of(cls, **given: Any) -> "HeadOptions":
+        if unknown := sorted(given.keys() - cls.model_fields.keys()):
+            raise TypeError(f"LargeScaleClassifier got an unexpected keyword argument {unknown[0]!r}")
+        values = {name: checked(name, value, cls.model_fields[name]) for name, value in given.items()}
+        for name, takes in _FUNCTIONS.items():
+            if callable(own := values.get(name)) or ":" in str(own):
+                values[name] = _function(name, own, takes)
+        loss = values.get("loss", default("loss"))
+        usual = MARGINS[loss] if isinstance(loss, str) else (*_NO_MARGIN, MARGINS["ArcFace"][3])
+        values |= {
+            name: value for name, value in zip(_MARGIN_NAMES, usual, strict=True) if values.get(name) is None
+        }
+        options = cls.model_construct(**values)
+        options._refuse_what_cannot_act()
+        return options
+
+    def _refuse_what_cannot_act(self) -> None:
+        has_margin = (self.margin1, self.margin2, self.margin3) != _NO_MARGIN
+        if not isinstance(self.loss, str) and has_margin:
+            raise UserError("margin1, margin2 and margin3 belong to the presets: write them in your own loss")
         if not self.normalize and (has_margin or self.interclass_filtering_threshold):
             raise UserError("loss: Softmax has no cosines, so it takes no margin or interclass filtering")
+        if self.sampler and self.sample_ratio == 1:
+            raise UserError("sample_ratio 1 takes every class, which leaves your sampler nothing to choose")
         if self.center_dtype != "float32" and self.center_update not in ("lazy", "sampled"):
             raise UserError(f"center_dtype: {self.center_dtype} needs center_update: lazy or sampled")
 
@@ -89,18 +80,12 @@ class HeadOptions:
             )
 
 
-_RANGES = [
-    ("sample_ratio", "above 0 and at most 1", lambda value: 0 < value <= 1),
-    ("margin1", "above 0", lambda value: value > 0),
-    ("margin2", "0 or more", lambda value: value >= 0),
-    ("margin3", "0 or more", lambda value: value >= 0),
-    ("scale", "above 0", lambda value: value > 0),
-    ("interclass_filtering_threshold", "from 0 (off) to 1", lambda value: 0 <= value <= 1),
-    ("center_momentum", "from 0 to below 1", lambda value: 0 <= value < 1),
-    ("center_lr_scale", "0 or more", lambda value: value >= 0),
-]
-
-
-def check_choice(name: str, value: str) -> None:
-    if value not in CHOICES[name]:
-        raise UserError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}")
+def _function(setting: str, given: Any, takes: tuple[str, ...]) -> Any:
+    function = given if callable(given) else import_own(setting, given, "function")
+    if not callable(function):
+        raise UserError(f"{setting} {given} is not a function")
+    try:
+        inspect.signature(function).bind(*takes)
+    except TypeError as error:
+        raise UserError(f"the function given as {setting} must take ({', '.join(takes)}): {error}") from error
+    return function

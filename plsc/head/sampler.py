@@ -8,13 +8,13 @@ import paddle
 from passes import ir
 from passes.ir import Value
 from plsc import device
-from plsc.distributed import collectives, job
+from plsc.distributed import collectives, hashing, job
 from plsc.distributed.assertion import require
+from plsc.distributed.hashing import integer
 from plsc.errors import UserError
-from plsc.head import hashing
-from plsc.head.hashing import integer
 
 _SHUFFLE_ROUNDS = 8
+_WHOLE = (paddle.int64, paddle.int32)
 
 
 def shard(count: int, rank: int, world_size: int) -> range:
@@ -26,7 +26,7 @@ def shard(count: int, rank: int, world_size: int) -> range:
 
 @dataclass(frozen=True)
 class Sample:
-    """One shard's sample: every positive that it owns, ascending, then uniform negatives up to the quota."""
+    """One shard's sample: every positive that it owns, ascending, then negatives up to the quota."""
 
     classes: range
     quota: int
@@ -36,40 +36,61 @@ class Sample:
     target: Value  # each label's place in `index`, or -1 if another shard owns it
 
 
-def draw(labels: Value, classes: range, quota: int, key: Value) -> Sample:
-    """Sample with stock ops, at a cost that follows the sample. kernels/head/sampler.h draws the same."""
+def draw(labels: Value, classes: range, quota: int, key: Value, offered: Value | None = None) -> Sample:
+    """Sample with stock ops, at a cost that follows the sample.
+
+    The negatives are the first of the classes `offered` that this shard owns and has not yet taken, or else
+    uniform.
+    """
     count = integer(len(classes))
     local = labels - integer(classes.start)
     owned = paddle.logical_and(local >= integer(0), local < count)
     if quota >= len(classes):
         index, place = paddle.arange(len(classes), dtype="int64"), local
     else:
-        index, place = _positives_then_negatives(paddle.where(owned, local, count), len(classes), quota, key)
+        rows = paddle.where(owned, local, count)
+        candidates = (
+            _shuffled_start(len(classes), quota, key) if offered is None else _distinct(offered, classes)
+        )
+        index, place = _positives_then_negatives(rows, candidates, len(classes), quota, offered is None)
     return Sample(classes, quota, labels, key, index, paddle.where(owned, place, integer(-1)))
 
 
-def _positives_then_negatives(rows: Value, count: int, quota: int, key: Value) -> tuple[Value, Value]:
+def _positives_then_negatives(
+    rows: Value, candidates: Value, count: int, quota: int, enough: bool
+) -> tuple[Value, Value]:
     """`rows` holds `count` where a label is foreign. No op here has a data-dependent shape but the last."""
     ordered = paddle.sort(paddle.concat([rows, integer(count)]))
     position = paddle.cumsum(paddle.ones_like(ordered)) - integer(1)
     is_new = paddle.logical_and(paddle.searchsorted(ordered, ordered) == position, ordered < integer(count))
     # A candidate past the shard becomes `count`, which `ordered` always holds, so it drops out too.
-    candidates = paddle.minimum(_shuffled_start(count, quota, key), integer(count))
+    candidates = paddle.minimum(candidates, integer(count))
     is_negative = paddle.gather(ordered, paddle.searchsorted(ordered, candidates)) != candidates
 
     offered = paddle.concat([ordered, candidates])
     kept = paddle.concat([is_new, is_negative]).astype("int64")
     slots = paddle.cumsum(kept) * kept  # from 1; slot 0 takes what is dropped
     packed = paddle.scatter(paddle.zeros_like(offered), slots, offered)
-    positives_fit = 0 <= rows.shape[0] <= quota
-    end = (
-        quota + 1
-        if positives_fit
-        else paddle.maximum(is_new.astype("int64").sum(), integer(quota)) + integer(1)
-    )
+    is_full = enough and 0 <= rows.shape[0] <= quota
+    end = quota + 1
+    if not is_full:
+        length = paddle.minimum(paddle.maximum(is_new.astype("int64").sum(), integer(quota)), kept.sum())
+        end = length + integer(1)
     index = paddle.slice(packed, [0], [1], [end])
-    ir.set_shape(index, [quota if positives_fit else -1])
+    ir.set_shape(index, [quota if is_full else -1])
     return index, paddle.gather(slots, paddle.searchsorted(ordered, rows)) - integer(1)
+
+
+def _distinct(offered: Value, classes: range) -> Value:
+    """Their rows in the shard, with its length for a repeat or for a class of another shard."""
+    if not isinstance(offered, paddle.pir.Value) or offered.ndim != 1 or offered.dtype not in _WHOLE:
+        raise UserError("a sampler must return class numbers, as int64 of one dimension")
+    rows, count = ir.cast(offered, paddle.int64) - integer(classes.start), integer(len(classes))
+    order = paddle.argsort(rows, stable=True)
+    ordered = paddle.gather(rows, order)
+    first = paddle.gather(order, paddle.searchsorted(ordered, rows))
+    is_first = first == paddle.cumsum(paddle.ones_like(rows)) - integer(1)
+    return paddle.where(paddle.logical_and(is_first, rows >= integer(0)), rows, count)
 
 
 def _shuffled_start(count: int, quota: int, key: Value) -> Value:
@@ -89,11 +110,7 @@ def step_key(step: Value, seed: int, rank: int) -> Value:
 
 
 def flat_labels(labels: Value) -> Value:
-    if (
-        labels.dtype not in (paddle.int64, paddle.int32)
-        or labels.shape[1:] not in ([], [1])
-        or not labels.shape
-    ):
+    if labels.dtype not in _WHOLE or labels.shape[1:] not in ([], [1]) or not labels.shape:
         raise UserError(f"labels must be int64 of shape [batch], not {labels.dtype} of shape {labels.shape}")
     return ir.cast(labels if len(labels.shape) == 1 else labels.reshape([-1]), paddle.int64)
 

@@ -10,10 +10,10 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
-from plsc.head.hashing import integer
+from plsc.distributed.hashing import integer
 from plsc.head.options import HeadOptions
 
-# As in kernels/head_math.h.
+# As in kernels/common/math.h.
 NO_LOGIT = -1e30
 MIN_SQUARED_NORM = 1e-12
 
@@ -86,4 +86,4 @@ class LocalSoftmax:
         return ir.cast(paddle.matmul(left, right, **transposes), paddle.float32)
 
     def _add_at_target(self, matrix: Value, values: Value) -> Value:
-        return ir.ops.put_along_axis(matrix, self._column, values, 1, "add", True)
+        return paddle.put_along_axis(matrix, self._column, values, 1, "add", broadcast=False)

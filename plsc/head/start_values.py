@@ -7,8 +7,8 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
-from plsc.head import hashing
-from plsc.head.hashing import integer
+from plsc.distributed import hashing
+from plsc.distributed.hashing import integer
 
 # Uniform with a standard deviation of 0.01, from a signed 64-bit number.
 _UNIT = 0.01 * math.sqrt(3) / 2**63
@@ -32,12 +32,5 @@ def start_values(classes: range, width: int, seed: int, dtype: Any) -> Value:
     size = max(_BLOCK_ELEMENTS // width, math.ceil(len(classes) / _MOST_BLOCKS), 1)
     for start in range(0, len(classes), size):
         block = (row_hashes[start : start + size] * columns).astype("float32") * _UNIT
-        put_rows(table, rows[start : start + size], ir.cast(block, dtype))
+        ir.put_rows(table, rows[start : start + size], ir.cast(block, dtype))
     return table
-
-
-def put_rows(table: Value, index: Value, rows: Value) -> Value:
-    """Overwrite rows in place. `scatter_` is the faster, but has no bfloat16 kernel on a CPU."""
-    if table.dtype == paddle.bfloat16:
-        return ir.ops.index_put_(table, [index], rows, False)
-    return ir.ops.scatter_(table, index, rows, True)

@@ -1,1 +1,1 @@
-"""Native operators, built on first use, and the passes that put them into a program."""
+"""Native operators, built on first use: `cpu/`, `cuda/`, and in `common/` what the two share."""

@@ -13,6 +13,7 @@ from typing import Any
 import paddle
 from filelock import FileLock
 from paddle import _C_ops
+from paddle.base.framework import OpProtoHolder
 from paddle.utils.cpp_extension import extension_utils
 
 from plsc.cache import cache_folder
@@ -28,6 +29,8 @@ INCLUDES = [
     for folder in (KERNELS, PADDLE / "include", PADDLE / "include/third_party", sysconfig.get_path("include"))
 ]
 
+_PADDLES_ATTRIBUTES = ("op_", "with_quant_attr")  # which it adds to every operator
+
 _loaded: dict[tuple[Path, ...], str] = {}
 
 
@@ -40,11 +43,8 @@ def cpu_compiler() -> list[str]:
 
 
 def version(compiler: list[str]) -> str:
-    """The compiler's line with its version, or why it does not run."""
-    try:
-        lines = run_compiler([*compiler, "--version"]).splitlines()
-    except KernelsUnavailable as error:
-        return str(error)
+    """The compiler's line with its version."""
+    lines = run_compiler([*compiler, "--version"]).splitlines()
     return next((line for line in lines if re.search(r"\d\.\d", line)), compiler[0])
 
 
@@ -97,7 +97,7 @@ def register(
     if tuple(sources) in _loaded:
         return _loaded[tuple(sources)]
     digest = hashlib.sha256(f"{paddle.__version__} {paddle.version.commit} {target} {OPTIMIZE}".encode())
-    folders = sorted({KERNELS, *(source.parent for source in sources)})
+    folders = sorted({KERNELS / "common", KERNELS / "cpu", *(source.parent for source in sources)})
     for path in [*sources, *(file for folder in folders for file in sorted(folder.glob("*.*h")))]:
         digest.update(path.read_bytes())
     library = cache_folder() / f"{sources[0].parent.name}-{digest.hexdigest()[:20]}.so"
@@ -141,6 +141,11 @@ def _build(
     unfinished.replace(library)
 
 
-def call(op_name: str, *arguments: Any) -> list[Any]:
-    """Append a custom operator to the program: its inputs, then its attributes, as it declares them."""
-    return list(_C_ops._run_custom_op(op_name, *arguments))
+def call(op_name: str, **arguments: Any) -> list[Any]:
+    """Append a custom operator to the program. An optional input may be left out."""
+    declared = OpProtoHolder.instance().get_op_proto(op_name)
+    names = [each.name.partition("@")[0] for each in declared.inputs]
+    names += [each.name for each in declared.attrs if not each.name.startswith(_PADDLES_ATTRIBUTES)]
+    if unknown := arguments.keys() - set(names):
+        raise TypeError(f"{op_name} takes {names}, not {unknown}")
+    return list(_C_ops._run_custom_op(op_name, *map(arguments.get, names)))

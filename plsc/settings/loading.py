@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from plsc.data.generated import GENERATED
 from plsc.errors import UserError
+from plsc.options.values import Span
 from plsc.settings.recipe import BUNDLED, Entry, Text, find_recipe, read_recipe
 from plsc.settings.schema import Settings
-from plsc.settings.values import Span
 
 # What arcface_torch and others call a setting, where spelling alone would not find it.
 _OTHER_NAMES = {

@@ -1,201 +1,24 @@
-"""Every setting, with its type, default and meaning. The flags, `--help` and the docs follow from here."""
+"""All the settings of a run together."""
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel, ConfigDict, Field
 
 from plsc.backbones import Architecture, check_backbone_name
 from plsc.data import Augmentation
 from plsc.errors import UserError
-from plsc.settings.values import Counts, Int, Length, Lengths, Names, Paths, PathText, Shares, Span, one_of
-
-
-def _setting(default: Any, meaning: str, **limits: Any) -> Any:
-    return Field(default, description=meaning, **limits)
-
-
-def _choice(meaning: str, default: str, *others: str) -> Any:
-    field = _setting(default, f"{meaning} One of {', '.join((default, *others))}.")
-    field.metadata.append(one_of(default, *others))
-    return field
-
-
-class _Group(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
-
-
-class BackboneSettings(_Group):
-    """Backbone"""
-
-    backbone: str = _setting(
-        "FresResNet100", "A built-in network, or your own Layer as package.module:Class."
-    )
-    embedding_size: Int = _setting(512, "Length of an embedding.", ge=1, le=65536)
-    image_size: Int = _setting(112, "Images are resized to a square of this side.", ge=1, le=4096)
-    dropout: float = _setting(0.0, "Dropout before the embedding layer.", ge=0, lt=1)
-    pretrained: PathText | None = _setting(None, "A checkpoint or output folder to start the backbone from.")
-    pretrained_centers: bool = _setting(
-        True, "With pretrained, keep the centres of labels that both sets have."
-    )
-    freeze_backbone: bool = _setting(False, "Train only the centres. Batch-norm statistics stay put too.")
-    is_static: bool = _setting(True, "Only True: there is no dynamic-graph trainer.")
-
-
-class HeadSettings(_Group):
-    """Head"""
-
-    classifier: str = _choice("The head.", "LargeScaleClassifier")
-    loss: str = _choice("The margin.", "ArcFace", "CosFace", "SphereFace", "AdaFace", "Softmax")
-    margin1: float | None = _setting(
-        None, "m1 in s * (cos(m1 * angle + m2) - m3), if not the loss's own.", gt=0
-    )
-    margin2: float | None = _setting(None, "m2, the added angle, if not the loss's own.", ge=0)
-    margin3: float | None = _setting(None, "m3, taken from the cosine, if not the loss's own.", ge=0)
-    scale: float | None = _setting(None, "s, if not the loss's own.", gt=0)
-    sample_ratio: float = _setting(0.1, "Share of the classes that a step samples.", gt=0, le=1)
-    sub_centers: Int = _setting(1, "Centres for each class; an image counts against the nearest.", ge=1)
-    interclass_filtering_threshold: float = _setting(
-        0.0, "Filter out negatives whose cosine is above this; 0 is off.", ge=0, le=1
-    )
-    model_parallel: bool = _setting(True, "Shard the centres over the ranks.")
-    center_update: str = _choice("How centres are updated.", "lazy", "sparse_momentum", "dense", "sampled")
-    kernels: str = _choice("Native kernels, or stock Paddle ops (graph).", "auto", "native", "graph")
-    center_dtype: str = _choice("How centres are stored.", "float32", "bfloat16")
-    center_momentum: float | None = _setting(None, "The centres' momentum, if not `momentum`.", ge=0, lt=1)
-    center_lr_scale: float = _setting(
-        1.0, "The centres' learning rate, as a multiple of the backbone's.", ge=0
-    )
-
-
-class OptimizerSettings(_Group):
-    """Optimizer"""
-
-    optimizer: str = _choice("sgdw is momentum with decoupled weight decay.", "momentum", "sgdw", "adamw")
-    weight_decay: float = _setting(5e-4, "Weight decay, of backbone and centres.", ge=0)
-    momentum: float = _setting(0.9, "For momentum and sgdw.", ge=0, lt=1)
-    use_nesterov: bool = _setting(False, "Nesterov's form of momentum.")
-    adam_beta1: float = _setting(0.9, "For adamw.", ge=0, lt=1)
-    adam_beta2: float = _setting(0.999, "For adamw.", ge=0, lt=1)
-    adam_epsilon: float = _setting(1e-8, "For adamw.", gt=0)
-    grad_norm_clip: float | None = _setting(
-        None, "Limit on the norm of all gradients, the centres' included. It slows the head down.", ge=0
-    )
-    backbone_grad_clip: float | None = _setting(
-        None, "Limit on the norm of the backbone's gradients alone, as in arcface_torch.", ge=0
-    )
-    accumulate_steps: Int = _setting(1, "Batches that each step averages.", ge=1)
-
-
-class ScheduleSettings(_Group):
-    """Schedule"""
-
-    lr: float = _setting(0.1, "The real rate is lr * images in a step / lr_batch_size.", ge=0)
-    lr_batch_size: Int = _setting(512, "The images in a step, over all ranks, that lr is meant for.", ge=1)
-    lr_schedule: str = _choice("The decay after the warm-up.", "step", "polynomial", "cosine")
-    lr_decay: float = _setting(0.1, "step: the factor at each boundary.", gt=0, le=1)
-    lr_power: float = _setting(2.0, "polynomial: the power.", gt=0)
-    train_unit: str = _choice("Unit of the next three, where they name none.", "step", "epoch")
-    train_num: Length = _setting(Span(180000, "step"), "Length of the run.")
-    warmup_num: Length = _setting(Span(1000, "step"), "Length of the linear warm-up from 0.")
-    decay_boundaries: Lengths = _setting(
-        [Span(steps, "step") for steps in (100000, 140000, 160000)], "step: where the rate falls."
-    )
-
-
-class DeviceSettings(_Group):
-    """Device and mixed precision"""
-
-    device: str = _choice("auto takes a GPU if there is one.", "auto", "cpu", "gpu")
-    data_format: str = _choice(
-        "Layout inside the backbone on a GPU; if not set, NHWC in float16 and NCHW otherwise.", "NHWC", "NCHW"
-    )
-    side_streams: bool = _setting(True, "On a GPU, exchange and sample beside the backbone's work.")
-    fp16: bool = _setting(True, "Mixed precision and loss scaling. On a CPU, loss scaling alone.")
-    amp_dtype: str = _choice("The low-precision type.", "float16", "bfloat16")
-    init_loss_scaling: float = _setting(128.0, "The first loss scale.", ge=1, le=2.0**127)
-    max_loss_scaling: float = _setting(
-        128.0, "The scale's ceiling; if not set, at least its start.", ge=1, le=2.0**127
-    )
-    use_dynamic_loss_scaling: bool = _setting(True, "Let the scale rise and fall.")
-    incr_every_n_steps: Int = _setting(2000, "Finite steps in a row before the scale rises.", ge=1)
-    decr_every_n_nan_or_inf: Int = _setting(1, "Overflows before the scale falls.", ge=1)
-    incr_ratio: float = _setting(2.0, "Factor of a rise.", gt=1)
-    decr_ratio: float = _setting(0.5, "Factor of a fall; the floor is 1.", gt=0, lt=1)
-    custom_white_list: Names = _setting([], "Further ops to run in low precision.")
-    custom_black_list: Names = _setting([], "Further ops to keep in float32.")
-
-
-class DataSettings(_Group):
-    """Data"""
-
-    data_dir: Paths = _setting([], "RecordIO sets, class-per-folder trees or folders with a label list.")
-    label_file: Paths = _setting([], "The label list of each data_dir, if not its label.txt.")
-    is_bin: bool = _setting(False, "The label list names arcface_paddle's .bin files, not images.")
-    num_classes: Int | None = _setting(None, "Read from the data if not given.", ge=1, lt=2**31)
-    use_synthetic_dataset: bool = _setting(False, "Train on num_classes generated identities.")
-    dataset: str | None = _setting(None, "A name for the log.")
-    batch_size: Int = _setting(64, "Images in a batch, on each rank.", ge=1)
-    num_workers: Int = _setting(8, "Decoding processes of each rank; 0 decodes in the trainer.", ge=0, le=256)
-    max_broken_share: float = _setting(0.01, "Stop when more of the images than this are broken.", ge=0, le=1)
-    seed: Int = _setting(0, "Fixes start values, data order, augmentation and sampling.", ge=0, lt=2**31)
-
-
-class AugmentationSettings(_Group):
-    """Augmentation"""
-
-    random_mirror: bool = _setting(True, "Mirror half of the images, and validate with mirror images too.")
-    random_crop: float = _setting(0.0, "Most of each side that is cut off, as a share.")
-    color_jitter: float = _setting(0.0, "Brightness, contrast and saturation are multiplied by 1 +- this.")
-    low_resolution: float = _setting(0.0, "Share of the images that are shrunk and enlarged again.")
-    rotation_jitter: float = _setting(0.0, "Most rotation, in degrees.")
-    scale_jitter: float = _setting(0.0, "Width and height are multiplied by 1 +- this.")
-    shear_jitter: float = _setting(0.0, "Most shear, in degrees.")
-    shift_jitter: float = _setting(0.0, "Most shift, as a share of the side.")
-    jitter_fill: Int | None = _setting(None, "Grey level of what jitter uncovers, if not the edge repeated.")
-
-
-class ValidationSettings(_Group):
-    """Validation"""
-
-    do_validation_while_train: bool = _setting(True, "Validate at intervals and at the last step.")
-    validation_interval_step: Int = _setting(2000, "Steps between validations.", ge=1)
-    val_targets: Names = _setting(["lfw", "cfp_fp", "agedb_30"], "Validation sets, or `generated`.")
-    val_dir: Paths = _setting([], "Where they are, if not in data_dir.")
-    fars: Shares = _setting([], "False-accept rates to report TAR at, if not those usual for the set.")
-    top_k: Counts = _setting([1, 5, 10], "Ranks to report for an identification set.")
-
-
-class OutputSettings(_Group):
-    """Output and faults"""
-
-    output: PathText | None = _setting(None, "The run's folder, if not output/RECIPE.")
-    logdir: PathText | None = _setting(None, "VisualDL's folder, if not OUTPUT/visualdl.")
-    log_interval_step: Int = _setting(10, "Steps between records of metrics.jsonl.", ge=1)
-    save_interval_step: Int = _setting(2000, "Steps between checkpoints; 0 for none but the last.", ge=0)
-    max_num_last_checkpoint: Int = _setting(3, "Checkpoints to keep, beside the best.", ge=1)
-    resume: bool = _setting(False, "Continue from the newest whole checkpoint, if there is one.")
-    checkpoint_dir: PathText | None = _setting(
-        None, "What resume starts from while output has no checkpoint."
-    )
-    max_skipped_steps: Int = _setting(30, "Stop after this many non-finite steps in a row.", ge=1)
-    stall_timeout: Int = _setting(600, "End a rank after this many seconds without progress; 0 never.", ge=0)
-
-
-GROUPS: tuple[type[_Group], ...] = tuple(_Group.__subclasses__())
+from plsc.options import groups
 
 
 class Settings(
-    OutputSettings,
-    ValidationSettings,
-    AugmentationSettings,
-    DataSettings,
-    DeviceSettings,
-    ScheduleSettings,
-    OptimizerSettings,
-    HeadSettings,
-    BackboneSettings,
+    groups.OutputSettings,
+    groups.ValidationSettings,
+    groups.AugmentationSettings,
+    groups.DataSettings,
+    groups.DeviceSettings,
+    groups.ScheduleSettings,
+    groups.OptimizerSettings,
+    groups.HeadSettings,
+    groups.BackboneSettings,
 ):
     @property
     def output_folder(self) -> Path:
@@ -206,12 +29,13 @@ class Settings(
         return Architecture(self.backbone, self.embedding_size, self.image_size)
 
     def augmentation(self) -> Augmentation:
-        return Augmentation(**{name: getattr(self, name) for name in AugmentationSettings.model_fields})
+        return Augmentation(
+            **{name: getattr(self, name) for name in groups.AugmentationSettings.model_fields}
+        )
 
     def check(self) -> None:
         """Refuse values that are each well formed, but that no run can have together."""
         check_backbone_name(self.backbone)
-        self.augmentation()
         if not self.is_static:
             raise UserError(
                 "is_static is False, but there is no dynamic-graph trainer: leave is_static out; "

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import paddle
 
-from passes import ir
 from passes.ir import Value
+from plsc.distributed.hashing import integer
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph
-from plsc.head.hashing import integer
 from plsc.step.gradients import Gradient
 from plsc.step.variables import create_scratch
 
@@ -20,7 +19,7 @@ class Accumulation:
         self._runs = runs
         counter = create_scratch([1], "int64")
         self._position = paddle.assign(counter)
-        ir.ops.assign_out_(paddle.remainder(self._position + integer(1), integer(runs)), counter)
+        paddle.assign(paddle.remainder(self._position + integer(1), integer(runs)), counter)
         self._is_first = self._position == integer(0)
         self.is_last = self._position == integer(runs - 1)
 
@@ -36,7 +35,7 @@ class Accumulation:
         """The window's sum so far, over its length."""
         total = create_scratch(shape, value.dtype)
         updated = self._since_start(total) + value / self._runs
-        ir.ops.assign_out_(updated, total)
+        paddle.assign(updated, total)
         return updated
 
     def _add_rows(self, gradient: Gradient, capacity: int) -> None:
@@ -55,8 +54,8 @@ class Accumulation:
         gradient.index = paddle.scatter(
             paddle.where(self._is_first, gradient.index[:1], index), places, gradient.index
         )
-        ir.ops.assign_out_(gradient.value, rows)
-        ir.ops.assign_out_(gradient.index, index)
+        paddle.assign(gradient.value, rows)
+        paddle.assign(gradient.index, index)
 
     def _since_start(self, total: Value) -> Value:
         return paddle.where(self._is_first.reshape([]), paddle.zeros([], total.dtype), total)

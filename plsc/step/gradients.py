@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import paddle
-from paddle.autograd import ir_backward
 
 from passes import ir
 from passes.ir import Value
@@ -50,9 +49,7 @@ def backward(
         head.detach_loss()
     by_losses = [None] * len(heads)
     if heads and not loss_is_a_head:
-        by_losses = ir_backward.grad(
-            [loss.astype("float32") * scale], [head.loss for head in heads], allow_unused=True
-        )
+        by_losses = ir.gradients([loss.astype("float32") * scale], [head.loss for head in heads])
 
     gradients, terms = [], []
     if not loss_is_a_head:
@@ -65,15 +62,13 @@ def backward(
             )
         if not loss_is_a_head:  # the ranks may weigh the head's loss differently
             by_loss = collectives.all_sum(by_loss.reshape([1])).reshape([]) / job.world_size()
-        by_features = head.backward(by_loss)
+        terms.append(head.backward(by_loss.detach()))
         gradients.append(Gradient([head.table], head.by_rows, head.sample.index))
-        # A term whose gradient by the features is exactly by_features.
-        terms.append((head.own_features * by_features.detach()).sum())
 
     objective = sum(terms[1:], terms[0])
     if parameters and not objective.stop_gradient:
         _ask_for_both_gradients(objective.block.ops)
-        values = ir_backward.grad([objective], list(parameters), allow_unused=True)
+        values = ir.gradients([objective], parameters)
         pairs = zip(parameters, values, strict=True)
         gradients += [Gradient([parameter], value) for parameter, value in pairs if value is not None]
     return gradients

@@ -13,6 +13,8 @@ from passes.row_update import decoupled_decay, l2_coefficient
 from passes.table import Table
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph
+from plsc.head.options import HeadOptions
+from plsc.step.plan import Optimizing
 
 # The optimizer's inputs that have a row for each class, and what a checkpoint calls them.
 _ROW_STATE = {
@@ -23,7 +25,8 @@ _ROW_STATE = {
 }
 
 
-def check_optimizer(optimizer: Any, heads: Sequence[HeadGraph]) -> None:
+def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool, runs: int) -> Optimizing:
+    """What the plan needs to know. An optimizer that cannot do as the heads ask is refused."""
     kinds = paddle.optimizer.Momentum, paddle.optimizer.SGD, paddle.optimizer.Adam, paddle.optimizer.AdamW
     if not isinstance(optimizer, kinds):
         raise UserError(f"plsc.minimize takes Momentum, SGD, Adam or AdamW, not {type(optimizer).__name__}")
@@ -33,20 +36,13 @@ def check_optimizer(optimizer: Any, heads: Sequence[HeadGraph]) -> None:
         )
     for head in heads:
         allowed = (None, 0) if isinstance(optimizer, paddle.optimizer.SGD) else (None,)
-        if (
-            not isinstance(optimizer, paddle.optimizer.Momentum)
-            and head.options.center_momentum not in allowed
-        ):
+        if not isinstance(optimizer, paddle.optimizer.Momentum) and head.center_momentum not in allowed:
             raise UserError(f"center_momentum needs the Momentum optimizer, not {type(optimizer).__name__}")
-
-
-def is_adam(optimizer: Any) -> bool:
-    return isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW)
-
-
-def center_momentum(optimizer: Any, head: HeadGraph) -> float:
-    own = head.options.center_momentum
-    return getattr(optimizer, "_momentum", 0.0) if own is None else own
+    clips = (
+        "grad_norm_clip" if grad_norm_clip else optimizer._grad_clip and type(optimizer._grad_clip).__name__
+    )
+    rule = "adam" if isinstance(optimizer, kinds[2:]) else "momentum"
+    return Optimizing(rule, getattr(optimizer, "_momentum", 0.0), clips, runs)
 
 
 def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadGraph]) -> list[Value]:
@@ -64,10 +60,6 @@ def global_norm_limit(optimizer: Any) -> float | None:
     return clip.clip_norm if isinstance(clip, paddle.nn.ClipGradByGlobalNorm) else None
 
 
-def clips_each_gradient(optimizer: Any) -> bool:
-    return optimizer._grad_clip is not None and global_norm_limit(optimizer) is None
-
-
 def append_update(
     program: Program,
     optimizer: Any,
@@ -77,7 +69,7 @@ def append_update(
 ) -> None:
     optimizer._dtype = paddle.float32  # of the learning rate; `optimizer.backward` would have set it
     clip = optimizer._grad_clip
-    optimizer._grad_clip = clip if clips_each_gradient(optimizer) else None
+    optimizer._grad_clip = clip if global_norm_limit(optimizer) is None else None
     try:
         ops = optimizer.apply_gradients(gradients)
     finally:

@@ -1,7 +1,10 @@
-"""What rank 0 prints: notes, and a progress bar with loss, images/s and time left."""
+"""What rank 0 prints: notes, and a progress bar with loss, images/s and time left. train.log keeps it."""
 
+import logging
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -9,22 +12,38 @@ from plsc.training.metrics import Record
 
 # A log file or the launcher's relay cannot redraw a line, so there the bar is printed this often.
 _SECONDS_BETWEEN_LINES = 5
+LOG = "train.log"
 _LAYOUT = "step {n_fmt}/{total_fmt} {percentage:3.0f}%|{bar:10}| {remaining} left{postfix}"
 
 
-class Console:
-    def __init__(self, shown: bool) -> None:
-        self._shown = shown
+class Console(logging.Handler):
+    """With an `output` folder, it also writes there, the warnings of the `plsc` logger included."""
+
+    def __init__(self, shown: bool, output: Path | None = None) -> None:
+        super().__init__(logging.WARNING)
+        self._shown, self._log = shown, output / LOG if shown and output else None
         self._bar: tqdm | None = None
+        logging.getLogger("plsc").addHandler(self)
 
     def say(self, text: object) -> None:
+        self.note(text)
         if self._shown:
             tqdm.write(str(text), file=sys.stdout)
             sys.stdout.flush()
 
     def warn(self, text: str) -> None:
+        self.note(f"warning: {text}")
         if self._shown:
             tqdm.write(f"plsc train: warning: {text}", file=sys.stderr)
+
+    def note(self, text: object) -> None:
+        """For the file alone. A full disk is reported by what must be written."""
+        if self._log:
+            with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(f"{time.strftime('%F %T')} {line}\n" for line in str(text).splitlines())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.note(f"warning: {record.getMessage()}")
 
     def start_bar(self, step: int, last_step: int) -> None:
         self._first, self._last = step, last_step
@@ -46,22 +65,19 @@ class Console:
         now = time.monotonic()
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
-        elif now - self._printed >= _SECONDS_BETWEEN_LINES or record["step"] == self._last:
-            self._printed = now
-            elapsed = now - self._started
-            self.say(
-                tqdm.format_meter(
-                    record["step"],
-                    self._last,
-                    elapsed,
-                    ascii=True,
-                    bar_format=_LAYOUT,
-                    postfix=status,
-                    initial=self._first,
-                )
+        if now - self._printed >= _SECONDS_BETWEEN_LINES or record["step"] == self._last:
+            self._printed, place = now, (record["step"], self._last, now - self._started)
+            line = tqdm.format_meter(
+                *place, ascii=True, bar_format=_LAYOUT, postfix=status, initial=self._first
             )
+            (self.say if self._bar is None else self.note)(line)
 
-    def close(self) -> None:
+    def end_bar(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    def close(self) -> None:
+        self.end_bar()
+        logging.getLogger("plsc").removeHandler(self)
+        super().close()

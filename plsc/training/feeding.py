@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 
 from passes import ir
-from passes.ir import Value
+from passes.ir import Value, host_tensor
 from plsc import device, scope
 from plsc.data import Batch
 from plsc.data.decoding import MIDDLE_GREY
@@ -17,12 +16,6 @@ from plsc.step.variables import create_scratch
 def fed(name: str, shape: Sequence[int], dtype: Any) -> Value:
     """Whole numbers to be fed as a `host_tensor`. Feeding an array would wait for the device."""
     return device.current().upload(ir.host_data(name, shape, dtype))
-
-
-def host_tensor(array: np.ndarray) -> Any:
-    tensor = paddle.base.core.DenseTensor()
-    tensor.set(array, paddle.CPUPlace())
-    return tensor
 
 
 class StagedBatch:
@@ -38,7 +31,7 @@ class StagedBatch:
     def receive_next(self) -> None:
         """Emit the copies. After the forward pass, the device has enough queued to hide them."""
         for name, variable in (("next_pixels", self._pixels), ("next_labels", self._labels)):
-            ir.ops.assign_out_(fed(name, variable.shape, variable.dtype), variable)
+            paddle.assign(fed(name, variable.shape, variable.dtype), variable)
 
     def put(self, batch: Batch) -> None:
         scope.write(self._pixels.name, batch.images)

@@ -7,11 +7,15 @@ import numpy as np
 import paddle
 
 import plsc
+from passes.ir import dtype_name, host_tensor
 from plsc import device, precision, scope
 from plsc.data import Batch
 from plsc.distributed import job
+from plsc.head.options import HeadOptions
 from plsc.settings import Settings
-from plsc.training.feeding import StagedBatch, fed, host_tensor
+from plsc.step import machine, update
+from plsc.step.plan import Head, Plan, make_plan
+from plsc.training.feeding import StagedBatch, fed
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
 
@@ -43,7 +47,7 @@ class Model:
         paddle.seed(settings.seed)
         with paddle.static.program_guard(self._program, startup), paddle.utils.unique_name.guard():
             backbone = _backbone(settings)
-            self.head = _head(settings, num_classes)
+            self.head = plsc.LargeScaleClassifier(**_head_arguments(settings, num_classes))
             self.batch = StagedBatch(settings.batch_size, settings.image_size)
             loss = self.head(_features(settings, backbone, self.batch.images), self.batch.labels)
             self.batch.receive_next()
@@ -51,7 +55,7 @@ class Model:
         tensors = backbone.state_dict()
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
         self.state_variables = {name: name for name in step.state_names}
-        self.reports = step.reports
+        self.plan, self.reports = step.plan, step.reports
         self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
         self._fetches = [step.loss, step.skipped, step.loss_scale, step.tallies]
         self._executor = paddle.static.Executor(job.place())
@@ -100,51 +104,47 @@ def _features(settings: Settings, backbone: paddle.nn.Layer, images: Any) -> Any
     )
 
 
-def _head(settings: Settings, num_classes: int) -> Any:
-    return plsc.LargeScaleClassifier(
-        num_classes,
-        settings.embedding_size,
-        settings.sample_ratio,
-        settings.loss,
-        margin1=settings.margin1,
-        margin2=settings.margin2,
-        margin3=settings.margin3,
-        scale=settings.scale,
-        sub_centers=settings.sub_centers,
-        interclass_filtering_threshold=settings.interclass_filtering_threshold,
-        model_parallel=settings.model_parallel,
-        center_update=settings.center_update,
-        kernels=settings.kernels,
-        center_dtype=settings.center_dtype,
-        center_momentum=settings.center_momentum,
-        center_lr_scale=settings.center_lr_scale,
-        seed=settings.seed,
+def plan(settings: Settings, num_classes: int) -> Plan:
+    """The one that a run would have. The backbone alone is built, in the current program."""
+    features = _features(
+        settings, _backbone(settings), StagedBatch(settings.batch_size, settings.image_size).images
+    )
+    options = HeadOptions.of(**_head_arguments(settings, num_classes))
+    options.check_shards(job.world_size() if options.model_parallel else 1)
+    optimizing = update.describe(
+        _optimizer(settings, 0.0), [options], bool(settings.grad_norm_clip), settings.accumulate_steps
+    )
+    found = machine.survey(wants_native=settings.kernels != "graph", builds=False)
+    return make_plan([Head(options, settings.batch_size, dtype_name(features.dtype))], optimizing, found)
+
+
+def _head_arguments(settings: Settings, num_classes: int) -> dict[str, Any]:
+    return {
+        **{name: getattr(settings, name) for name in HeadOptions.model_fields},
+        "num_classes": num_classes,
+    }
+
+
+def _optimizer(settings: Settings, rate: Any) -> Any:
+    if settings.optimizer == "adamw":
+        betas = settings.adam_beta1, settings.adam_beta2
+        return paddle.optimizer.AdamW(rate, *betas, settings.adam_epsilon, weight_decay=settings.weight_decay)
+    decay = None if settings.optimizer == "sgdw" else settings.weight_decay
+    return paddle.optimizer.Momentum(
+        rate, settings.momentum, use_nesterov=settings.use_nesterov, weight_decay=decay
     )
 
 
 def _minimize(settings: Settings, rate: _Rate, loss: Any, signals: Any) -> Any:
-    decoupled = settings.optimizer == "sgdw"
-    if settings.optimizer == "adamw":
-        optimizer = paddle.optimizer.AdamW(
-            rate,
-            settings.adam_beta1,
-            settings.adam_beta2,
-            settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
-        )
-    else:
-        decay = None if decoupled else settings.weight_decay
-        optimizer = paddle.optimizer.Momentum(
-            rate, settings.momentum, use_nesterov=settings.use_nesterov, weight_decay=decay
-        )
     scaling = {field.name: getattr(settings, field.name) for field in fields(plsc.LossScaling)}
     return plsc.minimize(
-        optimizer,
+        _optimizer(settings, rate),
         loss,
         loss_scaling=plsc.LossScaling(**scaling) if settings.fp16 else None,
-        grad_norm_clip=settings.grad_norm_clip or None,
+        grad_norm_clip=settings.grad_norm_clip,
         backbone_grad_clip=settings.backbone_grad_clip,
         tally=signals,
         accumulate_steps=settings.accumulate_steps,
-        decoupled_decay=settings.weight_decay if decoupled else 0.0,
+        decoupled_decay=settings.weight_decay if settings.optimizer == "sgdw" else 0.0,
+        fetchable=[],
     )

@@ -82,7 +82,7 @@ def changed_settings(settings: Settings, checkpoint: Checkpoint) -> dict[str, st
     return {
         name: f"{name} {before[name]} -> {value}"
         for name, value in now.items()
-        if before.get(name, value) != value and name not in ("resume", "checkpoint_dir", "output")
+        if before.get(name, value) != value and name not in ("resume", "checkpoint_dir", "output", "verbose")
     }
 
 

@@ -5,7 +5,7 @@ import re
 from contextlib import nullcontext
 
 from plsc import launcher
-from plsc.data import Dataset, GeneratedIdentities, WorkerError, open_dataset
+from plsc.data import Dataset, GeneratedIdentities, WorkerError, index_cache, open_dataset
 from plsc.settings import Settings
 from plsc.training import origin, output
 from plsc.training.stopping import Aborted, Watchdog
@@ -21,6 +21,12 @@ def train(settings: Settings) -> None:
     folder = settings.output_folder
     if not settings.resume:
         output.refuse_overwriting(folder)
+    if settings.dry_run:
+        with index_cache.read_only():
+            dataset = _open_data(settings)
+            from plsc.training.dry_run import describe
+
+            return describe(origin.settle(settings, dataset), dataset)
     dataset = _open_data(settings)
     with output.claim(folder, settings.resume) if rank == 0 else nullcontext():
         settings = origin.settle(settings, dataset)

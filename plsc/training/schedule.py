@@ -5,8 +5,8 @@ from bisect import bisect_right
 
 from plsc.checkpoint.manifest import Progress
 from plsc.errors import UserError
+from plsc.options.values import Span
 from plsc.settings import Settings
-from plsc.settings.values import Span
 
 
 class Schedule:

@@ -39,7 +39,8 @@ def started(
         plsc.init(settings.device, side_streams=settings.side_streams)
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         stop = stack.enter_context(StopRequest(launcher))
-        console = stack.enter_context(closing(Console(shown=job.rank() == 0)))
+        console = stack.enter_context(closing(Console(job.rank() == 0, settings.output_folder)))
+        stack.push(lambda _kind, error, _trace: console.note(f"ended: {error!r}") if error else None)
         _check_ranks_agree(settings, dataset)
         loader = stack.enter_context(_loader(settings, dataset))
         validator = Validator(settings, dataset, console, watchdog.beat)
@@ -48,12 +49,13 @@ def started(
         checkpoint = _checkpoint_to_resume(settings, dataset, console, watchdog)
         progress = checkpoint.manifest.progress.model_copy() if checkpoint else Progress()
         schedule = Schedule(settings, job.world_size(), len(dataset), progress)
-        _announce(settings, dataset, schedule, console)
+        announce(settings, dataset, schedule, console)
 
         watchdog.beat("building the program")
         model = Model(settings, dataset.num_classes, schedule)
+        console.say(model.plan)
         for report in model.reports:
-            console.say(report)
+            (console.say if settings.verbose else console.note)(report)
 
         watchdog.beat("loading the checkpoint")
         on_every_rank(
@@ -130,7 +132,7 @@ def _checkpoint_to_resume(
     return checkpoint
 
 
-def _announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: Console) -> None:
+def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: Console) -> None:
     name = settings.dataset or (
         "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir)
     )

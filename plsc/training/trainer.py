@@ -75,7 +75,7 @@ class Trainer:
             scores = self.validator.scores(summaries)
             if last or self._save_is_due() or self._is_best(scores):
                 saved = self._save(scores)
-        self._console.close()
+        self._console.end_bar()
         self._console.say(f"finished at step {progress.step}: {saved}")
         if progress.skipped_in_a_row:
             self._console.warn(

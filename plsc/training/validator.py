@@ -39,7 +39,7 @@ class Validator:
         self, settings: Settings, dataset: Dataset, console: Console, heartbeat: Callable[[], None]
     ) -> None:
         self._settings, self._dataset, self._console, self._heartbeat = settings, dataset, console, heartbeat
-        self.targets = _open_targets(settings, console) if settings.do_validation_while_train else {}
+        self.targets = open_targets(settings, console) if settings.do_validation_while_train else {}
         self._embedder: Embedder | None = None
 
     def evaluate(self, model: Model, step: int) -> Summaries:
@@ -94,7 +94,7 @@ class Validator:
         return self._embedder
 
 
-def _open_targets(settings: Settings, console: Console) -> dict[str, Target]:
+def open_targets(settings: Settings, console: Console) -> dict[str, Target]:
     targets = {}
     for name in settings.val_targets:
         try:

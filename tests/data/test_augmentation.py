@@ -81,5 +81,5 @@ def test_low_resolution_blurs_its_share():
 
 @pytest.mark.parametrize("setting", [{"random_crop": 1}, {"jitter_fill": -1}, {"color_jitter": float("nan")}])
 def test_out_of_range(setting):
-    with pytest.raises(UserError, match=f"{next(iter(setting))} must be from 0"):
+    with pytest.raises(UserError, match=f"{next(iter(setting))} must be (a whole number, )?from 0"):
         Augmentation(**setting)

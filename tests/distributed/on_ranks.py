@@ -12,6 +12,7 @@ from plsc.check.scenario import TOLERANCE, Scenario
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.step import buckets as step_buckets
+from tests.head import own_parts
 
 import paddle  # isort: skip
 
@@ -71,6 +72,14 @@ def buckets():
     for i, (weight, shape) in enumerate(zip(weights, shapes, strict=True)):
         expected = np.full(shape, -i - (job.world_size() - 1) / 2, np.float32)
         np.testing.assert_array_equal(scope.read(weight.name), expected, strict=True)
+
+
+def own_margins():
+    for check in own_parts.MARGINS:
+        check()
+    own_parts.margin_that_reads_the_norm(model_parallel=False)
+    with pytest.raises(UserError, match=r"its own numbers in pd_op\.dropout"):
+        own_parts.assert_step_follows(None, loss=lambda cosine, _: paddle.nn.functional.dropout(cosine))
 
 
 def too_few_classes():

@@ -88,7 +88,7 @@ def half_run(data, gpus, tmp_path_factory):
 
 def test_float16_trains_with_the_cuda_head_and_loss_scaling(half_run, gpus):
     output, _, printed = half_run
-    assert "on 2 GPU rank(s)" in printed and re.search(r"native_head_pass.*fused update", printed)
+    assert "on 2 GPU rank(s)" in printed and "native softmax in float16, fused lazy update" in printed
     records = metrics(output)
     skipped = records[-1]["skipped_steps"]
     assert 0 < skipped < 10 and records[-1]["loss_scale"] < 2**18

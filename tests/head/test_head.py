@@ -8,7 +8,7 @@ import plsc
 from passes import ir
 from plsc import reference, scope
 from plsc.errors import UserError
-from plsc.head.options import MARGINS
+from plsc.options.groups import MARGINS
 from tests.head.bare import Bare
 
 KERNELS = ["graph", "native"]

@@ -4,9 +4,10 @@
 #include <cstdlib>
 #include <random>
 
-#include "convolution.h"
-#include "stage.h"
+#include "cpu/backbone/convolution.h"
+#include "cpu/backbone/stage.h"
 
+using namespace plsc;
 using namespace plsc::backbone;
 using Floats = std::vector<float>;
 using Doubles = std::vector<double>;

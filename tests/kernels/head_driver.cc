@@ -3,9 +3,9 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "head/backward.h"
-#include "head/forward.h"
-#include "head/sampler.h"
+#include "cpu/head/backward.h"
+#include "cpu/head/forward.h"
+#include "cpu/head/sampler.h"
 
 using namespace plsc;
 
@@ -39,8 +39,8 @@ int main(int, char** arguments) {
   std::vector<float> losses(batch), by_features(batch * dim), by_rows(index.size() * width);
   sweep_forward(p, table, statistics.data(), directions.data(), cache.data());
   for (int64_t b = 0; b < batch; ++b) {
-    const SampleLoss result = sample_loss(&statistics[b], batch, 1, 0, 16, 1, 0.5, 0);
-    losses[b] = result.loss, slopes[b] = result.by_negatives / batch, slopes[batch + b] = result.by_target / batch;
+    const double odds = exp(statistics[b] - 16 * (statistics[batch + b] - 0.3));  // CosFace
+    losses[b] = log1p(odds), slopes[b] = odds / (1 + odds) / batch, slopes[batch + b] = -16 * slopes[b];
     for (int64_t d = b * dim; d < (b + 1) * dim; ++d)
       by_features[d] = slopes[b] * directions[d] + slopes[batch + b] * directions[batch * dim + d];
   }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 DRIVER = Path(__file__).with_name("backbone_driver.cc")
-HEADERS = Path(__file__).parents[2] / "plsc/kernels/backbone"
+HEADERS = Path(__file__).parents[2] / "plsc/kernels"
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
 

@@ -13,7 +13,7 @@ from passes import ir
 from plsc import scope
 from plsc.backbones import build_backbone
 from plsc.kernels import build
-from plsc.kernels.backbone import native_backbone_pass
+from plsc.step.passes.native_backbone import native_backbone_pass
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -93,7 +93,7 @@ def check(make, shape, batches=None, input_grad=True):
     """Rewrite, and require results as near to float64 as float32 allows. Returns the rewritten program."""
     batches = batches or images(shape)
     native = model(make, shape, input_grad=input_grad)
-    native_backbone_pass(native.main)
+    native_backbone_pass(native.main, native.fetch)
     # The references always compute the input's gradient: Paddle's prelu_grad crashes without it.
     references = [model(make, shape, dtype) for dtype in ("float32", "float64")]
     for reference in references:
@@ -239,7 +239,7 @@ def test_first_of_equal_maxima_takes_the_gradient():
 def test_variance_survives_a_large_mean():
     shifted = [batch + 1000 for batch in images((7, 8, 8), [4])]
     native = model(norm(), (7, 8, 8))
-    native_backbone_pass(native.main)
+    native_backbone_pass(native.main, native.fetch)
     np.testing.assert_allclose(
         train(native, shifted)[0], train(model(norm(), (7, 8, 8), "float64"), shifted)[0], atol=3e-4
     )
@@ -248,7 +248,7 @@ def test_variance_survives_a_large_mean():
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_overflow_reaches_the_output(bad):
     built = model(chain(conv(), nn.ReLU, pool()), (3, 6, 6))
-    native_backbone_pass(built.main)
+    native_backbone_pass(built.main, fetchable=[])
     (batch,) = images((3, 6, 6), [2])
     batch[1, 0, 2, 2] = bad
     output = train(built, [batch])[0]
@@ -297,7 +297,7 @@ def test_held_values_stay_fetchable_and_change_no_bit():
         return networks[-1]
 
     fused, held, stock = model(chain(*layers), shape), model(keeping, shape), model(keeping, shape)
-    native_backbone_pass(fused.main)
+    native_backbone_pass(fused.main, fetchable=[])
     native_backbone_pass(held.main)
     assert (kinds(fused.main).count("plsc_stage"), kinds(held.main).count("plsc_stage")) == (1, 3)
     for ours, theirs in zip(train(fused, images(shape)), train(held, images(shape)), strict=True):
@@ -307,6 +307,19 @@ def test_held_values_stay_fetchable_and_change_no_bit():
         built.fetch += [output["value"][0] for output in network.outputs]
     for ours, theirs in zip(train(held, images(shape)), train(stock, images(shape)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_a_stage_is_cut_at_a_value_that_is_named_and_gives_no_other():
+    networks = []
+    built = model(lambda: networks.append(Keeping(norm()(), prelu()(), pool()())) or networks[0], (7, 4, 4))
+    normed, activated, _ = (output["value"][0] for output in networks[0].outputs)
+    native_backbone_pass(built.main, fetchable=[normed])
+    assert kinds(built.main).count("plsc_stage") == 2
+    built.fetch = [built.fetch[0], normed]
+    assert train(built, images((7, 4, 4)))[1].shape == (5, 7, 4, 4)
+    built.fetch.append(activated)
+    with pytest.raises(RuntimeError, match=r"pd_op\.fetch"):
+        train(built, images((7, 4, 4)))
 
 
 def test_forward_program_with_open_sizes():

@@ -38,7 +38,7 @@ def test_kernels_equal_float64_and_touch_nothing_else(target, tmp_path):
         x, labels, centers, losses, by_x, velocity, rest = np.split(np.fromfile(output), np.cumsum(lengths))
         index, by_rows = np.split(rest, [len(rest) // (1 + width)])
         x, by_x, index = x.reshape(batch, dim), by_x.reshape(batch, dim), index.astype(int)
-        loss, true_by_x, by_centers = reference.Head(scale=16)(
+        loss, true_by_x, by_centers = reference.Head(1, 0, 0.3, 16)(
             x, labels, centers.reshape(classes, -1, dim), index
         )
         assert losses.mean() == pytest.approx(loss, rel=1e-5)

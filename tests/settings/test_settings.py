@@ -6,9 +6,10 @@ import pytest
 from plsc.commands import run
 from plsc.commands.train import read_settings
 from plsc.errors import UserError
+from plsc.options.page import with_reference
+from plsc.options.values import Span
 from plsc.settings import Settings
 from plsc.settings.recipe import MAX_RECIPE_BYTES
-from plsc.settings.values import Span
 from tests.launching import ROOT
 
 # Flag: its default, a value as typed, and what that means.
@@ -86,9 +87,10 @@ def test_every_arcface_paddle_flag_is_read_alike_as_a_flag_and_from_yaml(from_ya
     assert from_yaml("".join(f"{name}: {text}\n" for name, (_, text, _) in flags.items())) == typed
 
 
-def test_the_docs_list_every_setting_and_no_other():
-    rows = (ROOT / "docs/settings.md").read_text().split("## Reference")[1].splitlines()
-    assert {row.split("`")[1] for row in rows if row.startswith("| `")} == set(Settings.model_fields)
+def test_the_docs_reference_is_the_declarations():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == with_reference(page), "run make docs"
+    assert all(f"| `{name}` |" in page for name in Settings.model_fields)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_a_doubtful_recipe_is_refused_with_its_line(from_yaml, saved, message):
         ("--train_num 0", "train_num is 0"),
         ("--train_num -5", "train_num is '-5'"),
         ("--warmup_num 0.5", "steps are whole"),
-        ("--rotation_jitter 200", "rotation_jitter must be from 0 to 180"),
+        ("--rotation_jitter 200", "rotation_jitter is '200', but should be less than or equal to 180"),
         ("--num_classes None", "use_synthetic_dataset needs num_classes"),
         ("--data_dir no/such/folder", "no/such/folder does not exist"),
         ("--seed 1 stray", "unexpected 'stray'"),

@@ -8,7 +8,7 @@ from visualdl import LogReader
 from plsc.checkpoint import open_checkpoint, saving
 from plsc.commands import run
 from plsc.commands.train import read_settings
-from plsc.data import GeneratedIdentities
+from plsc.data import GeneratedIdentities, index_cache
 from tests.launching import ROOT
 from tests.training.runs import flags, history, metrics, saved_steps, train, weights
 
@@ -156,3 +156,35 @@ def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
     assert run("train", arguments) == 0
     assert all(np.isfinite(record["loss"]) and not record["skipped_steps"] for record in metrics(tmp_path))
     assert open_checkpoint(tmp_path).preprocessing.mirror == published.random_mirror
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLSC_CACHE_DIR", "cache")
+    monkeypatch.setattr(index_cache, "MIN_CACHED_BYTES", 0)
+    Image.new("RGB", (4, 4)).save("face.png")
+    (tmp_path / "label.txt").write_text("".join(f"face.png\t{label}\n" for label in range(53)))
+    train(tmp_path / "run", dry_run=True, data_dir=".", accumulate_steps=2)
+    printed = capsys.readouterr().out
+    for fact in (
+        "53 images of 53 classes",
+        "12 steps of 24 images",
+        "not fused: accumulate_steps",
+        "GiB free",
+    ):
+        assert fact in printed
+    assert "native softmax" in printed and "968 parameters" in printed
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["face.png", "label.txt"]
+    train(tmp_path / "run", 2, dry_run=True, num_classes=2 * 10**9, embedding_size=512)
+    assert "classes need about" in capsys.readouterr().err
+
+
+def test_the_log_keeps_what_was_printed_and_the_passes_reports(tmp_path, capsys):
+    train(tmp_path, train_num=2, grad_norm_clip=5, loss="tests.head.own_parts:by_norm")
+    printed, log = capsys.readouterr().out, (tmp_path / "train.log").read_text()
+    assert "head: native sampler" in printed and "_pass" not in printed
+    assert all(line in log for line in printed.splitlines())
+    assert "lazy_momentum_pass" in log and "warning: grad_norm_clip counts" in log
+    train(tmp_path, train_num=3, resume=True, verbose=True)
+    assert "lazy_momentum_pass" in capsys.readouterr().out
+    assert (tmp_path / "train.log").read_text().startswith(log)

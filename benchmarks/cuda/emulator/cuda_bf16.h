@@ -1,7 +1,7 @@
 // See fibers.h.
 #pragma once
 
-#include "head_math.h"
+#include "common/math.h"
 
 struct __nv_bfloat16 {
   plsc::BFloat16 value;

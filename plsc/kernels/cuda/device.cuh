@@ -8,14 +8,13 @@
 #include <cstdint>
 #include <memory>
 
-#include "head_math.h"
+#include "common/math.h"
 
 namespace plsc::gpu {
 
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;
 
-PLSC_INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 PLSC_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 enum class Precision { kFloat32, kFloat16, kBFloat16 };

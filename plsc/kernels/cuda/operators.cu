@@ -1,7 +1,7 @@
-// The CUDA kernels as Paddle operators. head_signatures.h says what each takes and gives.
+// The CUDA kernels as Paddle operators. common/operators.h says what each takes and gives.
 #include "backward.cuh"
+#include "common/operators.h"
 #include "forward.cuh"
-#include "head_binding.h"
 #include "many_updates.cuh"
 #include "paddle/phi/api/include/tensor_utils.h"
 #include "sampler.cuh"
@@ -37,7 +37,7 @@ class PaddleDevice : public gpu::Device {
   }
 
   template <class Element>
-  const Element* input(const MaybeTensor& tensor) {
+  const Element* input(Optional tensor) {
     return tensor && tensor->initialized() ? input<Element>(*tensor) : nullptr;
   }
 
@@ -59,18 +59,25 @@ class PaddleDevice : public gpu::Device {
   Tensors copies_;
 };
 
-gpu::Problem problem_of(PaddleDevice& device, const Tensor& features, const Tensor& target, const Tensor& table,
-                        const MaybeTensor& index, const SoftmaxSettings& s) {
-  return {device.input<float>(features), device.input<int64_t>(target), device.input<int64_t>(index),
-          features.shape()[0], index ? index->numel() : table.shape()[0], int(features.shape()[1]), int(s.sub_centers),
-          s.scale, s.threshold > 0 ? s.threshold : INFINITY, s.normalize, s.half_products, s.cache_bytes,
-          gpu::kChunkLogits};
+template <class Arguments>
+gpu::Problem problem_of(PaddleDevice& device, const Arguments& a) {
+  return {.features = device.input<float>(a.features), .target = device.input<int64_t>(a.target),
+          .index = device.input<int64_t>(a.index), .batch = a.features.shape()[0],
+          .classes = a.index ? a.index->numel() : a.table.shape()[0], .dim = int(a.features.shape()[1]),
+          .sub_centers = int(a.sub_centers), .scale = a.scale, .threshold = a.threshold > 0 ? a.threshold : INFINITY,
+          .normalize = a.normalize, .half_products = a.half_products, .cache_bytes = a.cache_bytes,
+          .chunk_logits = gpu::kChunkLogits};
 }
 
-gpu::Table table_of(const Tensor& weights, const MaybeTensor& velocity = {}, const MaybeTensor& last_step = {},
-                    const double* products = nullptr) {
-  return {data_of<void>(weights), data_or_null<void>(velocity), data_or_null<int32_t>(last_step), products,
-          weights.shape()[1], weights.dtype() == DataType::BFLOAT16};
+template <class Arguments>
+gpu::Table table_of(PaddleDevice& device, const Arguments& a) {
+  return {data_of<void>(a.table), data_or_null<void>(a.velocity), data_or_null<int32_t>(a.last_step),
+          device.input<double>(a.products), a.table.shape()[1], a.table.dtype() == DataType::BFLOAT16};
+}
+
+template <class Arguments>
+gpu::Upstream upstream_of(PaddleDevice& device, const Arguments& a) {
+  return {data_of<float>(a.statistics), device.input<float>(a.by_statistics), data_of<void>(a.cache)};
 }
 
 // The sampler's. Its memory is held until the main stream has waited for it.
@@ -79,125 +86,100 @@ std::vector<gpu::Buffer>& side_memory = *new std::vector<gpu::Buffer>;
 
 }  // namespace
 
-void start_values(Tensor& table, const MaybeTensor& key, int64_t first_class) {
-  PaddleDevice device(table);
-  gpu::fill_table(device, table_of(table), table.shape()[0], first_class, device.input<int64_t>(key));
+void start_values(const StartValues& a) {
+  PaddleDevice device(a.table);
+  const gpu::Table table{data_of<void>(a.table), nullptr, nullptr, nullptr, a.table.shape()[1], a.table.dtype() == DataType::BFLOAT16};
+  gpu::fill_table(device, table, a.table.shape()[0], a.first_class, device.input<int64_t>(a.key));
 }
 
-Tensors sample(const Tensor& labels, const Tensor& key, int64_t first_class, int64_t classes, int64_t quota, bool aside) {
-  const auto kept = std::make_shared<PaddleDevice>(key);
-  PaddleDevice& device = *kept;
-  Tensor target = empty(labels.shape(), DataType::INT64, key);
-  Tensor index = empty({gpu::longest_sample(labels.numel(), classes, quota)}, DataType::INT64, key);
-  const int64_t *label_data = device.input<int64_t>(labels), *key_data = device.input<int64_t>(key);
-  const gpu::Buffer scratch = device.allocate(gpu::sampler_bytes(labels.numel(), classes, quota));
-  if (aside) device.fork(side_stream), side_memory.insert(side_memory.end(), {scratch, kept});
-  const int64_t length = gpu::draw_sample(device, label_data, labels.numel(), {first_class, classes}, quota, key_data,
+Tensors sample(const Sampling& a) {
+  const auto device = std::make_shared<PaddleDevice>(a.key);
+  const int64_t batch = a.labels.numel(), *labels = device->input<int64_t>(a.labels);
+  Tensor target = empty(a.labels.shape(), DataType::INT64, a.key);
+  Tensor index = empty({gpu::longest_sample(batch, a.classes, a.quota)}, DataType::INT64, a.key);
+  const gpu::Buffer scratch = device->allocate(gpu::sampler_bytes(batch, a.classes, a.quota));
+  if (a.aside) device->fork(side_stream), side_memory.insert(side_memory.end(), {scratch, device});
+  const int64_t length = gpu::draw_sample(*device, labels, batch, {a.first_class, a.classes}, a.quota, data_of<int64_t>(a.key),
                                           scratch, data_of<int64_t>(index), data_of<int64_t>(target));
   return {length == index.numel() ? index : index.slice(0, length), target};
 }
 
-void join(Tensor& index, Tensor&, const Tensor&, const Tensor&) {
-  PaddleDevice(index).join(side_stream);
-  side_memory.clear();
-}
-
-Tensors softmax(const Tensor& features, const Tensor& target, const Tensor& table, const MaybeTensor& index,
-                const MaybeTensor& velocity, const MaybeTensor& last_step, const MaybeTensor& products,
-                PLSC_SOFTMAX_PARAMETERS) {
-  require_one_label_each(features, target);
-  PaddleDevice device(table);
-  const gpu::Problem p = problem_of(device, features, target, table, index, PLSC_SOFTMAX_SETTINGS);
-  Tensor statistics = empty({2, p.batch}, DataType::FLOAT32, table);
-  Tensor directions = empty({2, p.batch, p.dim}, DataType::FLOAT32, table);
-  Tensor cache = empty({gpu::divide_up(gpu::Cache::bytes(p), 4)}, DataType::FLOAT32, table);
-  gpu::sweep_forward(device, p, table_of(table, velocity, last_step, device.input<double>(products)),
-                     data_of<float>(statistics), data_of<float>(directions), data_of<void>(cache));
+Tensors softmax(const Softmax& a) {
+  require_one_label_each(a);
+  PaddleDevice device(a.table);
+  const gpu::Problem p = problem_of(device, a);
+  Tensor statistics = empty({2, p.batch}, DataType::FLOAT32, a.table);
+  Tensor directions = empty({2, p.batch, p.dim}, DataType::FLOAT32, a.table);
+  Tensor cache = empty({divide_up(gpu::Cache::bytes(p), 4)}, DataType::FLOAT32, a.table);
+  gpu::sweep_forward(device, p, table_of(device, a), data_of<float>(statistics), data_of<float>(directions), data_of<void>(cache));
   return {statistics, directions, cache};
 }
 
-Tensors margin_loss(const Tensor& statistics, const Tensor& margins, int64_t own, float m1, float scale) {
-  PaddleDevice device(statistics);
-  const int64_t batch = statistics.shape()[2];
-  Tensor losses = empty({batch}, DataType::FLOAT32, statistics), slopes = empty({2, batch}, DataType::FLOAT32, statistics);
-  device.launch_threads(gpu::margin_losses, batch, data_of<float>(statistics), batch, int(statistics.shape()[0]), int(own),
-                        device.input<float>(margins), margins.shape()[1], m1, scale, data_of<float>(losses),
-                        data_of<float>(slopes));
-  return {losses, slopes};
-}
-
-Tensors row_gradient(const Tensor& features, const Tensor& target, const Tensor& rows, const Tensor& statistics,
-                     const Tensor& by_statistics, const Tensor& cache, PLSC_SOFTMAX_PARAMETERS) {
-  PaddleDevice device(rows);
-  Tensor gradient = empty(rows.shape(), DataType::FLOAT32, rows);
-  gpu::center_gradient(device, problem_of(device, features, target, rows, {}, PLSC_SOFTMAX_SETTINGS), table_of(rows),
-                       {data_of<float>(statistics), device.input<float>(by_statistics), data_of<void>(cache)},
-                       data_of<float>(gradient));
+Tensors by_rows(const ByRows& a) {
+  PaddleDevice device(a.table);
+  Tensor gradient = empty(a.table.shape(), DataType::FLOAT32, a.table);
+  gpu::center_gradient(device, problem_of(device, a), table_of(device, a), upstream_of(device, a), data_of<float>(gradient));
   return {gradient};
 }
 
-void update(Tensor& table, MaybeTensor& velocity, MaybeTensor& last_step, const MaybeTensor& products,
-            const MaybeTensor& steps, const MaybeTensor& stale, const Tensor& index, const Tensor& features,
-            const Tensor& target, const Tensor& statistics, const Tensor& by_statistics, const Tensor& cache,
-            const Tensor& lr, const MaybeTensor& keep, const Tensor& rounding_key, PLSC_SOFTMAX_PARAMETERS, float mu,
-            float l2, bool nesterov) {
-  PaddleDevice device(table);
-  const gpu::Update step{device.input<float>(lr), device.input<float>(keep), mu, l2, nesterov,
-                         device.input<int64_t>(rounding_key), device.input<int64_t>(steps),
-                         products ? products->shape()[0] : 1, device.input<int64_t>(stale), stale ? stale->numel() : 0};
-  gpu::update_centers(device, problem_of(device, features, target, table, index, PLSC_SOFTMAX_SETTINGS),
-                      table_of(table, velocity, last_step, device.input<double>(products)),
-                      {data_of<float>(statistics), device.input<float>(by_statistics), data_of<void>(cache)}, step);
+void update(const Updating& a) {
+  PaddleDevice device(a.table);
+  const gpu::Update step{.lr = device.input<float>(a.lr), .keep = device.input<float>(a.keep), .mu = a.mu, .l2 = a.l2,
+                         .nesterov = a.nesterov, .rounding_key = device.input<int64_t>(a.rounding_key),
+                         .steps = device.input<int64_t>(a.steps), .ring = a.products ? a.products->shape()[0] : 1,
+                         .stale = device.input<int64_t>(a.stale), .stale_count = a.stale ? a.stale->numel() : 0};
+  gpu::update_centers(device, problem_of(device, a), table_of(device, a), upstream_of(device, a), step);
 }
 
-void many_momentum(Tensors& weights, const Tensors& gradients, Tensors& velocities, const Tensor& lr, float mu, float l2,
-                   bool nesterov) {
-  PaddleDevice device(weights[0]);
-  std::vector<gpu::Parameter> parameters;
-  for (size_t i = 0; i < weights.size(); ++i)
-    parameters.push_back({device.state(weights[i]), device.input<float>(gradients[i]), device.state(velocities[i]), nullptr,
-                          nullptr, nullptr, weights[i].numel()});
-  gpu::update_many(device, parameters, device.input<float>(lr), gpu::MomentumRule{mu, l2, nesterov});
+// The operators below are a GPU's alone.
+
+// Makes the main stream wait for a sample drawn aside. It takes the sampler's inputs so that they live until then.
+#define PLSC_JOIN(X) X(Input, index) X(Input, target) X(Input, labels) X(Input, key)
+PLSC_ARGUMENTS(Joining, void, PLSC_JOIN)
+void join(const Joining& a) {
+  PaddleDevice(a.index).join(side_stream);
+  side_memory.clear();
 }
 
-void many_adamw(Tensors& weights, const Tensors& gradients, Tensors& firsts, Tensors& seconds, Tensors& first_powers,
-                Tensors& second_powers, const Tensor& lr, float beta1, float beta2, float epsilon, float decay) {
-  PaddleDevice device(weights[0]);
+// Paddle's `momentum_` and `adamw_`, each for a list of parameters, and with their names for the inputs.
+#define PLSC_MANY_MOMENTUM(X) \
+  X(List, param) X(List, grad) X(List, velocity) X(Input, lr) X(float, mu) X(float, l2) X(bool, nesterov)
+PLSC_ARGUMENTS(ManyMomentum, void, PLSC_MANY_MOMENTUM)
+void many_momentum(const ManyMomentum& a) {
+  PaddleDevice device(a.param[0]);
   std::vector<gpu::Parameter> parameters;
-  for (size_t i = 0; i < weights.size(); ++i)
-    parameters.push_back({device.state(weights[i]), device.input<float>(gradients[i]), device.state(firsts[i]),
-                          device.state(seconds[i]), device.state(first_powers[i]), device.state(second_powers[i]),
-                          weights[i].numel()});
-  gpu::update_many(device, parameters, device.input<float>(lr), gpu::AdamWRule{beta1, beta2, epsilon, decay});
+  for (size_t i = 0; i < a.param.size(); ++i)
+    parameters.push_back({device.state(a.param[i]), device.input<float>(a.grad[i]), device.state(a.velocity[i]), nullptr,
+                          nullptr, nullptr, a.param[i].numel()});
+  gpu::update_many(device, parameters, device.input<float>(a.lr), gpu::MomentumRule{a.mu, a.l2, a.nesterov});
+}
+
+#define PLSC_MANY_ADAMW(X)                                                                                 \
+  X(List, param) X(List, grad) X(List, moment1) X(List, moment2) X(List, beta1_pow) X(List, beta2_pow) X(Input, lr) \
+  X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay)
+PLSC_ARGUMENTS(ManyAdamW, void, PLSC_MANY_ADAMW)
+void many_adamw(const ManyAdamW& a) {
+  PaddleDevice device(a.param[0]);
+  std::vector<gpu::Parameter> parameters;
+  for (size_t i = 0; i < a.param.size(); ++i)
+    parameters.push_back({device.state(a.param[i]), device.input<float>(a.grad[i]), device.state(a.moment1[i]),
+                          device.state(a.moment2[i]), device.state(a.beta1_pow[i]), device.state(a.beta2_pow[i]),
+                          a.param[i].numel()});
+  gpu::update_many(device, parameters, device.input<float>(a.lr), gpu::AdamWRule{a.beta1, a.beta2, a.epsilon, a.decay});
 }
 
 }  // namespace plsc
 
-#include "head_signatures.h"
+PLSC_OPERATOR(join, Joining).Outputs({"index_out", "target_out"}).SetInplaceMap({{"index", "index_out"}, {"target", "target_out"}});
 
-// Makes the main stream wait for a sample drawn aside. It takes the sampler's inputs so that they live until then.
-PD_BUILD_OP(plsc_join)
-    .Inputs({"Index", "Target", "Labels", "Key"})
-    .Outputs({"IndexOut", "TargetOut"})
-    .SetInplaceMap({{"Index", "IndexOut"}, {"Target", "TargetOut"}})
-    .SetKernelFn(PD_KERNEL(plsc::join));
+#define PLSC_OUT(name) paddle::Vec(#name "_out")
+#define PLSC_IN_PLACE(name) {paddle::Vec(#name), PLSC_OUT(name)}
 
-#define PLSC_IN_PLACE(name) {paddle::Vec(name), paddle::Vec(name "Out")}
+PLSC_OPERATOR(many_momentum, ManyMomentum)
+    .Outputs({PLSC_OUT(param), PLSC_OUT(velocity)})
+    .SetInplaceMap({PLSC_IN_PLACE(param), PLSC_IN_PLACE(velocity)});
 
-// Paddle's `momentum_` and `adamw_`, each for a list of parameters.
-PD_BUILD_OP(plsc_many_momentum)
-    .Inputs({paddle::Vec("Weights"), paddle::Vec("Gradients"), paddle::Vec("Velocities"), "LearningRate"})
-    .Outputs({paddle::Vec("WeightsOut"), paddle::Vec("VelocitiesOut")})
-    .Attrs({"mu: float", "l2: float", "nesterov: bool"})
-    .SetInplaceMap({PLSC_IN_PLACE("Weights"), PLSC_IN_PLACE("Velocities")})
-    .SetKernelFn(PD_KERNEL(plsc::many_momentum));
-
-PD_BUILD_OP(plsc_many_adamw)
-    .Inputs({paddle::Vec("Weights"), paddle::Vec("Gradients"), paddle::Vec("Firsts"), paddle::Vec("Seconds"),
-             paddle::Vec("FirstPowers"), paddle::Vec("SecondPowers"), "LearningRate"})
-    .Outputs({paddle::Vec("WeightsOut"), paddle::Vec("FirstsOut"), paddle::Vec("SecondsOut"),
-              paddle::Vec("FirstPowersOut"), paddle::Vec("SecondPowersOut")})
-    .Attrs({"beta1: float", "beta2: float", "epsilon: float", "decay: float"})
-    .SetInplaceMap({PLSC_IN_PLACE("Weights"), PLSC_IN_PLACE("Firsts"), PLSC_IN_PLACE("Seconds"),
-                    PLSC_IN_PLACE("FirstPowers"), PLSC_IN_PLACE("SecondPowers")})
-    .SetKernelFn(PD_KERNEL(plsc::many_adamw));
+PLSC_OPERATOR(many_adamw, ManyAdamW)
+    .Outputs({PLSC_OUT(param), PLSC_OUT(moment1), PLSC_OUT(moment2), PLSC_OUT(beta1_pow), PLSC_OUT(beta2_pow)})
+    .SetInplaceMap({PLSC_IN_PLACE(param), PLSC_IN_PLACE(moment1), PLSC_IN_PLACE(moment2), PLSC_IN_PLACE(beta1_pow),
+                    PLSC_IN_PLACE(beta2_pow)});

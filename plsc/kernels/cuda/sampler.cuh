@@ -1,4 +1,4 @@
-// The sample of one step: the same rows in the same order as head/sampler.h draws on a CPU.
+// The sample of one step: the same rows in the same order as cpu/head/sampler.h draws on a CPU.
 #pragma once
 
 #include <algorithm>

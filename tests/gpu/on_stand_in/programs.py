@@ -8,8 +8,9 @@ import passes
 import plsc
 from plsc import scope
 from plsc.check.running import QUICK, cases
+from plsc.device import trial
 from plsc.errors import UserError
-from plsc.step import choice
+from plsc.step.machine import survey
 from tests.gpu.on_stand_in.steps import kernels, model_of, second_step
 
 # `make device-check` has the quick cases. With them, these take every route through the head and the update.
@@ -119,17 +120,18 @@ def test_a_lazy_table_of_ones_own_catches_up():
     np.testing.assert_allclose(scope.read(table.weight.name)[1:], 0.95 * before[1:], rtol=1e-6)
 
 
-def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_path, caplog):
+def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_path):
     name = card.load_head()
     monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(choice.trial, "_under_way", False)
-    monkeypatch.setattr(choice.trial, "_run", lambda: "it ended with status -11")
-    assert not choice.use_native("auto") and "it ended with status -11" in caplog.text
-    choice.trial.remember(name, "arcface: error 1.0e+00")
-    assert not choice.use_native("auto") and "(arcface: error 1.0e+00); run `plsc check`" in caplog.text
+    monkeypatch.setattr(trial, "_under_way", False)
+    monkeypatch.setattr(trial, "_run", lambda: "it ended with status -11")
+    assert "it ended with status -11" in survey(wants_native=True).obstacle
+    trial.remember(name, "arcface: error 1.0e+00")
+    (head,) = model_of("SmallNet").plan.heads
+    assert not head.native and "(arcface: error 1.0e+00); run `plsc check`" in head.fallbacks[0].reason
     with pytest.raises(UserError, match=r"kernels: native did not pass .* or use kernels: graph"):
-        choice.use_native("native")
-    choice.trial.remember(name, None)
-    assert choice.use_native("auto")
+        model_of("SmallNet", kernels="native")
+    trial.remember(name, None)
+    assert not survey(wants_native=True).obstacle
     monkeypatch.setenv("STAND_IN_CAPABILITY", "90")
-    assert not choice.use_native("auto"), "another card has its own verdict"
+    assert survey(wants_native=True).obstacle, "another card has its own verdict"

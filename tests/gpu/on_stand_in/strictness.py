@@ -9,9 +9,9 @@ import paddle
 import pytest
 
 from passes import ir
+from passes.ir import host_tensor
 from plsc import scope
 from plsc.kernels.build import call
-from plsc.training.feeding import host_tensor
 
 
 def run(result, **feed):
@@ -52,9 +52,27 @@ def test_a_stock_kernel_refuses_a_host_pointer(card):
 def test_a_cuda_kernel_refuses_a_host_pointer(card, capfd):
     card.load_head()
     velocity, value = misplaced(card, [4, 4])
-    history = paddle.zeros([4], "int32"), paddle.ones([1, 4], "float64")
-    inputs = paddle.ones([1, 4]), paddle.zeros([1], "int64"), paddle.ones([4, 4]), None, velocity, *history
-    statistics, *_ = call("plsc_softmax", *inputs, 1, 1.0, 0.0, True, 0, False)
+    statistics, *_ = call(
+        "plsc_softmax",
+        **{
+            "features": paddle.ones([1, 4]),
+            "target": paddle.zeros([1], "int64"),
+            "table": paddle.ones([4, 4]),
+        },
+        **{
+            "velocity": velocity,
+            "last_step": paddle.zeros([4], "int32"),
+            "products": paddle.ones([1, 4], "float64"),
+        },
+        **{
+            "sub_centers": 1,
+            "scale": 1.0,
+            "threshold": 0.0,
+            "normalize": True,
+            "cache_bytes": 0,
+            "half_products": False,
+        },
+    )
     assert signal_that_ends(lambda: run(statistics, x=value)) == signal.SIGABRT
     assert "kernel cuda was given a host pointer" in capfd.readouterr().err
 
@@ -78,7 +96,8 @@ def test_an_op_that_a_gpu_cannot_run_fails(build, message):
 
 def test_reading_another_streams_work_without_an_event_is_a_race(card):
     card.load_head()
-    index, _ = call("plsc_sample", paddle.zeros([2], "int64"), paddle.ones([1], "int64"), 0, 50, 10, True)
+    labels, key = paddle.zeros([2], "int64"), paddle.ones([1], "int64")
+    index, _ = call("plsc_sample", labels=labels, key=key, first_class=0, classes=50, quota=10, aside=True)
     with pytest.raises(OSError, match="races with another stream; before it came kernel cuda"):
         run(index + index)
 

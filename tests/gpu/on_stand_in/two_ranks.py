@@ -11,6 +11,7 @@ from plsc.distributed import job
 from plsc.step import buckets
 from tests.distributed import on_ranks
 from tests.gpu.on_stand_in.steps import BATCH, SIDE, batch, kernels, model_of, of_kind, second_step
+from tests.head import own_parts
 
 
 def places(log, kind, name):
@@ -76,6 +77,14 @@ def test_without_side_streams_all_work_is_on_one_stream_with_the_same_loss(card,
 def test_a_route_agrees_with_float64(kind, name):
     scenario = cases(kind, quick=False)[name]
     np.testing.assert_array_less(scenario.errors(), scenario.tolerance)
+
+
+@pytest.mark.parametrize(
+    "check", [own_parts.margin_that_reads_the_norm, own_parts.magface, own_parts.elasticface]
+)
+def test_a_margin_keeps_the_fused_cuda_head(check):
+    step, _ = check()
+    assert "row update" in step.plan.heads[0].native
 
 
 @pytest.mark.parametrize("primitive", [on_ranks.shuffle, on_ranks.partial_fc_sample])

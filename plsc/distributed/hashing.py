@@ -1,0 +1,68 @@
+"""Counter-based random numbers in stock ops: SplitMix64, as `hash` in kernels/common/math.h.
+
+Paddle's random ops keep hidden state, which a checkpoint cannot hold and ranks cannot share.
+"""
+
+from enum import IntEnum
+
+import paddle
+
+from passes import ir
+from passes.ir import Value
+
+_GAMMA, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_MASK = 2**64 - 1
+
+
+class Purpose(IntEnum):
+    START_VALUES = 0
+    SAMPLING = 1
+    ROUNDING = 2
+    SHUFFLING = 3
+
+
+def stream(seed: int, purpose: Purpose, rank: int = 0) -> int:
+    """The key of one use of `seed`, as a signed 64-bit number."""
+    key = seed & _MASK
+    for n in (purpose, rank):
+        key = (key + (n + 1) * _GAMMA) & _MASK
+        key = ((key ^ (key >> 30)) * _MIX_1) & _MASK
+        key = ((key ^ (key >> 27)) * _MIX_2) & _MASK
+        key ^= key >> 31
+    return key - 2**64 * (key >> 63)
+
+
+def integer(number: int) -> Value:
+    """An exact int64 constant. Paddle passes constants through double, and Python operands through float."""
+    if abs(number) < 2**53:
+        return paddle.full([1], number, "int64")
+    high, low = divmod((number + 2**63) % 2**64 - 2**63, 2**32)
+    return integer(high) * integer(2**32) + integer(low)
+
+
+def shift_right(value: Value, bits: int) -> Value:
+    return paddle.bitwise_right_shift(value, integer(bits), is_arithmetic=False)
+
+
+def hashed(key: Value, n: Value) -> Value:
+    """The n-th number of the stream `key`, for each element of `n`."""
+    z = (n + integer(1)) * integer(_GAMMA) + key
+    z = paddle.bitwise_xor(z, shift_right(z, 30)) * integer(_MIX_1)
+    z = paddle.bitwise_xor(z, shift_right(z, 27)) * integer(_MIX_2)
+    return paddle.bitwise_xor(z, shift_right(z, 31))
+
+
+def create_counter(name: str) -> Value:
+    """A persistent int64 that starts at 0."""
+    startup = paddle.static.default_startup_program()
+    with ir.appending_to(startup):
+        zero = integer(0)
+    name = paddle.utils.unique_name.generate(name)
+    return ir.create_variable(paddle.static.default_main_program(), startup, name, zero)
+
+
+def count_run(counter: Value) -> Value:
+    """The number of runs before this one."""
+    before = paddle.assign(counter)
+    paddle.assign(before + integer(1), counter)
+    return before

@@ -1,0 +1,21 @@
+"""A user's own class or function, named as `module:name`."""
+
+import os
+import pkgutil
+import sys
+from typing import Any
+
+from plsc.errors import UserError
+
+
+def import_own(setting: str, path: str, form: str) -> Any:
+    # An installed command does not have the working folder on its path, and `my_net:Net` is meant from there.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UserError(
+            f"{setting} {path} cannot be imported ({error}); write it as package.module:{form}, "
+            "with the package in the working folder or on PYTHONPATH"
+        ) from error

@@ -1,0 +1,255 @@
+// What follows a convolution: batch norm, then ReLU or PReLU, then 2x2 max pooling, each optional.
+//
+// A plane goes through all three while it is in the first-level cache, and the backward pass recomputes it
+// there, so the tensors between them never exist. The steps stay separate loops: a stage gives the same bits
+// however it is cut up. One thread owns a channel, so the thread count does not change them either.
+#pragma once
+
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "cpu/simd.h"
+
+namespace plsc::backbone {
+
+struct Planes {
+  Index batch, channels, height, width;
+
+  Index pixels() const { return height * width; }
+  Index start(Index image, Index channel) const { return (image * channels + channel) * pixels(); }
+};
+
+// Each channel's mean and biased variance over the batch.
+inline void measure_channels(const Planes& shape, const float* x, float* means, float* variances) {
+  const double values = double(shape.batch) * shape.pixels();
+#pragma omp parallel for schedule(static)
+  for (Index channel = 0; channel < shape.channels; ++channel) {
+    Total sum, squares;
+    for (Index image = 0; image < shape.batch; ++image) {
+      const float* plane = x + shape.start(image, channel);
+      Vec part{};
+      sweep(shape.pixels(), [&](Index i, Index count) { part += load(plane + i, count); });
+      sum.add(part);
+    }
+    const float mean = sum.value() / values;
+    // A second sweep, because the mean of squares less the squared mean cancels in float32.
+    for (Index image = 0; image < shape.batch; ++image) {
+      const float* plane = x + shape.start(image, channel);
+      Vec part{};
+      sweep(shape.pixels(), [&](Index i, Index count) {
+        const Vec centered = load(plane + i, count, mean) - mean;
+        part += centered * centered;
+      });
+      squares.add(part);
+    }
+    means[channel] = mean;
+    variances[channel] = squares.value() / values;
+  }
+}
+
+// 2x2 windows at stride 2. The output's size says whether a last odd row or column has windows of its own.
+class MaxPool {
+ public:
+  MaxPool(const Planes& in, const Planes& out) : in_(in), out_(out) {}
+
+  void forward(const float* plane, float* pooled) const {
+    for_windows(plane, [&](Index out, Index count, Index, Index, Index, const Vec(&corners)[4]) {
+      store(pooled + out, largest(corners), count);
+    });
+  }
+
+  // As in Paddle, the first of equal maxima takes the whole gradient.
+  void backward(const float* plane, const float* pooled_grad, float* grad) const {
+    if (in_.height > 2 * out_.height || in_.width > 2 * out_.width) std::fill_n(grad, in_.pixels(), 0.f);
+    for_windows(plane,
+                [&](Index out, Index count, Index top, Index bottom, Index width, const Vec(&corners)[4]) {
+                  const Vec maximum = largest(corners);
+                  Vec unclaimed = load(pooled_grad + out, count), shares[4];
+                  for (int i = 0; i < 4; ++i) {
+                    shares[i] = corners[i] == maximum ? unclaimed : Vec{};
+                    unclaimed = corners[i] == maximum ? Vec{} : unclaimed;
+                  }
+                  store_pairs(grad + bottom, width, shares[2], shares[3]);
+                  store_pairs(grad + top, width, shares[0], shares[1]);  // last, as it may be the same row
+                });
+  }
+
+ private:
+  static constexpr float kOutside = -std::numeric_limits<float>::infinity();
+
+  static Vec larger(Vec a, Vec b) { return (b > a) | (b != b) ? b : a; }  // keeps a NaN
+  static Vec largest(const Vec (&v)[4]) { return larger(larger(v[0], v[1]), larger(v[2], v[3])); }
+
+  static void load_pairs(const float* row, Index width, Vec& left, Vec& right) {
+    const Vec low = load(row, width, kOutside);
+    const Vec high = width > kLanes ? load(row + kLanes, width - kLanes, kOutside) : low;
+    left = evens(low, high);
+    right = odds(low, high);
+  }
+
+  static void store_pairs(float* row, Index width, Vec left, Vec right) {
+    store(row, zip_low(left, right), width);
+    if (width > kLanes) store(row + kLanes, zip_high(left, right), width - kLanes);
+  }
+
+  template <typename Visit>
+  void for_windows(const float* plane, Visit visit) const {
+    const Planes in = in_, out = out_;
+    for (Index down = 0; down < out.height; ++down)
+      for (Index across = 0; across < out.width; across += kLanes) {
+        const Index count = out.width - across, width = std::min(2 * count, in.width - 2 * across);
+        const Index top = 2 * (down * in.width + across);
+        const Index bottom = 2 * down + 1 < in.height ? top + in.width : top;
+        Vec corners[4];
+        load_pairs(plane + top, width, corners[0], corners[1]);
+        load_pairs(plane + bottom, width, corners[2], corners[3]);
+        visit(down * out.width + across, count, top, bottom, width, corners);
+      }
+  }
+
+  Planes in_, out_;
+};
+
+enum class Activation { kNone, kRelu, kPrelu };
+enum class Pooling { kNone, kRoundDown, kRoundUp };
+
+struct Stage {
+  Planes in;
+  const float *mean, *inverse_std, *scale, *bias;  // all null without batch norm
+  bool batch_statistics;                           // whether mean and inverse_std depend on the input
+  Activation activation;
+  const float* slope;
+  bool shared_slope;
+  Pooling pooling;
+
+  Planes out() const {
+    if (pooling == Pooling::kNone) return in;
+    // Paddle pools a side of 1 to 1 either way.
+    const auto halve = [&](Index side) { return (side + (pooling == Pooling::kRoundUp || side == 1)) / 2; };
+    return {in.batch, in.channels, halve(in.height), halve(in.width)};
+  }
+
+  void forward(const float* x, float* y) const {
+    const Planes out = this->out();
+    const bool pools = pooling != Pooling::kNone, activates = activation != Activation::kNone;
+#pragma omp parallel
+    {
+      std::vector<float> scratch(in.pixels());
+#pragma omp for schedule(static) collapse(2)
+      for (Index image = 0; image < in.batch; ++image)
+        for (Index channel = 0; channel < in.channels; ++channel) {
+          const float* plane = x + in.start(image, channel);
+          float* result = y + out.start(image, channel);
+          float* work = pools ? scratch.data() : result;
+          if (mean) plane = normalize(channel, plane, work);
+          if (activates) plane = activate(channel, plane, work);
+          if (pools) MaxPool(in, out).forward(plane, result);
+        }
+    }
+  }
+
+  // The last three are written only if the stage has such parameters.
+  void backward(const float* x, const float* y_grad, float* x_grad, float* scale_grad, float* bias_grad,
+                float* slope_grad) const {
+    const Planes out = this->out();
+    const bool pools = pooling != Pooling::kNone, activates = activation != Activation::kNone;
+    std::vector<double> slope_grads(in.channels);
+#pragma omp parallel
+    {
+      std::vector<float> normalized(in.pixels()), activated(in.pixels());
+#pragma omp for schedule(static)
+      for (Index channel = 0; channel < in.channels; ++channel) {
+        Total slope_sum, sum, weighted_sum;
+        for (Index image = 0; image < in.batch; ++image) {
+          const float *plane = x + in.start(image, channel), *grad = y_grad + out.start(image, channel);
+          float* result = x_grad + in.start(image, channel);
+          const float* z =
+              mean && (activates || pools) ? normalize(channel, plane, normalized.data()) : plane;
+          if (pools) {
+            MaxPool(in, out).backward(activates ? activate(channel, z, activated.data()) : z, grad, result);
+            grad = result;
+          }
+          if (activates) grad = activate_backward(channel, z, grad, result, slope_sum);
+          if (mean) add_norm_sums(channel, plane, grad, sum, weighted_sum);
+        }
+        slope_grads[channel] = slope_sum.value();
+        if (!mean) continue;
+        bias_grad[channel] = sum.value();
+        scale_grad[channel] = weighted_sum.value() * inverse_std[channel];
+        normalize_backward(channel, x, activates || pools ? x_grad : y_grad, scale_grad[channel],
+                           bias_grad[channel], x_grad);
+      }
+    }
+    if (activation != Activation::kPrelu) return;
+    if (shared_slope) slope_grads = {std::accumulate(slope_grads.begin(), slope_grads.end(), 0.0)};
+    std::copy(slope_grads.begin(), slope_grads.end(), slope_grad);
+  }
+
+ private:
+  float slope_of(Index channel) const {
+    return activation == Activation::kPrelu ? slope[shared_slope ? 0 : channel] : 0;
+  }
+
+  float* normalize(Index channel, const float* x, float* z) const {
+    const float center = mean[channel], gain = scale[channel] * inverse_std[channel], shift = bias[channel];
+    sweep(in.pixels(),
+          [=](Index i, Index count) { store(z + i, (load(x + i, count) - center) * gain + shift, count); });
+    return z;
+  }
+
+  float* activate(Index channel, const float* z, float* y) const {
+    const float leak = slope_of(channel);
+    const bool leaks = activation == Activation::kPrelu;  // ReLU is no product: 0 * -inf is NaN
+    sweep(in.pixels(), [=](Index i, Index count) {
+      const Vec value = load(z + i, count);
+      store(y + i, value <= 0 ? (leaks ? leak * value : Vec{}) : value, count);
+    });
+    return y;
+  }
+
+  float* activate_backward(Index channel, const float* z, const float* y_grad, float* z_grad,
+                           Total& slope_sum) const {
+    const float leak = slope_of(channel);
+    Vec part{};
+    sweep(in.pixels(), [&](Index i, Index count) {
+      const Vec value = load(z + i, count), grad = load(y_grad + i, count);
+      part += value > 0 ? Vec{} : value * grad;
+      store(z_grad + i, value > 0 ? grad : leak * grad, count);
+    });
+    slope_sum.add(part);
+    return z_grad;
+  }
+
+  void add_norm_sums(Index channel, const float* x, const float* z_grad, Total& sum,
+                     Total& weighted_sum) const {
+    const float center = mean[channel];
+    Vec part{}, weighted_part{};
+    sweep(in.pixels(), [&](Index i, Index count) {
+      const Vec grad = load(z_grad + i, count);
+      part += grad;
+      weighted_part += grad * (load(x + i, count) - center);
+    });
+    sum.add(part);
+    weighted_sum.add(weighted_part);
+  }
+
+  // For the channel's planes in the whole batch.
+  void normalize_backward(Index channel, const float* x, const float* z_grad, float scale_grad,
+                          float bias_grad, float* x_grad) const {
+    const double values = double(in.batch) * in.pixels();
+    const float center = mean[channel], gain = scale[channel] * inverse_std[channel];
+    const float offset = bias_grad / values, tilt = scale_grad * inverse_std[channel] / values;
+    const bool coupled = batch_statistics;
+    for (Index image = 0; image < in.batch; ++image) {
+      const Index start = in.start(image, channel);
+      sweep(in.pixels(), [=](Index i, Index count) {
+        Vec grad = load(z_grad + start + i, count);
+        if (coupled) grad -= offset + tilt * (load(x + start + i, count) - center);
+        store(x_grad + start + i, gain * grad, count);
+      });
+    }
+  }
+};
+
+}  // namespace plsc::backbone

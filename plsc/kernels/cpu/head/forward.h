@@ -1,0 +1,111 @@
+// The first sweep: each sample's log-sum-exp over the negatives, its target's cosine, and their gradients
+// by the feature. Two matrix products, and no temporary the size of the sample.
+#pragma once
+
+#include "tiles.h"
+
+namespace plsc {
+
+// One thread's sums, relative to the largest logit that it has met, so that no scale overflows.
+struct RunningSoftmax {
+  Buffer top, total;
+  Buffer pull;  // [panel, dim, kPanel]: the unit centres, weighted by their exponentials
+
+  explicit RunningSoftmax(const Problem& p)
+      : top(p.panels() * kPanel, kNoLogit), total(p.panels() * kPanel), pull(p.panels() * p.dim * kPanel) {}
+};
+
+// Adds a tile to the sums of the kLanes samples from `sample`, and leaves their weights in `weights`.
+template <class Stored>
+void add_exponentials(const Problem& p, const Batch& batch, const Tile<Stored>& tile, int64_t sample,
+                      const float* cosines, RunningSoftmax& sums, float* weights) {
+  const Ints target = vector_at(batch.target.data() + sample) - int32_t(tile.first);
+  const Vec old_top = vector_at(sums.top.data() + sample);
+  Vec top = old_top;
+  for (int32_t c = 0; c < tile.classes; ++c) {
+    const Vec logit = negative_logit(tile.nearest_of(cosines, c).cosine, p.scale, p.threshold);
+    top = (logit > top) & (target != c) ? logit : top;
+  }
+  if (memcmp(&top, &old_top, sizeof top)) {
+    const Vec shrink = exponential(old_top - top);
+    float* pull = sums.pull.data() + sample / kPanel * p.dim * kPanel + sample % kPanel;
+    for (int64_t d = 0; d < p.dim; ++d) vector_at(pull + d * kPanel) *= shrink;
+    vector_at(sums.total.data() + sample) *= shrink;
+    vector_at(sums.top.data() + sample) = top;
+  }
+  Vec total{};
+  for (int32_t c = 0; c < tile.classes; ++c) {
+    const auto nearest = tile.nearest_of(cosines, c);
+    const Vec logit = negative_logit(nearest.cosine, p.scale, p.threshold);
+    const Vec weight = exponential(target == c ? splat(kNoLogit) : logit - top);
+    total += weight;
+    tile.spread(is_filtered(nearest.cosine, p.threshold) ? Vec{} : weight, nearest, c, weights);
+  }
+  vector_at(sums.total.data() + sample) += total;
+}
+
+inline void merge_negatives(const Problem& p, const std::vector<RunningSoftmax>& parts, int64_t b, float& lse,
+                            float* gradient) {
+  float top = kNoLogit;
+  for (const auto& part : parts) top = std::max(top, part.top.data()[b]);
+  double total = 0;
+  for (const auto& part : parts) total += part.total.data()[b] * std::exp(double(part.top.data()[b]) - top);
+  std::fill_n(gradient, p.dim, 0.0f);
+  lse = total == 0 ? kNoLogit : float(top + std::log(total));
+  if (total == 0) return;  // the target is the whole sample
+  for (const auto& part : parts) {
+    const float share = float(p.scale * std::exp(double(part.top.data()[b]) - top) / total);
+    const float* pull = part.pull.data() + b / kPanel * p.dim * kPanel + b % kPanel;
+    for (int64_t d = 0; d < p.dim; ++d) gradient[d] += share * pull[d * kPanel];
+  }
+}
+
+template <class Stored>
+void measure_target(const Problem& p, Tile<Stored>& tile, int64_t b, float& cosine, float* gradient) {
+  cosine = 0;
+  std::fill_n(gradient, p.dim, 0.0f);
+  if (p.target[b] < 0) return;
+  tile.load(p.target[b], 1);
+  for (int64_t k = 0; k < p.sub_centers; ++k) {
+    const float candidate = dot(tile.weight(k), p.features + b * p.dim, p.dim) * tile.inverse_norm_of(k);
+    if (k > 0 && !(candidate > cosine)) continue;
+    cosine = candidate;
+    for (int64_t d = 0; d < p.dim; ++d) gradient[d] = tile.weight(k)[d] * tile.inverse_norm_of(k);
+  }
+}
+
+// statistics [2, batch]: the negatives' log-sum-exp, and the target's cosine (0 if it is not here).
+// directions [2, batch, dim]: their gradients by the feature. cache [p.cache_size()]: for the second sweep.
+template <class Stored>
+void sweep_forward(const Problem& p, const Table<Stored>& table, float* statistics, float* directions,
+                   float* cache) {
+  const Batch batch(p);
+  std::vector<RunningSoftmax> parts;
+  for (int part = 0; part < parts_for(p.tiles()); ++part) parts.emplace_back(p);
+  in_parts(p.tiles(), parts.size(), [&](int part, int64_t first, int64_t end) {
+    Tile<Stored> tile(p, table, false);
+    Buffer scratch(p.tile_centers() * kPanel), weights(p.tile_centers() * kPanel);
+    for (int64_t t = first; t < end; ++t) {
+      tile.load_tile(t, t + 1 < end);
+      const int64_t kept = p.cache_offset(t);
+      for (int64_t panel = 0; panel < p.panels(); ++panel) {
+        float* cosines = scratch.data();
+        tile.cosines(batch, panel, cosines);
+        if (kept >= 0) memcpy(cache + kept + panel * p.tile_centers() * kPanel, cosines, 4 * tile.centers * kPanel);
+        for (int lane = 0; lane < kPanel; lane += kLanes)
+          add_exponentials(p, batch, tile, panel * kPanel + lane, cosines + lane, parts[part], weights.data() + lane);
+        multiply_panel({tile.weight(0), 1, p.stride()}, p.dim, weights.data(), tile.centers,
+                       parts[part].pull.data() + panel * p.dim * kPanel, kPanel, true, tile.ahead);
+      }
+    }
+  });
+  in_parts(p.batch, parts_for(p.batch), [&](int, int64_t first, int64_t end) {
+    Tile<Stored> tile(p, table, false);
+    for (int64_t b = first; b < end; ++b) {
+      merge_negatives(p, parts, b, statistics[b], directions + b * p.dim);
+      measure_target(p, tile, b, statistics[p.batch + b], directions + (p.batch + b) * p.dim);
+    }
+  });
+}
+
+}  // namespace plsc

@@ -1,1 +1,0 @@
-"""The native CPU head: its C++ sources."""

@@ -1,0 +1,94 @@
+"""The types of settings. YAML and flags both arrive as text, so each is read in one way."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+
+_SPAN = re.compile(r"(?P<count>\+?[\d.][\d._]*(?:e[+-]?\d+)?)\s*(?:(?P<unit>step|epoch)s?)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A length of training. Without a unit of its own, it is in `train_unit`."""
+
+    count: float
+    unit: str | None = None
+
+    @classmethod
+    def parse(cls, value: Any) -> "Span":
+        if isinstance(value, cls):
+            return value
+        if match := _SPAN.fullmatch(str(value).strip()):
+            with suppress(ValueError):
+                if (count := float(match["count"])) < 2**53:
+                    return cls(count, match["unit"] and match["unit"].lower())
+        raise ValueError("should be a number from 0 up, alone or followed by `steps` or `epochs`")
+
+    def __str__(self) -> str:
+        return f"{self.count:.15g} {self.unit}s" if self.unit else f"{self.count:.15g}"
+
+
+def _whole_number(value: Any) -> Any:
+    """`1e6` is how a million classes get typed."""
+    if isinstance(value, str) and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+def split_list(value: Any) -> list[Any]:
+    """The items of a YAML list, of `a,b`, of `[a, b]`, or of nothing."""
+    items = []
+    for entry in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+        if isinstance(entry, str):
+            items += [item for piece in entry.split(",") if (item := piece.strip(" []'\""))]
+        else:
+            items.append(entry)
+    return items
+
+
+def _split_paths(value: Any) -> list[str]:
+    """As `split_list`, but a path that exists is taken as it is, commas and all."""
+    paths = []
+    for entry in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+        entry = str(entry)
+        whole = os.path.exists(os.path.expanduser(entry))
+        paths += [entry] if whole else [piece.strip() for piece in entry.split(",") if piece.strip()]
+    return paths
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Names, in any case. With `or_function`, also a function, or its import path."""
+
+    choices: tuple[str | None, ...]
+    or_function: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return PlainValidator(self._choose).__get_pydantic_core_schema__(source, handler)
+
+    def _choose(self, value: Any) -> Any:
+        if self.or_function and (callable(value) or ":" in str(value)):
+            return value
+        for choice in self.choices:
+            if str(choice).lower() == str(value).lower():
+                return choice
+        raise ValueError(f"should be {self}")
+
+    def __str__(self) -> str:
+        names, own = ", ".join(filter(None, self.choices)), "a function of your own, as module:function"
+        return ", or ".join([f"one of {names}"] * bool(names) + [own] * self.or_function)
+
+
+Int = Annotated[int, BeforeValidator(_whole_number)]
+Length = Annotated[Span, PlainValidator(Span.parse), PlainSerializer(str)]
+Lengths = Annotated[list[Length], BeforeValidator(split_list)]
+Counts = Annotated[list[Annotated[Int, Field(ge=1)]], BeforeValidator(split_list)]
+Shares = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], BeforeValidator(split_list)]
+Names = Annotated[list[str], BeforeValidator(split_list)]
+PathText = Annotated[str, AfterValidator(os.path.expanduser)]
+Paths = Annotated[list[PathText], BeforeValidator(_split_paths)]

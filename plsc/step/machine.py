@@ -1,0 +1,38 @@
+"""Asking the machine what the plan needs to know."""
+
+from plsc import device
+from plsc.device import trial
+from plsc.distributed import job
+from plsc.kernels import build
+from plsc.step import native_parts
+from plsc.step.plan import Machine
+
+
+def survey(wants_native: bool, builds: bool = True) -> Machine:
+    """Call it on every rank; all get the same. Native kernels that are wanted are loaded, if `builds`."""
+    here = device.current()
+    obstacles, free = zip(
+        *job.all_gather_json([wants_native and _obstacle(builds), here.free_bytes()]), strict=True
+    )
+    return Machine(
+        holders=here.holders,
+        ranks=job.world_size(),
+        free_bytes=min(free),
+        cosine_cache_bytes=here.cosine_cache_bytes,
+        half_types=here.half_types,
+        is_asynchronous=here.is_asynchronous,
+        has_native_backbone=here.has_native_backbone,
+        obstacle=next(filter(None, obstacles), None),
+        edited=native_parts.edited() if wants_native else {},
+    )
+
+
+def _obstacle(builds: bool) -> str | None:
+    here = device.current()
+    try:
+        name = here.load_head() if builds else here.compiler_version()
+    except build.KernelsUnavailable as error:
+        return f"cannot be built ({error}); install {here.compiler}"
+    if builds and here.needs_trial and (failure := trial.failure(name)):
+        return f"did not pass its comparison with the stock ops ({failure}); run `plsc check` to try again"
+    return None

@@ -1,0 +1,20 @@
+"""The trainer's own passes, and the one list in which all passes run."""
+
+from passes import Report
+from plsc.step.passes import merging, native_backbone, native_head, rows, skipping, storage
+from plsc.step.passes.draft import Draft
+
+# Each asks the plan whether it has anything to do.
+PASSES = (
+    rows.update_by_rows,
+    native_head.use_native_parts,
+    storage.store_in_bfloat16,
+    storage.replace_start_values,
+    merging.merge_updates,
+    skipping.skip_on_overflow,
+    native_backbone.use_native_layers,
+)
+
+
+def run_all(draft: Draft) -> list[Report]:
+    return [report for each in PASSES for report in each(draft)]

@@ -1,0 +1,30 @@
+"""A step as it was plainly written, which the passes rewrite."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from passes.ir import Program, Value
+from plsc.head.graph import HeadGraph
+from plsc.head.store import CenterStore
+from plsc.step.plan import HeadPlan, Plan
+from plsc.step.snapshot import Snapshot
+from plsc.step.update import MomentumRule
+
+
+@dataclass
+class Draft:
+    program: Program
+    startup: Program
+    plan: Plan
+    heads: Sequence[HeadGraph]
+    parameters: set[str]  # those that train, beside the centres
+    applies: Value  # on the host; every op behind it is the update
+    skipped: Value  # on the host
+    snapshot: Snapshot
+    fetchable: Sequence[Value] | None  # inner values that must stay; None for all
+    rules: dict[str, MomentumRule] = field(default_factory=dict)  # of each fused update, by its table's name
+
+    def laid_out_heads(self) -> Iterator[tuple[HeadGraph, HeadPlan, CenterStore]]:
+        for head, plan in zip(self.heads, self.plan.heads, strict=True):
+            assert head.store, "update_by_rows comes first"
+            yield head, plan, head.store

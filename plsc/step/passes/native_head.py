@@ -1,0 +1,151 @@
+"""The head's stock parts replaced by native operators.
+
+    before: sampler ops, gather -> [catch up] -> softmax ops -> margin -> backward ops ... row update
+    fused:  plsc_sample, plsc_softmax(table) -> margin ... plsc_update(table)
+    else:   plsc_sample, gather -> plsc_softmax(rows) -> margin -> plsc_by_rows ... any update
+
+The fused route never holds the centres' gradient. The overflow check sees and unscales the [2, batch] factor
+of it instead: the rest of the product is cosines and unit vectors, which are finite whenever the loss is.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import paddle
+
+from passes import ir
+from passes.history import History
+from passes.ir import Operation, Value
+from passes.report import Census, Report
+from plsc import device
+from plsc.head.graph import HeadGraph
+from plsc.head.store import CenterStore
+from plsc.kernels.build import call
+from plsc.step.passes.draft import Draft
+
+
+def use_native_parts(draft: Draft) -> Iterator[Report]:
+    for head, plan, store in draft.laid_out_heads():
+        census, options = Census(draft.program), head.options
+        arguments = {
+            "features": head.features,
+            "target": head.target,
+            "sub_centers": options.sub_centers,
+            "scale": options.scale,
+            "threshold": options.interclass_filtering_threshold,
+            "normalize": options.normalize,
+            "cache_bytes": draft.plan.machine.cosine_cache_bytes,
+            "half_products": plan.products != "float32",
+        }
+        if "row update" in plan.native:
+            _fuse_update(draft, head, store, arguments)
+        elif "softmax" in plan.native:
+            upstream = _sweep(head, {**arguments, "table": head.rows})
+            with _before(head.by_rows):
+                (by_rows,) = call("plsc_by_rows", **upstream, by_statistics=head.by_statistics)
+            head.by_rows.replace_all_uses_with(by_rows)
+            ir.erase(
+                [
+                    value.get_defining_op()
+                    for value in (head.softmax.statistics, head.by_features, head.by_rows)
+                ]
+            )
+        if "sampler" in plan.native:
+            stock = head.sample.index, head.sample.target
+            for old, new in zip(stock, _draw(head), strict=True):
+                old.replace_all_uses_with(new)
+            ir.erase([old.get_defining_op() for old in stock])
+        if plan.native:
+            note = "fused update" if "row update" in plan.native else "separate update"
+            yield census.report("native_head_pass", head.table_name, note)
+
+
+def _sweep(head: HeadGraph, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Put the first sweep in. Returns the arguments with what it leaves for the second."""
+    with _before(head.softmax.statistics):
+        statistics, directions, cache = call("plsc_softmax", **arguments)
+    with _before(head.by_features):
+        by_features = (directions * head.by_statistics.unsqueeze(2)).sum(0)
+    head.softmax.statistics.replace_all_uses_with(statistics)
+    head.by_features.replace_all_uses_with(by_features)
+    return {**arguments, "statistics": statistics, "cache": cache}
+
+
+def _fuse_update(draft: Draft, head: HeadGraph, store: CenterStore, arguments: dict[str, Any]) -> None:
+    variables, order, rule = (
+        ir.variables(draft.program),
+        ir.positions(draft.program),
+        draft.rules[head.table_name],
+    )
+    lazy = {key: variables[name] for key, name in store.history.items()}
+    written = {
+        "table": head.table,
+        "velocity": variables.get(store.tables.get("momentum", "")),
+        "last_step": lazy.get("last_step"),
+    }
+    stock_users = [op for value in written.values() if value is not None for op in ir.users(value)]
+    upstream = _sweep(
+        head, {**arguments, **written, "index": head.sample.index, "products": lazy.get("products")}
+    )
+    by_statistics = _check_the_factor(head)
+    writes = [op for op in stock_users if ir.kind(op) == "scatter_"]
+    with ir.inserting_before(min(writes, key=lambda op: order[op.id()])):
+        sweeping = {"steps": lazy["steps"], "stale": History(**lazy).sweep_rows()} if lazy else {}
+        call(
+            "plsc_update",
+            **upstream,
+            **sweeping,
+            **vars(rule),
+            by_statistics=by_statistics,
+            rounding_key=head.rounding_key(),
+        )
+    ir.erase(_with_descendants(stock_users))
+
+
+def _draw(head: HeadGraph) -> list[Value]:
+    """With side streams, the labels' exchange has the forward pass's first half, and sampling its second."""
+    sample, here = head.sample, device.current()
+    inputs = {"labels": sample.labels, "key": sample.key}
+    shard = {"first_class": sample.classes.start, "classes": len(sample.classes), "quota": sample.quota}
+    ops = sample.index.block.ops
+    start, end = (ops.index(value.get_defining_op()) for value in (sample.index, head.own_features))
+    if not here.side_streams or end <= start:
+        with _before(sample.index):
+            return call("plsc_sample", **inputs, **shard, aside=False)
+    if ir.producer(sample.labels) == "all_gather":
+        here.move_aside([sample.labels.get_defining_op()])
+    with ir.inserting_before(ops[(start + end) // 2]):
+        index, target = call("plsc_sample", **inputs, **shard, aside=True)
+    with ir.inserting_before(ops[end]):
+        return call("plsc_join", index=index, target=target, **inputs)
+
+
+def _check_the_factor(head: HeadGraph) -> Value:
+    """Put the gradient's factor in its place in the overflow check. Returns the factor, unscaled."""
+    rows = head.by_rows
+    while (combine := ir.users(rows)[0]).name() != "builtin.combine":
+        rows = combine.result(0)  # a copy that the AMP pass made
+    place = next(i for i, element in enumerate(combine.operands_source()) if element.is_same(rows))
+    with ir.inserting_before(combine):
+        factor = paddle.assign(head.by_statistics)
+    combine.operand(place).set_source(factor)
+    (check,) = ir.users(combine.result(0))
+    (split,) = ir.users(check.result(0))
+    for vector in (combine.result(0), check.result(0)):
+        ir.set_vector_type(vector, combine.operands_source())
+    split.result(place).set_type(factor.type())
+    return split.result(place)
+
+
+def _before(value: Value) -> Any:
+    return ir.inserting_before(value.get_defining_op())
+
+
+def _with_descendants(ops: Iterable[Operation]) -> list[Operation]:
+    found, pending = {}, list(ops)
+    while pending:
+        op = pending.pop()
+        if op.id() not in found:
+            found[op.id()] = op
+            pending += [user for result in op.results() for user in ir.users(result)]
+    return list(found.values())

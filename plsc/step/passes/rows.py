@@ -1,0 +1,31 @@
+"""The centres' update made to work on the sampled rows, by the passes that anyone's program can use."""
+
+from collections.abc import Iterator
+
+import passes
+from passes import history, ir
+from plsc.head.store import CenterStore
+from plsc.step.passes.draft import Draft
+from plsc.step.update import MomentumRule, row_state
+
+
+def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
+    program = draft.program
+    for number, head in enumerate(draft.heads):
+        plan, name, tables = draft.plan.heads[number], head.table_name, row_state(program, head)
+        try:
+            rule = MomentumRule.of(program, head) if "row update" in plan.native else None
+            unique = draft.plan.optimizing.runs == 1
+            yield from passes.optimize_table(
+                program, name, draft.startup, update=plan.update, unique_indices=unique
+            )
+            draft.rules |= {name: rule} if rule else {}
+        except passes.PassError as error:  # Only the program could tell.
+            draft.plan = draft.plan.without_rows(number, str(error))
+        held = ir.variables(program)
+        head.store = CenterStore(
+            head.options,
+            head.classes,
+            tables={key: each for key, each in tables.items() if each in held},
+            history={key: each for key, each in history.variable_names(name).items() if each in held},
+        )

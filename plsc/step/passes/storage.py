@@ -1,0 +1,102 @@
+"""How the centres and their optimizer state are made and kept.
+
+    before: gather(table) ... scatter_(table, rows)                      all float32
+    after:  cast(gather(table)) ... index_put_(table, rounded(rows))     the table in bfloat16
+
+A step moves a centre by far less than bfloat16 resolves, so rounding to nearest would lose it. Rounding up
+or down at random keeps it on average.
+"""
+
+from collections.abc import Iterator
+
+import paddle
+
+from passes import ir
+from passes.ir import Operation, Program, Value
+from passes.report import Census, Report
+from plsc.distributed import hashing
+from plsc.distributed.hashing import integer
+from plsc.head import start_values
+from plsc.head.graph import HeadGraph
+from plsc.head.store import CenterStore
+from plsc.kernels.build import call
+from plsc.step.passes.draft import Draft
+
+
+def replace_start_values(draft: Draft) -> list[Report]:
+    """Make the tables in their stored dtype from the start; natively, on all threads and in huge pages."""
+    for head, plan, store in draft.laid_out_heads():
+        options, classes, native = head.options, head.classes, "start values" in plan.native
+        dtype, shape = getattr(paddle, options.center_dtype), [len(classes), options.width]
+        for table, name in store.tables.items() if native or dtype != paddle.float32 else ():
+            keeper = ir.stores(draft.startup)[name]
+            old = keeper.operand_source(0)
+            with ir.inserting_before(keeper):
+                if native:
+                    value = paddle.empty(shape, dtype)
+                    key = integer(start_values.start_key(options.seed)) if table == "centers" else None
+                    call("plsc_start_values", table=value, key=key, first_class=classes.start)
+                elif table == "centers":
+                    value = start_values.start_values(classes, options.width, options.seed, dtype)
+                else:
+                    value = paddle.full(shape, 0, dtype)
+            value.persistable = True
+            keeper.operand(0).set_source(value)
+            ir.erase([old.get_defining_op(), *ir.users(old)])
+    return []
+
+
+def store_in_bfloat16(draft: Draft) -> Iterator[Report]:
+    """After the passes by rows, when only gathers, scatters and native operators touch the tables."""
+    for head, _, store in draft.laid_out_heads():
+        if head.options.center_dtype == "bfloat16":
+            yield _narrow(draft.program, head, store)
+
+
+def _narrow(program: Program, head: HeadGraph, store: CenterStore) -> Report:
+    census, writes = Census(program), 0
+    for name in store.tables.values():
+        wide = ir.variables(program)[name]
+        narrow = ir.declare_variable(program, name, wide.shape, paddle.bfloat16)
+        if wide.is_same(head.table):
+            wide.set_type(narrow.type())
+            ir.erase([narrow.get_defining_op()])
+            narrow = wide
+        else:
+            wide.replace_all_uses_with(narrow)
+            ir.erase([wide.get_defining_op()])
+        for op in ir.users(narrow):
+            if ir.kind(op) == "gather":
+                _widen_result(op, narrow)
+            elif ir.kind(op) == "scatter_":
+                with ir.inserting_before(op):
+                    key = hashing.hashed(head.rounding_key(), integer(writes := writes + 1))
+                    _, index, rows = op.operands_source()
+                    op.result(0).replace_all_uses_with(ir.put_rows(narrow, index, rounded(rows, index, key)))
+                ir.erase([op])
+            elif ir.kind(op) == "plsc_update_":
+                op.result(0 if narrow.is_same(head.table) else 1).set_type(narrow.type())
+    return census.report("bfloat16_centers_pass", head.table_name, "2 bytes a number, rounded at random")
+
+
+def _widen_result(gather: Operation, table: Value) -> None:
+    with ir.inserting_before(gather):
+        rows = paddle.gather(table, gather.operand_source(1)).astype("float32")
+    gather.result(0).replace_all_uses_with(rows)
+    ir.erase([gather])
+
+
+def rounded(rows: Value, index: Value, key: Value) -> Value:
+    """One of the two bfloat16 numbers around each element, each as likely as keeps the mean."""
+
+    def uniform(numbers: Value) -> Value:
+        return hashing.shift_right(hashing.hashed(key, numbers), 48).astype("float32") / 2**16
+
+    columns = paddle.arange(rows.shape[1], dtype="int64")
+    noise = uniform(index * integer(2) + integer(1)).unsqueeze(1) + uniform(columns * integer(2))
+    noise = noise - paddle.floor(noise)
+    near = rows.astype("bfloat16").astype("float32")
+    error = rows - near
+    # Neighbours lie 2^-8 to 2^-7 of a number away, so this step always rounds to the next one.
+    other = (near + paddle.sign(error) * paddle.abs(near) * (1.25 / 256)).astype("bfloat16").astype("float32")
+    return paddle.where(noise * paddle.abs(other - near) < paddle.abs(error), other, near).astype("bfloat16")

@@ -1,0 +1,237 @@
+"""Which route a step takes, and why. Everything here is a pure function of plain values."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from plsc.errors import UserError
+from plsc.head.options import HeadOptions
+
+
+@dataclass(frozen=True)
+class Machine:
+    holders: str = "hosts"  # what a user adds to get more memory
+    ranks: int = 1
+    free_bytes: int = 2**62  # of the rank that has least
+    cosine_cache_bytes: int = 0
+    half_types: tuple[str, ...] = ()
+    is_asynchronous: bool = False
+    has_native_backbone: bool = False
+    obstacle: str | None = None  # why there are no native kernels
+    edited: Mapping[str, str] = field(
+        default_factory=dict
+    )  # a native part -> its stock part, if that changed
+
+
+@dataclass(frozen=True)
+class Optimizing:
+    rule: str = "momentum"  # or "adam"; SGD is momentum 0
+    momentum: float = 0.0
+    clips_centers: str | None = None  # the setting or class that does
+    runs: int = 1  # accumulated into one update
+
+
+@dataclass(frozen=True)
+class Head:
+    options: HeadOptions
+    batch: int  # of one rank
+    features: str = "float32"
+    obstacle_to_rows: str | None = None  # something in the program that needs the whole table
+
+
+@dataclass(frozen=True)
+class Fallback:
+    reason: str
+    warns: bool = True  # False where the settings plainly ask for it
+
+
+@dataclass(frozen=True)
+class HeadPlan:
+    options: HeadOptions
+    update: str
+    native: frozenset[str]  # of "start values", "sampler", "softmax" and "row update"
+    products: str  # the dtype of the matrix products
+    bytes: int  # on each rank
+    fallbacks: tuple[Fallback, ...]
+
+    def __str__(self) -> str:
+        forms = ", ".join(
+            f"{'native' if part in self.native else 'stock'} {part}" for part in ("sampler", "softmax")
+        )
+        update = f"{'fused' if 'row update' in self.native else 'separate'} {self.update} update"
+        return (
+            f"{forms} in {self.products}, {update} of {self.options.center_dtype} centres; {gib(self.bytes)}"
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    asked: tuple[Head, ...]
+    heads: tuple[HeadPlan, ...]
+    machine: Machine
+    optimizing: Optimizing
+    native_backbone: bool
+    merges_updates: bool
+
+    def without_rows(self, number: int, obstacle: str) -> "Plan":
+        """The plan again, now that a head's update has turned out to need the whole table."""
+        asked = [
+            replace(head, obstacle_to_rows=obstacle) if at == number else head
+            for at, head in enumerate(self.asked)
+        ]
+        return make_plan(asked, self.optimizing, self.machine)
+
+    def __str__(self) -> str:
+        backbone = "native kernels" if self.native_backbone else "stock ops"
+        lines = [f"backbone: {backbone}{', merged updates' * self.merges_updates}"]
+        for head in self.heads:
+            lines += [f"head: {head} a rank, of {gib(self.machine.free_bytes)} free"]
+            lines += [f"  {fallback.reason}" for fallback in head.fallbacks]
+        return "\n".join(lines)
+
+
+def make_plan(heads: Sequence[Head], optimizing: Optimizing, machine: Machine) -> Plan:
+    """Raises `UserError` for what was asked for and cannot be had, or cannot fit in memory."""
+    plans = tuple(_plan_head(head, optimizing, machine) for head in heads)
+    for head, plan in zip(heads, plans, strict=True):
+        others = sum(each.bytes for each in plans) - plan.bytes
+        _require_room(head, plan, optimizing, machine, max(machine.free_bytes - others, 1))
+    native = bool(heads) and not machine.obstacle and all(head.options.kernels != "graph" for head in heads)
+    return Plan(
+        tuple(heads),
+        plans,
+        machine,
+        optimizing,
+        native and machine.has_native_backbone,
+        native and machine.is_asynchronous,
+    )
+
+
+def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan:
+    options, fallbacks = head.options, []
+    update = options.center_update
+    not_by_rows = head.obstacle_to_rows
+    if optimizing.rule == "adam" and update != "sampled":
+        not_by_rows = "Adam's idle rows cannot be caught up (center_update: sampled leaves them alone)"
+    if not_by_rows and update != "dense":
+        if update == "sampled" or options.center_dtype != "float32":
+            setting = "center_update: sampled" if update == "sampled" else "center_dtype: bfloat16"
+            raise UserError(f"{setting} needs an update by rows, but {not_by_rows}")
+        # "lazy" and "sparse_momentum" promise the dense update's numbers, which is all that is left.
+        update = "dense"
+        fallbacks.append(
+            Fallback(
+                f"every step will update all centres, as center_update: dense does, because {not_by_rows}"
+            )
+        )
+
+    native = set() if options.kernels == "graph" else {"start values", "sampler", "softmax", "row update"}
+    for parts, fallback in _hindrances(head, update, optimizing, machine):
+        if native & parts:
+            native -= parts
+            fallbacks.append(fallback)
+
+    products = head.features
+    if "softmax" in native and products != "float32":
+        # Cosines fit float16. Unbounded logits need bfloat16, and stay float32 on a card without it.
+        products = "float16" if options.normalize else "bfloat16"
+        products = products if products in machine.half_types else "float32"
+    plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks))
+    return replace(plan, bytes=_bytes(plan, head.batch, optimizing, machine))
+
+
+def _hindrances(
+    head: Head, update: str, optimizing: Optimizing, machine: Machine
+) -> Iterator[tuple[set[str], Fallback]]:
+    """Native parts that cannot be used, each with the reason."""
+    options, fused = head.options, {"row update"}
+    problems = (
+        [({"start values", "sampler", "softmax"} | fused, machine.obstacle)] if machine.obstacle else []
+    )
+    for part, stock in machine.edited.items():
+        problem = (
+            f"has a {part} that does not stand in for {stock}, which was edited; make its kernel do the same"
+        )
+        problems.append(({part} | (fused if part == "softmax" else set()), problem))
+    for parts, problem in problems:
+        if options.kernels == "native":
+            raise UserError(f"kernels: native {problem}, or use kernels: graph")
+        yield (
+            parts,
+            Fallback(f"using Paddle's stock ops, which are slower, because the native head {problem}"),
+        )
+    if options.sampler:
+        yield {"sampler"}, Fallback("the sampler is your own", warns=False)
+    for cause, applies in (
+        (f"center_update: {update} visits every row", update not in ("lazy", "sampled")),
+        ("Adam has no fused form", optimizing.rule == "adam"),
+        ("accumulate_steps sums the centres' gradient", optimizing.runs > 1),
+        (
+            "the ranks sum the gradient of replicated centres",
+            not options.model_parallel and machine.ranks > 1,
+        ),
+    ):
+        if applies:
+            yield fused, Fallback(f"the update is not fused: {cause}", warns=False)
+    if optimizing.clips_centers:
+        yield (
+            fused,
+            Fallback(
+                f"{optimizing.clips_centers} counts the centres' gradient, so their update is not fused "
+                "and the head's step is several times slower. backbone_grad_clip clips the backbone alone, "
+                "as arcface_torch does"
+            ),
+        )
+
+
+def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine) -> int:
+    options = plan.options
+    shards = machine.ranks if options.model_parallel else 1
+    classes, batch = math.ceil(options.num_classes / shards), batch * shards
+    table, sample = 4 * classes * options.width, min(max(options.quota(classes), batch), classes)
+    rows, cosines = 4 * sample * options.width, 4 * sample * options.sub_centers * batch
+    momentum = optimizing.momentum if options.center_momentum is None else options.center_momentum
+    state = 2 if optimizing.rule == "adam" else int(momentum > 0 or plan.update not in ("lazy", "sampled"))
+    total = (
+        table * (1 + state) // (2 if options.center_dtype == "bfloat16" else 1) + 4 * classes + 16 * sample
+    )
+    total += min(cosines, machine.cosine_cache_bytes) if "softmax" in plan.native else 5 * cosines
+    if "row update" not in plan.native:
+        total += rows * (6 if optimizing.runs == 1 else 4 + 4 * optimizing.runs)
+    return total + (table if plan.update == "dense" else 0)
+
+
+def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: Machine, room: int) -> None:
+    if plan.bytes <= room:
+        return
+    # Changes that need less, each on top of those before it, the harmless ones first.
+    is_adam = optimizing.rule == "adam"
+    savings: dict[str, Any] = (
+        {"center_update": "sampled" if is_adam else "lazy"} if plan.update != "sampled" else {}
+    )
+    savings |= {
+        "kernels": "native",
+        "center_dtype": "bfloat16",
+        **({} if is_adam else {"center_momentum": 0}),
+    }
+    changes, least, options = list[str](), plan.bytes, head.options
+    for name, value in savings.items():
+        changed = options.model_copy(update={name: value})
+        able = replace(machine, obstacle=None, edited={}) if changed.kernels == "native" else machine
+        needed = _plan_head(Head(changed, head.batch, head.features), optimizing, able).bytes
+        if room < least > needed:
+            changes, least, options = [*changes, f"{name}: {value}"], needed, changed
+    remedy = f"it would fit with {' and '.join(changes)} ({gib(least)})"
+    if least > room:
+        remedy = f"with {' and '.join(changes)} it still needs {gib(least)}; " if changes else ""
+        remedy += f"use {math.ceil(least / room)} times the {machine.holders}, "
+        remedy += "or lower embedding_size or num_classes"
+    raise UserError(
+        f"{options.num_classes:,} classes need about {gib(plan.bytes)} of memory on each rank, "
+        f"which has {gib(room)}: {remedy}"
+    )
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

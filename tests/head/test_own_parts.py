@@ -1,0 +1,151 @@
+"""A user's margin and sampler, and edits to the stock parts."""
+
+import re
+
+import numpy as np
+import paddle
+import pytest
+
+from passes import ir, row_update
+from plsc import reference, scope
+from plsc.check.scenario import Scenario
+from plsc.distributed import hashing
+from plsc.errors import UserError
+from plsc.head import sampler, softmax
+from plsc.step import native_parts
+from tests.head import own_parts
+from tests.head.bare import Bare
+from tests.launching import ROOT
+
+KERNELS = ["graph", "native"]
+ALL_PARTS = set(native_parts.STANDS_IN_FOR)
+pytestmark = pytest.mark.usefixtures("fresh_program")
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("check", own_parts.MARGINS)
+def test_a_margin_follows_finite_differences_and_keeps_the_fused_kernels(check, kernels):
+    step, _ = check(kernels=kernels)
+    assert step.plan.heads[0].native == (ALL_PARTS if kernels == "native" else set())
+
+
+def trained(**options):
+    programs = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
+    with programs, paddle.utils.unique_name.guard():
+        paddle.seed(0)
+        model = Bare(sample_ratio=0.5, scale=8, **options)
+        return (
+            [model.run([step, 9, 9, 30]) for step in range(5)],
+            scope.read("features"),
+            model.head.centers(),
+        )
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(
+    ("preset", "function"),
+    [
+        ("CosFace", lambda cosine, norm: cosine - 0.35),
+        ("ArcFace", lambda cosine, norm: paddle.cos(paddle.acos(cosine) + 0.5)),
+    ],
+)
+def test_a_margin_equals_the_preset_that_it_spells_out(preset, function, kernels):
+    for own, usual in zip(
+        trained(loss=function, kernels=kernels), trained(loss=preset, kernels=kernels), strict=True
+    ):
+        np.testing.assert_allclose(own, usual, atol=2e-5 * np.abs(usual).max())
+
+
+def test_an_angle_stays_finite_for_a_feature_on_its_centre():
+    model = Bare(loss=lambda cosine, norm: paddle.cos(paddle.acos(cosine) + 0.5))
+    scope.write("features", model.head.centers()[:4] * np.float32([[1], [-1], [3], [100]]))
+    assert np.isfinite(model.run(np.arange(4)))
+
+
+def test_a_margin_that_does_not_read_the_norm_costs_no_op_for_it():
+    Bare(loss=lambda cosine, norm: cosine - 0.35)
+    ops = paddle.static.default_main_program().global_block().ops
+    assert not [op for op in ops if ir.kind(op) == "divide" and ir.producer(op.operand_source(1)) == "rsqrt"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": lambda cosine, norm: cosine.mean()}, r"one number for each image, \[4\].* not \[\]"),
+        ({"loss": lambda cosine, norm: 0.3}, "not float"),
+        ({"loss": lambda cosine, norm: norm * 0.1}, "no gradient to the cosine"),
+        ({"loss": lambda cosine, norm: cosine.detach()}, "no gradient to the cosine"),
+        ({"loss": own_parts.by_norm, "margin2": 0.5}, "belong to the presets"),
+        ({"loss": "no_such_module:margin"}, "loss no_such_module:margin cannot be imported"),
+        ({"loss": "math:pi"}, "loss math:pi is not a function"),
+        ({"loss": lambda cosine: cosine}, r"must take \(cosine, norm\)"),
+        ({"sampler": own_parts.neighbours, "sample_ratio": 1}, "nothing to choose"),
+        ({"sampler": lambda labels, *_: labels.astype("float32")}, "must return class numbers"),
+    ],
+)
+def test_a_part_that_cannot_work_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        Bare(**options)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(("ratio", "sample"), [(0.1, [0, 5, 6, 49, 1]), (0.5, [0, 5, 6, 49, 1, 7, 4, 48])])
+def test_a_samplers_offers_follow_the_positives_without_repeats(ratio, sample, kernels):
+    optimizer, labels = paddle.optimizer.SGD(0.01), np.array([0, 5, 6, 49])
+    model = Bare(
+        sampler="tests.head.own_parts:neighbours", sample_ratio=ratio, kernels=kernels, optimizer=optimizer
+    )
+    before, features = model.head.centers(), scope.read("features").astype(float)
+    loss, _, by_centers = reference.Head()(features, labels, before[:, None].astype(float), np.array(sample))
+    assert model.run(labels) == pytest.approx(loss, rel=1e-5)
+    np.testing.assert_allclose(before - model.head.centers(), 0.01 * by_centers[:, 0], atol=1e-4)
+    assert ("row update" in model.step.plan.heads[0].native) == (kernels == "native")
+
+
+def test_the_native_parts_stand_in_for_the_stock_code_as_it_is():
+    assert native_parts.edited() == {}, "mend the kernels, then see plsc/step/native_parts.py"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "edit", "stock"),
+    [
+        (sampler, "_SHUFFLE_ROUNDS", 4, {"sampler"}),
+        (hashing, "_MIX_1", 3, {"sampler", "start values", "row update"}),
+        (
+            softmax,
+            "inverse_norms",
+            lambda rows: paddle.rsqrt(paddle.dot(rows, rows) + 1),
+            {"softmax", "row update"},
+        ),
+        (row_update.MomentumUpdate, "apply", lambda self, weights, velocity: None, {"row update"}),
+    ],
+)
+def test_an_edited_stock_part_takes_effect_under_auto(owner, name, edit, stock, monkeypatch, caplog):
+    plain = trained()
+    monkeypatch.setattr(owner, name, edit)
+    edited = trained(kernels="graph")
+    assert abs(edited[2] - plain[2]).max() > 1e-3
+    for found, expected in zip(trained(), edited, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    assert "which was edited" in caplog.text
+    assert Scenario().build().step.plan.heads[0].native == ALL_PARTS - stock
+    with pytest.raises(UserError, match=r"kernels: native .* which was edited"):
+        trained(kernels="native")
+
+
+def test_a_fingerprint_passes_over_comments_but_not_over_code(tmp_path, monkeypatch):
+    plain = "def part(x):\n    if x:\n        x += 1\n        x *= 2\n    return x\n"
+    versions = [plain, plain.replace(":\n    if", ':\n    """Says."""\n\n    if').replace("1", "1  # one")]
+    versions.append(plain.replace("        x *=", "    x *="))
+    monkeypatch.syspath_prepend(tmp_path)
+    for number, text in enumerate(versions):
+        (tmp_path / f"version{number}.py").write_text(text)
+    first, commented, dedented = (native_parts.fingerprint(f"version{number}:part") for number in range(3))
+    assert first == commented != dedented
+
+
+def test_the_architecture_pages_examples_train():
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL):
+        exec(example, names)
+    assert np.isfinite(trained(loss=names["gentle"], sampler=names["neighbours"])[0]).all()

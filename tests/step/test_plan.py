@@ -1,0 +1,88 @@
+"""The plan, with no program and no machine."""
+
+from dataclasses import FrozenInstanceError, replace
+
+import pytest
+
+from plsc.errors import UserError
+from plsc.head.options import HeadOptions
+from plsc.step.plan import Head, Machine, Optimizing, make_plan
+
+CPU = Machine(cosine_cache_bytes=256 << 20, has_native_backbone=True)
+T4 = Machine(
+    holders="GPUs", ranks=8, cosine_cache_bytes=2 << 30, half_types=("float16",), is_asynchronous=True
+)
+MOMENTUM = Optimizing(momentum=0.9)
+
+
+def plan(optimizing=MOMENTUM, machine=CPU, features="float32", **options):
+    return make_plan([Head(HeadOptions.of(num_classes=10**6, **options), 128, features)], optimizing, machine)
+
+
+def test_the_usual_plan_is_native_fused_and_frozen():
+    usual = plan()
+    assert str(usual).startswith(
+        "backbone: native kernels\nhead: native sampler, native softmax in float32, fused lazy update of "
+        "float32 centres; 3.9 GiB a rank"
+    )
+    assert usual == plan() and not usual.heads[0].fallbacks
+    with pytest.raises(FrozenInstanceError):
+        usual.native_backbone = False
+
+
+@pytest.mark.parametrize(
+    ("given", "update", "reason", "warns"),
+    [
+        ({"optimizing": Optimizing("adam")}, "dense", "Adam's idle rows cannot be caught up", True),
+        (
+            {"optimizing": Optimizing("adam"), "center_update": "sampled"},
+            "sampled",
+            "Adam has no fused",
+            False,
+        ),
+        ({"optimizing": replace(MOMENTUM, runs=2)}, "lazy", "accumulate_steps", False),
+        (
+            {"optimizing": replace(MOMENTUM, clips_centers="grad_norm_clip")},
+            "lazy",
+            "backbone_grad_clip",
+            True,
+        ),
+        ({"center_update": "dense"}, "dense", "visits every row", False),
+        ({"machine": T4, "model_parallel": False}, "lazy", "replicated centres", False),
+        ({"machine": replace(CPU, obstacle="cannot be built")}, "lazy", "head cannot be built", True),
+    ],
+)
+def test_each_fallback_has_its_reason(given, update, reason, warns):
+    (head,) = plan(**given).heads
+    assert head.update == update and "row update" not in head.native
+    assert reason in head.fallbacks[0].reason and head.fallbacks[0].warns == warns
+
+
+def test_stock_ops_that_were_asked_for_need_no_reason():
+    found = plan(replace(MOMENTUM, runs=2), kernels="graph")
+    assert not (found.native_backbone or found.heads[0].native or found.heads[0].fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("loss", "half_types", "products"),
+    [
+        ("ArcFace", ("float16", "bfloat16"), "float16"),
+        ("Softmax", ("float16", "bfloat16"), "bfloat16"),
+        ("Softmax", ("float16",), "float32"),
+    ],
+)
+def test_the_products_follow_the_loss_and_the_card(loss, half_types, products):
+    found = plan(machine=replace(T4, half_types=half_types), features="float16", loss=loss)
+    assert found.heads[0].products == products and found.merges_updates and not found.native_backbone
+
+
+def test_a_program_that_needs_the_whole_table_gets_a_new_plan_or_a_refusal():
+    (head,) = plan().without_rows(0, "an op reads it all").heads
+    assert head.update == "dense" and "because an op reads it all" in head.fallbacks[0].reason
+    with pytest.raises(UserError, match="center_dtype: bfloat16 needs an update by rows, but an op"):
+        plan(center_dtype="bfloat16").without_rows(0, "an op reads it all")
+
+
+def test_adam_that_does_not_fit_is_told_what_would():
+    with pytest.raises(UserError, match=r"which has 7\.5 GiB: it would fit with center_update: sampled \("):
+        plan(Optimizing("adam"), replace(CPU, free_bytes=15 << 29))
