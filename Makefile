@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: quickstart test lint peers test-peers test-paddle2 device-check cuda-check
+.PHONY: quickstart test lint docs lock peers test-peers test-paddle2 device-check cuda-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -19,10 +20,20 @@ lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+# The reference in docs/settings.md, from the declarations.
+docs: $(VENV)/.trainer
+	$(BIN)/python -m plsc.options.page docs/settings.md
+
+# Keeps the versions that still fit pyproject.toml. Delete the file first to take the newest.
+lock:
+	uv pip compile pyproject.toml --extra cpu --extra onnx --extra dev --universal --python-version 3.10 \
+		--quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
 
 # PyTorch, for the benchmark's peers and the stand-alone CUDA check.
 peers: $(VENV)/.developer
-	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(INSTALL) '.[peers]'
 
 test-peers: peers
 	$(BIN)/python -m pytest -m peers
@@ -39,13 +50,13 @@ test-paddle2: $(VENV)-paddle2/.installed
 cuda-check: $(VENV)/.trainer
 	$(BIN)/python benchmarks/cuda/compile.py sm_75 sm_80 sm_90
 
-$(VENV)/.trainer: pyproject.toml
+$(VENV)/.trainer: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[cpu]'
+	$(INSTALL) '.[cpu]'
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.trainer
-	$(BIN)/pip install --quiet --editable '.[cpu,onnx,dev]'
+	$(INSTALL) '.[cpu,onnx,dev]'
 	touch $@
 
 $(VENV)-paddle2/.installed: tests/passes/paddle2-requirements.txt
