@@ -6,22 +6,13 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from plsc.distributed.job import init
-    from plsc.distributed.shuffle import batch_shuffle, batch_unshuffle
-    from plsc.head.classifier import LargeScaleClassifier
-    from plsc.head.sampler import distributed_partial_fc_sample
-    from plsc.step.loss_scaling import LossScaling
-    from plsc.step.minimize import minimize
-
-__all__ = [
-    "LargeScaleClassifier",
-    "LossScaling",
-    "batch_shuffle",
-    "batch_unshuffle",
-    "distributed_partial_fc_sample",
-    "init",
-    "minimize",
-]
+    from plsc.distributed.job import init as init
+    from plsc.distributed.shuffle import batch_shuffle as batch_shuffle
+    from plsc.distributed.shuffle import batch_unshuffle as batch_unshuffle
+    from plsc.head.classifier import LargeScaleClassifier as LargeScaleClassifier
+    from plsc.head.sampler import distributed_partial_fc_sample as distributed_partial_fc_sample
+    from plsc.step.loss_scaling import LossScaling as LossScaling
+    from plsc.step.minimize import minimize as minimize
 
 # Imported on first use, so that data workers and a command's early checks do not load Paddle.
 _HOMES = {
@@ -33,6 +24,7 @@ _HOMES = {
     "init": "distributed.job",
     "minimize": "step.minimize",
 }
+__all__ = list(_HOMES)
 
 # Paddle says this on import, about a way of building operators that plsc does not use.
 warnings.filterwarnings("ignore", message="No ccache found")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 import plsc
 from plsc.checkpoint import Checkpoint, open_checkpoint
 from plsc.commands.parser import Parser
 from plsc.errors import UserError
-from plsc.options import default
-from plsc.options.values import split_list
+from plsc.options.checking import FIELDS
+from plsc.options.page import meaning
 
 if TYPE_CHECKING:
     from plsc.evaluation import Embedder
@@ -41,8 +41,11 @@ def typed(annotation: Any) -> Callable[[str], Any]:
     return convert
 
 
-def typed_list(item: Any) -> Callable[[str], Any]:
-    return typed(Annotated[tuple[item, ...], BeforeValidator(split_list), Field(min_length=1)])
+def add_setting(parser: Any, name: str, *limits: Any, **shown: str) -> None:
+    """A flag with the type, the default and the meaning of the trainer's setting of that name."""
+    field, shown = FIELDS[name], {"help": meaning(FIELDS[name]), **shown}
+    declared: Any = Annotated[(field.annotation, field, *limits)]
+    parser.add_argument(f"--{name}", type=typed(declared), default=field.default, **shown)
 
 
 def path(text: str) -> Path:
@@ -54,7 +57,7 @@ def path(text: str) -> Path:
 def add_checkpoint_flags(parser: Parser) -> None:
     parser.add_argument("--checkpoint_dir", type=path, metavar="RUN", help="a checkpoint or a run's folder")
     old = parser.add_argument_group("from arcface_paddle", "Not needed; checked against the model.")
-    old.add_argument("--is_static", type=typed(bool), default=True)
+    add_setting(old, "is_static")
     old.add_argument("--backbone")
     old.add_argument("--embedding_size", type=int)
 
@@ -67,13 +70,8 @@ def add_model_flags(parser: Parser) -> None:
     add("--onnx_file", type=path, help="an exported ONNX model")
     add("--export_type", choices=("paddle", "onnx"), help="which to use, if both kinds of file are given")
     add("--mirror", type=typed(bool), help="add the mirror image's embedding (default: as the run trained)")
-    add(
-        "--batch_size",
-        type=typed(Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)]),
-        default=default("batch_size"),
-        help="per rank",
-    )
-    add("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    add_setting(parser, "batch_size", Field(le=MAX_BATCH_SIZE))
+    add_setting(parser, "device")
 
 
 def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:

@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from plsc.commands.model_flags import add_model_flags, open_model, path, typed, typed_list
+from plsc.commands.model_flags import add_model_flags, add_setting, open_model, path, typed
 from plsc.commands.output_files import check_writable, check_writable_folder, replacing
 from plsc.commands.parser import Parser
 from plsc.data import open_dataset
 from plsc.errors import UserError
-from plsc.options.values import Paths
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -36,18 +35,17 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("plsc validation", __doc__)
     add_model_flags(parser)
     add = parser.add_argument
-    add("--data_dir", type=typed(Paths), default=[], metavar="DIR", help="the folder of the sets")
-    add("--val_targets", type=typed_list(str), default=("lfw", "cfp_fp", "agedb_30"), metavar="NAMES")
-    rate = Annotated[float, Field(gt=0, lt=1)]
-    add("--fars", type=typed_list(rate), default=(), help="false-accept rates for TAR, as in 1e-4,1e-3")
-    add("--top_k", type=typed_list(PositiveInt), default=(1, 5, 10), help="ranks for identification")
+    add_setting(parser, "data_dir", help="the folder of the sets")
+    add_setting(parser, "val_targets", Field(min_length=1))
+    add_setting(parser, "fars")
+    add_setting(parser, "top_k", Field(min_length=1))
     add("--plot_dir", type=path, metavar="DIR", help="write ROC curves and score histograms here")
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add = parser.add_argument_group("mislabelled images", "Here --data_dir is the training set.").add_argument
     add("--mislabelled_report", type=path, metavar="OUT.csv", help="write this report instead of scoring")
     add("--max_angle", type=typed(Annotated[float, Field(gt=0, le=180)]), default=75.0, help="in degrees")
     add("--label_file", type=path)
-    add("--is_bin", type=typed(bool), default=False)
+    add_setting(parser, "is_bin")
     return parser.parse_args(arguments)
 
 
@@ -59,7 +57,7 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
     targets = {name: open_target(flags.data_dir, name) for name in flags.val_targets}
     if flags.plot_dir:
         check_writable_folder(flags.plot_dir)
-    options = Options(model.mirror, flags.batch_size, flags.fars, flags.top_k, progress=True)
+    options = Options(model.mirror, flags.batch_size, tuple(flags.fars), tuple(flags.top_k), progress=True)
     summaries = {}
     for name, target in targets.items():
         result = target.evaluate(model.embedder, options)

@@ -1,6 +1,7 @@
 """Collective ops inside a program. None of them passes a gradient back; on one rank they add nothing."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import paddle
@@ -12,15 +13,7 @@ from plsc.distributed import job
 from plsc.distributed.assertion import require
 from plsc.errors import UserError
 
-_RANDOM = (
-    "gaussian",
-    "uniform",
-    "randint",
-    "randperm",
-    "bernoulli",
-    "truncated_gaussian_random",
-    "multinomial",
-)
+_RANDOM = re.compile("gaussian|uniform|rand(int|perm)|bernoulli|multinomial|poisson|exponential|dirichlet")
 
 
 def all_gather(x: Value) -> Value:
@@ -59,18 +52,13 @@ def same_on_every_rank() -> Iterator[list[Operation]]:
     yield built
     built += [op for op in block.ops if op.id() not in before]
     for op in built if job.world_size() > 1 else ():
-        if ir.kind(op) in _RANDOM:
+        if _RANDOM.search(ir.kind(op)) and not ir.kind(op).endswith("_"):  # not in place
             uses = [slot for user in ir.users(op.result(0)) for slot in user.operands()]
             with ir.inserting_after(op):
                 shared = broadcast(op.result(0))
             for slot in (slot for slot in uses if slot.source().is_same(op.result(0))):
                 slot.set_source(shared)
-        elif op.has_attr("seed") or ir.kind(op).rstrip("_") in (
-            *_RANDOM,
-            "poisson",
-            "exponential",
-            "dirichlet",
-        ):
+        elif op.has_attr("seed") or _RANDOM.search(ir.kind(op)):
             raise UserError(
                 f"each rank would draw its own numbers in {op.name()}: use paddle.rand or paddle.randn"
             )

@@ -15,9 +15,11 @@ from plsc.distributed import collectives, job
 from plsc.errors import UserError
 from plsc.head.graph import heads_of
 from plsc.options import checked, default
-from plsc.step import buckets, gradients, machine, passes, update, variables
+from plsc.step import buckets, gradients, machine, update, variables
 from plsc.step.accumulation import Accumulation
 from plsc.step.loss_scaling import LossScaling, adjust_scale, create_scale
+from plsc.step.passes import PASSES
+from plsc.step.passes.draft import Draft
 from plsc.step.plan import Head, Plan, make_plan
 from plsc.step.snapshot import Snapshot, running_statistics
 
@@ -110,8 +112,8 @@ def minimize(
         update.append_update(program, optimizer, pairs, heads, decoupled_decay)
 
         names = {parameter.name for parameter in parameters}
-        draft = passes.Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable)
-        reports = passes.run_all(draft)
+        draft = Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable)
+        reports = [report for each in PASSES for report in each(draft)]
 
     for fallback in (each for head in draft.plan.heads for each in head.fallbacks):
         if fallback.warns and job.rank() == 0:

@@ -1,8 +1,6 @@
 """The trainer's own passes, and the one list in which all passes run."""
 
-from passes import Report
 from plsc.step.passes import merging, native_backbone, native_head, rows, skipping, storage
-from plsc.step.passes.draft import Draft
 
 # Each asks the plan whether it has anything to do.
 PASSES = (
@@ -14,7 +12,3 @@ PASSES = (
     skipping.skip_on_overflow,
     native_backbone.use_native_layers,
 )
-
-
-def run_all(draft: Draft) -> list[Report]:
-    return [report for each in PASSES for report in each(draft)]
