@@ -28,8 +28,8 @@ docs: $(VENV)/.trainer
 
 # Keeps the versions that still fit pyproject.toml. Delete the file first to take the newest.
 lock:
-	uv pip compile pyproject.toml --extra cpu --extra onnx --extra dev --universal --python-version 3.10 \
-		--quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
+	uv pip compile pyproject.toml --extra cpu --extra onnx --extra heic --extra parquet --extra dev \
+		--universal --python-version 3.10 --quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
 
 # PyTorch, for the benchmark's peers and the stand-alone CUDA check.
 peers: $(VENV)/.developer
@@ -56,7 +56,7 @@ $(VENV)/.trainer: pyproject.toml requirements.lock
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.trainer
-	$(INSTALL) '.[cpu,onnx,dev]'
+	$(INSTALL) '.[cpu,onnx,heic,parquet,dev]'
 	touch $@
 
 $(VENV)-paddle2/.installed: tests/passes/paddle2-requirements.txt

@@ -1,19 +1,24 @@
 """A training set: images in the order of their classes."""
 
 import hashlib
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from plsc.data import hashing
 from plsc.data.decoding import BrokenImage
 from plsc.data.names import ClassNames, as_array
 from plsc.data.sources import ImageSource, JoinedImages
 from plsc.errors import UserError
 
 _FINGERPRINT_IMAGES = 8
+# How much of a set is read to know it again.
+_CONTENT_IMAGES, _CONTENT_BYTES = 20_000, 256 << 20
 
 
 class Dataset(ABC):
@@ -46,6 +51,11 @@ class Dataset(ABC):
     def fingerprint(self) -> str:
         """Tells data sets apart, and stays the same when one is moved or packed."""
 
+    @cached_property
+    def marks(self) -> dict[str, str]:
+        """A closer look than the fingerprint takes. Two sets differ if any mark that both have does."""
+        return {}
+
 
 class StoredDataset(Dataset):
     """Class `class_ids[k]` has the images from `class_ends[k - 1]` to `class_ends[k]`.
@@ -74,10 +84,40 @@ class StoredDataset(Dataset):
         digest = hashlib.sha256(str(self.num_classes).encode())
         for array in (self.class_ids, self.class_ends, *(as_array(x) for _, x in self.class_names.sets)):
             digest.update(array.tobytes())
+        for encoded in self._some_images():
+            digest.update(encoded)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def marks(self) -> dict[str, str]:
+        """The images themselves, or in a large set a sample of them and what its listing says of the rest."""
+        places = np.arange(min(len(self), _CONTENT_IMAGES))
+        content, read, unread = hashlib.sha1(usedforsecurity=False), 0, len(self)
+        for index in hashing.shuffled(hashing.stream("content"), places, len(self)).tolist():
+            with suppress(BrokenImage):
+                content.update(encoded := self.images.read(index))
+                read += len(encoded)
+            unread -= 1
+            if read > _CONTENT_BYTES:
+                break
+        listing = self.images.listing(np.append(0, self.class_ends[:-1])) if unread else {}
+        sums = {
+            kind: f"{zlib.crc32(np.ascontiguousarray(values).data):08x}" for kind, values in listing.items()
+        }
+        return {"images": content.hexdigest(), **sums}
+
+    def marked(self) -> "StoredDataset":
+        """With a mark in its class names, by which they are told from those of a set with the same name."""
+        if len(self.class_names.sets) == 1:
+            self.class_names = replace(
+                self.class_names, marks=(f"{zlib.crc32(b''.join(self._some_images())):08x}",)
+            )
+        return self
+
+    def _some_images(self) -> Iterator[bytes]:
         for sample in range(_FINGERPRINT_IMAGES):
             with suppress(BrokenImage):
-                digest.update(self.images.read(len(self) * sample // _FINGERPRINT_IMAGES))
-        return digest.hexdigest()[:32]
+                yield self.images.read(len(self) * sample // _FINGERPRINT_IMAGES)
 
     def with_num_classes(self, num_classes: int) -> "StoredDataset":
         """The same images under a given class count, where a numeric label is the class id itself."""
@@ -98,7 +138,7 @@ class StoredDataset(Dataset):
                 f"is not below num_classes ({num_classes}); raise num_classes to {labels[-1] + 1}, "
                 "or leave it out to have the labels renumbered"
             )
-        names = ClassNames.of(self.class_names.sets[0][0], range(num_classes))
+        names = replace(self.class_names, sets=((self.class_names.sets[0][0], range(num_classes)),), unused=0)
         return StoredDataset(self.images, names, self.class_ends, labels)
 
 
@@ -112,7 +152,8 @@ def join(datasets: Sequence[StoredDataset]) -> StoredDataset:
         ids.append(dataset.class_ids + classes_before)
         images_before += len(dataset)
         classes_before += dataset.num_classes
-    names = ClassNames(tuple(part for dataset in datasets for part in dataset.class_names.sets))
+    sets = tuple(part for dataset in datasets for part in dataset.class_names.sets)
+    names = ClassNames(sets, marks=tuple(mark for each in datasets for mark in each.class_names.set_marks()))
     images = JoinedImages([dataset.images for dataset in datasets])
     return StoredDataset(images, names, np.concatenate(ends), np.concatenate(ids))
 

@@ -1,6 +1,7 @@
 """Encoded bytes -> upright RGB pixels -> the network's input."""
 
 import io
+import re
 import warnings
 from contextlib import suppress
 
@@ -16,9 +17,12 @@ MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 80_000_000
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
-    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
 )
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# libjpeg's warnings that part of a picture is lost. Its others are about habits of cameras, such as padding.
+_LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 
 
 class BrokenImage(UserError):
@@ -81,9 +85,9 @@ def _decode_jpeg(encoded: bytes) -> np.ndarray | None:
     try:
         pixels = simplejpeg.decode_jpeg(encoded, buffer=unaligned)
     except ValueError as error:
-        if "extraneous bytes" in str(error):  # Padding that some cameras write; the picture is whole.
-            return None
-        raise
+        if _LOST_DATA.search(str(error)):
+            raise
+        return None
     if _may_have_exif(encoded):
         image = Image.fromarray(pixels)
         with warnings.catch_warnings():
@@ -106,7 +110,7 @@ def _may_have_exif(jpeg: bytes) -> bool:
 def _decode_any(encoded: bytes) -> np.ndarray:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Remarks on metadata and size, which name no file.
-        image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(encoded), formats=_formats(encoded))
         _check_size(*image.size)
         image.load()
         image = _upright(image)
@@ -117,6 +121,17 @@ def _decode_any(encoded: bytes) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))
+
+
+def _formats(encoded: bytes) -> tuple[str, ...]:
+    if encoded[4:8] != b"ftyp" or encoded[8:12] not in _HEIC_BRANDS or b"avif" in encoded[:40]:
+        return _FORMATS
+    try:
+        import pi_heif
+    except ImportError:
+        raise BrokenImage("a HEIC photo needs pi-heif: pip install 'plsc-static[heic]'") from None
+    pi_heif.register_heif_opener()
+    return ("HEIF",)
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -22,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 
 # Smaller files are indexed in a moment, and would only litter the cache.
 MIN_CACHED_BYTES = 1 << 20
-_VERSION = 1
+_VERSION = 2
 
 _writes = True
 
@@ -37,13 +37,22 @@ def read_only() -> Iterator[None]:
         _writes = True
 
 
-def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays]) -> Arrays:
-    """`build()`, remembered until one of `files` changes. The last of them sets how long a build takes."""
-    states = [file.stat() for file in files]
-    if states[-1].st_size < MIN_CACHED_BYTES:
+def load_or_build(
+    kind: str, build: Callable[[], Arrays], *, lists: Sequence[Path] = (), data: Sequence[Path] = ()
+) -> Arrays:
+    """`build()`, remembered until a file changes. A list is known by its content.
+
+    `data` is too large for that, so it is known by the time of its last change, which no program can set
+    back.
+    """
+    files = [*data, *lists]
+    if sum(file.stat().st_size for file in lists or data) < MIN_CACHED_BYTES:
         return build()
+    states = [
+        (file.name, (state := file.stat()).st_size, state.st_mtime_ns, state.st_ctime_ns) for file in data
+    ]
     home = cache_folder().absolute() / "indexes" / _digest(kind, files[0].resolve())
-    entry = home / _digest(_VERSION, [(state.st_size, state.st_mtime_ns) for state in states])
+    entry = home / _digest(_VERSION, states, *map(_content, lists))
     arrays = _load(entry)
     if arrays is not None or not _writes:
         return arrays or build()
@@ -64,6 +73,14 @@ def load_or_build(kind: str, files: Sequence[Path], build: Callable[[], Arrays])
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def _content(file: Path) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    with open(file, "rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.digest()
 
 
 def _load(entry: Path) -> Arrays | None:

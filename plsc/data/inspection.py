@@ -58,6 +58,8 @@ def write_contact_sheet(source: StoredDataset | PairSet, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         sheet.save(path)
+    except KeyError:
+        raise UserError(f"contact_sheet {path}: {path.suffix} files cannot be written; use .png") from None
     except (OSError, ValueError) as error:
         raise UserError(f"contact_sheet {path}: {error}") from None
 

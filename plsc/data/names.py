@@ -25,6 +25,7 @@ class ClassNames:
 
     sets: tuple[tuple[str, Labels], ...]
     unused: int = 0  # Classes at the end that `num_classes` asked for and no label stands for.
+    marks: tuple[str, ...] = ()  # For each set, a checksum of some of its images, if they were at hand.
 
     @classmethod
     def of(cls, set_name: str, labels: Labels) -> "ClassNames":
@@ -37,7 +38,9 @@ class ClassNames:
 
     def __getitem__(self, class_id: int) -> str:
         offset = range(len(self))[class_id]
-        for set_name, labels in self.sets:
+        for number, (set_name, labels) in enumerate(self.sets):
+            if namesakes := sum(name == set_name for name, _ in self.sets[:number]):
+                set_name = f"{set_name} ({namesakes + 1})"
             if offset < len(labels):
                 label = labels[offset]
                 text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
@@ -53,18 +56,42 @@ class ClassNames:
     def positions_in(self, other: "ClassNames") -> np.ndarray:
         """For each class here, the id of the class with the same label in `other`, or -1.
 
-        Where either side joins several sets, only sets with the same folder name are compared.
+        Where either side joins several sets, each is compared with the one that has its images or its name.
         """
         positions = np.full(len(self), -1, np.int64)
-        candidates = list(other._placed_sets())
-        for set_name, labels, start in self._placed_sets():
-            for number, (other_name, other_labels, other_start) in enumerate(candidates):
-                if set_name == other_name or len(self.sets) == len(other.sets) == 1:
-                    found = _find(labels, other_labels)
-                    positions[start : start + len(labels)] = np.where(found < 0, -1, found + other_start)
-                    del candidates[number]
-                    break
+        theirs = list(other._placed_sets())
+        for number, (labels, start) in enumerate(self._placed_sets()):
+            if (twin := self._twin(number, other)) is not None:
+                found = _find(labels, theirs[twin][0])
+                positions[start : start + len(labels)] = np.where(found < 0, -1, found + theirs[twin][1])
         return positions
+
+    def set_marks(self) -> tuple[str, ...]:
+        return self.marks or ("",) * len(self.sets)
+
+    def _twin(self, number: int, other: "ClassNames") -> int | None:
+        """The number of the set in `other` that this one stands for."""
+        ours, theirs = ([name for name, _ in each.sets] for each in (self, other))
+        marks, their_marks = self.set_marks(), other.set_marks()
+        if len(ours) == len(theirs) == 1:
+            return 0
+        if _shared(marks[number], marks, their_marks):
+            return their_marks.index(marks[number])
+        # The sets that were not known by their images.
+        own, named = (
+            [
+                at
+                for at, name in enumerate(names)
+                if name == ours[number] and not _shared(mine[at], mine, others)
+            ]
+            for names, mine, others in ((ours, marks, their_marks), (theirs, their_marks, marks))
+        )
+        if named and len(own) != len(named):
+            raise UserError(
+                f"several sets have the same name, {ours[number]!r}, and their images do not show which is "
+                "which; give all the sets that were trained on, in the same order"
+            )
+        return named[own.index(number)] if named else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. Labels 0..n-1 take no room in it."""
@@ -73,7 +100,11 @@ class ClassNames:
             for number, (_, labels) in enumerate(self.sets)
             if isinstance(labels, np.ndarray)
         }
-        layout = {"sets": [[name, len(labels)] for name, labels in self.sets], "unused": self.unused}
+        layout: dict[str, object] = {
+            "sets": [[name, len(labels)] for name, labels in self.sets],
+            "unused": self.unused,
+        }
+        layout |= {"marks": self.marks} if self.marks else {}
         Path(path).write_bytes(save(arrays, {"class_names": json.dumps(layout)}))
 
     @classmethod
@@ -87,14 +118,14 @@ class ClassNames:
                 labels = arrays.get(number, range(count))
                 is_text = isinstance(labels, np.ndarray) and labels.ndim == 2
                 sets.append((name, labels.view(f"S{labels.shape[1]}")[:, 0] if is_text else labels))
-            return cls(tuple(sets), layout["unused"])
+            return cls(tuple(sets), layout["unused"], tuple(layout.get("marks", ())))
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path}: cannot read the class names ({error})") from None
 
-    def _placed_sets(self) -> Iterator[tuple[str, Labels, int]]:
+    def _placed_sets(self) -> Iterator[tuple[Labels, int]]:
         start = 0
-        for name, labels in self.sets:
-            yield name, labels, start
+        for _, labels in self.sets:
+            yield labels, start
             start += len(labels)
 
 
@@ -105,6 +136,10 @@ def text_labels(names: Sequence[str]) -> np.ndarray:
 
 def as_array(labels: Labels) -> np.ndarray:
     return np.arange(len(labels)) if isinstance(labels, range) else labels
+
+
+def _shared(mark: str, marks: Sequence[str], others: Sequence[str]) -> bool:
+    return bool(mark) and marks.count(mark) == others.count(mark) == 1
 
 
 def _are_numbers(labels: Labels) -> bool:

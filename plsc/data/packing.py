@@ -20,7 +20,8 @@ from plsc.data import recordio
 from plsc.data.batches import BrokenTally
 from plsc.data.dataset import StoredDataset
 from plsc.data.decoding import BrokenImage
-from plsc.data.pairs import FOLDS, PairSet
+from plsc.data.lfw_pairs import FOLDS
+from plsc.data.pairs import PairSet
 from plsc.data.record_set import NAMES_SUFFIX
 from plsc.errors import UserError
 

@@ -4,28 +4,24 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from plsc.data.decoding import IMAGE_SUFFIXES
 from plsc.data.files import ImageFiles
 from plsc.data.generated import GENERATED, GeneratedImages
+from plsc.data.lfw_pairs import FOLDS, SNIFFED_LINES, Rows, is_lfw, read_lfw
 from plsc.data.opening import Paths, as_paths
 from plsc.data.pickles import MAX_PICKLE_BYTES, BadPickle, as_image_bytes, as_list, load_plain_data
 from plsc.data.sources import ImageSource
-from plsc.data.table import LIST_SUFFIXES, count_paths, locate, read_lines, read_rows
+from plsc.data.table import LIST_SUFFIXES, count_paths, find_root, read_lines, read_rows
 from plsc.errors import UserError
 
-FOLDS = 10
-_SNIFFED_LINES = 20
 _GENERATED_IDENTITIES = 600
 _SAME = re.compile(r"true|same|yes|\+?1([.,]0*)?(e[+-]?0+)?", re.IGNORECASE)
 _DIFFERENT = re.compile(r"false|different|no|(\+?0|-1)([.,]0*)?(e[+-]?0+)?", re.IGNORECASE)
-_LFW_HEADER = re.compile(r"\s*([0-9]{1,9})(?:[\s,;]+([0-9]{1,9}))?[\s,;]*")
-_LFW_ROW = re.compile(r"\s*(\D.*?)[\s,;]+([0-9]{1,9})[\s,;]+(?:(\D.*?)[\s,;]+)?([0-9]{1,9})[\s,;]*")
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -61,9 +57,10 @@ def open_pairs(data_dir: Paths | None, name: str) -> PairSet:
     spellings = [f"{name}{ending}" for ending in ("", ".bin", *LIST_SUFFIXES, "/pairs.txt")]
     candidates = [folder / spelling for folder in folders for spelling in spellings]
     candidates += [folder / "pairs.txt" for folder in folders if name in ("lfw", folder.resolve().name)]
-    for file in (*candidates, *as_paths(name)):
-        if os.path.isfile(file):
-            return read_pairs(file, name)
+    listed = [folder / name / "label.txt" for folder in folders]  # as PLSC 2.4 keeps them
+    for file in (*candidates, *as_paths(name), *filter(holds_pairs, listed)):
+        if _is_file(file):
+            return read_pairs(file, name, folders)
     where = ", ".join(map(str, folders)) or "data_dir, which is not set"
     raise UserError(
         f"val_targets: no verification set {name!r} in {where}; "
@@ -71,31 +68,41 @@ def open_pairs(data_dir: Paths | None, name: str) -> PairSet:
     )
 
 
+def _is_file(path: Path) -> bool:
+    """A folder that may not be entered is an error, and not a reason to look elsewhere."""
+    return len(os.fsencode(path.name)) < 256 and path.is_file()
+
+
 def holds_pairs(file: Path) -> bool:
     """Whether `file` is a verification set, as opposed to a training set."""
     if not os.path.isfile(file) or file.suffix.lower() not in (".bin", *LIST_SUFFIXES):
         return False
-    if file.suffix.lower() == ".bin" or _is_lfw(file):
+    if file.suffix.lower() == ".bin" or is_lfw(file):
         return True
-    counts = [count_paths(line) for _, line in islice(read_lines(file), _SNIFFED_LINES)]
-    return counts.count(2) > counts.count(1)
+    counts = [count_paths(line) for _, line in islice(read_lines(file), SNIFFED_LINES)]
+    # Only its name tells CALFW's list from a label list.
+    return counts.count(2) > counts.count(1) or ("pairs" in file.stem.lower() and 1 in counts)
 
 
-def read_pairs(file: Path, name: str) -> PairSet:
+def read_pairs(file: Path, name: str, folders: Sequence[Path] = ()) -> PairSet:
+    """A list's images are beside it, or else in one of `folders`, or in the folder above it."""
+    folders, folds = [file.parent, *folders, file.absolute().parent.parent], FOLDS
     try:
         if file.suffix.lower() == ".bin":
             return _read_bin(file, name)
-        rows, folds = _lfw_rows(file) if _is_lfw(file) else (_plain_rows(file), FOLDS)
+        if is_lfw(file):
+            root, rows, folds = read_lfw(file, folders)
+        else:
+            root = find_root(file, folders)
+            rows = (_calfw_rows if _is_two_lines_a_pair(file) else _plain_rows)(file, root)
     except OSError as error:
         raise UserError(f"{error.filename or file}: {error.strerror}") from None
     for line, paths, _ in rows:
         for path in paths:
-            if not os.path.isfile(file.parent / path):  # Leaving the pair out would shift the folds.
-                raise UserError(f"{file} line {line}: {file.parent / path} does not exist")
+            if not os.path.isfile(root / path):  # Leaving the pair out would shift the folds.
+                raise UserError(f"{file} line {line}: {root / path} does not exist")
     distinct, pairs = _number_distinct(path for _, paths, _ in rows for path in paths)
-    return PairSet(
-        name, ImageFiles.of(distinct, file.parent), pairs, np.array([row[2] for row in rows]), folds
-    )
+    return PairSet(name, ImageFiles.of(distinct, root), pairs, np.array([row[2] for row in rows]), folds)
 
 
 def _number_distinct(items: Iterable[Item]) -> tuple[list[Item], np.ndarray]:
@@ -126,12 +133,9 @@ def _read_bin(file: Path, name: str) -> PairSet:
     return PairSet(name, _PickledImages(file, distinct, pairs), pairs, np.array(same, bool))
 
 
-Rows = list[tuple[int, Sequence[str], bool]]
-
-
-def _plain_rows(file: Path) -> Rows:
+def _plain_rows(file: Path, root: Path) -> Rows:
     rows: Rows = []
-    for line, paths, answer in read_rows(file, file.parent, path_count=2):
+    for line, paths, answer in read_rows(file, root, path_count=2):
         same = bool(_SAME.fullmatch(answer))
         if not same and not _DIFFERENT.fullmatch(answer):
             raise UserError(f"{file} line {line}: expected 1 (same) or 0 (different), found {answer[:60]!r}")
@@ -139,51 +143,29 @@ def _plain_rows(file: Path) -> Rows:
     return rows
 
 
-def _is_lfw(file: Path) -> bool:
-    lines = [line for _, line in islice(read_lines(file), _SNIFFED_LINES)]
-    return not any(map(count_paths, lines)) and any(map(_LFW_ROW.fullmatch, lines))
+def _is_two_lines_a_pair(file: Path) -> bool:
+    counts = [count_paths(line) for _, line in islice(read_lines(file), SNIFFED_LINES)]
+    return counts.count(1) > counts.count(2)
 
 
-def _lfw_rows(file: Path) -> tuple[Rows, int]:
-    lines = [(number, line.replace('"', "")) for number, line in read_lines(file) if line[0] != "#"]
-    header = _LFW_HEADER.fullmatch(lines[0][1]) if lines else None
-    entries = []
-    for number, line in lines[1:] if header else lines:
-        match = _LFW_ROW.fullmatch(line)
-        if not match:
-            raise UserError(f"{file} line {number}: expected 'name i j' or 'name i other j': {line[:100]!r}")
-        person, first, other, second = match.groups()
-        stems = [f"{who}/{who}_{int(shot):04d}" for who, shot in ((person, first), (other or person, second))]
-        entries.append((number, stems, other in (None, person)))
-    announced = 2 * int(header[1]) * int(header[2] or 1) if header else len(entries)
-    if not entries or len(entries) != announced:
-        raise UserError(f"{file} line 1 announces {announced} pairs, but {len(entries)} follow")
-    folder, suffix = _lfw_image_folder(file, entries[0][0], entries[0][1][0])
-    rows: Rows = [
-        (number, [locate(file.parent, f"{folder}/{stem}{suffix}") for stem in stems], same)
-        for number, stems, same in entries
+def _calfw_rows(file: Path, root: Path) -> Rows:
+    """CALFW and CPLFW: two lines of `image fold` make a pair, and fold 0 means different people."""
+    lines = list(read_rows(file, root, path_count=1))
+    kinds: dict[bool, list[tuple[int, int, list[str]]]] = {True: [], False: []}
+    for first, second in zip_longest(lines[::2], lines[1::2]):
+        line, paths, fold = first
+        if not second or fold != second[2] or not fold.isdecimal():
+            raise UserError(
+                f"{file} line {line}: expected two paths and 1 or 0, or two lines of a path and the same fold"
+            )
+        kinds[int(fold) > 0].append((int(fold), line, paths + second[1]))
+    # All the same pairs may come first. Each fold gets its tenth of both kinds.
+    shares = [
+        (at * FOLDS // len(pairs), line, paths, same)
+        for same, pairs in kinds.items()
+        for at, (_, line, paths) in enumerate(sorted(pairs))
     ]
-    folds = int(header[1]) if header and header[2] else 1
-    if header and folds == 1:
-        # pairsDevTest.txt has no folds and lists the same pairs first: deal both kinds out evenly.
-        rows = [row for fold in range(FOLDS) for row in rows[fold::FOLDS]]
-    return rows, folds if folds > 1 else FOLDS
-
-
-def _lfw_image_folder(file: Path, line: int, stem: str) -> tuple[str, str]:
-    """The people's folders are beside the list or one level down; also finds the images' suffix."""
-
-    def suffixes(folder: str) -> list[str]:
-        base = file.parent / folder
-        endings = (*IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES))
-        return [ending for ending in endings if os.path.isfile(base / locate(base, stem + ending))]
-
-    folders = ["."] if suffixes(".") else sorted(filter(suffixes, os.listdir(file.parent)))
-    if not folders:
-        raise UserError(f"{file} line {line}: {stem}.jpg is not in {file.parent} or a folder directly in it")
-    if len(folders) > 1:
-        raise UserError(f"{file}: {' and '.join(folders)} each hold its images; put it inside the one to use")
-    return folders[0], suffixes(folders[0])[0]
+    return [(line, paths, same) for _, line, paths, same in sorted(shares)]
 
 
 def _generated_pairs() -> PairSet:

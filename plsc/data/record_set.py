@@ -59,6 +59,9 @@ class RecordImages(ImageSource):
     def describe(self, index: int) -> str:
         return f"{self._path} key {self.keys[index]}"
 
+    def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
+        return {"record sizes": self._sizes}
+
     def read(self, index: int) -> bytes:
         size = self._sizes.item(index)
         try:
@@ -72,7 +75,7 @@ class RecordImages(ImageSource):
 
 def open_record_set(path: Path) -> StoredDataset:
     files = [file for file in (path, path.with_suffix(".idx")) if file.is_file()]
-    index = index_cache.load_or_build("rec", files, lambda: _build_index(*files))
+    index = index_cache.load_or_build("rec", lambda: _build_index(*files), data=files[:1], lists=files[1:])
     if unlisted := int(index["unlisted_bytes"][0]):
         log.warning(
             "%s leaves out %s bytes of %s; remove it to use every record",

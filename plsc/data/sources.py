@@ -24,6 +24,10 @@ class ImageSource(ABC):
     def describe(self, index: int) -> str:
         """Where a person finds this image."""
 
+    def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
+        """What tells the images apart without reading them, such as their sizes, by what it is."""
+        return {}
+
     def read_checked(self, index: int) -> tuple[bytes, tuple[int, ...]]:
         """The encoded image and its decoded shape, or a `BrokenImage` that names it."""
         try:
@@ -59,6 +63,15 @@ class JoinedImages(ImageSource):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            f"{kind} of set {number}": values
+            for number, (source, start) in enumerate(zip(self._sources, self._starts, strict=False))
+            for kind, values in source.listing(
+                class_starts[(class_starts >= start) & (class_starts < start + len(source))] - start
+            ).items()
+        }
 
     def read(self, index: int) -> bytes:
         part = bisect_right(self._starts, index) - 1

@@ -8,12 +8,13 @@ import csv
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from unicodedata import normalize
 
+from plsc.data import columns
 from plsc.data.decoding import IMAGE_SUFFIXES
 from plsc.errors import UserError
 
@@ -21,9 +22,9 @@ LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
 MAX_LINE_CHARACTERS = 16384
 
 _SAMPLE_LINES = 200
+_ROOT_LINES = 20
 _SUFFIXES = (*IMAGE_SUFFIXES, ".bin")
 _SUFFIX = re.compile(rf"(?:{'|'.join(map(re.escape, _SUFFIXES))})(?=[\s,;]|$)", re.IGNORECASE)
-_VALUE_HEADINGS = ("label", "class", "class_id", "identity", "person", "same", "issame", "is_same")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _BLANK = " \t\r\n\xa0\ufeff\u200b"
 
@@ -45,14 +46,24 @@ def read_lines(file: Path) -> Iterator[tuple[int, str]]:
         raise UserError(f"{file}: {error.strerror}") from None
 
 
-def read_rows(file: Path, root: Path, path_count: int) -> Iterator[tuple[int, list[str], str]]:
-    """Line number, `path_count` paths relative to `root`, and the value, for each row of data."""
-    lines = (
-        (number, line)
-        for number, line in read_lines(file)
-        if not line.startswith("#") or _names_a_file(root, line)
-    )
-    sample = list(islice(lines, _SAMPLE_LINES))
+def read_rows(
+    file: Path, root: Path, path_count: int, label_column: str | None = None
+) -> Iterator[tuple[int, list[str], str]]:
+    """Line number, `path_count` paths relative to `root`, and the value, for each row of data.
+
+    In a list of paths alone, the value is the path's folder.
+    """
+
+    def all_lines(skipped: int = 0) -> Iterator[tuple[int, str]]:
+        kept = (
+            each for each in read_lines(file) if not each[1].startswith("#") or _names_a_file(root, each[1])
+        )
+        return islice(kept, skipped, None)
+
+    def column(number: int) -> Iterator[str]:
+        return (cells[number] for _, line in all_lines(first) if len(cells := split(line)) == width)
+
+    sample = list(islice(all_lines(), _SAMPLE_LINES))
     split, path_columns, width = _choose_layout(file, root, sample, path_count)
 
     def is_data(line: str) -> bool:
@@ -62,19 +73,27 @@ def read_rows(file: Path, root: Path, path_count: int) -> Iterator[tuple[int, li
         )
 
     first = next(position for position, (_, line) in enumerate(sample) if is_data(line))
+    if split is _split_spaced_paths and path_columns == (0,) and width == 2:
+        values = list(islice(column(1), _SAMPLE_LINES))
+        if values and (label_column or columns.are_columns(values, column(1))):
+            split, width = _split_spaced_paths_and_words, 1 + len(values[0].split())
     header = split(sample[first - 1][1]) if first else []
     rows = [cells for _, line in sample[first:] if len(cells := split(line)) == width]
     others = [c for c in range(width) if c not in path_columns and any(cells[c] for cells in rows)]
-    named = [c for c in others if c < len(header) and header[c].lower() in _VALUE_HEADINGS]
-    if len(others) != 1 and len(named) != 1:
+    value_column = columns.named_column(label_column, header, others) if others or label_column else 0
+    if value_column is None and path_count == 1 and not label_column and not header:
+        value_column = columns.known_column(rows, path_columns[0], column)
+    if value_column is None:
+        numbers = " or ".join(str(other + 1) for other in others)
+        advice = f"give --label_column {numbers}" if path_count == 1 and others else "keep one"
+        problem = f"{len(others)} columns beside the path could be the label"
+        problem = f"there is no label in column {label_column}" if label_column else problem
         raise UserError(
-            f"{file} line {sample[first][0]}: {len(others)} columns beside the path could be the label; "
-            "keep one, or add a header row that calls it 'label'"
+            f"{file} line {sample[first][0]}: {problem}; {advice}, or add a header row that calls it 'label'"
         )
-    (value_column,) = others if len(others) == 1 else named
     is_plain = (*path_columns, value_column) == tuple(range(width))
 
-    for number, line in chain(sample[first:], lines):
+    for number, line in all_lines(first):
         cells = split(line)
         if cells == header:
             continue
@@ -89,7 +108,32 @@ def read_rows(file: Path, root: Path, path_count: int) -> Iterator[tuple[int, li
         for path in paths:
             if not path.lower().endswith(_SUFFIXES) and not _exists(root, path):
                 raise UserError(f"{file} line {number}: {path[:100]!r} is not an image file")
-        yield number, paths, cells[value_column]
+        value = cells[value_column] if others else os.path.relpath((root / paths[0]).parent, root)
+        if not others and value == ".":
+            raise UserError(
+                f"{file} line {number}: {line[:100]!r} has no label, and no folder to be its class"
+            )
+        yield number, paths, value
+
+
+def find_root(file: Path, folders: Sequence[Path]) -> Path:
+    """Where the list's paths start: the first of `folders` to hold its images, or else one folder in them."""
+    lines = [line for _, line in islice(read_lines(file), _SAMPLE_LINES)]
+
+    def holds(folder: Path, line: str) -> bool:
+        return any(_exists(folder, cell) for split in _SPLITTERS for cell in split(line))
+
+    with_paths = list(islice(filter(count_paths, lines), _ROOT_LINES))
+    for folder in folders:
+        if any(holds(folder, line) for line in lines):
+            return folder
+        inner = sorted(islice(folder.glob("[!.]*/"), _SAMPLE_LINES)) if with_paths else []
+        found = [each for each in inner if all(holds(each, line) for line in with_paths)]
+        if len(found) > 1:
+            raise UserError(f"{file}: {found[0]} and {found[1]} each hold its images; give one as data_dir")
+        if found:
+            return found[0]
+    return folders[0]
 
 
 def count_paths(line: str) -> int:
@@ -125,6 +169,8 @@ def _choose_layout(
             return layout
     if votes:
         return votes.most_common(1)[0][0]
+    if path_count == 1 and any(_exists(root, line.strip(_BLANK + '",;')) for _, line in sample):
+        return lambda line: [line.strip(_BLANK + '",;')], (0,), 1
     number, line = next((entry for entry in sample if _SUFFIX.search(entry[1])), sample[-1])
     expected = "an image and its label" if path_count == 1 else "two images and 1 or 0"
     raise UserError(f"{file} line {number}: expected {expected}, with paths under {root}: {line[:100]!r}")
@@ -153,6 +199,11 @@ def _split_on_spaces(line: str) -> list[str]:
 
 def _split_spaced_paths(line: str) -> list[str]:
     return _split_on_spaces(line) if '"' in line else _split_after_suffixes(line)
+
+
+def _split_spaced_paths_and_words(line: str) -> list[str]:
+    cells = _split_spaced_paths(line)
+    return cells if '"' in line else cells[:-1] + " ".join(cells[-1:]).split()
 
 
 _SPLITTERS: tuple[Splitter, ...] = (

@@ -55,6 +55,7 @@ FORMS = {
     "padded with zeros": lines("{} {:05}"),
     "label first": lines("{1},{0}"),
     "named columns": ",path,age,label\n" + lines("7,{},40,{}"),
+    "scores": lines("{} {} 0.9"),
     "mixed separators": lines("{}\t{}").replace("\t1000", "   1000"),
 }
 
@@ -118,7 +119,7 @@ def test_bad_rows_name_the_line(listed, line, message):
         ("", "is empty"),
         ("other/1.jpg\t0", "line 1: .*paths under"),
         (lines("{},{},5"), "line 1: 2 columns"),
-        (lines("{} {} 0.9"), "line 1: .*whole number"),
+        (lines("{} {} 5"), "line 1: 2 columns .*--label_column 2 or 3"),
         (lines("{}\tn{}") + "a/one.png\tnan", "line 4: .*missing label"),
         (lines("{}\t{}").encode("cp1252"), "line 2: not UTF-8"),
         (lines("{}\t{}").encode("utf-16"), "line 1: not UTF-8"),
