@@ -9,7 +9,6 @@ import paddle
 
 from passes import history, ir, rows
 from passes.errors import PassError
-from passes.history import History
 from passes.ir import Program, Value
 from passes.lazy_table import LazyTable
 
@@ -47,17 +46,14 @@ def start_history(variables: dict[str, Value], name: str, scope: Any) -> None:
 
 def _refresh_all(table: Value, lazy: LazyTable, scope: Any) -> None:
     refresh = paddle.pir.Program()
-
-    def twin(variable: Value) -> Value:
-        return ir.declare_variable(refresh, variable.name, variable.shape, variable.dtype)
-
-    state = History(twin(lazy.history.last_step), twin(lazy.history.products), twin(lazy.history.steps))
-    velocity = None if lazy.velocity is None else twin(lazy.velocity)
+    twin = lazy.declared_in(refresh)
     with ir.appending_to(refresh):
         index = paddle.static.data("catch_up@rows", [-1], "int64")
-        weights = LazyTable(twin(lazy.weights), velocity, state, lazy.axis).refresh(index)
+        weights = twin.refresh(index)
         if not lazy.weights.is_same(table):
-            rows.write(twin(table), index, weights, lazy.axis)
+            rows.write(
+                ir.declare_variable(refresh, table.name, table.shape, table.dtype), index, weights, lazy.axis
+            )
         executor = paddle.static.Executor(ir.place_of(ir.scope_tensor(scope, table.name)))
         num_rows, width = table.shape[lazy.axis], table.shape[1 - lazy.axis]
         block = max(_BLOCK_ELEMENTS // width, 1)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ Value = Any
 
 RING = 0
 VARIABLES = ("builtin.parameter", "pd_op.data")
+_NORMS = ("batch_norm_", "sync_batch_norm_")
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 
@@ -107,11 +109,28 @@ def set_vector_type(vector: Value, elements: Sequence[Value]) -> None:
 
 
 def size_in_bytes(value: Value) -> int:
-    return int(np.prod(value.shape)) * core.size_of_dtype(value.dtype)
+    return math.prod(value.shape) * core.size_of_dtype(value.dtype)
 
 
 def static_mode() -> contextlib.AbstractContextManager[None]:
     return framework._dygraph_guard(None)
+
+
+@contextlib.contextmanager
+def dynamic_mode() -> Iterator[None]:
+    """Ops run at once inside, on the host. Unlike Paddle's own guard, it keeps the program and its names."""
+    tracer = paddle.base.dygraph.tracer.Tracer()
+    with framework._dygraph_guard(tracer), framework._dygraph_place_guard(paddle.CPUPlace()):
+        yield
+
+
+def is_eager(thing: Any) -> bool:
+    return isinstance(thing, core.eager.Tensor)
+
+
+def plain_buffers(layer: Any) -> list[str]:
+    """The names of a Layer's tensors that are neither parameters nor in its `state_dict`."""
+    return [name for name in layer._buffers if name in layer._non_persistable_buffer_names_set]
 
 
 @contextlib.contextmanager
@@ -151,31 +170,89 @@ def declare_variable(program: Program, name: str, shape: Sequence[int], dtype: A
     return value
 
 
-def create_parameter(name: str, shape: Sequence[int], initializer: Any, rate: float) -> Value:
-    """A float32 parameter whose start value is what `initializer` returns, with a multiple of the rate."""
+def create_parameter(name: str, shape: Sequence[int], initializer: Any, dtype: Any, **settings: Any) -> Value:
+    """A parameter whose start value is what `initializer` returns."""
     with appending_to(paddle.static.default_main_program()):
-        attributes = {"learning_rate": rate}
-        return paddle.pir.core.create_parameter(
-            "float32", shape, name, initializer=initializer, optimize_attr=attributes
-        )
+        return paddle.pir.core.create_parameter(dtype, shape, name, initializer=initializer, **settings)
+
+
+def written_variables(program: Program) -> list[Value]:
+    """The variables that `program` overwrites, at any depth of control flow."""
+    written = running_statistics(program)
+    for op in walk(program.global_block()):
+        if op.name().endswith("_") and kind(op) not in _NORMS and op.num_operands():
+            written.append(op.operand_source(int(kind(op) == "assign_out_")))
+    defined = ((each, each.get_defining_op()) for each in written)
+    return list(
+        {
+            each.hash(): each for each, op in defined if op and op.name() in VARIABLES and each.persistable
+        }.values()
+    )
+
+
+def running_statistics(program: Program) -> list[Value]:
+    """The means and variances that batch norms overwrite."""
+    norms = [(op, op.attrs()) for op in walk(program.global_block()) if kind(op) in _NORMS]
+    return [
+        operand(op, name)
+        for op, flags in norms
+        if not flags["use_global_stats"] and (not flags["is_test"] or flags["trainable_statistics"])
+        for name in ("mean", "variance")
+    ]
+
+
+def outermost(op: Operation) -> Operation:
+    """`op`, or the branch or loop of the program's own block that it is in."""
+    parent = op.get_parent_block().parent_op
+    return op if parent.name() == "builtin.module" else outermost(parent)
+
+
+def write_program(program: Program, file: str) -> None:
+    core.serialize_pir_program(program, file)
+
+
+def read_program(file: str) -> Program:
+    program = paddle.pir.Program()
+    core.deserialize_pir_program(file, program)
+    return program
+
+
+def input_shape_of_program_desc(content: bytes) -> list[int]:
+    block = core.ProgramDesc(content).block(0)
+    feed = next(op for op in map(block.op, range(block.op_size())) if op.type() == "feed")
+    return block.find_var(feed.output("Out")[0].encode()).shape()
+
+
+def note_clones(program: Program) -> None:
+    """Remember each clone that is made from now on, until `take_clones`."""
+    if "_clones" not in vars(program):
+        program.__dict__["_clones"] = []
+        _after_cloning(program, lambda twin, _: vars(program).get("_clones", []).append(twin))
+
+
+def take_clones(program: Program) -> list[Program]:
+    return program.__dict__.pop("_clones", [])
+
+
+def _after_cloning(program: Program, then: Callable[[Program, Any], None]) -> None:
+    """`then` gets each clone, and its mapping or None."""
+    plain = program.clone
+
+    def clone(*arguments: Any, **keywords: Any) -> Program:
+        twin = plain(*arguments, **keywords)
+        for name in (
+            "clone",
+            "_clones",
+        ):  # Paddle copies a program's attributes, and these are the original's.
+            vars(twin).pop(name, None)
+        then(twin, next((each for each in arguments if isinstance(each, paddle.pir.IrMapping)), None))
+        return twin
+
+    program.clone = clone
 
 
 def give_name(value: Value, name: str) -> None:
     ops.set_persistable_value(value, name)
-
-
-def gradients(outputs: Sequence[Value], inputs: Sequence[Value], upstream: Any = None) -> list[Value]:
-    """None for an input that the outputs do not depend on. To later calls, the gradients are constants."""
-    from paddle.autograd import ir_backward
-
-    block = outputs[0].block
-    earlier = len(block.ops)
-    found = ir_backward.grad(list(outputs), list(inputs), upstream, allow_unused=True)
-    for op in block.ops[earlier:]:
-        for result in op.results():
-            if result.initialized():
-                result.stop_gradient = True
-    return found
 
 
 def update_loss_scale(overflow: Value, scale: Value, *counters_and_settings: Any) -> Value:
@@ -206,16 +283,12 @@ def keep_fetchable(program: Program, replaced: Sequence[tuple[Value, Value]]) ->
     An executor runs a clone of the program, and finds each fetch through the clone's mapping. It would
     silently leave out one that is not there, so an erased value is paired with itself, which is an error.
     """
-    plain = program.clone
 
-    def clone(*arguments: Any, **keywords: Any) -> Program:
-        twin = plain(*arguments, **keywords)
-        for mapping in (each for each in arguments if isinstance(each, paddle.pir.IrMapping)):
-            for old, new in replaced:
-                mapping.add(old, mapping.look_up(new) if mapping.has(new) else old)
-        return twin
+    def redirect(_: Program, mapping: Any) -> None:
+        for old, new in replaced if mapping else ():
+            mapping.add(old, mapping.look_up(new) if mapping.has(new) else old)
 
-    program.clone = clone
+    _after_cloning(program, redirect)
 
 
 def host_data(name: str, shape: Sequence[int], dtype: Any) -> Value:
@@ -229,7 +302,7 @@ def create_variable(program: Program, startup: Program, name: str, initial: Valu
     """A persistent variable of `program`. Its start value is built under `appending_to(startup)`."""
     with appending_to(startup):
         initial.persistable = True
-        ops.set_persistable_value(initial, name)
+        give_name(initial, name)
     return declare_variable(program, name, initial.shape, initial.dtype)
 
 

@@ -1,7 +1,7 @@
 """Running a backbone in mixed precision."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import paddle
 
@@ -17,7 +17,7 @@ _ALSO_HALF = {"prelu", "depthwise_conv2d"}
 
 
 def embed(
-    backbone: paddle.nn.Layer,
+    backbone: Callable[[Value], Value],
     images: Value,
     *,
     enabled: bool,
@@ -40,7 +40,7 @@ def embed(
 
 
 def autocast(
-    layer: paddle.nn.Layer,
+    layer: Callable[[Value], Value],
     x: Value,
     dtype: str,
     white_list: Sequence[str] = (),

@@ -35,6 +35,15 @@ _BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
 }
 BACKBONES = tuple(_BUILT_IN)
 
+# What arcface_torch and AdaFace call them. AdaFace's ir_101 has the units of r100.
+_OTHER_NAMES = {
+    **{f"{stem}{depth}": f"FresResNet{depth}" for stem in ("r", "iresnet") for depth in _IRESNET_UNITS},
+    **{f"ir_{depth}": f"FresResNet{depth}" for depth in (18, 34, 50)},
+    "ir_101": "FresResNet100",
+    "mbf": "MobileFaceNet",
+    **{f"vit_{size[0]}": f"ViT_{size}" for size in ("tiny", "small", "base")},
+}
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -44,6 +53,10 @@ class Architecture:
     embedding_size: int
     image_size: int
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.backbone in _BUILT_IN
+
     def build(self, dropout: float = 0.0, data_format: str = "NCHW") -> "paddle.nn.Layer":
         return build_backbone(self.backbone, self.embedding_size, self.image_size, dropout, data_format)
 
@@ -52,7 +65,7 @@ def check_backbone_name(name: str) -> None:
     """Refuse a name that is neither built in nor shaped like an import path. Imports nothing."""
     if name in _BUILT_IN or ":" in name or "." in name:
         return
-    by_lower_case = {known.lower(): known for known in _BUILT_IN}
+    by_lower_case = {known.lower(): known for known in _BUILT_IN} | _OTHER_NAMES
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     hint = f"did you mean {by_lower_case[nearest[0]]}? " if nearest else ""
     raise UserError(

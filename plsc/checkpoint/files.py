@@ -35,7 +35,7 @@ class DamagedCheckpoint(UserError):
 class TensorFile(BaseModel, frozen=True):
     """A manifest's entry for one file of its folder."""
 
-    name: str = Field(pattern=r"^[\w-]+\.safetensors$")
+    name: str = Field(pattern=r"^[\w-]+\.(safetensors|json)$")
     size: int
     crc32: int
 
@@ -46,8 +46,8 @@ class TensorFile(BaseModel, frozen=True):
         return cls.write_bytes(folder, stem, data)
 
     @classmethod
-    def write_bytes(cls, folder: Path, stem: str, data: bytes) -> "TensorFile":
-        file = cls(name=f"{stem}.safetensors", size=len(data), crc32=zlib.crc32(data))
+    def write_bytes(cls, folder: Path, stem: str, data: bytes, suffix: str = "safetensors") -> "TensorFile":
+        file = cls(name=f"{stem}.{suffix}", size=len(data), crc32=zlib.crc32(data))
         write_synced(folder / file.name, data)
         return file
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from plsc.checkpoint.files import sync_folder
-from plsc.checkpoint.manifest import Manifest
+from plsc.checkpoint.manifest import MANIFEST, Manifest
 from plsc.errors import UserError
 
 _PUBLISHED = re.compile(r"step-(\d+)")
@@ -57,6 +57,7 @@ def tidy(output: Path, keep_last: int | None = None) -> None:
     """Point `best` at the best checkpoint, then delete what is neither that nor among the last few."""
     best_path, _ = best(output) or (None, None)
     if best_path:
+        _drop_copied_link(output / "best")
         # Object stores and FAT mounts have no links. The checkpoint is kept all the same.
         with suppress(OSError):
             link = output / unpublished_name()
@@ -70,6 +71,17 @@ def tidy(output: Path, keep_last: int | None = None) -> None:
             path.unlink()
         else:
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _drop_copied_link(link: Path) -> None:
+    """Copying a run can turn `best` into a folder. It is kept aside unless a step has the same."""
+    if link.is_symlink() or not link.is_dir():
+        return
+    manifests = [path / MANIFEST for path in (link, *newest_first(link.parent))]
+    own, *others = (path.read_bytes() if path.is_file() else None for path in manifests)
+    link.rename(
+        link.with_name(unpublished_name() if own and own in others else f"former-best-{uuid.uuid4().hex[:6]}")
+    )
 
 
 def set_aside(damaged: Path) -> None:

@@ -45,6 +45,8 @@ class Description(BaseModel):
     progress: Progress = Progress()
     num_classes: int = 0
     data_fingerprint: str = ""
+    data_marks: dict[str, str] = {}
+    network_obstacle: str | None = None  # Why a user's Layer could not be stored.
     settings: dict[str, Any] = {}
     scores: dict[str, float] = {}  # Accuracy by validation set, if this step was validated.
 
@@ -71,6 +73,7 @@ class Manifest(Description):
     backbone: TensorFile
     state: TensorFile
     classes: TensorFile | None
+    network: TensorFile | None = None
     shards: list[Shard]
 
     def write(self, folder: Path) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from plsc.checkpoint.files import DamagedCheckpoint, Tensors
 from plsc.checkpoint.manifest import MANIFEST, Manifest, Part, Shard
 from plsc.data import ClassNames
 from plsc.errors import UserError
+
+if TYPE_CHECKING:
+    from plsc.backbones.embedder import WeightsEmbedder
 
 
 class Checkpoint:
@@ -29,6 +33,13 @@ class Checkpoint:
     def backbone_weights(self) -> Tensors:
         """The backbone's tensors, by their keys in its `state_dict()`."""
         return self.manifest.backbone.read(self.path)
+
+    def embedder(self) -> "WeightsEmbedder":
+        """The backbone, ready to run. A user's Layer is imported only if the checkpoint does not hold it."""
+        from plsc.backbones.embedder import WeightsEmbedder
+
+        network = self.manifest.network.checked_bytes(self.path) if self.manifest.network else None
+        return WeightsEmbedder(self.architecture, self.backbone_weights(), network)
 
     def class_names(self) -> ClassNames:
         """The label that each class id had in the training data."""
@@ -65,7 +76,7 @@ class Checkpoint:
 
     def check(self, classes: range) -> Iterator[None]:
         """Check every file that a rank holding `classes` would read, yielding after each."""
-        files = [self.manifest.backbone, self.manifest.state, self.manifest.classes]
+        files = [self.manifest.backbone, self.manifest.state, self.manifest.classes, self.manifest.network]
         for shard, parts in self._covering(classes):
             files += [shard.shared, *(part.file for part in parts)]
         for file in filter(None, files):
@@ -90,7 +101,7 @@ def candidates(run: Path) -> list[Path]:
 
 def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
     """Open a checkpoint, or the newest in a run's output folder whose backbone is whole."""
-    run = Path(run).expanduser()
+    run = Path(os.path.expanduser(run))
     if not run.is_dir():
         problem = "is a file" if run.exists() else "does not exist"
         raise UserError(f"{run} {problem}: give the folder of a checkpoint, or a run's output folder")

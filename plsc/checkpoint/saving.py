@@ -33,6 +33,7 @@ def save_checkpoint(
     *,
     state: Mapping[str, np.ndarray] | None = None,
     class_names: ClassNames | None = None,
+    network: bytes | None = None,
     store: CenterStore | None = None,
     keep_last: int | None = None,
     heartbeat: Callable[[], None] = lambda: None,
@@ -52,6 +53,7 @@ def save_checkpoint(
             backbone=TensorFile.write(staged, "backbone", backbone),
             state=TensorFile.write(staged, "state", state or {}),
             classes=None if class_names is None else _write_names(staged, class_names),
+            network=TensorFile.write_bytes(staged, "network", network, "json") if network else None,
             shards=[shard for shard in shards if shard],
         )
         manifest.write(staged)

@@ -14,8 +14,16 @@ def run(name: str, arguments: Sequence[str]) -> int:
     try:
         return importlib.import_module(f"plsc.commands.{name}").main(arguments) or 0
     except UserError as error:
-        print(f"plsc {name}: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2
+        cause = str(error)
+    except OSError as error:
+        if error.errno is None:  # not the system's, but Paddle's
+            raise
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
+    except MemoryError as error:
+        asked = str(error).split("Error Message Summary:")[-1].strip("-\n ")[:300]
+        cause = f"out of memory; lower batch_size, or free some ({asked})"
+    print(f"plsc {name}: {' '.join(cause.splitlines())}", file=sys.stderr)
+    return 2
 
 
 def main() -> int:

@@ -3,12 +3,12 @@
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
-from plsc.commands.parser import Parser
+from plsc.commands.parser import Parser, add_setting, path
 from plsc.data import PairSet, open_dataset
 from plsc.data.dataset import StoredDataset
 from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
+from plsc.data.opening import as_paths
 from plsc.data.packing import pack_dataset, pack_pairs
 from plsc.data.pairs import holds_pairs, read_pairs
 from plsc.errors import UserError
@@ -27,12 +27,14 @@ def main(arguments: Sequence[str]) -> None:
         action.add_argument(
             "--label_file", action="append", help="the label list: one name, or once per PATH"
         )
+        add_setting(action, "label_column")
+        add_setting(action, "class_depth")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     inspect.add_argument("--sample", type=int, metavar="N", help="decode only N images, evenly spread")
     inspect.add_argument(
-        "--contact_sheet", type=Path, metavar="PICTURE", help="draw some images in this file"
+        "--contact_sheet", type=path, metavar="PICTURE", help="draw some images in this file"
     )
-    pack.add_argument("--output_dir", type=Path, required=True)
+    pack.add_argument("--output_dir", type=path, required=True)
     pack.add_argument(
         "--max_broken_share",
         type=float,
@@ -45,10 +47,12 @@ def main(arguments: Sequence[str]) -> None:
 
 def _open(options: argparse.Namespace) -> StoredDataset | PairSet:
     # Training takes its folders as one comma-separated value, so that spelling works here too.
-    paths = [part for path in options.paths for part in ([path] if Path(path).exists() else path.split(","))]
-    pair_files = [Path(path) for path in paths if holds_pairs(Path(path))]
+    paths = [part for text in options.paths for part in ([text] if path(text).exists() else text.split(","))]
+    pair_files = list(filter(holds_pairs, as_paths(paths)))
     if not pair_files:
-        return open_dataset(paths, options.label_file)
+        return open_dataset(
+            paths, options.label_file, label_column=options.label_column, class_depth=options.class_depth
+        )
     if len(paths) > 1:
         raise UserError(f"{pair_files[0]} is a verification set; give it alone")
     return read_pairs(pair_files[0], pair_files[0].stem)

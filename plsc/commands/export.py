@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 import plsc
-from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint, path
-from plsc.commands.parser import Parser
+from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint
+from plsc.commands.parser import Parser, path
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from plsc.commands.model_flags import add_model_flags, open_model, path
+from plsc.commands.model_flags import add_model_flags, open_model
 from plsc.commands.output_files import check_writable, replacing
-from plsc.commands.parser import Parser
+from plsc.commands.parser import Parser, path
 from plsc.data import ImageFiles, find_images
 from plsc.errors import UserError
 

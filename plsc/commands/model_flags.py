@@ -1,22 +1,21 @@
 """The flags by which validation, export and inference name a model, and opening it."""
 
 import argparse
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 
 import plsc
 from plsc.checkpoint import Checkpoint, open_checkpoint
-from plsc.commands.parser import Parser
+from plsc.commands.parser import Parser, add_setting, path, typed
 from plsc.errors import UserError
-from plsc.options.checking import FIELDS
-from plsc.options.page import meaning
+from plsc.options.values import Deviations, Levels
 
 if TYPE_CHECKING:
     from plsc.evaluation import Embedder
+    from plsc.export.feeding import Feeding
 
 # A batch of 112x112 images takes 150 MB per thousand, before any layer of the network.
 MAX_BATCH_SIZE = 4096
@@ -27,31 +26,6 @@ class Model:
     embedder: "Embedder"
     mirror: bool
     checkpoint: Checkpoint | None = None
-
-
-def typed(annotation: Any) -> Callable[[str], Any]:
-    """An argparse `type` that reads a flag as the trainer reads a setting."""
-
-    def convert(text: str) -> Any:
-        try:
-            return TypeAdapter(annotation).validate_python(text)
-        except ValidationError as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {error.errors()[0]['msg']}") from None
-
-    return convert
-
-
-def add_setting(parser: Any, name: str, *limits: Any, **shown: str) -> None:
-    """A flag with the type, the default and the meaning of the trainer's setting of that name."""
-    field, shown = FIELDS[name], {"help": meaning(FIELDS[name]), **shown}
-    declared: Any = Annotated[(field.annotation, field, *limits)]
-    parser.add_argument(f"--{name}", type=typed(declared), default=field.default, **shown)
-
-
-def path(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
 
 
 def add_checkpoint_flags(parser: Parser) -> None:
@@ -69,6 +43,10 @@ def add_model_flags(parser: Parser) -> None:
     add("--params_file", type=path)
     add("--onnx_file", type=path, help="an exported ONNX model")
     add("--export_type", choices=("paddle", "onnx"), help="which to use, if both kinds of file are given")
+    own = "of a model from elsewhere, which takes (pixel - mean) / std with pixels from 0 to 255"
+    add("--input_mean", type=typed(Levels), help=f"{own} (default: 127.5, or 0 if it normalises by itself)")
+    add("--input_std", type=typed(Deviations), help="likewise (default: 127.5, or 1)")
+    add("--channel_order", type=str.upper, choices=("RGB", "BGR"), help="likewise (default: RGB)")
     add("--mirror", type=typed(bool), help="add the mirror image's embedding (default: as the run trained)")
     add_setting(parser, "batch_size", Field(le=MAX_BATCH_SIZE))
     add_setting(parser, "device")
@@ -80,6 +58,11 @@ def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:
     checkpoint = open_checkpoint(flags.checkpoint_dir)
     architecture = checkpoint.architecture
     _check_old_flags(flags, checkpoint.path, architecture.backbone, architecture.embedding_size)
+    if checkpoint.manifest.network_obstacle and not flags.backbone:
+        raise UserError(
+            f"{checkpoint.path} does not hold its network ({checkpoint.manifest.network_obstacle:.300}). "
+            f"If you trust that code, run it with --backbone {architecture.backbone}"
+        )
     return checkpoint
 
 
@@ -88,20 +71,32 @@ def open_model(flags: argparse.Namespace) -> Model:
     kind = _kind(flags)
     checkpoint = checked_checkpoint(flags) if kind == "checkpoint" else None
     plsc.init(flags.device)
-    from plsc.evaluation import WeightsEmbedder
     from plsc.export import OnnxEmbedder, PaddleEmbedder
+    from plsc.export.feeding import Feeding
 
+    feeding = Feeding(flags.input_mean, flags.input_std, flags.channel_order)
     if checkpoint:
-        embedder = WeightsEmbedder(checkpoint.architecture, checkpoint.backbone_weights())
+        _refuse_feeding(feeding, checkpoint.path)
+        embedder = checkpoint.embedder()
         mirror = checkpoint.preprocessing.mirror if flags.mirror is None else flags.mirror
         return Model(embedder, mirror, checkpoint)
     file = flags.onnx_file if kind == "onnx" else flags.model_file
-    exported = OnnxEmbedder(file) if kind == "onnx" else PaddleEmbedder(file, flags.params_file)
-    record = exported.record
+    exported = (
+        OnnxEmbedder(file, feeding) if kind == "onnx" else PaddleEmbedder(file, flags.params_file, feeding)
+    )
+    if record := exported.record:
+        _refuse_feeding(feeding, file)
     _check_old_flags(flags, file, record.architecture.backbone if record else None, exported.embedding_size)
     # A model from elsewhere is taken for a face model, which the protocols mirror.
     trained_with_mirror = record.preprocessing.mirror if record else True
     return Model(exported, trained_with_mirror if flags.mirror is None else flags.mirror)
+
+
+def _refuse_feeding(feeding: "Feeding", source: Path) -> None:
+    for name in (name for name, value in vars(feeding).items() if value):
+        raise UserError(
+            f"--{name} is for a model from elsewhere, and {source} records its own; leave the flag out"
+        )
 
 
 def _kind(flags: argparse.Namespace) -> str:

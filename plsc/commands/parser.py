@@ -1,9 +1,16 @@
-"""An argument parser whose complaints are one line."""
+"""An argument parser whose complaints are one line, and the types of its flags."""
 
 import argparse
-from typing import NoReturn
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from pydantic import TypeAdapter, ValidationError
 
 from plsc.errors import UserError
+from plsc.options.checking import FIELDS
+from plsc.options.page import meaning
 
 
 class Parser(argparse.ArgumentParser):
@@ -12,3 +19,28 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
+
+
+def typed(annotation: Any) -> Callable[[str], Any]:
+    """An argparse `type` that reads a flag as the trainer reads a setting."""
+
+    def convert(text: str) -> Any:
+        try:
+            return TypeAdapter(annotation).validate_python(text)
+        except ValidationError as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error.errors()[0]['msg']}") from None
+
+    return convert
+
+
+def add_setting(parser: Any, name: str, *limits: Any, **shown: str) -> None:
+    """A flag with the type, the default and the meaning of the trainer's setting of that name."""
+    field, shown = FIELDS[name], {"help": meaning(FIELDS[name]), **shown}
+    declared: Any = Annotated[(field.annotation, field, *limits)]
+    parser.add_argument(f"--{name}", type=typed(declared), default=field.default, **shown)
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.expanduser(text))

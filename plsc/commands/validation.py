@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from itertools import product
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from plsc.commands.model_flags import add_model_flags, add_setting, open_model, path, typed
-from plsc.commands.output_files import check_writable, check_writable_folder, replacing
-from plsc.commands.parser import Parser
+from plsc.commands.model_flags import add_model_flags, open_model
+from plsc.commands.output_files import check_writable, replacing
+from plsc.commands.parser import Parser, add_setting, path, typed
 from plsc.data import open_dataset
 from plsc.errors import UserError
 
@@ -45,7 +46,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--mislabelled_report", type=path, metavar="OUT.csv", help="write this report instead of scoring")
     add("--max_angle", type=typed(Annotated[float, Field(gt=0, le=180)]), default=75.0, help="in degrees")
     add("--label_file", type=path)
-    add_setting(parser, "is_bin")
+    for name in ("is_bin", "label_column", "class_depth"):
+        add_setting(parser, name)
     return parser.parse_args(arguments)
 
 
@@ -54,9 +56,12 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
     from plsc.distributed import job
     from plsc.evaluation import Options, open_target
 
-    targets = {name: open_target(flags.data_dir, name) for name in flags.val_targets}
+    targets = {name: open_target(flags.data_dir, name, flags.class_depth) for name in flags.val_targets}
     if flags.plot_dir:
-        check_writable_folder(flags.plot_dir)
+        from plsc.evaluation.plots import plot_file, save_plots
+
+        for name, kind in product(targets, ("scores", "roc")):
+            check_writable(plot_file(flags.plot_dir, name, kind), ".png")
     options = Options(model.mirror, flags.batch_size, tuple(flags.fars), tuple(flags.top_k), progress=True)
     summaries = {}
     for name, target in targets.items():
@@ -65,8 +70,6 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
         if job.rank() == 0:
             print(f"{name}: {result.describe()}", flush=True)
             if flags.plot_dir and result.roc:
-                from plsc.evaluation.plots import save_plots
-
                 save_plots(result.roc, name, flags.plot_dir)
     return summaries
 
@@ -80,7 +83,13 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
     from plsc.evaluation import Options
     from plsc.evaluation.mislabelled import find_suspects, write_report
 
-    dataset = open_dataset(flags.data_dir, flags.label_file, flags.is_bin)
+    dataset = open_dataset(
+        flags.data_dir,
+        flags.label_file,
+        flags.is_bin,
+        label_column=flags.label_column,
+        class_depth=flags.class_depth,
+    )
     file = flags.mislabelled_report
     check_writable(file, ".csv")
     options = Options(model.mirror, flags.batch_size, progress=True)

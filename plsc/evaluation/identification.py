@@ -15,8 +15,11 @@ _SCORES_AT_ONCE = 2**24
 class IdentificationTarget:
     """Two labelled sets, matched by class name. Gallery classes with no probe act as distractors."""
 
-    def __init__(self, gallery: Path, probe: Path) -> None:
-        self._gallery, self._probe = open_dataset(gallery), open_dataset(probe)
+    def __init__(self, gallery: Path, probe: Path, class_depth: int | None = None) -> None:
+        self._gallery, self._probe = (
+            open_dataset(path, class_depth=class_depth if path.is_dir() else None)
+            for path in (gallery, probe)
+        )
         probe_labels = self._probe.labels
         self._answers = self._probe.class_names.positions_in(self._gallery.class_names)[probe_labels]
         for index in np.flatnonzero(self._answers < 0):

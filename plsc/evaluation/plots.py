@@ -9,6 +9,10 @@ from matplotlib.figure import Figure
 from plsc.evaluation.roc import Roc
 
 
+def plot_file(folder: Path, name: str, kind: str) -> Path:
+    return folder / f"{name.replace('/', '_')}_{kind}.png"
+
+
 def save_plots(roc: Roc, name: str, folder: Path) -> None:
     """Write NAME_scores.png and, where there are pairs of both kinds, NAME_roc.png."""
     drawings = {"scores": _draw_histograms, **({"roc": _draw_curve} if roc.defined else {})}
@@ -18,7 +22,7 @@ def save_plots(roc: Roc, name: str, folder: Path) -> None:
         draw(axes, roc)
         axes.set_title(name, parse_math=False)
         axes.grid(alpha=0.3)
-        figure.savefig(folder / f"{name.replace('/', '_')}_{kind}.png")
+        figure.savefig(plot_file(folder, name, kind))
 
 
 def _draw_curve(axes: Axes, roc: Roc) -> None:

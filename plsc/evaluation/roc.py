@@ -1,6 +1,13 @@
 """The trade between true and false accepts, over all thresholds."""
 
+import functools
+import logging
+
 import numpy as np
+
+from plsc.distributed import job
+
+log = logging.getLogger(__name__)
 
 
 class Roc:
@@ -30,4 +37,16 @@ class Roc:
 
     def summary(self, fars: tuple[float, ...]) -> dict[str, float | None]:
         """`tar@FAR` for each FAR; None where the pairs are all of one kind."""
+        if unmeasured := tuple(far for far in fars if 0 < far * len(self.impostor) < 1):
+            _warn_once(unmeasured, len(self.impostor))
         return {f"tar@{far:g}": self.nearest_point(far)[1] if self.defined else None for far in fars}
+
+
+@functools.cache
+def _warn_once(fars: tuple[float, ...], impostors: int) -> None:
+    if job.rank() == 0:
+        log.warning(
+            "%s pairs of different identities are too few for a FAR of %s: below %.2g, TAR is only "
+            "that at no false accept",
+            *(f"{impostors:,}", " or ".join(f"{far:g}" for far in fars), 1 / impostors),
+        )

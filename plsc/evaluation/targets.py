@@ -11,7 +11,7 @@ from plsc.evaluation.protocol import Target
 from plsc.evaluation.verification import PairTarget
 
 
-def open_target(data_dir: Paths | None, name: str) -> Target:
+def open_target(data_dir: Paths | None, name: str, class_depth: int | None = None) -> Target:
     """The set `name` in `data_dir` (one folder or several), with its lists read and checked."""
     folders = as_paths(data_dir)
     if (prefix := name.lower().replace("-", "")) in ("ijbb", "ijbc"):
@@ -19,7 +19,7 @@ def open_target(data_dir: Paths | None, name: str) -> Target:
     for folder in folders:
         gallery, probe = (_labelled_set(folder / name, part) for part in ("gallery", "probe"))
         if gallery and probe:
-            return IdentificationTarget(gallery, probe)
+            return IdentificationTarget(gallery, probe, class_depth)
         if gallery:
             raise UserError(f"val_targets: {folder / name} has a gallery but no `probe` folder or probe.txt")
     return PairTarget(open_pairs(data_dir, name))

@@ -36,7 +36,7 @@ def export_checkpoint(checkpoint: Checkpoint, kind: Literal["paddle", "onnx"], o
         require_onnx_extra("paddle2onnx", "onnx", "onnxruntime")
     architecture = checkpoint.architecture
     record = Record(architecture=architecture, preprocessing=checkpoint.preprocessing, step=checkpoint.step)
-    original = WeightsEmbedder(architecture, checkpoint.backbone_weights())
+    original = checkpoint.embedder()
     name = re.split("[.:]", architecture.backbone)[-1]
     try:
         output_dir.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,17 @@
 """Exported models as embedders, on the runtimes that they are deployed with."""
 
 import importlib.util
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import paddle
 
+from passes import ir
 from plsc import device
 from plsc.errors import UserError
+from plsc.export.feeding import Feeding
 from plsc.export.record import KEY, Record
 
 # The size of arcface_paddle's and InsightFace's models, for one that does not state its own.
@@ -24,7 +27,8 @@ def require_onnx_extra(*modules: str) -> None:
 class PaddleEmbedder:
     """A Paddle inference model. `record` is None if it was not exported by plsc."""
 
-    def __init__(self, model_file: Path, params_file: Path) -> None:
+    def __init__(self, model_file: Path, params_file: Path, feeding: Feeding | None = None) -> None:
+        self._feeding = feeding or Feeding()
         _require_files(model_file, params_file)
         self.record = Record.of_paddle_model(model_file)
         # oneDNN's layout is kept per thread. Any NHWC program that ran on ours would scramble this model.
@@ -39,7 +43,7 @@ class PaddleEmbedder:
             self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
             self._input = self._predictor.get_input_handle(self._predictor.get_input_names()[0])
             self._output = self._predictor.get_output_handle(self._predictor.get_output_names()[0])
-            self.image_size = self.record.architecture.image_size if self.record else _USUAL_IMAGE_SIZE
+            self._batch, self.image_size = _sizes(_declared_input(model_file))
             self.embedding_size = _trial_run(self)
         except Exception as error:  # Paddle's C++ errors arrive as half a dozen built-in types.
             raise UserError(
@@ -47,7 +51,7 @@ class PaddleEmbedder:
             ) from error
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return self._thread.submit(self._run, images).result()
+        return self._thread.submit(_in_batches, self._run, self._feeding(images), self._batch).result()
 
     def _run(self, images: np.ndarray) -> np.ndarray:
         self._input.copy_from_cpu(np.ascontiguousarray(images))
@@ -58,9 +62,9 @@ class PaddleEmbedder:
 class OnnxEmbedder:
     """An ONNX model. `record` is None if it was not exported by plsc."""
 
-    def __init__(self, onnx_file: Path) -> None:
+    def __init__(self, onnx_file: Path, feeding: Feeding | None = None) -> None:
         _require_files(onnx_file)
-        require_onnx_extra("onnxruntime")
+        require_onnx_extra("onnxruntime", "onnx")
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -72,8 +76,8 @@ class OnnxEmbedder:
         try:
             self._session = onnxruntime.InferenceSession(onnx_file, options, providers)
             self._input = self._session.get_inputs()[0]
-            side = self._input.shape[-1]
-            self.image_size = side if isinstance(side, int) else _USUAL_IMAGE_SIZE
+            self._batch, self.image_size = _sizes(self._input.shape)
+            self._feeding = (feeding or Feeding()).or_else(Feeding.of_onnx_model(onnx_file))
             self.embedding_size = _trial_run(self)
         except Exception as error:  # onnxruntime's errors have no narrower base.
             raise UserError(
@@ -83,11 +87,37 @@ class OnnxEmbedder:
         self.record = Record.parse(text, onnx_file) if text else None
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return self._session.run(None, {self._input.name: images})[0]
+        return _in_batches(self._run, self._feeding(images), self._batch)
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
+        dtype = self._input.type.removeprefix("tensor(").removesuffix(")")
+        images = np.rint(images) if dtype == "uint8" else images
+        fed = images.astype("float32" if dtype == "float" else dtype, copy=False)
+        return self._session.run(None, {self._input.name: fed})[0]
+
+
+def _declared_input(model_file: Path) -> list[int]:
+    if model_file.suffix == ".pdmodel":
+        return ir.input_shape_of_program_desc(model_file.read_bytes())
+    program = ir.read_program(str(model_file))
+    return next(op.result(0).shape for op in program.global_block().ops if ir.kind(op) in ("data", "feed"))
+
+
+def _sizes(shape: Sequence[object]) -> tuple[int | None, int]:
+    """The batch size, if it is fixed, and the image size."""
+    batch, *_, side = (size if isinstance(size, int) and size > 0 else None for size in shape)
+    return batch, side or _USUAL_IMAGE_SIZE
+
+
+def _in_batches(run: Callable[[np.ndarray], np.ndarray], images: np.ndarray, batch: int | None) -> np.ndarray:
+    if batch is None:
+        return run(images)
+    filled = np.resize(images, (-(-len(images) // batch), batch, *images.shape[1:]))
+    return np.concatenate([run(part) for part in filled])[: len(images)]
 
 
 def _trial_run(embedder: PaddleEmbedder | OnnxEmbedder) -> int:
-    """The embedding size, found by a run that also shows up a wrong input or a fixed batch."""
+    """The embedding size, found by a run that also shows up a wrong input."""
     shape = embedder(np.zeros((3, 3, embedder.image_size, embedder.image_size), np.float32)).shape
     if len(shape) != 2 or shape[0] != 3:
         raise ValueError(f"3 images give an output of shape {list(shape)}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from passes import ir
 from passes.ir import Value
 from plsc.distributed import job
 from plsc.errors import UserError
@@ -57,10 +58,13 @@ class LargeScaleClassifier:
         batches = {features.shape[0], *labels.shape[:1]} - {-1}
         if len(batches) > 1:
             raise UserError(f"there are {features.shape[0]} features for {labels.shape[0]} labels")
+        if 0 in batches:
+            raise UserError("a batch must not be empty")
         options.check_shards(job.world_size() if options.model_parallel else 1)
         with paddle.amp.auto_cast(enable=False):
             self._graph = HeadGraph(options, features, labels)
         heads_of(paddle.static.default_main_program()).append(self._graph)
+        ir.note_clones(paddle.static.default_main_program())
         return self._graph.loss
 
     @property

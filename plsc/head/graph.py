@@ -9,6 +9,7 @@ from passes import ir
 from passes.ir import Program, Value
 from plsc import device
 from plsc.distributed import collectives, hashing, job
+from plsc.distributed.assertion import require
 from plsc.head import margin, sampler, softmax, start_values
 from plsc.head.options import HeadOptions
 from plsc.head.store import CenterStore
@@ -86,6 +87,22 @@ class HeadGraph:
             term += (self._own_norm * collectives.own_part(by_norm).detach()).sum()
         return term
 
+    def other_readers(self) -> list[ir.Operation]:
+        """The user's own ops on the centres. Ask before the backward pass."""
+        return [op for op in ir.users(self.table) if op.id() != self.rows.get_defining_op().id()]
+
+    def has_term_in(self, loss: Value) -> bool:
+        """Whether a gradient flows from `loss` to the centres other than through this head."""
+        pending, seen = self.other_readers(), set()
+        while pending:
+            op = ir.outermost(pending.pop())
+            results = [each for each in op.results() if each.initialized() and not each.stop_gradient]
+            if any(loss.is_same(result) for result in results):
+                return True
+            pending += [user for result in results for user in ir.users(result) if op.id() not in seen]
+            seen.add(op.id())
+        return False
+
     def rounding_key(self) -> Value:
         """This step's random stream for storing centres in bfloat16."""
         stream = hashing.stream(self.options.seed, hashing.Purpose.ROUNDING, self.shard_rank)
@@ -102,7 +119,9 @@ class HeadGraph:
             return start_values.start_values(self.classes, options.width, options.seed, paddle.float32)
 
         name, shape = paddle.utils.unique_name.generate(TABLE_NAME), [len(self.classes), options.width]
-        table = ir.create_parameter(name, shape, initializer, rate=options.center_lr_scale)
+        table = ir.create_parameter(
+            name, shape, initializer, "float32", optimize_attr={"learning_rate": options.center_lr_scale}
+        )
         table.is_distributed = options.model_parallel
         return table
 
@@ -113,6 +132,8 @@ class HeadGraph:
         following = ops[ops.index(labels.get_defining_op()) + 1 :]
         with ir.inserting_before(following[0]) if following else contextlib.nullcontext():
             labels = collectives.all_gather(collectives.of_equal_batch(sampler.flat_labels(labels)))
+            if labels.shape[0] == -1:
+                require(paddle.shape(labels)[:1] > 0, "a batch must not be empty", paddle.shape(labels))
             if not device.current().is_asynchronous:
                 sampler.require_in_range(labels, options.num_classes)
             self.step = hashing.count_run(counter)

@@ -5,6 +5,7 @@ import functools
 import paddle
 
 from passes import ir
+from passes.gradients import differentiate
 from passes.ir import Value
 from plsc.distributed import collectives
 from plsc.errors import UserError
@@ -58,7 +59,7 @@ class MarginLoss:
         upstream = [by_logit, *map(paddle.ones_like, self._results[1:])]
         for source in self._sources:  # or Paddle would go on through the whole backbone
             source.stop_gradient = True
-        found = ir.gradients(self._results, self._inputs, upstream)
+        found = differentiate(self._results, self._inputs, upstream)
         if found[0] is None:
             raise UserError("the margin passes no gradient to the cosine, so nothing would be learnt")
         by_statistics = paddle.stack([self._shares[shard].astype("float32"), found[0]]) * by_each

@@ -101,24 +101,25 @@ def register(
     for path in [*sources, *(file for folder in folders for file in sorted(folder.glob("*.*h")))]:
         digest.update(path.read_bytes())
     library = cache_folder() / f"{sources[0].parent.name}-{digest.hexdigest()[:20]}.so"
-    if not library.exists():
-        try:
+    try:
+        if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(library.with_suffix(".lock")):
-                if not library.exists():
+                if not _is_whole(library):
                     _build(sources, compile_command, link_command, library)
-        except OSError as error:
-            raise KernelsUnavailable(
-                f"cannot write the kernel cache (set PLSC_CACHE_DIR): {error}"
-            ) from error
-    extension_utils.load_op_meta_info_and_register_op(str(library))
+    except OSError as error:
+        raise KernelsUnavailable(f"cannot use the kernel cache: {error}") from error
+    try:
+        extension_utils.load_op_meta_info_and_register_op(str(library))
+    except (OSError, RuntimeError, ValueError) as error:
+        raise KernelsUnavailable(f"what the compiler made does not load; delete {library}") from error
     _loaded[tuple(sources)] = library.stem
     return library.stem
 
 
 def run_compiler(command: list[str], log: Path | None = None) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise KernelsUnavailable(f"no compiler: cannot run {command[0]!r}") from error
     if done.returncode and log:
@@ -138,7 +139,16 @@ def _build(
     run_compiler([*link_command, *map(str, objects), "-o", str(unfinished)], log)
     for output in objects:
         output.unlink()
+    library.with_suffix(".sha256").write_bytes(hashlib.sha256(unfinished.read_bytes()).digest())
     unfinished.replace(library)
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading one that a full disk or a power cut has truncated would kill the process."""
+    try:
+        return hashlib.sha256(library.read_bytes()).digest() == library.with_suffix(".sha256").read_bytes()
+    except FileNotFoundError:
+        return False
 
 
 def call(op_name: str, **arguments: Any) -> list[Any]:

@@ -139,8 +139,16 @@ class DeviceSettings(_Group):
 class DataSettings(_Group):
     """Data"""
 
-    data_dir: Paths = _setting([], "RecordIO sets, class-per-folder trees or folders with a label list.")
+    data_dir: Paths = _setting(
+        [], "RecordIO sets, class-per-folder trees, shards or folders with a label list."
+    )
     label_file: Paths = _setting([], "The label list of each data_dir, if not its label.txt.")
+    label_column: str | None = _setting(
+        None, "Which column of a list or parquet file is the label, by number from 1 or by heading."
+    )
+    class_depth: Int | None = _setting(
+        None, "How many folders down the classes are, if not in each folder that holds images.", ge=1
+    )
     is_bin: bool = _setting(False, "The label list names arcface_paddle's .bin files, not images.")
     num_classes: Int | None = _setting(None, "Read from the data if not given.", ge=1, lt=2**31)
     use_synthetic_dataset: bool = _setting(False, "Train on num_classes generated identities.")

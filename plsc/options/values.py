@@ -51,6 +51,12 @@ def split_list(value: Any) -> list[Any]:
     return items
 
 
+def _per_channel(values: list[float]) -> list[float]:
+    if len(values) not in (1, 3):
+        raise ValueError("should be one number, or one for each of the three channels")
+    return values[:1] if len(set(values)) == 1 else values
+
+
 def _split_paths(value: Any) -> list[str]:
     """As `split_list`, but a path that exists is taken as it is, commas and all."""
     paths = []
@@ -89,6 +95,10 @@ Length = Annotated[Span, PlainValidator(Span.parse), PlainSerializer(str)]
 Lengths = Annotated[list[Length], BeforeValidator(split_list)]
 Counts = Annotated[list[Annotated[Int, Field(ge=1)]], BeforeValidator(split_list)]
 Shares = Annotated[list[Annotated[float, Field(gt=0, lt=1)]], BeforeValidator(split_list)]
+Levels = Annotated[list[float], BeforeValidator(split_list), AfterValidator(_per_channel)]
+Deviations = Annotated[
+    list[Annotated[float, Field(gt=0)]], BeforeValidator(split_list), AfterValidator(_per_channel)
+]
 Names = Annotated[list[str], BeforeValidator(split_list)]
 PathText = Annotated[str, AfterValidator(os.path.expanduser)]
 Paths = Annotated[list[PathText], BeforeValidator(_split_paths)]

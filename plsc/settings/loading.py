@@ -1,6 +1,5 @@
 """Putting flags over a recipe, and saying in one line what is wrong with the result."""
 
-import difflib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,9 @@ from pydantic import ValidationError
 from plsc.data.generated import GENERATED
 from plsc.errors import UserError
 from plsc.options.values import Span
+from plsc.settings.hints import hint
 from plsc.settings.recipe import BUNDLED, Entry, Text, find_recipe, read_recipe
 from plsc.settings.schema import Settings
-
-# What arcface_torch and others call a setting, where spelling alone would not find it.
-_OTHER_NAMES = {
-    "epochs": "train_num",
-    "gradient_acc": "accumulate_steps",
-    "learning_rate": "lr",
-    "margin_list": "margin1",
-    "mirror": "random_mirror",
-    "network": "backbone",
-    "num_epoch": "train_num",
-    "output_dir": "output",
-    "rec": "data_dir",
-    "warmup_epoch": "warmup_num",
-}
 
 
 def load_settings(config_file: str | None, given: Mapping[str, Text]) -> Settings:
@@ -87,11 +73,7 @@ def _about_replaced_data(settings: Settings, flags: dict[str, Entry], recipe: Pa
 def _refuse_unknown(entries: dict[str, Entry], known: tuple[str, ...]) -> None:
     for name, entry in entries.items():
         if name not in known:
-            spelling = name.lower().strip("-").replace("-", "_").removeprefix("config.")
-            candidates = [*known, *_OTHER_NAMES]
-            (nearest,) = difflib.get_close_matches(spelling, candidates, n=1, cutoff=0)
-            nearest = _OTHER_NAMES.get(nearest, nearest)
-            raise UserError(f"{entry.where}: there is no setting {name!r}; did you mean {nearest}?")
+            raise UserError(f"{entry.where}: there is no setting {name!r}; {hint(name, known)}")
 
 
 def _validate(values: dict[str, Any], entries: dict[str, Entry]) -> Settings:

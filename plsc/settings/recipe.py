@@ -1,6 +1,7 @@
 """Finding a YAML recipe and reading it, with the line of each setting."""
 
 import difflib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def text_or_none(text: str) -> str | None:
 
 
 def find_recipe(config_file: str) -> Path:
-    path = Path(config_file).expanduser()
+    path = Path(os.path.expanduser(config_file))
     if path.suffix == ".py":
         raise UserError(
             f"config_file {path} is Python, which is not run: write each `config.NAME = VALUE` "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import paddle
 
 from passes import ir
+from passes.gradients import differentiate
 from passes.ir import Value
 from plsc import device
 from plsc.distributed import collectives, job
@@ -49,7 +50,7 @@ def backward(
         head.detach_loss()
     by_losses = [None] * len(heads)
     if heads and not loss_is_a_head:
-        by_losses = ir.gradients([loss.astype("float32") * scale], [head.loss for head in heads])
+        by_losses = differentiate([loss.astype("float32") * scale], [head.loss for head in heads])
 
     gradients, terms = [], []
     if not loss_is_a_head:
@@ -68,9 +69,15 @@ def backward(
     objective = sum(terms[1:], terms[0])
     if parameters and not objective.stop_gradient:
         _ask_for_both_gradients(objective.block.ops)
-        values = ir.gradients([objective], parameters)
+        values = differentiate([objective], parameters)
         pairs = zip(parameters, values, strict=True)
-        gradients += [Gradient([parameter], value) for parameter, value in pairs if value is not None]
+        by_rows = {each.parameters[0].name: each for each in gradients}
+        for parameter, value in (pair for pair in pairs if pair[1] is not None):
+            if sampled := by_rows.get(parameter.name):  # centres that the loss has a term on
+                densify([sampled])
+                sampled.value = sampled.value + value
+            else:
+                gradients.append(Gradient([parameter], value))
     return gradients
 
 

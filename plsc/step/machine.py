@@ -32,7 +32,12 @@ def _obstacle(builds: bool) -> str | None:
     try:
         name = here.load_head() if builds else here.compiler_version()
     except build.KernelsUnavailable as error:
-        return f"cannot be built ({error}); install {here.compiler}"
+        remedy = (
+            "set PLSC_CACHE_DIR to a folder of your own"
+            if "kernel cache" in str(error)
+            else f"install {here.compiler}"
+        )
+        return f"cannot be built ({error}); {remedy}"
     if builds and here.needs_trial and (failure := trial.failure(name)):
         return f"did not pass its comparison with the stock ops ({failure}); run `plsc check` to try again"
     return None

@@ -13,7 +13,7 @@ from passes.ir import Program, Value
 from plsc import device
 from plsc.distributed import collectives, job
 from plsc.errors import UserError
-from plsc.head.graph import heads_of
+from plsc.head.graph import HeadGraph, heads_of
 from plsc.options import checked, default
 from plsc.step import buckets, gradients, machine, update, variables
 from plsc.step.accumulation import Accumulation
@@ -21,7 +21,7 @@ from plsc.step.loss_scaling import LossScaling, adjust_scale, create_scale
 from plsc.step.passes import PASSES
 from plsc.step.passes.draft import Draft
 from plsc.step.plan import Head, Plan, make_plan
-from plsc.step.snapshot import Snapshot, running_statistics
+from plsc.step.snapshot import Snapshot, current
 
 log = logging.getLogger("plsc")
 
@@ -63,26 +63,26 @@ def minimize(
     backbone_clip = checked("backbone_grad_clip", backbone_grad_clip)
     clip = checked("grad_norm_clip", grad_norm_clip) or update.global_norm_limit(optimizer)
     plan = make_plan(
-        [
-            Head(head.options, max(head.own_features.shape[0], 1), ir.dtype_name(head.product_dtype))
-            for head in heads
-        ],
+        [_asked(head, loss) for head in heads],
         update.describe(optimizer, [head.options for head in heads], bool(grad_norm_clip), runs),
         machine.survey(wants_native=any(head.options.kernels != "graph" for head in heads)),
     )
     program.__dict__["_plsc_minimized"] = True
+    clones = ir.take_clones(program)
     tables = {head.table_name for head in heads}
     variables.broadcast_start_values(program, startup, skip=tables)
 
     with paddle.amp.auto_cast(enable=False):
+        snapshot = Snapshot(program)
         scale = create_scale(loss_scaling)
         scale_used = paddle.assign(scale)
         parameters = update.trainable_parameters(program, optimizer, heads)
+        parameters += [head.table for head in heads if head.has_term_in(loss)]
         found = buckets.merge_and_sum(program, gradients.backward(loss, scale_used, heads, parameters))
         remembered = [variable for head in heads for variable in head.margin.state]
-        snapshot = Snapshot(program, running_statistics(program) + remembered)
+        statistics = current(ir.running_statistics(program) + remembered)
         # Times zero: only whether they are finite counts.
-        watched = [value.detach().astype("float32").reshape([-1]) for value in (loss, *snapshot.current())]
+        watched = [value.detach().astype("float32").reshape([-1]) for value in (loss, *statistics)]
         watched = (paddle.concat(watched) * 0).sum().reshape([1])
 
         is_last = paddle.ones([1], "bool")
@@ -111,16 +111,32 @@ def minimize(
         applies = paddle.assign(applies)
         update.append_update(program, optimizer, pairs, heads, decoupled_decay)
 
-        names = {parameter.name for parameter in parameters}
-        draft = Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable)
+        names = {parameter.name for parameter in parameters} - tables
+        draft = Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable, clones)
         reports = [report for each in PASSES for report in each(draft)]
 
-    for fallback in (each for head in draft.plan.heads for each in head.fallbacks):
+    for fallback in draft.plan.fallbacks:
         if fallback.warns and job.rank() == 0:
             log.warning(fallback.reason)
     stored = {name for _, _, store in draft.laid_out_heads() for name in store.variable_names}
     return Step(
         skipped, scale_used, reports, variables.state_names(program, stored), loss, tallies, draft.plan
+    )
+
+
+def _asked(head: HeadGraph, loss: Value) -> Head:
+    options, readers = head.options, head.other_readers()
+    obstacle = "the loss has a term of its own on the centres" if head.has_term_in(loss) else None
+    if readers and (options.center_update == "lazy" or options.center_dtype != "float32"):
+        obstacle = (
+            obstacle or f"{readers[0].name()} reads the centres, and would see rows that are out of date"
+        )
+    return Head(
+        options,
+        max(head.own_features.shape[0], 1),
+        ir.dtype_name(head.product_dtype),
+        obstacle,
+        bool(readers),
     )
 
 

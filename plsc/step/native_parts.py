@@ -19,8 +19,8 @@ STANDS_IN_FOR = {
     "sampler": {"plsc.head.sampler:draw": "488693bfa61d"},
     "softmax": {"plsc.head.softmax:LocalSoftmax": "ab2cacfeb5bb"},
     "row update": {
-        "passes.row_update:MomentumUpdate.apply": "7bf2192dd99f",
-        "passes.lazy_table:LazyTable.refresh": "1f3a6eebce6a",
+        "passes.row_update:MomentumUpdate.apply": "87b7f7cac7ae",
+        "passes.lazy_table:LazyTable.refresh": "4ccd58ef8914",
         "plsc.step.passes.storage:rounded": "e37030deea4c",
     },
 }

@@ -38,6 +38,7 @@ class Head:
     batch: int  # of one rank
     features: str = "float32"
     obstacle_to_rows: str | None = None  # something in the program that needs the whole table
+    is_read: bool = False  # by ops that are not the head's
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Plan:
     optimizing: Optimizing
     native_backbone: bool
     merges_updates: bool
+    backbone_fallback: Fallback | None = None
 
     def without_rows(self, number: int, obstacle: str) -> "Plan":
         """The plan again, now that a head's update has turned out to need the whole table."""
@@ -82,9 +84,25 @@ class Plan:
         ]
         return make_plan(asked, self.optimizing, self.machine)
 
+    def without_native_backbone(self, obstacle: str) -> "Plan":
+        if any(head.options.kernels == "native" for head in self.heads):
+            raise UserError(
+                f"kernels: native cannot build the backbone's kernels ({obstacle}); use kernels: auto"
+            )
+        reason = f"the backbone uses slower stock ops, because its kernels cannot be built ({obstacle})"
+        return replace(self, native_backbone=False, backbone_fallback=Fallback(reason))
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [
+            *filter(None, [self.backbone_fallback]),
+            *(each for head in self.heads for each in head.fallbacks),
+        ]
+
     def __str__(self) -> str:
         backbone = "native kernels" if self.native_backbone else "stock ops"
         lines = [f"backbone: {backbone}{', merged updates' * self.merges_updates}"]
+        lines += [f"  {self.backbone_fallback.reason}"] if self.backbone_fallback else []
         for head in self.heads:
             lines += [f"head: {head} a rank, of {gib(self.machine.free_bytes)} free"]
             lines += [f"  {fallback.reason}" for fallback in head.fallbacks]
@@ -165,6 +183,7 @@ def _hindrances(
         yield {"sampler"}, Fallback("the sampler is your own", warns=False)
     for cause, applies in (
         (f"center_update: {update} visits every row", update not in ("lazy", "sampled")),
+        ("other ops read the centres", head.is_read),
         ("Adam has no fused form", optimizing.rule == "adam"),
         ("accumulate_steps sums the centres' gradient", optimizing.runs > 1),
         (

@@ -8,37 +8,38 @@ import paddle
 from passes import ir
 from passes.ir import Program, Value
 
-_NORMS = ("batch_norm_", "sync_batch_norm_")
-
-
-def running_statistics(program: Program) -> list[Value]:
-    """The means and variances that the forward pass overwrites."""
-    norms = [op for op in program.global_block().ops if ir.kind(op) in _NORMS]
-    training = [op for op in norms if not op.attrs()["is_test"] and not op.attrs()["use_global_stats"]]
-    return [ir.operand(op, name) for op in training for name in ("mean", "variance")]
-
 
 class Snapshot:
     """Variables as they were before the program used any: one copy for each dtype."""
 
-    def __init__(self, program: Program, variables: Sequence[Value]) -> None:
-        order, distinct = ir.positions(program), {each.hash(): each for each in variables}.values()
-        dtypes = dict.fromkeys(variable.dtype for variable in distinct)
-        self._groups = [[each for each in distinct if each.dtype == dtype] for dtype in dtypes]
+    def __init__(self, program: Program) -> None:
+        order = ir.positions(program)
+        # Whole numbers are counters and inputs, which go on through a skipped step.
+        self._groups = _by_dtype(
+            [each for each in ir.written_variables(program) if "float" in ir.dtype_name(each.dtype)]
+        )
         self._copies = []
         for group in self._groups:
-            users = [op for variable in group for op in ir.users(variable)]
+            users = [ir.outermost(op) for variable in group for op in ir.users(variable)]
             with ir.inserting_before(min(users, key=lambda op: order[op.id()])):
                 self._copies.append(_joined(group))
-
-    def current(self) -> list[Value]:
-        return list(map(_joined, self._groups))
 
     def restore(self) -> None:
         for group, copy in zip(self._groups, self._copies, strict=True):
             parts = paddle.split(copy, [math.prod(variable.shape) for variable in group])
             for variable, part in zip(group, parts, strict=True):
                 paddle.assign(part if variable.ndim == 1 else part.reshape(variable.shape), variable)
+
+
+def current(variables: Sequence[Value]) -> list[Value]:
+    """Their present values, in one piece for each dtype."""
+    return list(map(_joined, _by_dtype(variables)))
+
+
+def _by_dtype(variables: Sequence[Value]) -> list[list[Value]]:
+    distinct = {each.hash(): each for each in variables}.values()
+    dtypes = dict.fromkeys(variable.dtype for variable in distinct)
+    return [[each for each in distinct if each.dtype == dtype] for dtype in dtypes]
 
 
 def _joined(variables: Sequence[Value]) -> Value:

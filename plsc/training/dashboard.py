@@ -1,8 +1,11 @@
 """The run as VisualDL shows it: the records of metrics.jsonl as curves, and an embedding projection."""
 
+import os
+import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -21,7 +24,9 @@ _TAGS = {
 
 class Dashboard:
     def __init__(self, logdir: Path, output: Path, earlier: Iterable[Record]) -> None:
-        from visualdl import LogWriter  # Takes a second, which only rank 0 should spend.
+        # Importing it takes a second, which only rank 0 should spend, and writes to the home folder.
+        with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home):
+            from visualdl import LogWriter
 
         # VisualDL reads one file of a folder and cannot take steps back, so a resume writes it anew.
         # The name keeps it apart from the files of other runs that share `logdir`.

@@ -1,6 +1,4 @@
-"""`--dry_run True`: what a run would do, with nothing built, allocated or written."""
-
-import math
+"""`--dry_run True`: what a run would do, with no step built and nothing written."""
 
 import paddle
 
@@ -10,9 +8,9 @@ from plsc.checkpoint.manifest import Progress
 from plsc.data import Dataset, Loader
 from plsc.distributed import job
 from plsc.settings import Settings
-from plsc.step.plan import gib
 from plsc.training import model, origin
 from plsc.training.console import Console
+from plsc.training.room import BackboneMemory
 from plsc.training.schedule import Schedule
 from plsc.training.startup import announce
 from plsc.training.validator import open_targets
@@ -35,11 +33,8 @@ def describe(settings: Settings, dataset: Dataset) -> None:
     with paddle.static.program_guard(program, paddle.static.Program()), paddle.utils.unique_name.guard():
         plan = model.plan(settings, dataset.num_classes)
     console.say(plan)
-    count = sum(math.prod(parameter.shape) for parameter in program.global_block().all_parameters())
-    copies = 4 if settings.optimizer == "adamw" else 3
-    console.say(
-        f"the backbone's {count:,} parameters take {gib(4 * copies * count)} more memory "
-        "with their gradients and optimizer state; its activations come on top"
-    )
+    memory = BackboneMemory.of(program, settings)
+    memory.require(plan.machine.free_bytes)
+    console.say(memory)
     console.say("dry run: nothing was written")
     console.close()

@@ -9,6 +9,7 @@ import paddle
 import plsc
 from passes.ir import dtype_name, host_tensor
 from plsc import device, precision, scope
+from plsc.backbones.network import Network
 from plsc.data import Batch
 from plsc.distributed import job
 from plsc.head.options import HeadOptions
@@ -16,6 +17,7 @@ from plsc.settings import Settings
 from plsc.step import machine, update
 from plsc.step.plan import Head, Plan, make_plan
 from plsc.training.feeding import StagedBatch, fed
+from plsc.training.room import BackboneMemory
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
 
@@ -49,17 +51,21 @@ class Model:
             backbone = _backbone(settings)
             self.head = plsc.LargeScaleClassifier(**_head_arguments(settings, num_classes))
             self.batch = StagedBatch(settings.batch_size, settings.image_size)
-            loss = self.head(_features(settings, backbone, self.batch.images), self.batch.labels)
+            features = _features(settings, backbone, self.batch.images)
+            BackboneMemory.of(self._program, settings).require(
+                min(job.all_gather_json(device.current().free_bytes()))
+            )
+            loss = self.head(features, self.batch.labels)
             self.batch.receive_next()
             step = _minimize(settings, self._rate, loss, fed("signals", [len(STOP_SIGNALS)], paddle.int64))
-        tensors = backbone.state_dict()
+        tensors, self.constants = backbone.tensors(), backbone.constants()
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
         self.state_variables = {name: name for name in step.state_names}
         self.plan, self.reports = step.plan, step.reports
         self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
         self._fetches = [step.loss, step.skipped, step.loss_scale, step.tallies]
         self._executor = paddle.static.Executor(job.place())
-        self._executor.run(startup)
+        self._executor.run(startup, backbone.startup_feed())
 
     def run(self, steps_done: int, part: int, following: Batch, signal: int) -> Outcome:
         """Train on the staged batch, the `part`-th of the next step, and stage `following`.
@@ -82,18 +88,18 @@ class Model:
                 scope.write(name, job.all_gather_array(scope.read(name)[None])[0][0])
 
 
-def _backbone(settings: Settings) -> paddle.nn.Layer:
+def _backbone(settings: Settings) -> Network:
     layouts = device.current().layouts
     layout = settings.data_format if settings.data_format in layouts else layouts[0]
-    backbone = settings.architecture.build(settings.dropout, layout)
+    backbone = Network(settings.architecture, settings.dropout, layout)
     if settings.freeze_backbone:
         backbone.eval()
-        for parameter in backbone.parameters():
+        for parameter in backbone.tensors().values():
             parameter.trainable, parameter.stop_gradient = False, True
     return backbone
 
 
-def _features(settings: Settings, backbone: paddle.nn.Layer, images: Any) -> Any:
+def _features(settings: Settings, backbone: Network, images: Any) -> Any:
     return precision.embed(
         backbone,
         images,

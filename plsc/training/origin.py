@@ -71,7 +71,9 @@ def refuse_conflicts(settings: Settings, dataset: Dataset, checkpoint: Checkpoin
     if dataset.num_classes != checkpoint.num_classes:
         subject = "num_classes is" if settings.num_classes else "data_dir gives num_classes"
         raise UserError(f"{subject} {dataset.num_classes}, but {source} has {checkpoint.num_classes}{advice}")
-    if dataset.fingerprint != checkpoint.manifest.data_fingerprint:
+    saved = checkpoint.manifest.data_marks
+    differs = saved and any(saved.get(kind, mark) != mark for kind, mark in dataset.marks.items())
+    if differs or dataset.fingerprint != checkpoint.manifest.data_fingerprint:
         subject = "use_synthetic_dataset gives" if settings.use_synthetic_dataset else "data_dir holds"
         raise UserError(f"{subject} other images or labels than {source} was trained on{advice}")
 

@@ -52,4 +52,7 @@ def train(settings: Settings) -> None:
 def _open_data(settings: Settings) -> Dataset:
     if settings.use_synthetic_dataset:
         return GeneratedIdentities(settings.num_classes or 0)
-    return open_dataset(settings.data_dir, settings.label_file, settings.is_bin, settings.num_classes)
+    reading = settings.model_dump(
+        include={"label_file", "is_bin", "num_classes", "label_column", "class_depth"}
+    )
+    return open_dataset(settings.data_dir, **reading)

@@ -61,6 +61,7 @@ def started(
         on_every_rank(
             lambda: _load(settings, dataset, model, checkpoint, console, watchdog), "load a checkpoint"
         )
+        on_every_rank(lambda: validator.attach(model), "try the backbone")
         journal = stack.enter_context(closing(Journal(settings, console, progress.step)))
         yield Trainer(
             settings, dataset, schedule, progress, loader, model, validator, journal, stop, watchdog
@@ -172,7 +173,9 @@ def _resume(
     if changes.keys() & _STATEFUL_SETTINGS:
         variables = {name: name for name in variables.keys() & state.keys()}
         state = {name: state[name] for name in variables}
-    restoring.restore_tensors(checkpoint, checkpoint.backbone_weights(), model.backbone_variables)
+    restoring.restore_tensors(
+        checkpoint, model.constants | checkpoint.backbone_weights(), model.backbone_variables
+    )
     restoring.restore_tensors(checkpoint, state, variables)
     restoring.restore_centers(checkpoint, model.head.store, watchdog.beat)
     console.say(f"resumed from {checkpoint.path} at step {checkpoint.step}")
@@ -188,7 +191,7 @@ def _take_pretrained(
     console: Console,
     watchdog: Watchdog,
 ) -> None:
-    restoring.restore_tensors(source, source.backbone_weights(), model.backbone_variables)
+    restoring.restore_tensors(source, model.constants | source.backbone_weights(), model.backbone_variables)
     console.say(f"backbone from {source.path}")
     if not settings.pretrained_centers or not source.manifest.shards:
         return

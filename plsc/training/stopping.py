@@ -9,7 +9,8 @@ from types import FrameType
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+NO_DATA = 255  # Passed on like a signal, by a rank that cannot read its next batch.
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, NO_DATA)
 
 
 class Aborted(Exception):

@@ -4,22 +4,25 @@ import math
 import signal
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from plsc import scope
 from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_first_rank
 from plsc.checkpoint.manifest import Description, Preprocessing, Progress
 from plsc.checkpoint.saving import save_checkpoint
-from plsc.data import Batch, Dataset, Loader
+from plsc.data import Batch, Dataset, Loader, WorkerError
 from plsc.distributed import job
+from plsc.errors import UserError
 from plsc.settings import Settings
 from plsc.training.journal import Journal
 from plsc.training.model import Model
 from plsc.training.origin import recorded
 from plsc.training.schedule import Schedule
-from plsc.training.stopping import Aborted, StopRequest, Watchdog
+from plsc.training.stopping import NO_DATA, Aborted, StopRequest, Watchdog
 from plsc.training.validator import Summaries, Validator
 
 
@@ -50,9 +53,27 @@ class Trainer:
         self._timing = _Timing()
         self._loss_scale = 1.0
         self._saved_step = self.progress.step
-        self._fingerprint = self.dataset.fingerprint
+        self._identity: dict[str, Any] = {
+            "data_fingerprint": self.dataset.fingerprint,
+            "data_marks": self.dataset.marks,
+        }
+        self._data_failure: Exception | None = None
+        self._tried_to_save = self.progress.step
 
     def run(self) -> None:
+        try:
+            self._run()
+        except Exception as error:
+            # Saving takes every rank, and only a `UserError` is raised on all alike.
+            can_save = isinstance(error, UserError) or (
+                job.world_size() == 1 and not isinstance(error, Aborted)
+            )
+            if can_save and self.progress.step > self._tried_to_save:
+                with suppress(UserError):
+                    self._console.say(f"saved {self._save({})} before giving up")
+            raise
+
+    def _run(self) -> None:
         settings, progress, last_step = self.settings, self.progress, self.schedule.last_step
         if progress.step >= last_step:
             self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
@@ -60,7 +81,7 @@ class Trainer:
         batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
         self._console.start_bar(progress.step, last_step)
         asked = max(job.all_gather_json(int(self.stop.pending())))
-        self._staged = self._take(batches)
+        self._staged = next(batches)
         self.model.batch.put(self._staged)
         while progress.step < last_step:
             if asked:
@@ -85,9 +106,14 @@ class Trainer:
     def _take(self, batches: Iterator[Batch]) -> Batch:
         self.watchdog.beat(f"in step {self.progress.step + 1}")
         start = time.perf_counter()
-        batch = next(batches)
-        self._timing.waiting += time.perf_counter() - start
-        return batch
+        try:
+            return next(batches)
+        except (UserError, WorkerError) as error:
+            # The staged batch is still good. Its step tells the other ranks, and then all save together.
+            self._data_failure = error
+            return self._staged
+        finally:
+            self._timing.waiting += time.perf_counter() - start
 
     def _step(self, batches: Iterator[Batch]) -> int:
         """Returns the signal that any rank had been sent, so that all stop at the same step, or 0."""
@@ -95,8 +121,11 @@ class Trainer:
         for part in range(self.settings.accumulate_steps):
             batch, self._staged = self._staged, self._take(batches)
             start = time.perf_counter()
-            outcomes.append(self.model.run(progress.step, part, self._staged, self.stop.pending()))
+            asks = NO_DATA if self._data_failure else self.stop.pending()
+            outcomes.append(self.model.run(progress.step, part, self._staged, asks))
             self._timing.computing += time.perf_counter() - start
+            if outcomes[-1].stop == NO_DATA and len(outcomes) < self.settings.accumulate_steps:
+                self._stop(NO_DATA)
         self._timing.steps += 1
         self._loss_scale = outcomes[-1].loss_scale
         progress.step += 1
@@ -113,6 +142,13 @@ class Trainer:
     def _stop(self, number: int) -> None:
         step = self.progress.step
         saved = f"; saved {self._save({})}" if step > self._saved_step else ""
+        if number == NO_DATA:
+            error = self._data_failure
+            failures = job.all_gather_json(error and [isinstance(error, UserError), str(error)])
+            rank, (is_mistake, reason) = next((rank, each) for rank, each in enumerate(failures) if each)
+            if is_mistake:
+                raise UserError(f"{reason}{saved}")
+            raise Aborted(f"rank {rank}'s {reason}{saved}. Restart with --resume True")
         cause = "the launcher's end" if number == signal.SIGHUP else signal.Signals(number).name
         raise Aborted(
             f"stopped by {cause} after step {step}{saved}. Continue with --resume True", 128 + number
@@ -138,7 +174,8 @@ class Trainer:
         step = self.progress.step
         self.watchdog.beat(f"validating step {step}")
         summaries = self.validator.evaluate(self.model, step)
-        self.journal.project(step, lambda: self.validator.projection(self.model))
+        if summaries or not (self.validator.targets or self.validator.twin.obstacle):
+            self.journal.project(step, self.validator.projection)
         return summaries
 
     def _log(self, summaries: Summaries) -> None:
@@ -175,13 +212,16 @@ class Trainer:
     def _save(self, scores: dict[str, float]) -> Path:
         settings, model, on_first = self.settings, self.model, job.rank() == 0
         self.watchdog.beat(f"saving step {self.progress.step}")
-        self.journal.sync()
+        self._tried_to_save = self.progress.step
+        with suppress(UserError):  # Logs that cannot be written are no reason to lose the weights.
+            self.journal.sync()
         description = Description(
             architecture=settings.architecture,
             preprocessing=Preprocessing(mirror=settings.random_mirror),
             progress=self.progress,
             num_classes=self.dataset.num_classes,
-            data_fingerprint=self._fingerprint,
+            **self._identity,
+            network_obstacle=self.validator.twin.obstacle,
             settings=recorded(settings),
             scores=scores,
         )
@@ -191,6 +231,7 @@ class Trainer:
             {key: scope.read(name) for key, name in model.backbone_variables.items() if on_first},
             state={key: scope.read(name) for key, name in model.state_variables.items() if on_first},
             class_names=self.dataset.class_names,
+            network=self.validator.twin.network,
             store=model.head.store,
             keep_last=None if self.progress.skipped_in_a_row else settings.max_num_last_checkpoint,
             heartbeat=self.watchdog.beat,

@@ -7,11 +7,12 @@ import numpy as np
 
 from plsc.data import Dataset, preprocess
 from plsc.errors import UserError
-from plsc.evaluation import Embedder, Options, ScopeEmbedder, Target, open_target
+from plsc.evaluation import Embedder, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
 from plsc.settings import Settings
 from plsc.training.console import Console
 from plsc.training.model import Model
+from plsc.training.twin import Twin
 
 Summaries = dict[str, dict[str, float | None]]
 
@@ -40,7 +41,11 @@ class Validator:
     ) -> None:
         self._settings, self._dataset, self._console, self._heartbeat = settings, dataset, console, heartbeat
         self.targets = open_targets(settings, console) if settings.do_validation_while_train else {}
-        self._embedder: Embedder | None = None
+
+    def attach(self, model: Model) -> None:
+        """Before the first step, so that a Layer which cannot be validated is refused then."""
+        self.twin = twin = Twin(self._settings, model, bool(self.targets), self._console)
+        self._embedder = _WatchedEmbedder(twin, self._heartbeat, twin.image_size, twin.embedding_size)
 
     def evaluate(self, model: Model, step: int) -> Summaries:
         """Call on every rank."""
@@ -52,7 +57,7 @@ class Validator:
         summaries = {}
         for name, target in self.targets.items():
             try:
-                result = target.evaluate(self._embedder_of(model), options)
+                result = target.evaluate(self._embedder, options)
             except UserError as error:
                 # Raised on all ranks alike. One broken validation image should not end days of training.
                 self._console.warn(f"step {step}: {name} was not validated: {error}")
@@ -73,7 +78,7 @@ class Validator:
             scores[name] = figures[0]
         return scores
 
-    def projection(self, model: Model) -> tuple[np.ndarray, list[str]]:
+    def projection(self) -> tuple[np.ndarray, list[str]]:
         """Embeddings and labels of a few training images from a few classes."""
         dataset, size = self._dataset, self._settings.image_size
         # A class's images lie together, so each of these runs is mostly one class.
@@ -82,23 +87,17 @@ class Validator:
         pixels = np.zeros((len(indices), size, size, 3), np.uint8)
         broken = list(dataset.images.fill(indices, pixels))
         indices, images = np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))
-        embed, batch = self._embedder_of(model), self._settings.batch_size
+        embed, batch = self._embedder, self._settings.batch_size
         rows = np.concatenate([embed(images[at : at + batch]) for at in range(0, len(images), batch)])
         labels = [dataset.class_names[class_id] for class_id in dataset.labels_of(indices).tolist()]
         return unit_rows(np.nan_to_num(rows, posinf=0, neginf=0)), labels
-
-    def _embedder_of(self, model: Model) -> Embedder:
-        if self._embedder is None:
-            twin = ScopeEmbedder(self._settings.architecture, model.backbone_variables)
-            self._embedder = _WatchedEmbedder(twin, self._heartbeat, twin.image_size, twin.embedding_size)
-        return self._embedder
 
 
 def open_targets(settings: Settings, console: Console) -> dict[str, Target]:
     targets = {}
     for name in settings.val_targets:
         try:
-            targets[name] = open_target(settings.val_dir or settings.data_dir, name)
+            targets[name] = open_target(settings.val_dir or settings.data_dir, name, settings.class_depth)
         except UserError as error:
             # The default names are what a face set usually comes with. Nobody asked for them.
             if "val_targets" in settings.model_fields_set:

@@ -22,6 +22,7 @@ class Draft:
     skipped: Value  # on the host
     snapshot: Snapshot
     fetchable: Sequence[Value] | None  # inner values that must stay; None for all
+    clones: Sequence[Program]  # made after a head was called, such as for evaluation
     rules: dict[str, MomentumRule] = field(default_factory=dict)  # of each fused update, by its table's name
 
     def laid_out_heads(self) -> Iterator[tuple[HeadGraph, HeadPlan, CenterStore]]:

@@ -27,7 +27,10 @@ Replaced = list[tuple[Value, Value]]
 
 def use_native_layers(draft: Draft) -> Iterator[Report]:
     if draft.plan.native_backbone:
-        yield native_backbone_pass(draft.program, draft.fetchable)
+        try:
+            yield native_backbone_pass(draft.program, draft.fetchable)
+        except build.KernelsUnavailable as error:
+            draft.plan = draft.plan.without_native_backbone(str(error))
 
 
 def native_backbone_pass(program: Program, fetchable: Sequence[Value] | None = None) -> Report:

@@ -1,0 +1,39 @@
+"""Letting another program, such as one for evaluation, read a lazily updated table.
+
+before: gather(table, ids)                              sees rows that are out of date
+after:  gather(table, velocity, history) -> catch up    writes nothing
+"""
+
+from __future__ import annotations
+
+import paddle
+
+from passes import ir, rows
+from passes.ir import Program, Value
+from passes.lazy_table import CurrentRows, LazyTable
+from passes.table import Lookup
+
+
+def read_current_rows(reader: Program, name: str, lazy: LazyTable) -> None:
+    """Rewrite `reader`, which was cloned or built apart from the program that `lazy` belongs to."""
+    stale = ir.variables(reader).get(name)
+    if stale is None:
+        return
+    users, table = ir.users(stale), lazy.declared_in(reader)
+
+    def current(index: Value) -> Value:
+        return CurrentRows(table, index).weights
+
+    for op in users:
+        lookup = Lookup.match(op)
+        if lookup and lookup.source.is_same(stale) and lookup.axis == table.axis:
+            rows.reroute(lookup, current)
+            continue
+        with ir.inserting_before(op):
+            whole = current(paddle.arange(stale.shape[table.axis], dtype="int64"))
+            whole = ir.cast(whole, stale.dtype)
+        for slot in op.operands():
+            if slot.source().is_same(stale):
+                slot.set_source(whole)
+    if not table.weights.is_same(stale):
+        ir.erase([stale.get_defining_op()])

@@ -1,0 +1,81 @@
+"""A backbone's program in evaluation mode, which a checkpoint can hold in place of a user's Python."""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from passes import ir
+from passes.ir import Program, Value
+from plsc.backbones.network import Network
+from plsc.backbones.registry import Architecture
+from plsc.errors import UserError
+
+INPUT_NAME = "image"
+
+_PADDLES_OWN = ("builtin.", "pd_op.", "cf.")
+# Ops that reach beyond their tensors: to files, the network, or code that is not in the program.
+_REACHES_OUT = re.compile(
+    r"(^|_)(save|load|file|py|pylayer|python|print|program|engine|send|recv|comm|nccl|bkcl|xccl|pull|push)(_|$)"
+)
+
+
+@dataclass(frozen=True)
+class Graph:
+    program: Program
+    image: Value
+    embedding: Value
+    tensors: dict[str, Value]  # by their keys in a checkpoint
+    constants: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def build(cls, architecture: Architecture) -> "Graph":
+        program, side = paddle.static.Program(), architecture.image_size
+        with (
+            paddle.static.program_guard(program, paddle.static.Program()),
+            paddle.utils.unique_name.guard(),
+            paddle.static.scope_guard(paddle.static.Scope()),
+        ):
+            network = Network(architecture)
+            network.eval()
+            image = paddle.static.data(INPUT_NAME, [-1, 3, side, side], "float32")
+            embedding = paddle.assign(network(image))  # so that it is the last op's result
+        return cls(program, image, embedding, network.tensors(), network.constants())
+
+    def dump(self) -> bytes:
+        """JSON: Paddle's own form of the program, and the variable for each key."""
+        _refuse_all_but_arithmetic(self.program)
+        with tempfile.TemporaryDirectory() as folder:
+            ir.write_program(self.program, file := f"{folder}/program.json")
+            program = json.loads(Path(file).read_bytes())
+        return json.dumps(
+            {**program, "tensors": {key: each.name for key, each in self.tensors.items()}}
+        ).encode()
+
+    @classmethod
+    def load(cls, content: bytes) -> "Graph":
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(file := f"{folder}/program.json").write_bytes(content)
+                program = ir.read_program(file)
+            ops, variables = program.global_block().ops, ir.variables(program)
+            (image,) = (
+                op.result(0) for op in ops if op.name() == "pd_op.data" and op.attrs()["name"] == INPUT_NAME
+            )
+            tensors = {key: variables[name] for key, name in json.loads(content)["tensors"].items()}
+        except Exception as error:  # Paddle's C++ errors arrive as half a dozen built-in types.
+            raise UserError(
+                f"Paddle {paddle.__version__} cannot read the checkpoint's network: {error!s:.300}"
+            ) from error
+        _refuse_all_but_arithmetic(program)
+        return cls(program, image, ops[-1].result(0), tensors)
+
+
+def _refuse_all_but_arithmetic(program: Program) -> None:
+    for op in ir.walk(program.global_block()):
+        if not op.name().startswith(_PADDLES_OWN) or _REACHES_OUT.search(ir.kind(op)):
+            raise UserError(f"the network has the op {op.name()}, which does more than compute")
