@@ -134,9 +134,9 @@ def plain_buffers(layer: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def appending_to(program: Program) -> Iterator[None]:
+def appending_to(program: Program, startup: Program = None) -> Iterator[None]:
     """Ops built inside go to the end of `program`, whatever mode and program the caller is in."""
-    with static_mode(), paddle.static.program_guard(program):
+    with static_mode(), paddle.static.program_guard(program, startup):
         yield
 
 

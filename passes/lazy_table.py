@@ -68,9 +68,11 @@ class LazyTable:
     def refresh(self, index: Value) -> Value:
         """Store the rows `index`, which must be distinct, as they are now. Returns their weights."""
         current = CurrentRows(self, index)
-        if self.velocity is not None:
-            rows.write(self.velocity, index, current.take_velocity(), self.axis)
-        rows.write(self.weights, index, current.weights, self.axis)
+        for table, values in ((self.velocity, current.take_velocity()), (self.weights, current.weights)):
+            if table is not None and table.dtype == paddle.bfloat16:
+                ir.put_rows(table, index, ir.cast(values, table.dtype))
+            elif table is not None:
+                rows.write(table, index, values, self.axis)
         self.history.mark_current(index)
         return current.weights
 

@@ -54,7 +54,7 @@ def write(table: Value, index: Value, rows: Value, axis: int) -> None:
     """`table[index] = rows` along `axis`, in place."""
     rows = ir.cast(rows, table.dtype)
     if axis == 0:
-        ir.put_rows(table, index, rows)
+        ops.scatter_(table, index, rows, True)
     else:
         columns = paddle.tile(paddle.unsqueeze(index, 0), [table.shape[0], 1])
         ops.put_along_axis_(table, columns, rows, 1, "assign", True)

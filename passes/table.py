@@ -96,7 +96,7 @@ class Table:
     def set_mark(self, pass_name: str) -> None:
         # On the ops that write the table: Paddle refuses to save a parameter op with an attribute of ours.
         for op in self.readers():
-            if ir.kind(op) in ("sparse_momentum", "scatter_", "index_put_", "put_along_axis_"):
+            if ir.kind(op) in ("sparse_momentum", "scatter_", "put_along_axis_"):
                 op.set_str_attr(_MARK, pass_name)
 
     def holds(self, value: Value) -> bool:

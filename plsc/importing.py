@@ -1,5 +1,6 @@
-"""A user's own class or function, named as `module:name`."""
+"""What is imported only on demand: a user's own class or function, and the libraries of extras."""
 
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -19,3 +20,11 @@ def import_own(setting: str, path: str, form: str) -> Any:
             f"{setting} {path} cannot be imported ({error}); write it as package.module:{form}, "
             "with the package in the working folder or on PYTHONPATH"
         ) from error
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserError(
+                f"this needs {module}, which is not installed: pip install 'plsc-static[{extra}]'"
+            )

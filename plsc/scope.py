@@ -19,6 +19,12 @@ def write(name: str, array: np.ndarray) -> None:
     paddle.static.global_scope().var(name).get_tensor().set(_untyped(array), job.place())
 
 
+def lend(name: str, other: Any, other_name: str, copy: bool) -> None:
+    """Let the scope `other` use this variable's memory, or a copy that it may change."""
+    tensor = _tensor(name)
+    other.var(other_name).get_tensor()._share_data_with(tensor._copy(job.place()) if copy else tensor)
+
+
 def read_rows(name: str, start: int, stop: int) -> np.ndarray:
     """A copy of these rows alone."""
     tensor = _tensor(name)

@@ -13,7 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Paddle formats the whole Python stack for each op that it builds, and pytest's is deep. Reports ignore this.
 sys.tracebacklimit = 1
 
-SLOW_FOLDERS = {"checkpoint", "commands", "distributed", "gpu", "head", "kernels", "training"}
+SLOW_FOLDERS = {"checkpoint", "commands", "convert", "distributed", "gpu", "head", "kernels", "training"}
 
 
 def pytest_collection_modifyitems(items):

@@ -85,10 +85,10 @@ class Head:
         tensors = self.weights, self.velocity, self.last_step, self.products
         table = Table(*map(address, tensors), self.weights.shape[1], self._is_bfloat16)
         cache = self.library.allocate(self.library.cache_bytes(problem))
-        statistics, directions = self._empty(2, batch), self._empty(2, batch, s.dim)
+        statistics, directions = self._empty(3, batch), self._empty(2, batch, s.dim)
         call("forward", problem, table, statistics, directions, cache)
 
-        losses, slopes = self._losses(statistics)
+        losses, slopes = self._losses(statistics[:2])
         by_features = (directions * slopes.unsqueeze(2)).sum(0)
         if s.normalize:
             by_features = (by_features - units * (by_features * units).sum(1, keepdim=True)) / norms

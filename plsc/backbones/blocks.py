@@ -1,7 +1,11 @@
 """Pieces that the convolutional backbones share, in either memory layout."""
 
+import math
+
 import paddle
 from paddle import nn
+
+from plsc.options.values import Size, sides
 
 
 class ConvNorm(nn.Layer):
@@ -11,7 +15,7 @@ class ConvNorm(nn.Layer):
         self,
         inputs: int,
         outputs: int,
-        kernel: int,
+        kernel: Size,
         data_format: str,
         *,
         stride: int = 1,
@@ -24,7 +28,7 @@ class ConvNorm(nn.Layer):
             outputs,
             kernel,
             stride=stride,
-            padding=kernel // 2 if padding is None else padding,
+            padding=sides(kernel)[0] // 2 if padding is None else padding,
             groups=groups,
             bias_attr=False,
             data_format=data_format,
@@ -57,6 +61,11 @@ class ConvBackbone(nn.Layer):
         return self.norm(self.linear(self.dropout(x.flatten(1))))
 
 
-def final_side(image_size: int) -> int:
-    """The side of the feature map after four halvings, each rounded up."""
-    return -(-image_size // 16)
+def final_sides(image_size: Size) -> tuple[int, int]:
+    """Those of the feature map after four halvings, each rounded up."""
+    height, width = sides(image_size)
+    return -(-height // 16), -(-width // 16)
+
+
+def final_area(image_size: Size) -> int:
+    return math.prod(final_sides(image_size))

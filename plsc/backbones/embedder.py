@@ -24,8 +24,11 @@ class _BackboneEmbedder:
         self._executor = paddle.static.Executor(job.place())
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
+        return self.fetch(images, self.graph.embedding)
+
+    def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
         with paddle.static.scope_guard(self._scope):
-            return self._executor.run(self.graph.program, {INPUT_NAME: images}, [self.graph.embedding])[0]
+            return self._executor.run(self.graph.program, {INPUT_NAME: images}, [value])[0]
 
 
 class WeightsEmbedder(_BackboneEmbedder):
@@ -72,9 +75,7 @@ class ScopeEmbedder(_BackboneEmbedder):
         self._sources = {tensor.name: names[key] for key, tensor in self.graph.tensors.items()}
         self._written = {variable.name for variable in ir.written_variables(self.graph.program)}
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        training = paddle.static.global_scope()
+    def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
         for name, source in self._sources.items():
-            own, tensor = self._scope.var(name).get_tensor(), training.find_var(source).get_tensor()
-            own._share_data_with(tensor._copy(job.place()) if name in self._written else tensor)
-        return super().__call__(images)
+            scope.lend(source, self._scope, name, copy=name in self._written)
+        return super().fetch(images, value)

@@ -14,6 +14,7 @@ from passes.ir import Program, Value
 from plsc.backbones.network import Network
 from plsc.backbones.registry import Architecture
 from plsc.errors import UserError
+from plsc.options.values import sides
 
 INPUT_NAME = "image"
 
@@ -34,7 +35,7 @@ class Graph:
 
     @classmethod
     def build(cls, architecture: Architecture) -> "Graph":
-        program, side = paddle.static.Program(), architecture.image_size
+        program = paddle.static.Program()
         with (
             paddle.static.program_guard(program, paddle.static.Program()),
             paddle.utils.unique_name.guard(),
@@ -42,7 +43,7 @@ class Graph:
         ):
             network = Network(architecture)
             network.eval()
-            image = paddle.static.data(INPUT_NAME, [-1, 3, side, side], "float32")
+            image = paddle.static.data(INPUT_NAME, [-1, 3, *sides(architecture.image_size)], "float32")
             embedding = paddle.assign(network(image))  # so that it is the last op's result
         return cls(program, image, embedding, network.tensors(), network.constants())
 

@@ -5,19 +5,37 @@ from collections.abc import Sequence
 import paddle
 from paddle import nn
 
-from plsc.backbones.blocks import ConvBackbone, ConvNorm, final_side
+from plsc.backbones.blocks import ConvBackbone, ConvNorm, final_area
+from plsc.options.values import Size
+
+
+class SqueezeExcitation(nn.Layer):
+    """Weighs each channel by a function of all channels' means."""
+
+    def __init__(self, channels: int, data_format: str) -> None:
+        super().__init__()
+        self.axes = [2, 3] if data_format == "NCHW" else [1, 2]
+        self.squeeze = nn.Conv2D(channels, channels // 16, 1, bias_attr=False, data_format=data_format)
+        self.excite = nn.Conv2D(channels // 16, channels, 1, bias_attr=False, data_format=data_format)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        hidden = nn.functional.relu(self.squeeze(x.mean(self.axes, keepdim=True)))
+        return x * nn.functional.sigmoid(self.excite(hidden))
 
 
 class Unit(nn.Layer):
     """Norm, conv, norm, PReLU, conv, norm, added to the input. The second conv carries the stride."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, data_format: str) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, data_format: str, squeezes: bool = False
+    ) -> None:
         super().__init__()
         self.branch = nn.Sequential(
             nn.BatchNorm2D(inputs, data_format=data_format),
             ConvNorm(inputs, outputs, 3, data_format),
             nn.PReLU(outputs, data_format=data_format),
             ConvNorm(outputs, outputs, 3, data_format, stride=stride),
+            *([SqueezeExcitation(outputs, data_format)] if squeezes else []),
         )
         self.shortcut = (
             ConvNorm(inputs, outputs, 1, data_format, stride=stride) if stride > 1 else nn.Identity()
@@ -29,13 +47,23 @@ class Unit(nn.Layer):
 
 class IResNet(ConvBackbone):
     def __init__(
-        self, units: Sequence[int], embedding_size: int, image_size: int, dropout: float, data_format: str
+        self,
+        units: Sequence[int],
+        embedding_size: int,
+        image_size: Size,
+        dropout: float,
+        data_format: str,
+        squeezes: bool = False,
     ) -> None:
         channels = 64
         body = [ConvNorm(3, channels, 3, data_format), nn.PReLU(channels, data_format=data_format)]
         for width, count in zip((64, 128, 256, 512), units, strict=True):
-            first = Unit(channels, width, 2, data_format)
-            body.append(nn.Sequential(first, *(Unit(width, width, 1, data_format) for _ in range(count - 1))))
+            first = Unit(channels, width, 2, data_format, squeezes)
+            body.append(
+                nn.Sequential(
+                    first, *(Unit(width, width, 1, data_format, squeezes) for _ in range(count - 1))
+                )
+            )
             channels = width
         body.append(nn.BatchNorm2D(channels, data_format=data_format))
-        super().__init__(body, channels * final_side(image_size) ** 2, embedding_size, dropout, data_format)
+        super().__init__(body, channels * final_area(image_size), embedding_size, dropout, data_format)

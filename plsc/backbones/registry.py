@@ -7,58 +7,95 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from plsc.errors import UserError
 from plsc.importing import import_own
+from plsc.options import default
+from plsc.options.values import Size
 
 if TYPE_CHECKING:
     import paddle
 
-_IRESNET_UNITS = {
+IRESNET_UNITS = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
     50: (3, 4, 14, 3),
     100: (3, 13, 30, 3),
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
+    200: (6, 26, 60, 6),
+    2060: (3, 128, 896, 3),
 }
+# width and depth
+VIT_SIZES = {"tiny": (256, 12), "small": (512, 12), "base": (512, 24), "large": (768, 24), "huge": (1024, 48)}
 
 # name -> the class, below this package, and the arguments that the name stands for
 _BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "SmallNet": ("small:SmallNet", {}),
     "SmallResNet": ("small:SmallResNet", {}),
-    **{f"FresResNet{depth}": ("iresnet:IResNet", {"units": n}) for depth, n in _IRESNET_UNITS.items()},
+    **{f"FresResNet{depth}": ("iresnet:IResNet", {"units": n}) for depth, n in IRESNET_UNITS.items()},
+    **{
+        f"FresResNet{n}_SE": ("iresnet:IResNet", {"units": IRESNET_UNITS[n], "squeezes": True})
+        for n in (50, 100)
+    },
     "MobileFaceNet": ("mobilefacenet:MobileFaceNet", {}),
     "MobileFaceNet_128": ("mobilefacenet:MobileFaceNet", {}),
-    "ViT_tiny": ("vit:VisionTransformer", {"width": 256, "depth": 12}),
-    "ViT_small": ("vit:VisionTransformer", {"width": 512, "depth": 12}),
-    "ViT_base": ("vit:VisionTransformer", {"width": 512, "depth": 24}),
+    "mbf": ("mobilefacenet:MobileFaceNet", {"scale": 2}),
+    "mbf_large": ("mobilefacenet:MobileFaceNet", {"scale": 4, "residuals": (2, 8, 12, 4)}),
+    **{
+        f"ViT_{size}": ("vit:VisionTransformer", {"width": w, "depth": d})
+        for size, (w, d) in VIT_SIZES.items()
+    },
 }
 BACKBONES = tuple(_BUILT_IN)
 
 # What arcface_torch and AdaFace call them. AdaFace's ir_101 has the units of r100.
 _OTHER_NAMES = {
-    **{f"{stem}{depth}": f"FresResNet{depth}" for stem in ("r", "iresnet") for depth in _IRESNET_UNITS},
+    **{f"{stem}{depth}": f"FresResNet{depth}" for stem in ("r", "iresnet") for depth in IRESNET_UNITS},
     **{f"ir_{depth}": f"FresResNet{depth}" for depth in (18, 34, 50)},
     "ir_101": "FresResNet100",
-    "mbf": "MobileFaceNet",
-    **{f"vit_{size[0]}": f"ViT_{size}" for size in ("tiny", "small", "base")},
+    "ir_se_50": "FresResNet50_SE",
+    **{f"vit_{size[0]}": f"ViT_{size}" for size in VIT_SIZES},
 }
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that fixes the names and shapes of a backbone's tensors."""
+    """All that fixes the names, the shapes and the meaning of a backbone's tensors."""
 
     backbone: str
     embedding_size: int
-    image_size: int
+    image_size: Size
+    # The network proper gets (pixel - input_mean) / input_std, with its channels in this order.
+    input_mean: tuple[float, ...] = tuple(default("input_mean"))
+    input_std: tuple[float, ...] = tuple(default("input_std"))
+    channel_order: str = default("channel_order")
+
+    def __post_init__(self) -> None:
+        for name in ("input_mean", "input_std"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @property
     def is_built_in(self) -> bool:
         return self.backbone in _BUILT_IN
 
     def build(self, dropout: float = 0.0, data_format: str = "NCHW") -> "paddle.nn.Layer":
-        return build_backbone(self.backbone, self.embedding_size, self.image_size, dropout, data_format)
+        """Whatever the network's own input is, the Layer takes RGB from -1 to 1, as the loader gives it."""
+        layer = build_backbone(self.backbone, self.embedding_size, self.image_size, dropout, data_format)
+        if self != Architecture(self.backbone, self.embedding_size, self.image_size):
+            layer.register_forward_pre_hook(lambda _, inputs: self._own_input(*inputs))
+        return layer
+
+    def _own_input(self, images: Any) -> Any:
+        import paddle
+
+        if self.channel_order == "BGR":
+            images = paddle.concat(paddle.split(images, 3, axis=1)[::-1], axis=1)
+        (grey,) = default("input_mean")
+        mean, std = (np.array(each).reshape(1, -1, 1, 1) for each in (self.input_mean, self.input_std))
+        factor, shift = (paddle.assign(each.astype(np.float32)) for each in (grey / std, (grey - mean) / std))
+        return images * factor + shift
 
 
 def check_backbone_name(name: str) -> None:
@@ -75,9 +112,9 @@ def check_backbone_name(name: str) -> None:
 
 
 def build_backbone(
-    name: str, embedding_size: int, image_size: int, dropout: float = 0.0, data_format: str = "NCHW"
+    name: str, embedding_size: int, image_size: Size, dropout: float = 0.0, data_format: str = "NCHW"
 ) -> "paddle.nn.Layer":
-    """A Layer from [N, 3, image_size, image_size] to [N, embedding_size].
+    """A Layer from [N, 3, height, width] to [N, embedding_size].
 
     `data_format` is the layout inside the network. It changes neither the input nor the weights.
     """

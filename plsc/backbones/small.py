@@ -5,7 +5,8 @@ from itertools import pairwise
 import paddle
 from paddle import nn
 
-from plsc.backbones.blocks import ConvBackbone, ConvNorm, final_side
+from plsc.backbones.blocks import ConvBackbone, ConvNorm, final_area
+from plsc.options.values import Size
 
 
 def _pooled_stage(inputs: int, outputs: int, data_format: str) -> nn.Layer:
@@ -32,17 +33,17 @@ class _Residual(nn.Layer):
 class SmallNet(ConvBackbone):
     """Four stages of a 3x3 convolution with 64 channels, batch norm, ReLU and max pooling."""
 
-    def __init__(self, embedding_size: int, image_size: int, dropout: float, data_format: str) -> None:
+    def __init__(self, embedding_size: int, image_size: Size, dropout: float, data_format: str) -> None:
         body = [_pooled_stage(inputs, 64, data_format) for inputs in (3, 64, 64, 64)]
-        super().__init__(body, 64 * final_side(image_size) ** 2, embedding_size, dropout, data_format)
+        super().__init__(body, 64 * final_area(image_size), embedding_size, dropout, data_format)
 
 
 class SmallResNet(ConvBackbone):
     """SmallNet made wider, with a residual unit after each stage but the first."""
 
-    def __init__(self, embedding_size: int, image_size: int, dropout: float, data_format: str) -> None:
+    def __init__(self, embedding_size: int, image_size: Size, dropout: float, data_format: str) -> None:
         widths = (64, 96, 128, 128)
         body = [_pooled_stage(3, widths[0], data_format)]
         for inputs, outputs in pairwise(widths):
             body += [_pooled_stage(inputs, outputs, data_format), _Residual(outputs, data_format)]
-        super().__init__(body, widths[-1] * final_side(image_size) ** 2, embedding_size, dropout, data_format)
+        super().__init__(body, widths[-1] * final_area(image_size), embedding_size, dropout, data_format)

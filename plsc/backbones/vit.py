@@ -1,9 +1,12 @@
 """A vision transformer for faces: 9-pixel patches, no class token, and an embedding of all the tokens."""
 
+import math
+
 import paddle
 from paddle import nn
 
 from plsc.errors import UserError
+from plsc.options.values import Size, sides
 
 _PATCH = 9
 _HEADS = 8
@@ -55,11 +58,11 @@ class Block(nn.Layer):
 class VisionTransformer(nn.Layer):
     """`dropout` is the rate of stochastic depth, which rises from 0 in the first block to it in the last."""
 
-    def __init__(self, width: int, depth: int, embedding_size: int, image_size: int, dropout: float) -> None:
+    def __init__(self, width: int, depth: int, embedding_size: int, image_size: Size, dropout: float) -> None:
         super().__init__()
-        if image_size < _PATCH:
+        if min(sides(image_size)) < _PATCH:
             raise UserError(f"image_size {image_size} is smaller than a ViT's patch of {_PATCH} pixels")
-        tokens = (image_size // _PATCH) ** 2
+        tokens = math.prod(side // _PATCH for side in sides(image_size))
         self.patches = nn.Conv2D(3, width, _PATCH, stride=_PATCH, weight_attr=_small_normal())
         self.positions = self.create_parameter([1, tokens, width], default_initializer=_small_normal())
         self.blocks = nn.Sequential(*(Block(width, dropout * index / (depth - 1)) for index in range(depth)))

@@ -52,10 +52,7 @@ class TensorFile(BaseModel, frozen=True):
         return file
 
     def read(self, folder: Path) -> Tensors:
-        return {
-            key: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            for key, tensor in safetensors.deserialize(self.checked_bytes(folder))
-        }
+        return parse_tensors(self.checked_bytes(folder))
 
     def checked_bytes(self, folder: Path) -> bytes:
         path = folder / self.name
@@ -65,6 +62,13 @@ class TensorFile(BaseModel, frozen=True):
         if zlib.crc32(data) != self.crc32:
             raise DamagedCheckpoint(path, "does not match its checksum")
         return data
+
+
+def parse_tensors(content: bytes) -> Tensors:
+    return {
+        key: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for key, tensor in safetensors.deserialize(content)
+    }
 
 
 def read_bytes(path: Path) -> bytes:

@@ -12,11 +12,11 @@ from plsc.checkpoint.files import DamagedCheckpoint, TensorFile, read_bytes, wri
 from plsc.errors import UserError
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Preprocessing(BaseModel, frozen=True):
-    """The network takes (pixel - mean) / std, channels first, at the architecture's image size."""
+    """An embedder or an exported model takes (pixel - mean) / std, channels first."""
 
     color: Literal["RGB"] = "RGB"
     mean: float = 127.5
@@ -35,6 +35,7 @@ class Progress(BaseModel):
     # The losses since the last logged step.
     loss_sum: float = 0.0
     loss_count: int = 0
+    health_sums: dict[str, float] = {}  # of the same steps
 
 
 class Description(BaseModel):

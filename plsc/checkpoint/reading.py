@@ -62,6 +62,10 @@ class Checkpoint:
             centers[first - start : first - start + len(rows)] = rows
         return centers
 
+    def stretches(self) -> Iterator[range]:
+        """The classes of each file of centres."""
+        return (range(part.start, part.stop) for shard in self.manifest.shards for part in shard.parts)
+
     def tables(self, classes: range) -> Iterator[tuple[int, Tensors]]:
         """(first class, float32 centres and their optimizer state, up to date), a file at a time."""
         from plsc.head.store import current_rows

@@ -1,8 +1,9 @@
 """Putting a checkpoint back into the scope, each rank reading only its own classes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -15,6 +16,15 @@ from plsc.errors import UserError
 from plsc.head.store import CenterStore
 
 Heartbeat = Callable[[], None]
+
+
+class Source(Protocol):
+    """A checkpoint, or another trainer's files."""
+
+    path: Path
+
+    def stretches(self) -> Iterator[range]: ...
+    def centers(self, start: int, stop: int) -> np.ndarray: ...
 
 
 def newest_whole(paths: Sequence[Path], classes: range, heartbeat: Heartbeat) -> tuple[Checkpoint, list[str]]:
@@ -37,7 +47,7 @@ def newest_whole(paths: Sequence[Path], classes: range, heartbeat: Heartbeat) ->
     raise UserError(f"{reports[0]}, and no earlier one is whole: restore it, or start in another --output")
 
 
-def restore_tensors(checkpoint: Checkpoint, saved: Tensors, variables: Mapping[str, str]) -> None:
+def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, str]) -> None:
     """Write `saved` to the scope variables that its keys stand for. The two must match one to one."""
     for keys, problem in (
         (variables.keys() - saved.keys(), "lacks the tensor"),
@@ -72,7 +82,7 @@ def restore_centers(checkpoint: Checkpoint, store: CenterStore, heartbeat: Heart
 
 
 def inherit_centers(
-    checkpoint: Checkpoint, old_ids: np.ndarray, store: CenterStore, heartbeat: Heartbeat
+    checkpoint: Source, old_ids: np.ndarray, store: CenterStore, heartbeat: Heartbeat
 ) -> None:
     """Give each class the centre of its `old_ids` entry in the checkpoint; -1 keeps its start value."""
     first = store.classes.start
@@ -80,7 +90,7 @@ def inherit_centers(
     new = held[np.argsort(old_ids[held])]
     old = old_ids[new]
     length = classes_per_part(store)
-    for part in (part for shard in checkpoint.manifest.shards for part in shard.parts):
+    for part in checkpoint.stretches():
         wanted = slice(*np.searchsorted(old, [part.start, part.stop]))
         if wanted.start == wanted.stop:
             continue

@@ -4,24 +4,35 @@ import math
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
-from plsc.checkpoint.files import TensorFile
+from plsc.checkpoint.files import TensorFile, Tensors
 from plsc.checkpoint.manifest import Description, Manifest, Part, Shard
 from plsc.data import ClassNames
 from plsc.distributed import job
 from plsc.errors import UserError
-from plsc.head.store import CenterStore
 
 # Tables are cut into files of this size, which bounds the memory that saving and loading add.
 PART_BYTES = 32 * 2**20
 
 
-def classes_per_part(store: CenterStore) -> int:
+class Rows(Protocol):
+    """What is saved of a head's `CenterStore`."""
+
+    @property
+    def classes(self) -> range: ...
+    @property
+    def layout(self) -> dict[str, Any]: ...
+    def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]: ...
+    def read(self, start: int, stop: int) -> Tensors: ...
+    def shared(self) -> Tensors: ...
+
+
+def classes_per_part(store: Rows) -> int:
     class_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in store.specs().values())
     return max(1, PART_BYTES // class_bytes)
 
@@ -34,7 +45,7 @@ def save_checkpoint(
     state: Mapping[str, np.ndarray] | None = None,
     class_names: ClassNames | None = None,
     network: bytes | None = None,
-    store: CenterStore | None = None,
+    store: Rows | None = None,
     keep_last: int | None = None,
     heartbeat: Callable[[], None] = lambda: None,
 ) -> Path:
@@ -80,7 +91,7 @@ def _write_names(staged: Path, class_names: ClassNames) -> TensorFile:
     return TensorFile.write_bytes(staged, path.stem, path.read_bytes())
 
 
-def _write_shard(staged: Path, store: CenterStore, heartbeat: Callable[[], None]) -> dict[str, Any]:
+def _write_shard(staged: Path, store: Rows, heartbeat: Callable[[], None]) -> dict[str, Any]:
     classes, length = store.classes, classes_per_part(store)
     parts = []
     for start in classes[::length]:

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from plsc.errors import UserError
 
-COMMANDS = ("train", "validation", "export", "inference", "dataset", "benchmark", "check")
+COMMANDS = (
+    "train",
+    "convert",
+    "validation",
+    "export",
+    "inference",
+    "search",
+    "dataset",
+    "benchmark",
+    "check",
+)
 
 
 def run(name: str, arguments: Sequence[str]) -> int:

@@ -3,11 +3,15 @@
 import argparse
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
+from plsc.commands.model_flags import add_landmarks_flag
 from plsc.commands.parser import Parser, add_setting, path
 from plsc.data import PairSet, open_dataset
+from plsc.data.alignment import warn_of_whole_photos
 from plsc.data.dataset import StoredDataset
 from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
+from plsc.data.landmarks import Landmarks
 from plsc.data.opening import as_paths
 from plsc.data.packing import pack_dataset, pack_pairs
 from plsc.data.pairs import holds_pairs, read_pairs
@@ -29,6 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         )
         add_setting(action, "label_column")
         add_setting(action, "class_depth")
+        add_landmarks_flag(action)
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     inspect.add_argument("--sample", type=int, metavar="N", help="decode only N images, evenly spread")
     inspect.add_argument(
@@ -42,7 +47,15 @@ def main(arguments: Sequence[str]) -> None:
         help="share of broken images to leave out before giving up (default: %(default)s)",
     )
     options = parser.parse_args(arguments)
-    (_inspect if options.action == "inspect" else _pack)(_open(options), options)
+    source = _open(options)
+    if options.landmarks:
+        faces = Landmarks(as_paths(options.landmarks)).aligned(source.images)
+        if isinstance(source, PairSet):
+            source = replace(source, images=faces)
+        else:
+            source.images = faces
+    warn_of_whole_photos(source.images)
+    (_inspect if options.action == "inspect" else _pack)(source, options)
 
 
 def _open(options: argparse.Namespace) -> StoredDataset | PairSet:

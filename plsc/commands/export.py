@@ -1,17 +1,19 @@
-"""Write a checkpoint's backbone as a Paddle inference model or as ONNX, and check it."""
+"""Write a checkpoint's backbone for Paddle Inference, as ONNX or for arcface_torch, and check it."""
 
 import sys
 from collections.abc import Sequence
 
 import plsc
-from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint
+from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint, say_which
 from plsc.commands.parser import Parser, path
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("plsc export", __doc__)
     add_checkpoint_flags(parser)
-    parser.add_argument("--export_type", type=str.lower, choices=("paddle", "onnx"), default="paddle")
+    parser.add_argument(
+        "--export_type", type=str.lower, choices=("paddle", "onnx", "arcface_torch"), default="paddle"
+    )
     parser.add_argument("--output_dir", type=path, required=True, metavar="DIR")
     flags = parser.parse_args(arguments)
     checkpoint = checked_checkpoint(flags)
@@ -29,4 +31,5 @@ def main(arguments: Sequence[str]) -> int:
     print(f"  {found}; within the tolerance of {TOLERANCE:.0e}")
     for file in export.files:
         print(f"Wrote {file}")
+    say_which(checkpoint)
     return 0

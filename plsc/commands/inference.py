@@ -1,11 +1,8 @@
 """Embed an image or a folder of images, or compare two images."""
 
 import argparse
-import os
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from plsc.commands.model_flags import add_model_flags, open_model
 from plsc.commands.output_files import check_writable, replacing
@@ -21,43 +18,49 @@ def main(arguments: Sequence[str]) -> None:
         check_writable(flags.output, ".npz")
     model = open_model(flags)
     from plsc.distributed import job
-    from plsc.evaluation import Options, embed_all
+    from plsc.evaluation import embed_all, saved
 
-    options = Options(model.mirror, flags.batch_size, progress=True)
-    embeddings = embed_all(model.embedder, ImageFiles.of(paths), options)
+    embeddings = embed_all(model.embedder, ImageFiles.of(paths), model.options)
+    signature = saved.signature(model.embedder, model.mirror) if flags.output else None
     if job.rank() > 0:
         return
-    if flags.output:
-        with replacing(flags.output) as scratch, open(scratch, "wb") as file:
-            np.savez(file, paths=np.array(list(map(os.fspath, paths))), embeddings=embeddings)
+    if signature is not None:
+        with replacing(flags.output) as scratch:
+            saved.write_embeddings(scratch, paths, embeddings, str(model.source), model.mirror, signature)
         mirrored = ", mirror images added" if model.mirror else ""
         print(f"Wrote {flags.output}: {len(paths)} x {embeddings.shape[1]} normalised embeddings{mirrored}")
     if flags.compare:
         print(f"cosine similarity {embeddings[0] @ embeddings[1]:.6f}")
     elif not flags.output:
         print(" ".join(f"{value:.7f}" for value in embeddings[0]))
+    model.say_which()
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("plsc inference", __doc__)
     add_model_flags(parser)
     parser.add_argument("--image_path", type=path, required=True, metavar="FILE_OR_FOLDER")
-    parser.add_argument("--output", type=path, metavar="OUT.npz", help="arrays `paths` and `embeddings`")
+    parser.add_argument(
+        "--output", type=path, metavar="OUT.npz", help="`paths`, `embeddings` and their model"
+    )
     parser.add_argument("--compare", type=path, metavar="FILE", help="print its similarity to --image_path")
     return parser.parse_args(arguments)
 
 
 def _image_paths(flags: argparse.Namespace) -> list[Path]:
     given = [flags.image_path, flags.compare] if flags.compare else [flags.image_path]
-    for image in given:
-        if not image.exists():
-            raise UserError(f"{image} does not exist")
-        if flags.compare and image.is_dir():
-            raise UserError(f"{image} is a folder, but --compare takes two image files")
-    if not flags.image_path.is_dir():
-        return given
-    if not flags.output:
-        raise UserError(f"--image_path {flags.image_path} is a folder: give --output OUT.npz")
-    if not (found := find_images(flags.image_path)):
-        raise UserError(f"--image_path {flags.image_path} has no images")
+    for folder in filter(Path.is_dir, given):
+        if flags.compare:
+            raise UserError(f"{folder} is a folder, but --compare takes two image files")
+        if not flags.output:
+            raise UserError(f"--image_path {folder} is a folder: give --output OUT.npz")
+    return [found for each in given for found in image_paths("--image_path", each)]
+
+
+def image_paths(flag: str, given: Path) -> list[Path]:
+    """The file itself, or the images at any depth of a folder."""
+    if not given.exists():
+        raise UserError(f"{given} does not exist")
+    if not (found := find_images(given) if given.is_dir() else [given]):
+        raise UserError(f"{flag} {given} has no images")
     return found

@@ -1,6 +1,7 @@
 """The flags by which validation, export and inference name a model, and opening it."""
 
 import argparse
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,13 +9,16 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 import plsc
-from plsc.checkpoint import Checkpoint, open_checkpoint
+from plsc import launcher
+from plsc.checkpoint import Checkpoint, folder, open_checkpoint
 from plsc.commands.parser import Parser, add_setting, path, typed
+from plsc.data.landmarks import Landmarks
+from plsc.data.opening import as_paths
 from plsc.errors import UserError
-from plsc.options.values import Deviations, Levels
+from plsc.options.values import Deviations, Levels, Paths
 
 if TYPE_CHECKING:
-    from plsc.evaluation import Embedder
+    from plsc.evaluation import Embedder, Options
     from plsc.export.feeding import Feeding
 
 # A batch of 112x112 images takes 150 MB per thousand, before any layer of the network.
@@ -25,7 +29,26 @@ MAX_BATCH_SIZE = 4096
 class Model:
     embedder: "Embedder"
     mirror: bool
-    checkpoint: Checkpoint | None = None
+    checkpoint: Checkpoint | None
+    source: Path
+    options: "Options"
+
+    def say_which(self) -> None:
+        if self.checkpoint:
+            say_which(self.checkpoint)
+
+
+def say_which(checkpoint: Checkpoint) -> None:
+    """A run's folder stands for its newest checkpoint, which need not be its best."""
+    best, _ = folder.best(checkpoint.path.parent) or (checkpoint.path, None)
+    other = "" if best.samefile(checkpoint.path) else f"; the run's best is {best}"
+    if launcher.rank() == 0:
+        print(f"Used the checkpoint {checkpoint.path}{other}", file=sys.stderr)
+
+
+def add_landmarks_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "lists of five landmarks for each image, by which faces are aligned first"
+    parser.add_argument("--landmarks", type=typed(Paths), default=[], metavar="FILES", help=meaning)
 
 
 def add_checkpoint_flags(parser: Parser) -> None:
@@ -50,6 +73,7 @@ def add_model_flags(parser: Parser) -> None:
     add("--mirror", type=typed(bool), help="add the mirror image's embedding (default: as the run trained)")
     add_setting(parser, "batch_size", Field(le=MAX_BATCH_SIZE))
     add_setting(parser, "device")
+    add_landmarks_flag(parser)
 
 
 def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:
@@ -70,16 +94,26 @@ def open_model(flags: argparse.Namespace) -> Model:
     """Join the launcher's job, if any, and load the one model that the flags name."""
     kind = _kind(flags)
     checkpoint = checked_checkpoint(flags) if kind == "checkpoint" else None
+    landmarks = Landmarks(as_paths(flags.landmarks)) if flags.landmarks else None
     plsc.init(flags.device)
+    from plsc.evaluation import Options
     from plsc.export import OnnxEmbedder, PaddleEmbedder
     from plsc.export.feeding import Feeding
+
+    def model(embedder: "Embedder", source: Path, trained_with_mirror: bool) -> Model:
+        mirror = trained_with_mirror if flags.mirror is None else flags.mirror
+        return Model(
+            embedder,
+            mirror,
+            checkpoint,
+            source,
+            Options(mirror, flags.batch_size, progress=True, landmarks=landmarks),
+        )
 
     feeding = Feeding(flags.input_mean, flags.input_std, flags.channel_order)
     if checkpoint:
         _refuse_feeding(feeding, checkpoint.path)
-        embedder = checkpoint.embedder()
-        mirror = checkpoint.preprocessing.mirror if flags.mirror is None else flags.mirror
-        return Model(embedder, mirror, checkpoint)
+        return model(checkpoint.embedder(), checkpoint.path, checkpoint.preprocessing.mirror)
     file = flags.onnx_file if kind == "onnx" else flags.model_file
     exported = (
         OnnxEmbedder(file, feeding) if kind == "onnx" else PaddleEmbedder(file, flags.params_file, feeding)
@@ -88,8 +122,7 @@ def open_model(flags: argparse.Namespace) -> Model:
         _refuse_feeding(feeding, file)
     _check_old_flags(flags, file, record.architecture.backbone if record else None, exported.embedding_size)
     # A model from elsewhere is taken for a face model, which the protocols mirror.
-    trained_with_mirror = record.preprocessing.mirror if record else True
-    return Model(exported, trained_with_mirror if flags.mirror is None else flags.mirror)
+    return model(exported, file, record.preprocessing.mirror if record else True)
 
 
 def _refuse_feeding(feeding: "Feeding", source: Path) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from itertools import product
 from typing import Annotated, Any
 
@@ -41,6 +42,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add_setting(parser, "fars")
     add_setting(parser, "top_k", Field(min_length=1))
     add("--plot_dir", type=path, metavar="DIR", help="write ROC curves and score histograms here")
+    add("--report", type=path, metavar="OUT.html", help="write one page with the curves and the worst pairs")
     add("--json", action="store_true", help="print one JSON object and nothing else")
     add = parser.add_argument_group("mislabelled images", "Here --data_dir is the training set.").add_argument
     add("--mislabelled_report", type=path, metavar="OUT.csv", help="write this report instead of scoring")
@@ -54,7 +56,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _score(flags: argparse.Namespace) -> dict[str, Any]:
     model = open_model(flags)
     from plsc.distributed import job
-    from plsc.evaluation import Options, open_target
+    from plsc.evaluation import open_target
 
     targets = {name: open_target(flags.data_dir, name, flags.class_depth) for name in flags.val_targets}
     if flags.plot_dir:
@@ -62,25 +64,34 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
 
         for name, kind in product(targets, ("scores", "roc")):
             check_writable(plot_file(flags.plot_dir, name, kind), ".png")
-    options = Options(model.mirror, flags.batch_size, tuple(flags.fars), tuple(flags.top_k), progress=True)
-    summaries = {}
+    if flags.report:
+        check_writable(flags.report, ".html")
+    options, results = replace(model.options, fars=tuple(flags.fars), top_k=tuple(flags.top_k)), {}
     for name, target in targets.items():
-        result = target.evaluate(model.embedder, options)
-        summaries[name] = result.summary
+        result = results[name] = target.evaluate(model.embedder, options)
         if job.rank() == 0:
             print(f"{name}: {result.describe()}", flush=True)
-            if flags.plot_dir and result.roc:
-                save_plots(result.roc, name, flags.plot_dir)
-    return summaries
+            if flags.plot_dir and result.evidence:
+                save_plots(result.evidence, name, flags.plot_dir)
+    if flags.report and job.rank() == 0:
+        from plsc.evaluation.report import render
+
+        with replacing(flags.report) as scratch:
+            page = render(str(model.source), model.embedder.image_size, results)
+            scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+        print(f"Wrote {flags.report}")
+    model.say_which()
+    return {name: result.summary for name, result in results.items()}
 
 
 def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
+    if flags.report or flags.plot_dir:
+        raise UserError("--mislabelled_report scores nothing, so it takes no --report or --plot_dir")
     if not flags.checkpoint_dir:
         raise UserError("--mislabelled_report needs --checkpoint_dir: an exported model has no class centres")
     model = open_model(flags)
     assert model.checkpoint
     from plsc.distributed import job
-    from plsc.evaluation import Options
     from plsc.evaluation.mislabelled import find_suspects, write_report
 
     dataset = open_dataset(
@@ -92,13 +103,13 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
     )
     file = flags.mislabelled_report
     check_writable(file, ".csv")
-    options = Options(model.mirror, flags.batch_size, progress=True)
-    suspects = find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
+    suspects = find_suspects(model.checkpoint, dataset, model.embedder, model.options, flags.max_angle)
     if job.rank() > 0:
         return {}
     with replacing(file) as scratch:
         count = write_report(suspects, dataset, scratch)
     print(f"Wrote {file}: {count} of {len(dataset)} images are suspect")
+    model.say_which()
     return {"images": len(dataset), "suspects": count}
 
 

@@ -31,8 +31,8 @@ class Augmentation:
         check_fields(self)
 
     def apply(self, pixels: np.ndarray, key: np.uint64, positions: np.ndarray) -> None:
-        """Change RGB uint8 `[n, size, size, 3]` in place; image i's draw depends on `positions[i]` alone."""
-        size = pixels.shape[1]
+        """Change RGB uint8 `[n, height, width, 3]` in place; image i's draw follows from `positions[i]`."""
+        height, width = pixels.shape[1:3]
         mirror, blur, geometry, color = np.split(hashing.uniform(key, positions, 17), [1, 3, 14], axis=1)
         if self.random_mirror:
             for row in np.flatnonzero(mirror < 0).tolist():
@@ -47,18 +47,19 @@ class Augmentation:
         ):
             border = cv2.BORDER_REPLICATE if self.jitter_fill is None else cv2.BORDER_CONSTANT
             flags, fill = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (self.jitter_fill or 0,) * 3
-            for image, matrix in zip(pixels, self._warps(geometry, size), strict=True):
-                image[...] = cv2.warpAffine(image, matrix, (size, size), None, flags, border, fill)
+            for image, matrix in zip(pixels, self._warps(geometry, np.array([width, height])), strict=True):
+                image[...] = cv2.warpAffine(image, matrix, (width, height), None, flags, border, fill)
         if self.color_jitter:
             for image, factors in zip(pixels, 1 + self.color_jitter * color, strict=True):
                 _recolor(image, *factors.tolist())
         if self.low_resolution:
             for image, (chance, amount) in zip(pixels, ((blur + 1) / 2).tolist(), strict=True):
                 if chance < self.low_resolution:
-                    side = max(int(size * (_LOWEST_RESOLUTION + (1 - _LOWEST_RESOLUTION) * amount)), 1)
-                    image[...] = resize(resize(image, side), size)
+                    share = _LOWEST_RESOLUTION + (1 - _LOWEST_RESOLUTION) * amount
+                    small = max(int(height * share), 1), max(int(width * share), 1)
+                    image[...] = resize(resize(image, small), (height, width))
 
-    def _warps(self, draws: np.ndarray, size: int) -> np.ndarray:
+    def _warps(self, draws: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Matrices from a pixel of the result to its source: crop and jitter in one resampling."""
         turn, shear, scale, shift, cut, place = np.split(draws.astype(np.float64), [1, 3, 5, 7, 9], axis=1)
         angle = np.radians(self.rotation_jitter * turn[:, 0])
@@ -76,7 +77,12 @@ class Augmentation:
         linear = (kept / (1 + self.scale_jitter * scale))[:, :, None] * (rotation @ across @ down)
         centre = (size - 1) / 2
         source_centre = centre + size * (self.shift_jitter * shift + (1 - kept) / 2 * place)
-        return np.concatenate([linear, (source_centre - centre * linear.sum(axis=2))[:, :, None]], axis=2)
+        return np.concatenate([linear, (source_centre - _times(linear, centre))[:, :, None]], axis=2)
+
+
+def _times(matrices: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """`matrices @ point`, in an order of operations that keeps earlier runs on squares bit for bit."""
+    return point[0] * matrices.sum(axis=2) + (point[1] - point[0]) * matrices[:, :, 1]
 
 
 def _recolor(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 LABEL_HEADINGS = ("label", "class", "class_id", "identity", "person", "same", "issame", "is_same")
 
-_WHOLE = re.compile(r"[+-]?[0-9]+([.,]0*)?")
+_WHOLE = re.compile(r"[+-]?[0-9]+([.,]0*|(\.[0-9]*)?[eE]\+[0-9]+)?")
 _FRACTION = re.compile(r"[+-]?[0-9]*\.[0-9]+")
 _CAMERA = re.compile(r"c(am(era)?)?[_-]?[0-9]+(s[0-9]+)?", re.IGNORECASE)
 

@@ -26,6 +26,7 @@ class Dataset(ABC):
 
     images: ImageSource
     class_names: ClassNames
+    held_out: "StoredDataset | None" = None  # classes that are kept for validation
 
     def __len__(self) -> int:
         return len(self.images)
@@ -41,6 +42,23 @@ class Dataset(ABC):
 
     def describe(self, index: int) -> str:
         return self.images.describe(index)
+
+    def some_images_of(self, classes: np.ndarray, most: int) -> np.ndarray:
+        """Up to `most` of each of these classes, evenly spread. A class's images lie together."""
+        starts, ends = (self._first_images(each) for each in (classes, classes + 1))
+        counts = np.minimum(ends - starts, most)
+        rows = np.repeat(np.arange(len(classes)), counts)
+        places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+        return starts[rows] + places * (ends - starts)[rows] // counts[rows]
+
+    def _first_images(self, classes: np.ndarray) -> np.ndarray:
+        """By bisection, since a set need not hold its labels."""
+        low, high = np.zeros(len(classes), np.int64), np.full(len(classes), len(self))
+        while (unknown := np.flatnonzero(low < high)).size:
+            middle = (low[unknown] + high[unknown]) // 2
+            before = self.labels_of(middle) < classes[unknown]
+            low[unknown[before]], high[unknown[~before]] = middle[before] + 1, middle[~before]
+        return low
 
     @abstractmethod
     def labels_of(self, indices: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from plsc.errors import UserError
+from plsc.options.values import Size, sides
 
 MIDDLE_GREY = 127.5
 MAX_IMAGE_BYTES = 128 << 20
@@ -29,21 +30,21 @@ class BrokenImage(UserError):
     """One image cannot be read. Training replaces it; everything else stops."""
 
 
-def decode_image(encoded: bytes, image_size: int | None = None) -> np.ndarray:
-    """Upright RGB uint8 `[height, width, 3]`, stretched to a square of `image_size` if that is given."""
+def decode_image(encoded: bytes, image_size: Size | None = None) -> np.ndarray:
+    """Upright RGB uint8 `[height, width, 3]`, stretched to `image_size` if that is given."""
     pixels = _decode(encoded)
     return pixels if image_size is None else resize(pixels, image_size)
 
 
-def resize(pixels: np.ndarray, size: int) -> np.ndarray:
-    height, width = pixels.shape[:2]
-    if height == width == size:
+def resize(pixels: np.ndarray, size: Size) -> np.ndarray:
+    old, new = pixels.shape[1::-1], sides(size)[::-1]  # OpenCV has the width first
+    if old == new:
         return pixels
-    shrinking = height >= size and width >= size
-    if not shrinking and max(height, width) > size:
+    smaller = min(old[0], new[0]), min(old[1], new[1])
+    if smaller not in (old, new):
         # OpenCV averages over areas only when no side grows, and would alias the side that shrinks.
-        pixels = cv2.resize(pixels, (min(width, size), min(height, size)), interpolation=cv2.INTER_AREA)
-    return cv2.resize(pixels, (size, size), interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+        pixels = cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA)
+    return cv2.resize(pixels, new, interpolation=cv2.INTER_AREA if smaller == new else cv2.INTER_LINEAR)
 
 
 def preprocess(pixels: np.ndarray) -> np.ndarray:

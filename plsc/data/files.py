@@ -187,8 +187,8 @@ def open_folder_tree(tree: Tree, class_depth: int | None = None) -> StoredDatase
     if "" in tree.listings:
         log.warning("%s: passed over %d image(s) outside the class folders", root, len(tree.names("")))
     if class_depth is None:
-        _warn_if_nested(root, folders)
-    classes = ["/".join(folder.split("/")[:class_depth]) for folder in folders]
+        warn_if_nested(root, folders)
+    classes = [class_of(folder, class_depth) for folder in folders]
     numeric = all(map(_PLAIN_NUMBER.fullmatch, classes))
     labels = np.array(list(map(int, classes)), np.int64) if numeric else text_labels(classes)
     folders = [folders[position] for position in np.argsort(labels, kind="stable")]
@@ -200,7 +200,11 @@ def open_folder_tree(tree: Tree, class_depth: int | None = None) -> StoredDatase
     return StoredDataset(ImageFiles.of(paths, root), names, ends[np.cumsum(repeats) - 1])
 
 
-def _warn_if_nested(root: Path, folders: list[str]) -> None:
+def class_of(folder: str, class_depth: int | None) -> str:
+    return "/".join(folder.split("/")[:class_depth])
+
+
+def warn_if_nested(root: Path, folders: list[str]) -> None:
     """PERSON/video1 and ALPHABET/letter1 look alike, and only the user knows which level is the class."""
     shared = os.path.commonpath(folders).count("/") + 1 if os.path.commonpath(folders) else 0
     for first, second in pairwise(folders):

@@ -52,6 +52,8 @@ class GeneratedImages(ImageSource):
         stray = hashing.uniform(hashing.stream("stray"), pictures, 5)
         plaids = np.concatenate([own, stray], axis=1).reshape(len(indices), _OWN_PLAIDS + 1, 5)
         rows, columns = _factors(plaids, pictures, out.shape[1])
+        if out.shape[2] != out.shape[1]:
+            _, columns = _factors(plaids, pictures, out.shape[2])
         for image, down, across in zip(out, rows, columns, strict=True):
             # The factors are rounded so that this product is exact, whatever the BLAS and its threads.
             levels = down @ across

@@ -1,5 +1,6 @@
 """One rank's stream of training batches."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from plsc.data.decoding import preprocess
 from plsc.data.workers import InProcess, WorkerPool
 from plsc.errors import UserError
 from plsc.options import default
+from plsc.options.values import Size, sides
 
 # A set is decoded only once if a copy for each of a rank's workers fits in this.
 DECODED_CACHE_BYTES = 512 << 20
@@ -20,7 +22,7 @@ DECODED_CACHE_BYTES = 512 << 20
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    images: np.ndarray  # float32 [batch, 3, size, size] or, if raw, uint8 [batch, size, size, 3]
+    images: np.ndarray  # float32 [batch, 3, height, width] or, if raw, uint8 with the channels last
     labels: np.ndarray  # int64 [batch]
     indices: np.ndarray  # int64 [batch], the images' places in the data set
     epoch: int
@@ -41,12 +43,12 @@ class Loader:
         rank: int = 0,
         world_size: int = 1,
         seed: int = default("seed"),
-        image_size: int = default("image_size"),
+        image_size: Size = default("image_size"),
         augmentation: Augmentation | None = None,
         num_workers: int = 0,
         max_broken_share: float = default("max_broken_share"),
     ) -> None:
-        if min(batch_size, image_size) < 1 or num_workers < 0:
+        if min(batch_size, *sides(image_size)) < 1 or num_workers < 0:
             raise UserError("batch_size and image_size must be 1 or more, and num_workers 0 or more")
         self._global_batch = batch_size * world_size
         self.batches_per_epoch = len(dataset) // self._global_batch
@@ -59,10 +61,10 @@ class Loader:
         self._rank_offset = rank * batch_size
         self._broken = BrokenTally(len(dataset), max_broken_share)
         self._pending: deque[tuple[int, int]] = deque()
-        cache_bytes = len(dataset) * (3 * image_size**2 + 256) * max(num_workers, 1)
+        cache_bytes = len(dataset) * (3 * math.prod(sides(image_size)) + 256) * max(num_workers, 1)
         keep_decoded = isinstance(dataset, StoredDataset) and cache_bytes <= DECODED_CACHE_BYTES
         maker = BatchMaker(dataset.images, seed, augmentation or Augmentation(), keep_decoded)
-        shape = (batch_size, image_size, image_size, 3)
+        shape = (batch_size, *sides(image_size), 3)
         self._pool = WorkerPool(maker, shape, num_workers) if num_workers else InProcess(maker, shape)
 
     @property

@@ -1,6 +1,5 @@
 """Recognise what kind of training set a path holds."""
 
-import importlib.util
 import logging
 import os
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from plsc.data.shards import ShardImages
 from plsc.data.table import LIST_SUFFIXES
 from plsc.data.tar_shards import TAR_SUFFIXES, open_tar_shards
 from plsc.errors import UserError
+from plsc.importing import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -126,10 +126,7 @@ def _open_shards(root: Path, files: list[Path], label_column: str | None) -> Sto
         return open_tar_shards(root, files, label_column)
     if len(tables) < len(files):
         raise UserError(f"data_dir {root} has both tar and parquet files; keep them in separate folders")
-    if importlib.util.find_spec("pyarrow") is None:
-        raise UserError(
-            f"{tables[0]} needs pyarrow, which is not installed: pip install 'plsc-static[parquet]'"
-        )
+    require_extra("parquet", "pyarrow")
     from plsc.data.parquet_shards import open_parquet
 
     return open_parquet(root, files, label_column)

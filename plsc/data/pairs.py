@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,19 +53,27 @@ def open_pairs(data_dir: Paths | None, name: str) -> PairSet:
     """The verification set `name` in `data_dir` (one folder or several), or the file that `name` is."""
     if name == GENERATED:
         return _generated_pairs()
-    folders = [folder.parent if folder.is_file() else folder for folder in as_paths(data_dir)]
+    if file := find_pairs(data_dir, name):
+        return read_pairs(file, name, _folders(data_dir))
+    where = ", ".join(map(str, _folders(data_dir))) or "data_dir, which is not set"
+    raise UserError(
+        f"val_targets: no verification set {name!r} in {where}; "
+        f"expected {name}.bin, {name}.txt, {name}/pairs.txt, or a folder {name} of classes"
+    )
+
+
+def find_pairs(data_dir: Paths | None, name: str) -> Path | None:
+    folders = _folders(data_dir)
     spellings = [f"{name}{ending}" for ending in ("", ".bin", *LIST_SUFFIXES, "/pairs.txt")]
     candidates = [folder / spelling for folder in folders for spelling in spellings]
     candidates += [folder / "pairs.txt" for folder in folders if name in ("lfw", folder.resolve().name)]
-    listed = [folder / name / "label.txt" for folder in folders]  # as PLSC 2.4 keeps them
-    for file in (*candidates, *as_paths(name), *filter(holds_pairs, listed)):
-        if _is_file(file):
-            return read_pairs(file, name, folders)
-    where = ", ".join(map(str, folders)) or "data_dir, which is not set"
-    raise UserError(
-        f"val_targets: no verification set {name!r} in {where}; "
-        f"expected {name}.bin, {name}.txt or {name}/pairs.txt"
-    )
+    candidates += [each for path in as_paths(name) for each in (path, path / "pairs.txt")]
+    listed = [folder / name / "label.txt" for folder in (*folders, Path())]  # as PLSC 2.4 keeps them
+    return next(filter(_is_file, chain(candidates, filter(holds_pairs, listed))), None)
+
+
+def _folders(data_dir: Paths | None) -> list[Path]:
+    return [folder.parent if folder.is_file() else folder for folder in as_paths(data_dir)]
 
 
 def _is_file(path: Path) -> bool:

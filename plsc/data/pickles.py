@@ -14,7 +14,7 @@ import numpy as np
 
 MAX_PICKLE_BYTES = 4 << 30
 
-_NUMBER_TYPES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")
+_NUMBER_TYPES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
 _REFUSED_OPCODES = (
     *("EMPTY_DICT", "DICT", "SETITEM", "SETITEMS", "EMPTY_SET", "ADDITEMS", "FROZENSET"),
     *("INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "EXT1", "EXT2", "EXT4", "PERSID", "BINPERSID", "NEXT_BUFFER"),
@@ -44,12 +44,16 @@ class _Array:
         self.values: np.ndarray = np.empty(0, np.uint8)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *_, data_type, _fortran_order, content = state
+        *_, self.shape, data_type, self.is_fortran, content = state
         self.values = np.frombuffer(content, data_type.dtype)
 
 
-def _array_from_buffer(content: bytes, data_type: _DataType, *_layout: object) -> np.ndarray:
-    return np.frombuffer(content, data_type.dtype)
+def _array_from_buffer(
+    content: bytes, data_type: _DataType, shape: Any, order: str, *_axes: object
+) -> _Array:
+    array = _Array()
+    array.__setstate__((shape, data_type, order == "F", content))
+    return array
 
 
 def _scalar(data_type: _DataType, content: bytes) -> object:
@@ -61,9 +65,9 @@ def _same_bytes(content: bytes | str = b"", _encoding: str = "latin1") -> bytes:
     return content.encode("latin1") if isinstance(content, str) else content
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes) -> None:
-        super().__init__(io.BytesIO(content), encoding="bytes")
+class PlainUnpickler(pickle.Unpickler):
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream, encoding="bytes")
         same_bytes = functools.cache(_same_bytes)  # One long string, used many times, is copied once.
         self._allowed = {
             "numpy.ndarray": _Array,
@@ -83,18 +87,22 @@ class _Unpickler(pickle.Unpickler):
         return self._allowed[key]
 
 
+def check_lengths(stream: Any, size: int, refused: tuple[str, ...] = ()) -> None:
+    """The unpickler trusts lengths and memo slots, and would allocate gigabytes for a damaged one."""
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+        name = opcode.name
+        if name in refused:
+            raise BadPickle(f"the pickle uses {name}; only lists, bytes and arrays are allowed")
+        if name.endswith("PUT") and argument > count + 1:  # type: ignore[operator]
+            raise ValueError("memo slot out of range")
+        if name == "FRAME" and argument > size:  # type: ignore[operator]
+            raise ValueError("frame longer than the file")
+
+
 def load_plain_data(content: bytes) -> object:
     try:
-        # The unpickler trusts lengths and memo slots, and would allocate gigabytes for a damaged one.
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
-            name = opcode.name
-            if name in _REFUSED_OPCODES:
-                raise BadPickle(f"the pickle uses {name}; only lists, bytes and arrays are allowed")
-            if name.endswith("PUT") and argument > count + 1:  # type: ignore[operator]
-                raise ValueError("memo slot out of range")
-            if name == "FRAME" and argument > len(content):  # type: ignore[operator]
-                raise ValueError("frame longer than the file")
-        return _Unpickler(content).load()
+        check_lengths(content, len(content), _REFUSED_OPCODES)
+        return PlainUnpickler(io.BytesIO(content)).load()
     except BadPickle:
         raise
     except Exception as error:  # Unpickling damaged data can raise nearly anything.
@@ -106,6 +114,12 @@ def as_image_bytes(item: object) -> bytes:
     if isinstance(item, bytes | bytearray) or (isinstance(item, np.ndarray) and item.dtype == np.uint8):
         return item.tobytes() if isinstance(item, np.ndarray) else bytes(item)
     raise BadPickle("an image in the pickle is neither bytes nor a uint8 array")
+
+
+def as_array(item: object) -> np.ndarray:
+    if not isinstance(item, _Array):
+        raise BadPickle("the pickle holds no array")
+    return item.values.reshape(item.shape, order="F" if item.is_fortran else "C")
 
 
 def as_list(item: object) -> list[Any]:

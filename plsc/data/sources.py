@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from plsc.data.decoding import BrokenImage, decode_image
+from plsc.options.values import Size, sides
 
 
 class ImageSource(ABC):
@@ -41,14 +42,14 @@ class ImageSource(ABC):
         failures = {}
         for row, index in enumerate(indices.tolist()):
             try:
-                out[row] = decode_image(self.read(index), out.shape[1])
+                out[row] = decode_image(self.read(index), (out.shape[1], out.shape[2]))
             except BrokenImage as error:
                 failures[row] = f"{self.describe(index)}: {error}"
         return failures
 
-    def load(self, indices: Sequence[int] | np.ndarray, image_size: int) -> np.ndarray:
-        """RGB uint8 `[len(indices), image_size, image_size, 3]`; a broken image is an error."""
-        out = np.empty((len(indices), image_size, image_size, 3), np.uint8)
+    def load(self, indices: Sequence[int] | np.ndarray, image_size: Size) -> np.ndarray:
+        """RGB uint8 `[len(indices), height, width, 3]`; a broken image is an error."""
+        out = np.empty((len(indices), *sides(image_size), 3), np.uint8)
         for message in self.fill(np.asarray(indices, np.int64), out).values():
             raise BrokenImage(message)
         return out
@@ -80,3 +81,19 @@ class JoinedImages(ImageSource):
     def describe(self, index: int) -> str:
         part = bisect_right(self._starts, index) - 1
         return self._sources[part].describe(index - self._starts[part])
+
+
+class WrappedImages(ImageSource):
+    """The base of sources that decode another's files in their own way."""
+
+    def __init__(self, inner: ImageSource) -> None:
+        self._inner = inner
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def describe(self, index: int) -> str:
+        return self._inner.describe(index)
+
+    def read(self, index: int) -> bytes:
+        return self._inner.read(index)

@@ -81,7 +81,7 @@ def read_rows(
     rows = [cells for _, line in sample[first:] if len(cells := split(line)) == width]
     others = [c for c in range(width) if c not in path_columns and any(cells[c] for cells in rows)]
     value_column = columns.named_column(label_column, header, others) if others or label_column else 0
-    if value_column is None and path_count == 1 and not label_column and not header:
+    if value_column is None and path_count == 1 and not label_column and len(header) != width:
         value_column = columns.known_column(rows, path_columns[0], column)
     if value_column is None:
         numbers = " or ".join(str(other + 1) for other in others)

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from plsc.checkpoint.agreement import on_every_rank
 from plsc.data import ImageSource, preprocess
+from plsc.data.alignment import warn_of_whole_photos
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation.protocol import Embedder, Options
@@ -36,6 +37,8 @@ def embed_share(
     embedder: Embedder, images: ImageSource, options: Options, consume: Callable[[Embedded], None]
 ) -> None:
     """Pass this rank's batches to `consume`, in order. A broken image on one rank is raised on all."""
+    images = options.seen(images)
+    warn_of_whole_photos(images, embedder.image_size)
     share = np.array_split(np.arange(len(images)), job.world_size())[job.rank()]
     batches = [share[at : at + options.batch_size] for at in range(0, len(share), options.batch_size)]
 

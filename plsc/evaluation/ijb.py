@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from plsc.data import ImageFiles
+from plsc.data.alignment import AlignedFaces
 from plsc.distributed import job
 from plsc.evaluation import ijb_files
-from plsc.evaluation.alignment import AlignedFaces
 from plsc.evaluation.embedding import Embedded, embed_share, gather_rows, unit_rows
+from plsc.evaluation.evidence import Evidence
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import Roc
 
@@ -37,7 +38,10 @@ class IjbTarget:
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         roc = Roc(pair_scores(self._pool(embedder, options), self._pairs), self._same)
         counts = {"pairs": len(self._pairs), "templates": self._templates}
-        return Result({**roc.summary(options.fars or _USUAL_FARS), **counts}, roc)
+        summary, notes = roc.figures(options.fars, _USUAL_FARS)
+        return Result(
+            summary | counts, roc, Evidence(roc.curves(), None, Evidence.working_point(summary)), notes
+        )
 
     def _pool(self, embedder: Embedder, options: Options) -> np.ndarray:
         sums = np.zeros((self._templates, embedder.embedding_size))

@@ -4,9 +4,8 @@ With several centres for a class, its clean images gather at one of them, the do
 draw the images that do not belong.
 """
 
-import csv
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,11 +13,12 @@ import numpy as np
 
 from plsc.checkpoint import Checkpoint
 from plsc.data import Dataset, ImageSource
+from plsc.data.sources import WrappedImages
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation.embedding import Embedded, embed_share, gather_rows, unit_rows
 from plsc.evaluation.protocol import Embedder, Options
-from plsc.evaluation.wrapped_images import WrappedImages
+from plsc.evaluation.spreadsheet import write_table
 
 _CLASSES_AT_ONCE = 8192
 
@@ -38,7 +38,8 @@ def find_suspects(
 ) -> Iterator[Suspect]:
     """Unreadable images, then the suspects from the farthest to the nearest. Call it on every rank."""
     class_ids = _checkpoint_class_ids(checkpoint, dataset)
-    images = _ForgivingImages(dataset.images)
+    images = _ForgivingImages(options.seen(dataset.images))
+    options = replace(options, landmarks=None)
     cosines = _own_class_cosines(checkpoint, class_ids, images, embedder, options)
     unreadable = {index: why for found in job.all_gather_json(images.unreadable) for index, why in found}
     readable = np.ones(len(dataset), bool)
@@ -63,22 +64,20 @@ def find_suspects(
 
 def write_report(suspects: Iterator[Suspect], dataset: Dataset, file: Path) -> int:
     """Write a CSV file and return its number of images."""
-    count = 0
-    # Without the byte-order mark, Excel misreads every name outside ASCII.
-    with open(file, "w", newline="", encoding="utf-8-sig", errors="backslashreplace") as text:
-        table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-        table.writerow(["image", "class", "reason", "angle", "nearest_sub_center", "dominant_sub_center"])
-        for suspect in suspects:
-            name = dataset.class_names[int(dataset.labels_of(np.array([suspect.index]))[0])]
-            texts = map(_as_text, (dataset.describe(suspect.index), name, suspect.reason))
-            table.writerow([*texts, suspect.angle, suspect.nearest, suspect.dominant])
-            count += 1
-    return count
+    header = "image", "class", "reason", "angle", "nearest_sub_center", "dominant_sub_center"
 
+    def row(suspect: Suspect) -> Sequence[object]:
+        name = dataset.class_names[int(dataset.labels_of(np.array([suspect.index]))[0])]
+        return (
+            dataset.describe(suspect.index),
+            name,
+            suspect.reason,
+            suspect.angle,
+            suspect.nearest,
+            suspect.dominant,
+        )
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return write_table(file, header, map(row, suspects))
 
 
 def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarray:

@@ -1,47 +1,71 @@
 """Pictures of a verification result."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from plsc.evaluation.evidence import Curves, Evidence
 from plsc.evaluation.roc import Roc
+
+_BARS = 60
 
 
 def plot_file(folder: Path, name: str, kind: str) -> Path:
     return folder / f"{name.replace('/', '_')}_{kind}.png"
 
 
-def save_plots(roc: Roc, name: str, folder: Path) -> None:
+def save_plots(result: Roc | Evidence, name: str, folder: Path) -> None:
     """Write NAME_scores.png and, where there are pairs of both kinds, NAME_roc.png."""
-    drawings = {"scores": _draw_histograms, **({"roc": _draw_curve} if roc.defined else {})}
-    for kind, draw in drawings.items():
-        figure = Figure(figsize=(6, 4), dpi=130, layout="constrained")
-        axes = figure.subplots()
-        draw(axes, roc)
-        axes.set_title(name, parse_math=False)
-        axes.grid(alpha=0.3)
+    for kind, figure in figures(Evidence(result.curves()) if isinstance(result, Roc) else result, name):
         figure.savefig(plot_file(folder, name, kind))
 
 
-def _draw_curve(axes: Axes, roc: Roc) -> None:
-    finest = min(1 / len(roc.impostor), 0.1)
-    fars, tars = zip(*map(roc.nearest_point, np.geomspace(finest, 1, 500)), strict=True)
-    axes.step(np.maximum(fars, finest / 2), tars, where="post")
+def figures(evidence: Evidence, title: str = "") -> Iterator[tuple[str, Figure]]:
+    curves = evidence.curves
+    has_both = curves.genuine[0] and curves.impostor[0]
+    for kind, draw in {"scores": _draw_histograms, **({"roc": _draw_curve} if has_both else {})}.items():
+        figure = Figure(figsize=(6, 4), dpi=130, layout="constrained")
+        axes = figure.subplots()
+        draw(axes, curves)
+        if evidence.threshold:
+            far, cosine = evidence.threshold
+            label = f"threshold {cosine:.3f}, at FAR {far:g}"
+            axes.axvline(
+                cosine if kind == "scores" else far, color="black", linestyle="--", linewidth=1, label=label
+            )
+        if kind == "scores" or evidence.threshold:
+            axes.legend()
+        axes.set_title(title, parse_math=False)
+        axes.grid(alpha=0.3)
+        yield kind, figure
+
+
+def _draw_curve(axes: Axes, curves: Curves) -> None:
+    finest = min(1 / curves.impostor[0], 0.1)
+    axes.plot(
+        np.maximum(curves.impostor / curves.impostor[0], finest / 2), curves.genuine / curves.genuine[0]
+    )
     axes.set(xscale="log", xlim=(finest, 1), ylim=(0, 1.01))
     axes.set(xlabel="False-accept rate", ylabel="True-accept rate")
 
 
-def _draw_histograms(axes: Axes, roc: Roc) -> None:
-    kinds = {"same": (roc.genuine, "tab:blue"), "different": (roc.impostor, "tab:orange")}
-    present = {kind: value for kind, value in kinds.items() if len(value[0])}
-    ends = np.array([scores[[0, -1]] for scores, _ in present.values()], np.float64)
-    edges = np.linspace(ends.min() - 1e-3, ends.max() + 1e-3, 61)
-    for kind, (scores, colour) in present.items():
-        share = np.histogram(scores, edges)[0] / len(scores)
-        axes.stairs(
-            share, edges, fill=True, alpha=0.55, color=colour, label=f"{kind} ({len(scores):,} pairs)"
-        )
+def _draw_histograms(axes: Axes, curves: Curves) -> None:
+    total = curves.genuine + curves.impostor
+    low, high = (
+        curves.edges[total == total[0]][-1],
+        curves.edges[min(int(np.count_nonzero(total)), len(total) - 1)],
+    )
+    edges = np.linspace(low - 1e-3, high + 1e-3, _BARS + 1)
+    for kind, counts, colour in (
+        ("same", curves.genuine, "tab:blue"),
+        ("different", curves.impostor, "tab:orange"),
+    ):
+        if counts[0]:
+            share = -np.diff(np.interp(edges, curves.edges, counts, right=0)) / counts[0]
+            axes.stairs(
+                share, edges, fill=True, alpha=0.55, color=colour, label=f"{kind} ({counts[0]:,.0f} pairs)"
+            )
     axes.set(xlabel="Cosine similarity", ylabel="Share of the pairs of that kind")
-    axes.legend()

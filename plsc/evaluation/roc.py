@@ -2,12 +2,18 @@
 
 import functools
 import logging
+import math
+from fractions import Fraction
 
 import numpy as np
 
 from plsc.distributed import job
+from plsc.evaluation.evidence import Curves
 
 log = logging.getLogger(__name__)
+
+# Float64 cosines this close are equal: they differ by the order of a sum.
+TIE = 1e-12
 
 
 class Roc:
@@ -37,16 +43,49 @@ class Roc:
 
     def summary(self, fars: tuple[float, ...]) -> dict[str, float | None]:
         """`tar@FAR` for each FAR; None where the pairs are all of one kind."""
-        if unmeasured := tuple(far for far in fars if 0 < far * len(self.impostor) < 1):
-            _warn_once(unmeasured, len(self.impostor))
         return {f"tar@{far:g}": self.nearest_point(far)[1] if self.defined else None for far in fars}
+
+    def figures(
+        self, asked: tuple[float, ...], usual: tuple[float, ...]
+    ) -> tuple[dict[str, float | None], list[str]]:
+        """The summary with `threshold@FAR`, and a note if a usual FAR cannot be measured."""
+        fars, count = asked or usual, len(self.impostor)
+        warn_if_too_few(asked, count)
+        thresholds = {
+            f"threshold@{far:g}": threshold_of(self.impostor, far) if count else None for far in fars
+        }
+        return self.summary(fars) | thresholds, [] if asked else too_few(usual, count)
+
+    def curves(self) -> Curves:
+        both = [each for each in (self.genuine, self.impostor) if len(each)]
+        ends = min(each[0] for each in both), max(each[-1] for each in both)
+        tail = (
+            self.impostor[-np.geomspace(1, len(self.impostor), 300).astype(int)] if len(self.impostor) else []
+        )
+        edges = np.unique(np.concatenate([np.linspace(*ends, 400), tail]).astype(both[0].dtype))
+        return Curves(
+            edges, *(len(each) - each.searchsorted(edges) for each in (self.genuine, self.impostor))
+        )
+
+
+def allowed_accepts(far: float, impostors: int) -> int:
+    # By the decimal that the user wrote: 0.29 * 100 is 28.999... in binary.
+    return math.floor(Fraction(str(far)) * impostors)
+
+
+def threshold_of(impostors: np.ndarray, far: float) -> float:
+    """The lowest cosine above which no more than `far` of these rising scores lie."""
+    return float(impostors[-1 - allowed_accepts(far, len(impostors))]) + TIE
+
+
+def too_few(fars: tuple[float, ...], count: int, what: str = "pairs of different identities") -> list[str]:
+    unmeasured = " or ".join(f"{far:g}" for far in fars if count and not allowed_accepts(far, count))
+    note = f"{count:,} {what} are too few for a FAR of {unmeasured}: its figures are those at no false accept"
+    return [note] if unmeasured else []
 
 
 @functools.cache
-def _warn_once(fars: tuple[float, ...], impostors: int) -> None:
-    if job.rank() == 0:
-        log.warning(
-            "%s pairs of different identities are too few for a FAR of %s: below %.2g, TAR is only "
-            "that at no false accept",
-            *(f"{impostors:,}", " or ".join(f"{far:g}" for far in fars), 1 / impostors),
-        )
+def warn_if_too_few(fars: tuple[float, ...], count: int, *what: str) -> None:
+    """Once, however often a run validates."""
+    for note in too_few(fars, count, *what) if job.rank() == 0 else ():
+        log.warning(note)

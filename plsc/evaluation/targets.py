@@ -1,10 +1,14 @@
 """From a name in `val_targets` to the kind of set that it is."""
 
+import os
 from pathlib import Path
 
-from plsc.data import open_pairs
+from plsc.data import open_dataset, open_pairs
+from plsc.data.generated import GENERATED
 from plsc.data.opening import Paths, as_paths
+from plsc.data.pairs import find_pairs
 from plsc.errors import UserError
+from plsc.evaluation.all_pairs import AllPairsTarget
 from plsc.evaluation.identification import IdentificationTarget
 from plsc.evaluation.ijb import IjbTarget
 from plsc.evaluation.protocol import Target
@@ -16,12 +20,18 @@ def open_target(data_dir: Paths | None, name: str, class_depth: int | None = Non
     folders = as_paths(data_dir)
     if (prefix := name.lower().replace("-", "")) in ("ijbb", "ijbc"):
         return _open_ijb(folders, name, prefix)
-    for folder in folders:
-        gallery, probe = (_labelled_set(folder / name, part) for part in ("gallery", "probe"))
+    places = [
+        place for place in (*(folder / name for folder in folders), *as_paths(name)) if os.path.isdir(place)
+    ]
+    places = places or [folder for folder in folders if folder.is_dir() and folder.resolve().name == name]
+    for place in places:
+        gallery, probe = (_labelled_set(place, part) for part in ("gallery", "probe"))
         if gallery and probe:
             return IdentificationTarget(gallery, probe, class_depth)
         if gallery:
-            raise UserError(f"val_targets: {folder / name} has a gallery but no `probe` folder or probe.txt")
+            raise UserError(f"val_targets: {place} has a gallery but no `probe` folder or probe.txt")
+    if places and name != GENERATED and not find_pairs(data_dir, name):
+        return AllPairsTarget(open_dataset(places[0], class_depth=class_depth))
     return PairTarget(open_pairs(data_dir, name))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from plsc.data import PairSet
 from plsc.distributed import job
 from plsc.evaluation.embedding import embed_with_norms
+from plsc.evaluation.evidence import Evidence
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import Roc
 
@@ -43,16 +44,29 @@ class PairTarget:
             distances.append(np.square(first - second).sum(axis=1))
             cosines.append((first * second).sum(axis=1))
         accuracies, thresholds = cross_validate(np.concatenate(distances), same, self.pair_set.folds)
-        roc = Roc(np.concatenate(cosines), same)
+        scores = np.concatenate(cosines)
+        roc = Roc(scores, same)
+        rates, notes = roc.figures(options.fars, _USUAL_FARS)
         summary = {
             "accuracy": float(accuracies.mean()),
             "std": float(accuracies.std()),
             "cosine_threshold": float(1 - thresholds.mean() / 2),
             "xnorm": float(norms[pairs].mean()),
-            **roc.summary(options.fars or _USUAL_FARS),
+            **rates,
             "pairs": len(pairs),
         }
-        return Result(summary, roc)
+        order = np.argsort(scores, kind="stable")
+        worst = (
+            Evidence.first(pairs[each, 0], pairs[each, 1], scores[each])
+            for each in (order[~same[order]][::-1], order[same[order]])
+        )
+        images = options.seen(self.pair_set.images)
+        return Result(
+            summary,
+            roc,
+            Evidence(roc.curves(), images, Evidence.working_point(rates), next(worst), next(worst)),
+            notes,
+        )
 
 
 def cross_validate(distances: np.ndarray, same: np.ndarray, folds: int = 10) -> tuple[np.ndarray, np.ndarray]:

@@ -10,11 +10,15 @@ import numpy as np
 
 from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import Checkpoint
+from plsc.convert import open_foreign
+from plsc.convert.to_torch import write_arcface_torch
 from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
 from plsc.evaluation.protocol import Embedder
 from plsc.export.record import Record
-from plsc.export.runtimes import OnnxEmbedder, PaddleEmbedder, require_onnx_extra
+from plsc.export.runtimes import OnnxEmbedder, PaddleEmbedder
+from plsc.importing import require_extra
+from plsc.options.values import sides
 
 TOLERANCE = 1e-4
 BATCH_SIZES = (1, 2, 7)
@@ -31,9 +35,11 @@ class Export:
     """By batch size, the largest difference from the checkpoint in any element of a unit embedding."""
 
 
-def export_checkpoint(checkpoint: Checkpoint, kind: Literal["paddle", "onnx"], output_dir: Path) -> Export:
+def export_checkpoint(
+    checkpoint: Checkpoint, kind: Literal["paddle", "onnx", "arcface_torch"], output_dir: Path
+) -> Export:
     if kind == "onnx":
-        require_onnx_extra("paddle2onnx", "onnx", "onnxruntime")
+        require_extra("onnx", "paddle2onnx", "onnx", "onnxruntime")
     architecture = checkpoint.architecture
     record = Record(architecture=architecture, preprocessing=checkpoint.preprocessing, step=checkpoint.step)
     original = checkpoint.embedder()
@@ -41,7 +47,10 @@ def export_checkpoint(checkpoint: Checkpoint, kind: Literal["paddle", "onnx"], o
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output_dir) as scratch:
-            files, exported = _write(original, record, kind, Path(scratch).resolve() / name)
+            if kind == "arcface_torch":
+                files, exported = _write_state_dict(checkpoint, Path(scratch, "model.pt"))
+            else:
+                files, exported = _write(original, record, kind, Path(scratch).resolve() / name)
             differences = _differences(original, exported)
             if not all(difference <= TOLERANCE for difference in differences.values()):
                 raise ParityError(
@@ -67,8 +76,15 @@ def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -
     return [onnx_file], OnnxEmbedder(onnx_file)
 
 
+def _write_state_dict(checkpoint: Checkpoint, file: Path) -> tuple[list[Path], Embedder]:
+    """There is no PyTorch here to run it, so it is checked by being read back."""
+    write_arcface_torch(checkpoint.architecture, checkpoint.backbone_weights(), file)
+    written = open_foreign(file)
+    return [file], WeightsEmbedder(written.architecture, written.backbone_weights())
+
+
 def _differences(original: Embedder, exported: Embedder) -> dict[int, float]:
-    size = original.image_size
-    images = np.random.default_rng(0).uniform(-1, 1, (max(BATCH_SIZES), 3, size, size)).astype(np.float32)
+    size = sides(original.image_size)
+    images = np.random.default_rng(0).uniform(-1, 1, (max(BATCH_SIZES), 3, *size)).astype(np.float32)
     expected = unit_rows(original(images))
     return {n: float(np.abs(unit_rows(exported(images[:n])) - expected[:n]).max()) for n in BATCH_SIZES}

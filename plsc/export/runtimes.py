@@ -1,6 +1,5 @@
 """Exported models as embedders, on the runtimes that they are deployed with."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,15 +12,11 @@ from plsc import device
 from plsc.errors import UserError
 from plsc.export.feeding import Feeding
 from plsc.export.record import KEY, Record
+from plsc.importing import require_extra
+from plsc.options.values import Size, image_size_of, sides
 
 # The size of arcface_paddle's and InsightFace's models, for one that does not state its own.
 _USUAL_IMAGE_SIZE = 112
-
-
-def require_onnx_extra(*modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise UserError(f"ONNX needs {module}, which is not installed: pip install 'plsc-static[onnx]'")
 
 
 class PaddleEmbedder:
@@ -62,9 +57,11 @@ class PaddleEmbedder:
 class OnnxEmbedder:
     """An ONNX model. `record` is None if it was not exported by plsc."""
 
-    def __init__(self, onnx_file: Path, feeding: Feeding | None = None) -> None:
+    def __init__(
+        self, onnx_file: Path, feeding: Feeding | None = None, size: Size = _USUAL_IMAGE_SIZE
+    ) -> None:
         _require_files(onnx_file)
-        require_onnx_extra("onnxruntime", "onnx")
+        require_extra("onnx", "onnxruntime", "onnx")
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -76,7 +73,7 @@ class OnnxEmbedder:
         try:
             self._session = onnxruntime.InferenceSession(onnx_file, options, providers)
             self._input = self._session.get_inputs()[0]
-            self._batch, self.image_size = _sizes(self._input.shape)
+            self._batch, self.image_size = _sizes(self._input.shape, size)
             self._feeding = (feeding or Feeding()).or_else(Feeding.of_onnx_model(onnx_file))
             self.embedding_size = _trial_run(self)
         except Exception as error:  # onnxruntime's errors have no narrower base.
@@ -103,10 +100,10 @@ def _declared_input(model_file: Path) -> list[int]:
     return next(op.result(0).shape for op in program.global_block().ops if ir.kind(op) in ("data", "feed"))
 
 
-def _sizes(shape: Sequence[object]) -> tuple[int | None, int]:
+def _sizes(shape: Sequence[object], usual: Size = _USUAL_IMAGE_SIZE) -> tuple[int | None, Size]:
     """The batch size, if it is fixed, and the image size."""
-    batch, *_, side = (size if isinstance(size, int) and size > 0 else None for size in shape)
-    return batch, side or _USUAL_IMAGE_SIZE
+    batch, *_, height, width = (size if isinstance(size, int) and size > 0 else None for size in shape)
+    return batch, image_size_of([height, width]) if height and width else usual
 
 
 def _in_batches(run: Callable[[np.ndarray], np.ndarray], images: np.ndarray, batch: int | None) -> np.ndarray:
@@ -118,7 +115,7 @@ def _in_batches(run: Callable[[np.ndarray], np.ndarray], images: np.ndarray, bat
 
 def _trial_run(embedder: PaddleEmbedder | OnnxEmbedder) -> int:
     """The embedding size, found by a run that also shows up a wrong input."""
-    shape = embedder(np.zeros((3, 3, embedder.image_size, embedder.image_size), np.float32)).shape
+    shape = embedder(np.zeros((3, 3, *sides(embedder.image_size)), np.float32)).shape
     if len(shape) != 2 or shape[0] != 3:
         raise ValueError(f"3 images give an output of shape {list(shape)}")
     return shape[1]

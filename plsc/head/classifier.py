@@ -67,6 +67,13 @@ class LargeScaleClassifier:
         ir.note_clones(paddle.static.default_main_program())
         return self._graph.loss
 
+    def health(self) -> dict[str, Value]:
+        """Scalars to fetch that say how training goes; see docs/training.md. Call it before `minimize`."""
+        if self._graph is None or self._graph.store is not None:
+            raise UserError("call health() after the classifier, and before plsc.minimize")
+        with paddle.amp.auto_cast(enable=False):
+            return self._graph.health()
+
     @property
     def store(self) -> CenterStore:
         """The centres and their optimizer state as the current scope holds them."""

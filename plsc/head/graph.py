@@ -1,6 +1,7 @@
 """The head written plainly into a program, with a record of its values for `minimize` and the passes."""
 
 import contextlib
+import math
 from typing import Any
 
 import paddle
@@ -39,7 +40,7 @@ class HeadGraph:
         self.table_name: str = self.table.name
         self._draw_sample(labels)
 
-        features = ir.cast(features, paddle.float32)
+        self._raw_features = features = ir.cast(features, paddle.float32)
         inverse_norms = softmax.inverse_norms(features)
         self._own_norm = 1 / inverse_norms
         self.own_features = features * inverse_norms.unsqueeze(1) if options.normalize else features
@@ -54,7 +55,8 @@ class HeadGraph:
         if not sharded:  # the ranks' batches side by side, as one shard's
             statistics = statistics.transpose([1, 0, 2]).flatten(1).unsqueeze(0)
         norm = collectives.all_gather(self._own_norm)
-        self.margin = margin.MarginLoss(options, statistics[:, 0], statistics[:, 1].sum(0), norm)
+        self._statistics, self._cosine = statistics, statistics[:, 1].sum(0)
+        self.margin = margin.MarginLoss(options, statistics[:, 0], self._cosine, norm)
 
         losses = self.margin.losses
         if device.current().is_asynchronous:
@@ -86,6 +88,18 @@ class HeadGraph:
         if by_norm is not None:
             term += (self._own_norm * collectives.own_part(by_norm).detach()).sum()
         return term
+
+    def health(self) -> dict[str, Value]:
+        cosine, raw = self._cosine.detach(), self._raw_features.detach()
+        norm = 1 / softmax.inverse_norms(raw)
+        own = raw / norm.unsqueeze(1)
+        is_nearest = cosine * self.options.scale > self._statistics.detach()[:, 2].max(0)
+        found = {"train_accuracy": is_nearest.astype("float32").mean(), "embedding_norm": norm.mean()}
+        if self.options.normalize:
+            found["center_angle"] = paddle.acos(paddle.clip(cosine, -1, 1)).mean() * (180 / math.pi)
+        # The batch is shuffled, so an image and the one before it are a random pair.
+        found["pair_similarity"] = paddle.dot(own, paddle.concat([own[-1:], own[:-1]])).abs().mean()
+        return found
 
     def other_readers(self) -> list[ir.Operation]:
         """The user's own ops on the centres. Ask before the backward pass."""

@@ -1,7 +1,8 @@
 """One rank's share of the softmax in stock ops, forward and backward.
 
-A rank boils its sample down to two statistics per image: the log-sum-exp of its negatives' logits, and the
-target's cosine (0 if another rank holds it). Only these cross the ranks; margin.py makes the loss of them.
+A rank boils its sample down to three statistics per image: the log-sum-exp of its negatives' logits, the
+target's cosine (0 if another rank holds it), and the largest negative logit. Only these cross the ranks.
+margin.py makes the loss of the first two, and the third tells the accuracy.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ def inverse_norms(rows: Value) -> Value:
 
 
 class LocalSoftmax:
-    """`statistics` [2, batch] of `features` [batch, dim] against `rows` [sample, sub-centres * dim].
+    """`statistics` [3, batch] of `features` [batch, dim] against `rows` [sample, sub-centres * dim].
 
     The matrix products run in `product_dtype`; norms and sums are float32.
     """
@@ -56,7 +57,9 @@ class LocalSoftmax:
         top = logits.max(1, keepdim=True).detach()
         self._exponentials = paddle.exp(logits - top)
         self._total = self._exponentials.sum(1, keepdim=True)
-        self.statistics = paddle.concat([top + paddle.log(self._total), target_cosine], 1).transpose([1, 0])
+        self.statistics = paddle.concat([top + paddle.log(self._total), target_cosine, top], 1).transpose(
+            [1, 0]
+        )
 
     def backward(self, by_statistics: Value) -> tuple[Value, Value]:
         """The gradients of the features and of the rows.

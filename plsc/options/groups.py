@@ -4,7 +4,21 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from plsc.options.values import Counts, Int, Length, Lengths, Names, OneOf, Paths, PathText, Shares, Span
+from plsc.options.values import (
+    Counts,
+    Deviations,
+    ImageSize,
+    Int,
+    Length,
+    Lengths,
+    Levels,
+    Names,
+    OneOf,
+    Paths,
+    PathText,
+    Shares,
+    Span,
+)
 
 # Each preset's m1, m2, m3 and s in the target's logit s * (cos(m1 * angle + m2) - m3). head/margins.py has
 # the functions of those that vary m2 from image to image.
@@ -41,13 +55,24 @@ class BackboneSettings(_Group):
         "FresResNet100", "A built-in network, or your own Layer as package.module:Class."
     )
     embedding_size: Int = _setting(512, "Length of an embedding.", ge=1, le=65536)
-    image_size: Int = _setting(112, "Images are resized to a square of this side.", ge=1, le=4096)
+    image_size: ImageSize = _setting(112, "Images are resized to a square of this side, or to HEIGHTxWIDTH.")
+    input_mean: Levels = _setting(
+        [127.5],
+        "The network gets (pixel - input_mean) / input_std. One number, or one for each of its channels.",
+    )
+    input_std: Deviations = _setting([127.5], "Likewise.")
+    channel_order: str = _choice("In which the network gets the colours.", "RGB", "BGR")
     dropout: float = _setting(0.0, "Dropout before the embedding layer.", ge=0, lt=1)
-    pretrained: PathText | None = _setting(None, "A checkpoint or output folder to start the backbone from.")
+    pretrained: PathText | None = _setting(None, "A checkpoint, or another trainer's weights, to start from.")
     pretrained_centers: bool = _setting(
         True, "With pretrained, keep the centres of labels that both sets have."
     )
     freeze_backbone: bool = _setting(False, "Train only the centres. Batch-norm statistics stay put too.")
+    freeze_layers: Names = _setting([], "Layers that stay as they are: names, or the first share, as in 50%.")
+    freeze_batch_norm: bool = _setting(False, "Batch norms keep their statistics, scales and biases.")
+    center_init: str = _choice(
+        "What new centres start as; mean is their classes' mean embedding.", "random", "mean"
+    )
     is_static: bool = _setting(True, "Only True: there is no dynamic-graph trainer.")
     classifier: str = _choice("There is no other head.", "LargeScaleClassifier")
 
@@ -73,9 +98,7 @@ class HeadSettings(_Group):
     kernels: str = _choice("Native kernels, or stock Paddle ops (graph).", "auto", "native", "graph")
     center_dtype: str = _choice("How centres are stored.", "float32", "bfloat16")
     center_momentum: float | None = _setting(None, "The centres' momentum, if not `momentum`.", ge=0, lt=1)
-    center_lr_scale: float = _setting(
-        1.0, "The centres' learning rate, as a multiple of the backbone's.", ge=0
-    )
+    center_lr_scale: float = _setting(1.0, "The centres' learning rate, as a multiple of the run's.", ge=0)
 
 
 class OptimizerSettings(_Group):
@@ -102,6 +125,13 @@ class ScheduleSettings(_Group):
 
     lr: float = _setting(0.1, "The real rate is lr * images in a step / lr_batch_size.", ge=0)
     lr_batch_size: Int = _setting(512, "The images in a step, over all ranks, that lr is meant for.", ge=1)
+    backbone_lr_scale: float = _setting(
+        1.0, "The backbone's rate as a multiple of that. The centres keep theirs.", gt=0
+    )
+    fit_to_data: bool = _setting(
+        False,
+        "Take the batch, sample ratio, length, warm-up and validation interval from the data, where not set.",
+    )
     lr_schedule: str = _choice("The decay after the warm-up.", "step", "polynomial", "cosine")
     lr_decay: float = _setting(0.1, "step: the factor at each boundary.", gt=0, le=1)
     lr_power: float = _setting(2.0, "polynomial: the power.", gt=0)
@@ -185,6 +215,10 @@ class ValidationSettings(_Group):
     do_validation_while_train: bool = _setting(True, "Validate at intervals and at the last step.")
     validation_interval_step: Int = _setting(2000, "Steps between validations.", ge=1)
     val_targets: Names = _setting(["lfw", "cfp_fp", "agedb_30"], "Validation sets, or `generated`.")
+    holdout_share: float = _setting(
+        0.0, "Share of the classes, 1,000 at most, that are validated on and not trained on.", ge=0, lt=1
+    )
+    validate_first: bool = _setting(False, "Also validate before the first step, and compare at the end.")
     val_dir: Paths = _setting([], "Where they are, if not in data_dir.")
     fars: Shares = _setting([], "False-accept rates to report TAR at, if not those usual for the set.")
     top_k: Counts = _setting([1, 5, 10], "Ranks to report for an identification set.")

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
+MAX_SIDE = 4096
+Size = int | tuple[int, int]
+
 _SPAN = re.compile(r"(?P<count>\+?[\d.][\d._]*(?:e[+-]?\d+)?)\s*(?:(?P<unit>step|epoch)s?)?", re.IGNORECASE)
 
 
@@ -51,6 +54,29 @@ def split_list(value: Any) -> list[Any]:
     return items
 
 
+def sides(size: Size) -> tuple[int, int]:
+    """Height and width."""
+    return size if isinstance(size, tuple) else (size, size)
+
+
+def image_size_of(value: Any) -> Size:
+    """From a side, `HEIGHTxWIDTH` or a pair. A square is one number, as it always was in checkpoints."""
+    parts = (
+        value
+        if isinstance(value, list | tuple)
+        else re.split(r"\s*[xX\u00d7*,]\s*", str(value).strip("[]() "))
+    )
+    with suppress(ValueError, TypeError):
+        numbers = [float(part) for part in parts]
+        if len(numbers) in (1, 2) and all(1 <= number <= MAX_SIDE and number % 1 == 0 for number in numbers):
+            return int(numbers[0]) if numbers[0] == numbers[-1] else (int(numbers[0]), int(numbers[1]))
+    raise ValueError(f"should be a whole number from 1 to {MAX_SIDE}, or two such as HEIGHTxWIDTH")
+
+
+def shown_size(size: Size) -> str:
+    return "{}x{}".format(*sides(size))
+
+
 def _per_channel(values: list[float]) -> list[float]:
     if len(values) not in (1, 3):
         raise ValueError("should be one number, or one for each of the three channels")
@@ -91,6 +117,7 @@ class OneOf:
 
 
 Int = Annotated[int, BeforeValidator(_whole_number)]
+ImageSize = Annotated[Size, PlainValidator(image_size_of), PlainSerializer(lambda size: size)]
 Length = Annotated[Span, PlainValidator(Span.parse), PlainSerializer(str)]
 Lengths = Annotated[list[Length], BeforeValidator(split_list)]
 Counts = Annotated[list[Annotated[Int, Field(ge=1)]], BeforeValidator(split_list)]

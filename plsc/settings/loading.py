@@ -1,7 +1,6 @@
 """Putting flags over a recipe, and saying in one line what is wrong with the result."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,28 +9,26 @@ from plsc.data.generated import GENERATED
 from plsc.errors import UserError
 from plsc.options.values import Span
 from plsc.settings.hints import hint
-from plsc.settings.recipe import BUNDLED, Entry, Text, find_recipe, read_recipe
+from plsc.settings.recipe import BUNDLED, Entry, Text, find_recipe, read_chain
 from plsc.settings.schema import Settings
 
 
 def load_settings(config_file: str | None, given: Mapping[str, Text]) -> Settings:
     flags = {name: Entry(text, "command line") for name, text in given.items()}
     path = find_recipe(config_file) if config_file else None
-    recipe = read_recipe(path) if path else {}
+    chain = read_chain(path) if path else []
     _refuse_unknown(flags, (*Settings.model_fields, "config_file"))
-    _refuse_unknown(recipe, tuple(Settings.model_fields))
-
-    entries = {**recipe, **flags}
+    entries: dict[str, Entry] = {}
+    bundled: set[str] = set()
+    for file, lines in chain:
+        _refuse_unknown(lines, (*Settings.model_fields, "extends"))
+        if file != path:  # Another recipe's folder is not this one's.
+            lines.pop("output", None)
+        entries = _overridden(entries, lines, bundled)
+        bundled = bundled | lines.keys() if file.resolve().parent == BUNDLED else bundled - lines.keys()
+    entries = _overridden(entries, flags, bundled)
     values: dict[str, Any] = {name: entry.value for name, entry in entries.items()}
     settings = _validate(values, entries)
-    if "train_unit" in flags and "train_unit" in recipe:
-        unit = _validate({"train_unit": recipe["train_unit"].value}, recipe).train_unit
-        values.update(_in_own_unit(settings, unit, recipe.keys() - flags.keys()))
-    outdated = _about_replaced_data(settings, flags, path)
-    if "loss" in recipe and str(recipe["loss"].value).lower() != settings.loss.lower():
-        outdated |= {"margin1", "margin2", "margin3", "scale"}
-    for name in outdated - flags.keys():
-        values.pop(name, None)
     if "max_loss_scaling" not in entries:
         values["max_loss_scaling"] = max(settings.max_loss_scaling, settings.init_loss_scaling)
     if "data_format" not in entries and not (settings.fp16 and settings.amp_dtype == "float16"):
@@ -43,21 +40,27 @@ def load_settings(config_file: str | None, given: Mapping[str, Text]) -> Setting
     return settings
 
 
-def _in_own_unit(settings: Settings, unit: str, names: set[str]) -> dict[str, Any]:
-    """A recipe's 25 epochs stay epochs under `--train_unit step`."""
+def _overridden(below: dict[str, Entry], above: dict[str, Entry], bundled: set[str]) -> dict[str, Entry]:
+    """Flags over a recipe, or a recipe over the one that it extends. `bundled` came from our own recipes."""
+    entries = {**below, **above}
+    settings = _validate({name: entry.value for name, entry in entries.items()}, entries)
+    if "train_unit" in above and "train_unit" in below:
+        # A recipe's 25 epochs stay epochs under `--train_unit step`.
+        unit = _validate({"train_unit": below["train_unit"].value}, below).train_unit
+        for name in {"warmup_num", "train_num", "decay_boundaries"} & below.keys() - above.keys():
+            spans = getattr(settings, name)
+            pinned = [
+                str(Span(each.count, each.unit or unit))
+                for each in (spans if isinstance(spans, list) else [spans])
+            ]
+            entries[name] = Entry(",".join(pinned), below[name].where)
+    outdated = _about_replaced_data(settings, above, "num_classes" in bundled)
+    if "loss" in below and str(below["loss"].value).lower() != settings.loss.lower():
+        outdated |= {"margin1", "margin2", "margin3", "scale"}
+    return {name: entry for name, entry in entries.items() if name in above or name not in outdated}
 
-    def pinned(span: Span) -> Span:
-        return Span(span.count, span.unit or unit)
 
-    lengths = {
-        "warmup_num": pinned(settings.warmup_num),
-        "train_num": pinned(settings.train_num),
-        "decay_boundaries": [pinned(span) for span in settings.decay_boundaries],
-    }
-    return {name: value for name, value in lengths.items() if name in names}
-
-
-def _about_replaced_data(settings: Settings, flags: dict[str, Entry], recipe: Path | None) -> set[str]:
+def _about_replaced_data(settings: Settings, flags: dict[str, Entry], count_is_ours: bool) -> set[str]:
     """The recipe's settings that describe its own data, when a flag has chosen other data."""
     if settings.use_synthetic_dataset and "use_synthetic_dataset" in flags:
         # Sets that were to be found beside the real data go with it.
@@ -67,7 +70,7 @@ def _about_replaced_data(settings: Settings, flags: dict[str, Entry], recipe: Pa
         return set()
     if settings.use_synthetic_dataset:
         return {"use_synthetic_dataset", "num_classes", "val_targets"}
-    return {"num_classes"} if recipe and recipe.resolve().parent == BUNDLED else set()
+    return {"num_classes"} if count_is_ours else set()
 
 
 def _refuse_unknown(entries: dict[str, Entry], known: tuple[str, ...]) -> None:

@@ -49,6 +49,30 @@ def find_recipe(config_file: str) -> Path:
 
 
 def read_recipe(path: Path) -> dict[str, Entry]:
+    """Its lines, over those of the recipes that it extends."""
+    return {name: entry for _, lines in read_chain(path) for name, entry in lines.items()}
+
+
+def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Entry]]]:
+    """Each recipe with its own lines, from the one that extends no other down to `path`."""
+    lines, chain = _read_lines(path), (*extending, path.resolve())
+    base = lines.pop("extends", None)
+    if base is None:
+        return [(path, lines)]
+    if not isinstance(base.value, str):
+        raise UserError(f"{base.where}: extends needs one recipe, by its path or its bundled name")
+    beside = path.parent / os.path.expanduser(base.value)
+    try:
+        # A copy of a bundled recipe may keep its name, and extend it.
+        found = beside if beside.is_file() and beside.resolve() != chain[-1] else find_recipe(base.value)
+    except UserError as error:
+        raise UserError(f"{base.where}: {str(error).replace('config_file', 'extends', 1)}") from None
+    if found.resolve() in chain:
+        raise UserError(f"{base.where}: {found} would extend itself")
+    return [*read_chain(found, chain), (path, lines)]
+
+
+def _read_lines(path: Path) -> dict[str, Entry]:
     document = _compose(path)
     if document is None:
         return {}

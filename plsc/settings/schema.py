@@ -1,5 +1,6 @@
 """All the settings of a run together."""
 
+from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Settings(
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(self.backbone, self.embedding_size, self.image_size)
+        return Architecture(**{each.name: getattr(self, each.name) for each in fields(Architecture)})
 
     def augmentation(self) -> Augmentation:
         return Augmentation(
@@ -45,6 +46,10 @@ class Settings(
             raise UserError("use_synthetic_dataset needs num_classes")
         if not self.use_synthetic_dataset and not self.data_dir:
             raise UserError("there is no data: give --data_dir, or try --config_file quickstart")
+        if self.center_init == "mean" and not self.pretrained and self.architecture.is_built_in:
+            raise UserError("center_init: mean needs a trained backbone: give its weights as --pretrained")
+        if self.holdout_share and self.use_synthetic_dataset:
+            raise UserError("holdout_share needs real data; generated data has `val_targets: generated`")
         self._check_lengths()
 
     def _check_lengths(self) -> None:

@@ -17,10 +17,10 @@ from typing import Any
 STANDS_IN_FOR = {
     "start values": {"plsc.head.start_values:start_values": "8b0679639acb"},
     "sampler": {"plsc.head.sampler:draw": "488693bfa61d"},
-    "softmax": {"plsc.head.softmax:LocalSoftmax": "ab2cacfeb5bb"},
+    "softmax": {"plsc.head.softmax:LocalSoftmax": "d31ba921191f"},
     "row update": {
-        "passes.row_update:MomentumUpdate.apply": "87b7f7cac7ae",
-        "passes.lazy_table:LazyTable.refresh": "4ccd58ef8914",
+        "passes.row_update:MomentumUpdate.apply": "7bf2192dd99f",
+        "passes.lazy_table:LazyTable.refresh": "c4e383e9531b",
         "plsc.step.passes.storage:rounded": "e37030deea4c",
     },
 }

@@ -57,8 +57,17 @@ class Console(logging.Handler):
 
     def show(self, record: Record) -> None:
         loss = "not finite" if record["loss"] is None else f"{record['loss']:.4g}"
+        shown = {
+            "train_accuracy": "accuracy {:.1%}",
+            "center_angle": "angle {:.1f}",
+            "embedding_norm": "norm {:.3g}",
+        }
+        health = "".join(
+            f", {form.format(record[key])}" for key, form in shown.items() if record.get(key) is not None
+        )
+        health += f", {record['skipped_steps']} skipped" if record["skipped_steps"] else ""
         status = (
-            f"loss {loss}, lr {record['lr']:.3g}, {record['images_per_second']:.0f} img/s, "
+            f"loss {loss}{health}, lr {record['lr']:.3g}, {record['images_per_second']:.0f} img/s, "
             f"step {1000 * record['step_seconds']:.0f} ms "
             f"+ data wait {1000 * record['data_wait_seconds']:.0f} ms"
         )

@@ -9,11 +9,13 @@ from unittest.mock import patch
 
 import numpy as np
 
+from plsc.training.health import HEALTH
 from plsc.training.metrics import Record
 
 _TAGS = {
     "loss": "train/loss",
     "lr": "train/lr",
+    **{name: f"train/{name}" for name in HEALTH},
     "loss_scale": "train/loss_scale",
     "skipped_steps": "train/skipped_steps",
     "images_per_second": "speed/images_per_second",

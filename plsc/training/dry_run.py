@@ -25,7 +25,7 @@ def describe(settings: Settings, dataset: Dataset) -> None:
     schedule = Schedule(settings, job.world_size(), len(dataset), progress)
     announce(settings, dataset, schedule, console)
     start = f"{resumed[0]}" if resumed else settings.pretrained or "random weights"
-    targets = open_targets(settings, console) if settings.do_validation_while_train else {}
+    targets = open_targets(settings, dataset, console)
     console.say(f"starts from {start}, and writes {settings.output_folder}")
     console.say(f"validates on {', '.join(targets) or 'nothing'}")
 

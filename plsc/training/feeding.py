@@ -10,6 +10,7 @@ from passes.ir import Value, host_tensor
 from plsc import device, scope
 from plsc.data import Batch
 from plsc.data.decoding import MIDDLE_GREY
+from plsc.options.values import Size, sides
 from plsc.step.variables import create_scratch
 
 
@@ -21,8 +22,8 @@ def fed(name: str, shape: Sequence[int], dtype: Any) -> Value:
 class StagedBatch:
     """A batch in the device's memory. Each run trains on the one that the run before it left there."""
 
-    def __init__(self, batch_size: int, image_size: int) -> None:
-        self._pixels = create_scratch([batch_size, image_size, image_size, 3], "uint8")
+    def __init__(self, batch_size: int, image_size: Size) -> None:
+        self._pixels = create_scratch([batch_size, *sides(image_size), 3], "uint8")
         self._labels = create_scratch([batch_size], "int64")
         self.labels = paddle.assign(self._labels)
         grey = paddle.full([1], MIDDLE_GREY, "float32")

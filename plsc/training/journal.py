@@ -29,7 +29,7 @@ class Journal:
 
         def begin() -> None:
             (output / "settings.yaml").write_text(yaml.safe_dump(recorded(settings), sort_keys=False))
-            self._metrics.rewind(step)
+            self._metrics.rewind(step or -1)  # Step 0 is the score before training.
             self._dashboard = Dashboard(logdir, output, self._metrics.records())
 
         on_first_rank(begin, self._writing)
@@ -41,7 +41,8 @@ class Journal:
             self._metrics.append(record)
             if self._dashboard:
                 self._dashboard.add(record)
-            self.console.show(record)
+            if record["step"]:
+                self.console.show(record)
 
         on_first_rank(write, self._writing)
 
@@ -51,6 +52,11 @@ class Journal:
                 self._dashboard.project(step, *projection())
 
         on_first_rank(write, self._writing)
+
+    def first_scores(self) -> Record:
+        """Those from before training, if the run has them."""
+        first = on_first_rank(lambda: next(self._metrics.records(), {}), self._writing)
+        return first.get("validation", {}) if first.get("step") == 0 else {}
 
     def sync(self) -> None:
         on_first_rank(self._metrics.sync, self._writing)

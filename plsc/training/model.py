@@ -17,6 +17,7 @@ from plsc.settings import Settings
 from plsc.step import machine, update
 from plsc.step.plan import Head, Plan, make_plan
 from plsc.training.feeding import StagedBatch, fed
+from plsc.training.freezing import freeze
 from plsc.training.room import BackboneMemory
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
@@ -27,16 +28,17 @@ class Outcome:
     loss: float
     skipped: bool
     loss_scale: float
+    health: dict[str, float]
     stop: int  # a signal that some rank had been sent, or 0
 
 
 class _Rate(paddle.optimizer.lr.LRScheduler):
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, scale: float) -> None:
+        self._schedule, self._scale = schedule, scale
         super().__init__(schedule.base_rate)
 
     def get_lr(self) -> float:
-        return float(self._schedule.rate(self.last_epoch))
+        return float(self._schedule.rate(self.last_epoch) * self._scale)
 
 
 class Model:
@@ -44,7 +46,7 @@ class Model:
 
     def __init__(self, settings: Settings, num_classes: int, schedule: Schedule) -> None:
         self._seed = settings.seed
-        self._rate = _Rate(schedule)
+        self._rate = _Rate(schedule, settings.backbone_lr_scale)
         self._program, startup = paddle.static.Program(), paddle.static.Program()
         paddle.seed(settings.seed)
         with paddle.static.program_guard(self._program, startup), paddle.utils.unique_name.guard():
@@ -57,7 +59,12 @@ class Model:
             )
             loss = self.head(features, self.batch.labels)
             self.batch.receive_next()
-            step = _minimize(settings, self._rate, loss, fed("signals", [len(STOP_SIGNALS)], paddle.int64))
+            health = self.head.health()
+            signals = fed("signals", [len(STOP_SIGNALS)], paddle.int64).astype("float32")
+            step = _minimize(
+                settings, self._rate, loss, paddle.concat([signals, paddle.stack(list(health.values()))])
+            )
+        self._health = list(health)
         tensors, self.constants = backbone.tensors(), backbone.constants()
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
         self.state_variables = {name: name for name in step.state_names}
@@ -78,8 +85,12 @@ class Model:
         paddle.seed(int(entropy.generate_state(1)[0]))
         signals = np.array(STOP_SIGNALS)
         feed = {**self.batch.feed(following), "signals": host_tensor((signals == signal).astype(np.int64))}
-        loss, skipped, loss_scale, asked = self._executor.run(self._program, feed, self._fetches)
-        return Outcome(loss.item(), skipped.item(), loss_scale.item(), int(signals[asked > 0].max(initial=0)))
+        loss, skipped, loss_scale, tallies = self._executor.run(self._program, feed, self._fetches)
+        asked, sums = np.split(tallies, [len(signals)])
+        health = dict(zip(self._health, (sums / job.world_size()).tolist(), strict=True))
+        return Outcome(
+            loss.item(), skipped.item(), loss_scale.item(), health, int(signals[asked > 0].max(initial=0))
+        )
 
     def share_statistics(self) -> None:
         """Give every rank the batch-norm statistics of rank 0, which are those that a checkpoint holds."""
@@ -92,10 +103,7 @@ def _backbone(settings: Settings) -> Network:
     layouts = device.current().layouts
     layout = settings.data_format if settings.data_format in layouts else layouts[0]
     backbone = Network(settings.architecture, settings.dropout, layout)
-    if settings.freeze_backbone:
-        backbone.eval()
-        for parameter in backbone.tensors().values():
-            parameter.trainable, parameter.stop_gradient = False, True
+    freeze(backbone, settings)
     return backbone
 
 
@@ -128,6 +136,7 @@ def _head_arguments(settings: Settings, num_classes: int) -> dict[str, Any]:
     return {
         **{name: getattr(settings, name) for name in HeadOptions.model_fields},
         "num_classes": num_classes,
+        "center_lr_scale": settings.center_lr_scale / settings.backbone_lr_scale,
     }
 
 
@@ -141,7 +150,7 @@ def _optimizer(settings: Settings, rate: Any) -> Any:
     )
 
 
-def _minimize(settings: Settings, rate: _Rate, loss: Any, signals: Any) -> Any:
+def _minimize(settings: Settings, rate: _Rate, loss: Any, tally: Any) -> Any:
     scaling = {field.name: getattr(settings, field.name) for field in fields(plsc.LossScaling)}
     return plsc.minimize(
         _optimizer(settings, rate),
@@ -149,7 +158,7 @@ def _minimize(settings: Settings, rate: _Rate, loss: Any, signals: Any) -> Any:
         loss_scaling=plsc.LossScaling(**scaling) if settings.fp16 else None,
         grad_norm_clip=settings.grad_norm_clip,
         backbone_grad_clip=settings.backbone_grad_clip,
-        tally=signals,
+        tally=tally,
         accumulate_steps=settings.accumulate_steps,
         decoupled_decay=settings.weight_decay if settings.optimizer == "sgdw" else 0.0,
         fetchable=[],

@@ -5,15 +5,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from plsc.backbones import Architecture
 from plsc.checkpoint import Checkpoint, DamagedCheckpoint, open_checkpoint
 from plsc.checkpoint.folder import newest_first
 from plsc.checkpoint.reading import candidates
+from plsc.convert import Foreign, open_foreign
 from plsc.data import Dataset
 from plsc.errors import UserError
 from plsc.settings import Settings
+from plsc.training.fitting import fitted
 
 # With the architecture, these decide which tensors a run has and what they mean.
-_FIXED = ("sub_centers", "optimizer", "freeze_backbone")
+_FIXED = ("sub_centers", "optimizer", "freeze_backbone", "freeze_layers", "freeze_batch_norm")
 
 
 def resumable(settings: Settings) -> list[Path]:
@@ -45,19 +48,22 @@ def settle(settings: Settings, dataset: Dataset) -> Settings:
         # Damage is reported later, once, when the ranks have checked every file.
         with suppress(DamagedCheckpoint):
             checkpoint = Checkpoint(path)
-            settings = _with_architecture(settings, checkpoint)
+            settings = _with_architecture(settings, checkpoint.architecture)
             refuse_conflicts(settings, dataset, checkpoint)
             break
     if settings.pretrained and not paths:
-        checkpoint = open_pretrained(settings.pretrained)
-        settings = _with_architecture(settings, checkpoint)
-        _refuse_differences(settings, asdict(checkpoint.architecture), f"pretrained {checkpoint.path}")
-    return settings
+        source = open_pretrained(settings.pretrained)
+        settings = _with_architecture(settings, source.architecture)
+        fixed = asdict(source.architecture)
+        if isinstance(source, Foreign):  # Its file does not say what it was fed, so the settings may.
+            fixed = {name: fixed[name] for name in ("backbone", "embedding_size")}
+        _refuse_differences(settings, fixed, f"pretrained {source.path}")
+    return fitted(settings, dataset)
 
 
-def open_pretrained(run: str) -> Checkpoint:
+def open_pretrained(run: str) -> Checkpoint | Foreign:
     try:
-        return open_checkpoint(run)
+        return open_checkpoint(run) if candidates(Path(run)) else open_foreign(Path(run))
     except UserError as error:
         raise UserError(f"pretrained: {error}") from error
 
@@ -96,14 +102,17 @@ def recorded(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def _with_architecture(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    saved = asdict(checkpoint.architecture)
+def _with_architecture(settings: Settings, architecture: Architecture) -> Settings:
+    saved = asdict(architecture) | {
+        name: list(getattr(architecture, name)) for name in ("input_mean", "input_std")
+    }
     return settings.model_copy(
         update={name: saved[name] for name in saved.keys() - settings.model_fields_set}
     )
 
 
 def _refuse_differences(settings: Settings, saved: dict[str, Any], source: str, advice: str = "") -> None:
+    own = {**dict(settings), **asdict(settings.architecture)}
     for name, value in saved.items():
-        if getattr(settings, name) != value:
-            raise UserError(f"{name} is {getattr(settings, name)}, but {source} has {value}{advice}")
+        if own[name] != value:
+            raise UserError(f"{name} is {own[name]}, but {source} has {value}{advice}")

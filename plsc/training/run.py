@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 from plsc import launcher
 from plsc.data import Dataset, GeneratedIdentities, WorkerError, index_cache, open_dataset
+from plsc.data.holding_out import hold_out
 from plsc.settings import Settings
 from plsc.training import origin, output
 from plsc.training.stopping import Aborted, Watchdog
@@ -55,4 +56,5 @@ def _open_data(settings: Settings) -> Dataset:
     reading = settings.model_dump(
         include={"label_file", "is_bin", "num_classes", "label_column", "class_depth"}
     )
-    return open_dataset(settings.data_dir, **reading)
+    dataset = open_dataset(settings.data_dir, **reading)
+    return hold_out(dataset, settings.holdout_share, settings.seed) if settings.holdout_share else dataset

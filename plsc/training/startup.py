@@ -12,6 +12,7 @@ from plsc.checkpoint import Checkpoint, folder, restoring
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import Progress
 from plsc.data import Dataset, Loader
+from plsc.data.alignment import warn_of_whole_photos
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.settings import Settings
@@ -23,6 +24,7 @@ from plsc.training.schedule import Schedule
 from plsc.training.stopping import StopRequest, Watchdog
 from plsc.training.trainer import Trainer
 from plsc.training.validator import Validator
+from plsc.training.warm_start import start
 
 # What one host may set differently from another.
 _LOCAL_SETTINGS = ("data_dir", "label_file", "val_dir", "logdir", "num_workers", "stall_timeout")
@@ -58,10 +60,13 @@ def started(
             (console.say if settings.verbose else console.note)(report)
 
         watchdog.beat("loading the checkpoint")
-        on_every_rank(
-            lambda: _load(settings, dataset, model, checkpoint, console, watchdog), "load a checkpoint"
-        )
         on_every_rank(lambda: validator.attach(model), "try the backbone")
+        if checkpoint:
+            on_every_rank(
+                lambda: _resume(settings, model, checkpoint, console, watchdog), "load a checkpoint"
+            )
+        else:
+            start(settings, dataset, model, validator.embedder, console, watchdog.beat)
         journal = stack.enter_context(closing(Journal(settings, console, progress.step)))
         yield Trainer(
             settings, dataset, schedule, progress, loader, model, validator, journal, stop, watchdog
@@ -138,6 +143,11 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
         "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir)
     )
     console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes:,} classes")
+    warn_of_whole_photos(dataset.images, settings.image_size)
+    if held := dataset.held_out:
+        console.say(
+            f"{len(held.class_ends):,} of the classes are held out, to validate on {len(held):,} more images"
+        )
     console.say(
         f"{settings.backbone} on {job.world_size()} {device.current().kind} rank(s): "
         f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
@@ -145,24 +155,6 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
     )
     if schedule.warmup_end > schedule.last_step:
         console.say(f"the run ends inside its warm-up of {schedule.warmup_end:,} steps (warmup_num)")
-
-
-def _load(
-    settings: Settings,
-    dataset: Dataset,
-    model: Model,
-    checkpoint: Checkpoint | None,
-    console: Console,
-    watchdog: Watchdog,
-) -> None:
-    if checkpoint:
-        _resume(settings, model, checkpoint, console, watchdog)
-    elif settings.pretrained:
-        _take_pretrained(
-            settings, dataset, model, origin.open_pretrained(settings.pretrained), console, watchdog
-        )
-    elif settings.freeze_backbone:
-        console.warn("freeze_backbone without pretrained: the backbone keeps its random start values")
 
 
 def _resume(
@@ -181,23 +173,3 @@ def _resume(
     console.say(f"resumed from {checkpoint.path} at step {checkpoint.step}")
     if changes:
         console.say(f"changed since then: {'; '.join(changes.values())}")
-
-
-def _take_pretrained(
-    settings: Settings,
-    dataset: Dataset,
-    model: Model,
-    source: Checkpoint,
-    console: Console,
-    watchdog: Watchdog,
-) -> None:
-    restoring.restore_tensors(source, model.constants | source.backbone_weights(), model.backbone_variables)
-    console.say(f"backbone from {source.path}")
-    if not settings.pretrained_centers or not source.manifest.shards:
-        return
-    if (sub_centers := source.settings.get("sub_centers", 1)) != settings.sub_centers:
-        console.say(f"its centres are not used: it has sub_centers {sub_centers}, not {settings.sub_centers}")
-        return
-    old_ids = dataset.class_names.positions_in(source.class_names())
-    restoring.inherit_centers(source, old_ids, model.head.store, watchdog.beat)
-    console.say(f"centres kept for the {(old_ids >= 0).sum():,} labels that both sets have")

@@ -18,6 +18,8 @@ from plsc.data import Batch, Dataset, Loader, WorkerError
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.settings import Settings
+from plsc.training.ending import closing_lines
+from plsc.training.health import HealthWatch
 from plsc.training.journal import Journal
 from plsc.training.model import Model
 from plsc.training.origin import recorded
@@ -52,6 +54,7 @@ class Trainer:
         self._console = self.journal.console
         self._timing = _Timing()
         self._loss_scale = 1.0
+        self._watch = HealthWatch(self.schedule, self.progress.step)
         self._saved_step = self.progress.step
         self._identity: dict[str, Any] = {
             "data_fingerprint": self.dataset.fingerprint,
@@ -79,6 +82,8 @@ class Trainer:
             self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
             return
         batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
+        if settings.validate_first and not progress.step and (summaries := self._validate()):
+            self.journal.add({"step": 0, "epoch": 0, "loss": None, "validation": summaries})
         self._console.start_bar(progress.step, last_step)
         asked = max(job.all_gather_json(int(self.stop.pending())))
         self._staged = next(batches)
@@ -98,6 +103,10 @@ class Trainer:
                 saved = self._save(scores)
         self._console.end_bar()
         self._console.say(f"finished at step {progress.step}: {saved}")
+        before = self.validator.scores(self.journal.first_scores())
+        names = {name: self.validator.headline(summary) for name, summary in summaries.items()}
+        for line in closing_lines(settings, saved, names, before, scores) if job.rank() == 0 else ():
+            self._console.say(line)
         if progress.skipped_in_a_row:
             self._console.warn(
                 f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
@@ -133,7 +142,12 @@ class Trainer:
         skipped = any(outcome.skipped for outcome in outcomes)
         progress.skipped_steps += skipped
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
-        if math.isfinite(loss := sum(outcome.loss for outcome in outcomes) / len(outcomes)):
+        loss = sum(outcome.loss for outcome in outcomes) / len(outcomes)
+        health = {
+            key: sum(each.health[key] for each in outcomes) / len(outcomes) for key in outcomes[0].health
+        }
+        if math.isfinite(loss + sum(health.values())):
+            progress.health_sums = {key: progress.health_sums.get(key, 0) + health[key] for key in health}
             progress.loss_sum += loss
             progress.loss_count += 1
         self._console.advance()
@@ -183,21 +197,23 @@ class Trainer:
         # The others wait for the rank whose data comes last, which would pass for step time.
         waiting = max(job.all_gather_json(timing.waiting))
         elapsed = timing.computing + timing.waiting
-        self.journal.add(
-            {
-                "step": progress.step,
-                "epoch": round(progress.epoch + progress.images_in_epoch / len(self.dataset), 4),
-                "loss": progress.loss_sum / progress.loss_count if progress.loss_count else None,
-                "lr": self.schedule.rate(progress.step - 1),
-                "loss_scale": self._loss_scale,
-                "skipped_steps": progress.skipped_steps,
-                "images_per_second": round(timing.steps * self.schedule.images_per_step / elapsed, 1),
-                "step_seconds": round(max(0.0, elapsed - waiting) / timing.steps, 6),
-                "data_wait_seconds": round(waiting / timing.steps, 6),
-                **({"validation": summaries} if summaries else {}),
-            }
-        )
-        progress.loss_sum, progress.loss_count, self._timing = 0.0, 0, _Timing()
+        record = {
+            "step": progress.step,
+            "epoch": round(progress.epoch + progress.images_in_epoch / len(self.dataset), 4),
+            "loss": progress.loss_sum / progress.loss_count if progress.loss_count else None,
+            **{key: total / progress.loss_count for key, total in progress.health_sums.items()},
+            "lr": self.schedule.rate(progress.step - 1),
+            "loss_scale": self._loss_scale,
+            "skipped_steps": progress.skipped_steps,
+            "images_per_second": round(timing.steps * self.schedule.images_per_step / elapsed, 1),
+            "step_seconds": round(max(0.0, elapsed - waiting) / timing.steps, 6),
+            "data_wait_seconds": round(waiting / timing.steps, 6),
+            **({"validation": summaries} if summaries else {}),
+        }
+        self.journal.add(record)
+        for warning in self._watch.warnings(record):
+            self._console.warn(warning)
+        progress.loss_sum, progress.loss_count, progress.health_sums, self._timing = 0.0, 0, {}, _Timing()
 
     def _save_is_due(self) -> bool:
         # Not while steps fail: saving a diverged run over and over would prune its good checkpoints.

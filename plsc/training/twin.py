@@ -5,6 +5,7 @@ import numpy as np
 from plsc.backbones.own_layer import blaming
 from plsc.errors import UserError
 from plsc.evaluation import ScopeEmbedder
+from plsc.options.values import sides
 from plsc.settings import Settings
 from plsc.training.console import Console
 from plsc.training.model import Model
@@ -24,7 +25,7 @@ class Twin:
             return
         works = False
         try:
-            self(np.zeros((2, 3, self.image_size, self.image_size), np.float32))
+            self(np.zeros((2, 3, *sides(self.image_size)), np.float32))
             works = True
             self.network = self._built().graph.dump()
         except UserError as error:

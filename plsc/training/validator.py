@@ -7,8 +7,9 @@ import numpy as np
 
 from plsc.data import Dataset, preprocess
 from plsc.errors import UserError
-from plsc.evaluation import Embedder, Options, Target, open_target
+from plsc.evaluation import AllPairsTarget, Embedder, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
+from plsc.options.values import Size, sides
 from plsc.settings import Settings
 from plsc.training.console import Console
 from plsc.training.model import Model
@@ -16,8 +17,8 @@ from plsc.training.twin import Twin
 
 Summaries = dict[str, dict[str, float | None]]
 
-# What ranks checkpoints, for a pair set, an identification set and IJB.
-_HEADLINES = ("accuracy", "rank", "tar@0.0001", "tar@")
+# What ranks checkpoints, for a pair set, a folder of classes, an identification set and IJB.
+_HEADLINES = ("accuracy", "map", "rank", "tar@0.0001", "tar@")
 _PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
 
 
@@ -27,7 +28,7 @@ class _WatchedEmbedder:
 
     embed: Embedder
     heartbeat: Callable[[], None]
-    image_size: int
+    image_size: Size
     embedding_size: int
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -40,12 +41,12 @@ class Validator:
         self, settings: Settings, dataset: Dataset, console: Console, heartbeat: Callable[[], None]
     ) -> None:
         self._settings, self._dataset, self._console, self._heartbeat = settings, dataset, console, heartbeat
-        self.targets = open_targets(settings, console) if settings.do_validation_while_train else {}
+        self.targets = open_targets(settings, dataset, console)
 
     def attach(self, model: Model) -> None:
         """Before the first step, so that a Layer which cannot be validated is refused then."""
         self.twin = twin = Twin(self._settings, model, bool(self.targets), self._console)
-        self._embedder = _WatchedEmbedder(twin, self._heartbeat, twin.image_size, twin.embedding_size)
+        self.embedder = _WatchedEmbedder(twin, self._heartbeat, twin.image_size, twin.embedding_size)
 
     def evaluate(self, model: Model, step: int) -> Summaries:
         """Call on every rank."""
@@ -57,7 +58,7 @@ class Validator:
         summaries = {}
         for name, target in self.targets.items():
             try:
-                result = target.evaluate(self._embedder, options)
+                result = target.evaluate(self.embedder, options)
             except UserError as error:
                 # Raised on all ranks alike. One broken validation image should not end days of training.
                 self._console.warn(f"step {step}: {name} was not validated: {error}")
@@ -68,15 +69,14 @@ class Validator:
 
     def scores(self, summaries: Summaries) -> dict[str, float]:
         """One figure for each set; none if a set has none, since a part does not compare with the whole."""
-        scores = {}
-        for name in self.targets:
-            summary = summaries.get(name, {})
-            keys = [key for headline in _HEADLINES for key in summary if key.startswith(headline)]
-            figures = [value for key in keys if (value := summary[key]) is not None]
-            if not figures:
-                return {}
-            scores[name] = figures[0]
-        return scores
+        figures = {name: self.headline(summaries.get(name, {})) for name in self.targets}
+        scores = {name: summaries[name][key] or 0.0 for name, key in figures.items() if key}
+        return scores if len(scores) == len(figures) else {}
+
+    @staticmethod
+    def headline(summary: dict[str, float | None]) -> str | None:
+        keys = (key for headline in _HEADLINES for key in summary if key.startswith(headline))
+        return next((key for key in keys if summary[key] is not None), None)
 
     def projection(self) -> tuple[np.ndarray, list[str]]:
         """Embeddings and labels of a few training images from a few classes."""
@@ -84,17 +84,19 @@ class Validator:
         # A class's images lie together, so each of these runs is mostly one class.
         starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
         indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
-        pixels = np.zeros((len(indices), size, size, 3), np.uint8)
+        pixels = np.zeros((len(indices), *sides(size), 3), np.uint8)
         broken = list(dataset.images.fill(indices, pixels))
         indices, images = np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))
-        embed, batch = self._embedder, self._settings.batch_size
+        embed, batch = self.embedder, self._settings.batch_size
         rows = np.concatenate([embed(images[at : at + batch]) for at in range(0, len(images), batch)])
         labels = [dataset.class_names[class_id] for class_id in dataset.labels_of(indices).tolist()]
         return unit_rows(np.nan_to_num(rows, posinf=0, neginf=0)), labels
 
 
-def open_targets(settings: Settings, console: Console) -> dict[str, Target]:
-    targets = {}
+def open_targets(settings: Settings, dataset: Dataset, console: Console) -> dict[str, Target]:
+    targets: dict[str, Target] = {"held_out": AllPairsTarget(dataset.held_out)} if dataset.held_out else {}
+    if not settings.do_validation_while_train:
+        return {}
     for name in settings.val_targets:
         try:
             targets[name] = open_target(settings.val_dir or settings.data_dir, name, settings.class_depth)

@@ -10,7 +10,7 @@ from tests.evaluation import direct
 from tests.launching import ROOT
 
 
-def test_the_layer_in_the_docs_trains_and_its_export_needs_no_source(tmp_path, monkeypatch, capfd):
+def test_the_layer_in_the_docs_trains_and_its_export_needs_no_source(tmp_path, monkeypatch):
     source = re.search(
         r"```python\n(# my_net.py.*?)```", (ROOT / "docs/backbones.md").read_text(), re.DOTALL
     )[1]
@@ -30,9 +30,8 @@ def test_the_layer_in_the_docs_trains_and_its_export_needs_no_source(tmp_path, m
 
     pixels = direct.save_image(tmp_path / "a.png", direct.noisy_views(1, 1, 8)[0, 0])
     image = ["--image_path=a.png", "--mirror=False", "--output=a.npz"]
-    capfd.readouterr()
-    assert run("inference", ["--checkpoint_dir=run", *image]) == 2
-    assert "No module named 'my_net'" in capfd.readouterr().err
+    assert run("inference", ["--checkpoint_dir=run", *image]) == 0
+    assert "my_net" not in sys.modules
     assert run("inference", ["--model_file=out/Net.json", "--params_file=out/Net.pdiparams", *image]) == 0
     w = open_checkpoint("run").backbone_weights()
     linear = (pixels.transpose(2, 0, 1).ravel() / 127.5 - 1) @ w["linear.weight"] + w["linear.bias"]

@@ -36,6 +36,7 @@ GROUPS = [[encode(noise(seed)) for seed in seeds] for seeds in ([0, 2], [1, 3, 4
         "{}|{}|c{odd}",
         "{}|who{}|cam{odd}",
         "{n}|{1}.000000|{0}",
+        "{n:e}|{1:e}|{0}",
         "1|{}|{}",
         "1|{}|{}|3|4|90|99|30.5|41.5",
         "{}|{}|{n}",

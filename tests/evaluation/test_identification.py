@@ -43,8 +43,9 @@ def test_label_lists_in_place_of_folders(tmp_path):
 
 def test_refusals(tmp_path):
     write_identification(tmp_path / "who")
-    (tmp_path / "who/probe/person1").rename(tmp_path / "who/probe/stranger")
-    with pytest.raises(UserError, match=r"stranger/2.png: its class 'stranger' is not in .*gallery"):
+    for folder in (tmp_path / "who/probe").iterdir():
+        folder.rename(folder.with_name(folder.name.title()))
+    with pytest.raises(UserError, match=r"Person1/2.png: its class 'Person1' is not in .*gallery"):
         open_target(tmp_path, "who")
     (tmp_path / "who/probe").rename(tmp_path / "who/query")
     with pytest.raises(UserError, match="has a gallery but no `probe`"):

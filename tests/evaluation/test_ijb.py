@@ -4,9 +4,9 @@ import cv2
 import numpy as np
 import pytest
 
+from plsc.data.alignment import similarity_transform
 from plsc.errors import UserError
 from plsc.evaluation import Options, ijb_files, open_target
-from plsc.evaluation.alignment import similarity_transform
 from tests.evaluation import direct
 from tests.evaluation.sets import LANDMARKS, write_ijb
 
@@ -46,7 +46,12 @@ def test_against_the_direct_computation(tmp_path, monkeypatch, name, folder):
     np.testing.assert_allclose(result.roc.genuine, np.sort(scores[same]), atol=1e-6)
     np.testing.assert_allclose(result.roc.impostor, np.sort(scores[~same]), atol=1e-6)
     tars = {f"tar@{far:g}": direct.tar_at(scores, same, far) for far in (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1)}
-    assert result.summary == {**tars, "pairs": 153, "templates": 18}
+    highest = np.sort(scores[~same])[::-1]
+    thresholds = {
+        f"threshold@{far}": pytest.approx(highest[int(float(far) * len(highest))], abs=1e-6)
+        for far in (key[4:] for key in tars)
+    }
+    assert result.summary == {**tars, **thresholds, "pairs": 153, "templates": 18}
 
 
 def test_memory_for_pairs_is_a_few_bytes_each(tmp_path):

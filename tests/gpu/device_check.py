@@ -74,7 +74,7 @@ def losses(output):
 def gpus(tmp_path_factory):
     """Two stand-ins on which the CUDA head has never been tried."""
     cache = tmp_path_factory.mktemp("cache")
-    for built in cache_folder().glob("cuda-*.so"):
+    for built in cache_folder().glob("cuda-*.s[oh]*"):
         (cache / built.name).symlink_to(built)
     return with_stand_in(PLSC_CACHE_DIR=str(cache))
 

@@ -7,6 +7,7 @@ import pytest
 from tests.gpu.stand_in.building import with_stand_in
 from tests.launching import launch
 
+pytestmark = pytest.mark.device
 FOLDER = Path(__file__).with_name("on_stand_in")
 
 

@@ -35,7 +35,7 @@ int main(int, char** arguments) {
   const Table<float> table{weights.data(), velocity.data(), last_step.data(), products.data(), width};
   const Problem p{features.data(), target.data(), index.data(), batch, dim, int64_t(index.size()),
                   sub_centers,     16,            INFINITY,     true,  cache_bytes};
-  std::vector<float> statistics(2 * batch), directions(2 * batch * dim), cache(p.cache_size()), slopes(2 * batch);
+  std::vector<float> statistics(3 * batch), directions(2 * batch * dim), cache(p.cache_size()), slopes(2 * batch);
   std::vector<float> losses(batch), by_features(batch * dim), by_rows(index.size() * width);
   sweep_forward(p, table, statistics.data(), directions.data(), cache.data());
   for (int64_t b = 0; b < batch; ++b) {

@@ -59,3 +59,8 @@ class Huge(LinearNet):
     def __init__(self, embedding_size, image_size):
         super().__init__(embedding_size, image_size)
         self.wide = nn.Linear(2**21, 2**21)
+
+
+class Constant(LinearNet):
+    def forward(self, images):
+        return super().forward(images) * 0 + 1

@@ -24,8 +24,8 @@ Tensors sample(const Sampling&);
   X(int64_t, sub_centers) X(float, scale) X(float, threshold) X(bool, normalize) X(int64_t, cache_bytes) X(bool, half_products)
 #define PLSC_UPSTREAM(X) X(Input, statistics) X(Input, by_statistics) X(Input, cache)
 
-// The first sweep. It gives statistics [2, batch], the negatives' log-sum-exp and the target's cosine; directions
-// [2, batch, dim], their gradients by the feature; and a cache for the second sweep.
+// The first sweep. It gives statistics [3, batch]: the negatives' log-sum-exp, the target's cosine and the largest
+// negative logit; directions [2, batch, dim], the first two's gradients by the feature; and a cache for the second sweep.
 #define PLSC_SOFTMAX(X) PLSC_ROWS(X) PLSC_SETTINGS(X)
 PLSC_ARGUMENTS(Softmax, Tensors, PLSC_SOFTMAX)
 Tensors softmax(const Softmax&);
@@ -58,7 +58,7 @@ PLSC_OPERATOR(sample, Sampling)
 
 PLSC_OPERATOR(softmax, Softmax)
     .Outputs({"statistics", "directions", "cache"})
-    .PLSC_SHAPES(Shape{2, in[0][0]}, Shape{2, in[0][0], in[0][1]}, Shape{-1})
+    .PLSC_SHAPES(Shape{3, in[0][0]}, Shape{2, in[0][0], in[0][1]}, Shape{-1})
     .PLSC_DTYPES(DataType::FLOAT32, DataType::FLOAT32, DataType::FLOAT32);
 
 PLSC_OPERATOR(by_rows, ByRows).Outputs({"by_rows"}).PLSC_SHAPES(in[2]).PLSC_DTYPES(DataType::FLOAT32);

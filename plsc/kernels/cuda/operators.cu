@@ -108,7 +108,7 @@ Tensors softmax(const Softmax& a) {
   require_one_label_each(a);
   PaddleDevice device(a.table);
   const gpu::Problem p = problem_of(device, a);
-  Tensor statistics = empty({2, p.batch}, DataType::FLOAT32, a.table);
+  Tensor statistics = empty({3, p.batch}, DataType::FLOAT32, a.table);
   Tensor directions = empty({2, p.batch, p.dim}, DataType::FLOAT32, a.table);
   Tensor cache = empty({divide_up(gpu::Cache::bytes(p), 4)}, DataType::FLOAT32, a.table);
   gpu::sweep_forward(device, p, table_of(device, a), data_of<float>(statistics), data_of<float>(directions), data_of<void>(cache));

@@ -31,9 +31,9 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     forward, backward = places(log, "kernel", "conv2d "), places(log, "kernel", "conv2d_grad ")
     main = log[forward[0]].stream
 
-    # One wait, for the nine numbers that say how the step went.
+    # One wait, for the fourteen numbers that say how the step went.
     assert [entry.name for entry in of_kind(log, "wait")] == ["download"]
-    assert [entry.name for entry in of_kind(log, "download")] == ["36"]
+    assert [entry.name for entry in of_kind(log, "download")] == ["56"]
     # The learning rate, and then the next step's pixels and labels and the stop signals, on another stream.
     rate, *inputs = of_kind(log, "upload")
     assert [int(entry.name) for entry in (rate, *inputs)] == [4, BATCH * SIDE * SIDE * 3, BATCH * 8, 24]

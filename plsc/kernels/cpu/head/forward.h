@@ -45,8 +45,8 @@ void add_exponentials(const Problem& p, const Batch& batch, const Tile<Stored>& 
 }
 
 inline void merge_negatives(const Problem& p, const std::vector<RunningSoftmax>& parts, int64_t b, float& lse,
-                            float* gradient) {
-  float top = kNoLogit;
+                            float& top, float* gradient) {
+  top = kNoLogit;
   for (const auto& part : parts) top = std::max(top, part.top.data()[b]);
   double total = 0;
   for (const auto& part : parts) total += part.total.data()[b] * std::exp(double(part.top.data()[b]) - top);
@@ -74,8 +74,8 @@ void measure_target(const Problem& p, Tile<Stored>& tile, int64_t b, float& cosi
   }
 }
 
-// statistics [2, batch]: the negatives' log-sum-exp, and the target's cosine (0 if it is not here).
-// directions [2, batch, dim]: their gradients by the feature. cache [p.cache_size()]: for the second sweep.
+// statistics [3, batch]: the negatives' log-sum-exp, the target's cosine (0 if it is not here), the largest negative logit.
+// directions [2, batch, dim]: the first two's gradients by the feature. cache [p.cache_size()]: for the second sweep.
 template <class Stored>
 void sweep_forward(const Problem& p, const Table<Stored>& table, float* statistics, float* directions,
                    float* cache) {
@@ -102,7 +102,7 @@ void sweep_forward(const Problem& p, const Table<Stored>& table, float* statisti
   in_parts(p.batch, parts_for(p.batch), [&](int, int64_t first, int64_t end) {
     Tile<Stored> tile(p, table, false);
     for (int64_t b = first; b < end; ++b) {
-      merge_negatives(p, parts, b, statistics[b], directions + b * p.dim);
+      merge_negatives(p, parts, b, statistics[b], statistics[2 * p.batch + b], directions + b * p.dim);
       measure_target(p, tile, b, statistics[p.batch + b], directions + (p.batch + b) * p.dim);
     }
   });

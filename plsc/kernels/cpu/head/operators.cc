@@ -55,7 +55,7 @@ Tensors sample(const Sampling& a) {
 Tensors softmax(const Softmax& a) {
   require_one_label_each(a);
   const Problem p = problem_of(a);
-  Tensor statistics = empty({2, p.batch}, DataType::FLOAT32, a.features);
+  Tensor statistics = empty({3, p.batch}, DataType::FLOAT32, a.features);
   Tensor directions = empty({2, p.batch, p.dim}, DataType::FLOAT32, a.features);
   Tensor cache = empty({p.cache_size() + 1}, DataType::FLOAT32, a.features);
   ask_for_huge_pages(cache.data(), 4 * cache.numel());

@@ -1,0 +1,25 @@
+# Tune someone's weights on your own classes, be they 40 or 40,000. docs/fine-tuning.md explains each line.
+#
+#   plsc train --config_file finetune --pretrained model.pt --data_dir people
+
+fit_to_data: true
+center_init: mean
+pretrained_centers: false
+
+loss: CosFace
+margin3: 0.3
+scale: 32
+
+lr: 0.2  # For 512 images a step.
+backbone_lr_scale: 0.25
+lr_schedule: cosine
+backbone_grad_clip: 5
+fp16: false
+
+random_crop: 0.1
+color_jitter: 0.2
+num_workers: 2
+
+holdout_share: 0.2
+val_targets: []
+validate_first: true

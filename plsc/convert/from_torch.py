@@ -1,0 +1,123 @@
+"""arcface_torch's and AdaFace's state dicts and training checkpoints."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+
+from plsc.checkpoint.files import Tensors, parse_tensors
+from plsc.convert import torch_names
+from plsc.convert.foreign import Foreign, RankCenters, in_rank_order
+from plsc.convert.torch_files import StoredTensor, read_torch
+from plsc.errors import UserError
+
+_CONTAINERS = ("state_dict_backbone", "state_dict", "model_state_dict", "model", "backbone")
+# Names that only one family has, behind whatever the wrappers of training put before them.
+_FAMILIES = {
+    "AdaFace": re.compile(r"(.*?)body\.\d+\.res_layer\."),
+    "arcface_torch": re.compile(r"(.*?)(layer\d\.\d+\.prelu\.|blocks\.\d+\.attn\.|conv_sep\.layers\.)"),
+}
+# What only training uses.
+_OF_NO_USE = re.compile(r"(.*\.)?(num_batches_tracked|mask_token)|head\.(t|batch_mean|batch_std)")
+_CENTER_FILES = (
+    r"checkpoint_gpu_(\d+)\.pt",
+    r"softmax_fc_gpu_(\d+)\.pt",
+    r"rank[_:](\d+)_softmax_weight\.pt",
+)
+
+
+def open_torch(path: Path) -> Foreign:
+    saved = _read(path)
+    try:
+        everything = _state_dict(saved)
+        kernel = everything.pop("head.kernel", None)
+        family, tensors = _without_prefix(everything)
+        if family == "AdaFace":
+            architecture, parts = torch_names.recognise_adaface(tensors), torch_names.adaface_parts
+        else:
+            architecture, parts = (
+                torch_names.recognise_arcface_torch(tensors),
+                torch_names.arcface_torch_parts,
+            )
+        if architecture.backbone == "MobileFaceNet":
+            raise UserError("the network is unknown: it is an mbf of scale 1")
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    if kernel is not None:
+        ranks = [RankCenters(kernel.T.shape, kernel.transpose)]
+    else:
+        ranks = _centers_beside(path, saved, everything) if family == "arcface_torch" else []
+    return Foreign(path, family, architecture, tensors, parts, ranks, is_bgr=family == "AdaFace")
+
+
+def _read(path: Path) -> Any:
+    if path.suffix.lower() != ".safetensors":
+        return read_torch(path)
+    try:
+        return parse_tensors(path.read_bytes())
+    except (SafetensorError, KeyError) as error:
+        raise UserError(f"{path} is not a safetensors file, or it is damaged ({error})") from None
+
+
+def _state_dict(saved: Any) -> Tensors:
+    for key in _CONTAINERS:
+        if isinstance(saved, dict) and isinstance(saved.get(key), dict):
+            return _state_dict(saved[key])
+    entries = saved.items() if isinstance(saved, dict) else ()
+    held = {str(name): value for name, value in entries if isinstance(value, StoredTensor | np.ndarray)}
+    if not held:
+        raise UserError("it holds no state dict; of a whole pickled model, save model.state_dict() instead")
+    return {
+        name: value.read() if isinstance(value, StoredTensor) else value
+        for name, value in held.items()
+        if not _OF_NO_USE.fullmatch(name)
+    }
+
+
+def _without_prefix(tensors: Tensors) -> tuple[str, Tensors]:
+    for family, pattern in _FAMILIES.items():
+        if prefixes := Counter(match[1] for name in tensors if (match := pattern.match(name))):
+            ((prefix, _),) = prefixes.most_common(1)
+            inner = {name.removeprefix(prefix): values for name, values in tensors.items()}
+            if len(inner) < len(tensors):
+                raise UserError(f"it holds two networks, with and without {prefix!r} before their names")
+            return family, inner
+    raise UserError(
+        f"the network is unknown: {', '.join(list(tensors)[:3])} are not names of arcface_torch's or "
+        "AdaFace's"
+    )
+
+
+def _centers_beside(path: Path, saved: Any, backbone: Tensors) -> list[RankCenters]:
+    """Each rank wrote its own file into the run's folder."""
+    for pattern in _CENTER_FILES:
+        files = {
+            int(match[1]): file
+            for file in path.parent.iterdir()
+            if (match := re.fullmatch(pattern, file.name))
+        }
+        if files and (
+            path in files.values() or ("state_dict_softmax_fc" not in saved and _fits(files, backbone))
+        ):
+            return [_rank_centers(file, read_torch(file)) for file in in_rank_order(files)]
+    return [_rank_centers(path, saved)] if "state_dict_softmax_fc" in saved else []
+
+
+def _fits(files: dict[int, Path], backbone: Tensors) -> bool:
+    """False if the files hold another backbone, and so the centres of another run or epoch."""
+    saved = read_torch(files[min(files)])
+    if not isinstance(saved, dict) or "state_dict_backbone" not in saved:
+        return True
+    own, theirs = (next(iter(each.values())) for each in (backbone, _state_dict(saved)))
+    return np.array_equal(own, theirs)
+
+
+def _rank_centers(file: Path, saved: Any) -> RankCenters:
+    for key in ("state_dict_softmax_fc", "weight"):
+        saved = saved.get(key, saved) if isinstance(saved, dict) else saved
+    if not isinstance(saved, StoredTensor):
+        raise UserError(f"{file}: the centres' tensor `weight` is missing")
+    return RankCenters(tuple(saved.shape), saved.read)

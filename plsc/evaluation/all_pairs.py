@@ -1,0 +1,91 @@
+"""A folder of classes as a validation set: every image against every other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from plsc.data.dataset import StoredDataset
+from plsc.errors import UserError
+from plsc.evaluation import resampling
+from plsc.evaluation.embedding import embed_all
+from plsc.evaluation.evidence import Curves, Evidence
+from plsc.evaluation.pair_sweep import Sweep, count_pairs, sweep
+from plsc.evaluation.protocol import Embedder, Options, Result
+from plsc.evaluation.roc import warn_if_too_few
+
+_USUAL_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+
+
+@dataclass(frozen=True)
+class AllPairsTarget:
+    dataset: StoredDataset
+
+    def __post_init__(self) -> None:
+        if 0 in count_pairs(self.dataset.class_ends):
+            raise UserError(
+                f"{self.dataset.describe(0)}: a folder to score needs two classes or more, "
+                "and one of them with two images or more"
+            )
+
+    def evaluate(self, embedder: Embedder, options: Options) -> Result:
+        embeddings = embed_all(embedder, self.dataset.images, options)
+        summary, found = score_all_pairs(embeddings, self.dataset.class_ends, options.fars, options.top_k)
+        return Result(summary, evidence=self._evidence(found, summary, options))
+
+    def _evidence(self, found: Sweep, summary: dict[str, float | None], options: Options) -> Evidence:
+        images, rows = np.arange(len(self.dataset)), found.rows
+        has_twin = rows["twins"] > 0
+        strays = has_twin & (rows["nearest_other_score"] > rows["nearest_twin_score"])
+
+        def pairs(
+            kept: np.ndarray, partner: str, worst_first: np.ndarray, distinct: bool = True
+        ) -> list[tuple[int, int, float]]:
+            order = images[kept][np.argsort(worst_first[kept], kind="stable")]
+            return Evidence.first(order, rows[partner][order], rows[f"{partner}_score"][order], distinct)
+
+        return Evidence(
+            Curves(found.edges, found.genuine.sum(0) / 2, found.impostor.sum(0) / 2),
+            options.seen(self.dataset.images),
+            Evidence.working_point(summary),
+            pairs(images >= 0, "nearest_other", -rows["nearest_other_score"]),
+            pairs(has_twin, "farthest_twin", rows["farthest_twin_score"]),
+            pairs(
+                strays,
+                "nearest_other",
+                rows["nearest_twin_score"] - rows["nearest_other_score"],
+                distinct=False,
+            ),
+        )
+
+
+def score_all_pairs(
+    embeddings: np.ndarray,
+    class_ends: np.ndarray,
+    fars: tuple[float, ...] = (),
+    top_k: tuple[int, ...] = (1,),
+) -> tuple[dict[str, float | None], Sweep]:
+    """Of unit embeddings in the order of their classes. Call it on every rank."""
+    genuine, impostors = count_pairs(class_ends)
+    warn_if_too_few(fars, impostors)
+    fars = fars or tuple(far for far in _USUAL_FARS if far * impostors >= 1) or _USUAL_FARS[-1:]
+    found = sweep(embeddings, class_ends, fars)
+    weights = resampling.weights(len(found.genuine))
+    summary: dict[str, float | None] = {}
+    for far, threshold, accepted in zip(fars, found.thresholds, found.accepted, strict=True):
+        tars, thresholds = resampling.at_far(weights, found.edges, found.genuine, found.impostor, far)
+        summary |= {f"tar@{far:g}": accepted / genuine, f"std_tar@{far:g}": float(tars.std())}
+        summary |= {f"threshold@{far:g}": threshold, f"std_threshold@{far:g}": float(thresholds.std())}
+    queries = found.rows[found.rows["twins"] > 0]
+    figures = {f"rank{k}": queries["rank"] <= k for k in sorted({1, *top_k})} | {"map": queries["precision"]}
+    for name, values in figures.items():
+        summary |= {
+            name: float(values.mean()),
+            f"std_{name}": resampling.std_of_mean(values, queries["group"]),
+        }
+    counts = {
+        "pairs": genuine + impostors,
+        "same_pairs": genuine,
+        "images": len(embeddings),
+        "identities": len(class_ends),
+    }
+    return summary | counts, found

@@ -1,0 +1,234 @@
+"""One pass over the cosines of all pairs, a block of rows at a time, that gives what float64 would give.
+
+The products are float32. Wherever their rounding could decide an outcome, that pair is worked out again in
+float64. A twin is another image of the same class.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plsc.distributed import job
+from plsc.evaluation import thresholds
+from plsc.evaluation.resampling import GROUPS
+from plsc.evaluation.roc import TIE
+from plsc.evaluation.thresholds import PAIR, Band
+
+SCORES_AT_ONCE = 1 << 25
+_SAMPLED_SHARE, _LEAST_SAMPLE = 1e-3, 200_000
+_DEVIATIONS = 6
+_MOST_THREADS = 4
+_PAIRS_AT_ONCE, _COLUMNS_AT_ONCE = 512, 4096
+# Above this FAR, too many pairs lie above the threshold to be picked out.
+_COMMON = 0.02
+
+# What is found for each image.
+ROW = np.dtype(
+    [
+        *((name, np.int64) for name in ("group", "twins", "rank", "nearest_other", "farthest_twin")),
+        *((f"{name}_score", float) for name in ("nearest_other", "nearest_twin", "farthest_twin")),
+        ("precision", float),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    thresholds: list[float]  # for each FAR
+    accepted: list[int]  # the genuine pairs above each
+    rows: np.ndarray
+    edges: np.ndarray  # rising scores
+    # [groups of classes, edges]: a group's pairs from that score up. Each pair counts for both of its images.
+    # In a large set, the impostors' at low scores are estimates.
+    genuine: np.ndarray
+    impostor: np.ndarray
+
+
+def count_pairs(class_ends: np.ndarray) -> tuple[int, int]:
+    """Genuine, and impostor."""
+    sizes, images = np.diff(class_ends, prepend=0), int(class_ends[-1])
+    genuine = int((sizes * (sizes - 1) // 2).sum())
+    return genuine, images * (images - 1) // 2 - genuine
+
+
+def sweep(embeddings: np.ndarray, class_ends: np.ndarray, fars: Sequence[float]) -> Sweep:
+    """Each rank takes its share of the blocks, and all get the same result."""
+    deviations = _DEVIATIONS
+    while (found := _Sweeper(embeddings, class_ends, fars, deviations).run()) is None:
+        deviations *= 4  # The sample misled, which is all but impossible.
+    return found
+
+
+class _Sweeper:
+    def __init__(
+        self, embeddings: np.ndarray, class_ends: np.ndarray, fars: Sequence[float], deviations: float
+    ):
+        self._embeddings, sizes = np.ascontiguousarray(embeddings, np.float32), np.diff(class_ends, prepend=0)
+        self._starts, self._ends = np.repeat(class_ends - sizes, sizes), np.repeat(class_ends, sizes)
+        self._groups = np.repeat(np.arange(len(sizes)) % GROUPS, sizes)
+        self._height = min(max(SCORES_AT_ONCE // len(embeddings), 1), len(embeddings))
+        # A float32 product of unit vectors errs by less than this, as rounding errors add up like a random
+        # walk.
+        self._error = (math.sqrt(embeddings.shape[1]) + 4) * 2.0**-23
+        self._stride = -(-len(embeddings) // _COLUMNS_AT_ONCE)
+        impostors = count_pairs(class_ends)[1]
+        is_large = impostors > thresholds.ALL_KEPT_BELOW
+        sample = self._sample(max(int(impostors * _SAMPLED_SHARE), _LEAST_SAMPLE) if is_large else 2000)
+        self._bands = [Band(far, impostors, sample, deviations, self._error) for far in fars]
+        self._common = [band for far, band in zip(fars, self._bands, strict=True) if far > _COMMON]
+        self._rare = [band for band in self._bands if band not in self._common]
+        self._rare_from = min((band.low for band in self._rare), default=2.0)
+        # Fine steps where the thresholds are, and coarse ones for a picture of the rest.
+        lowest = sample[int(len(sample) * max(1 - 4 * max(fars), 0))]
+        self._edges = np.unique(
+            np.append(np.linspace(lowest, 1, 257), np.linspace(-1.001, 1, 101)).astype(np.float32)
+        )
+        # Counts below this edge only serve the picture and the uncertainty, so a part of each row will do for
+        # them.
+        self._exact_from = (
+            int(self._edges.searchsorted(sample[int(len(sample) * (1 - _COMMON))])) if is_large else 0
+        )
+
+    def run(self) -> Sweep | None:
+        size, edges = len(self._embeddings), self._edges
+        genuine, impostor = np.zeros((2, self._groups.max() + 1, len(edges)))
+        rows = np.zeros(size, ROW)
+        for first, counts, entries in self._rows():
+            groups = self._groups[first : first + len(entries)]
+            np.add.at(genuine, groups, counts[:, : len(edges)])
+            np.add.at(impostor, groups, counts[:, len(edges) :])
+            rows[first : first + len(entries)] = entries
+        found = [band.threshold(self._scores) for band in self._bands]
+        if None in found:
+            return None
+        exact = np.array(found, float)
+        accepted = sum(
+            ((np.concatenate(twins)[:, None] > exact).sum(0) for _, twins in self._blocks()),
+            np.zeros(len(exact), int),
+        )
+        accepted, genuine, impostor = (
+            np.sum(job.all_gather_array(each), 0) for each in (accepted, genuine, impostor)
+        )
+        impostor = np.maximum.accumulate(impostor[:, ::-1], axis=1)[:, ::-1]
+        owners = np.arange(size) // self._height % job.world_size()
+        rows = np.stack(job.all_gather_array(rows))[owners, np.arange(size)]
+        return Sweep(exact.tolist(), (accepted // 2).tolist(), rows, edges, genuine, impostor)
+
+    def _rows(self) -> Iterator[tuple[int, np.ndarray, list[tuple[Any, ...]]]]:
+        """For each block: its first image, and each image's counts and entry of ROW. Fills the bands."""
+        embeddings, threads = self._embeddings, min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        products = np.empty((self._height, len(embeddings)), np.float32)
+        with ThreadPoolExecutor(threads) as pool:
+            for first, twins in self._blocks():
+                scores = np.matmul(
+                    embeddings[first : first + len(twins)], embeddings.T, products[: len(twins)]
+                )
+                work, share = (
+                    list(zip(itertools.count(first), twins, scores, strict=False)),
+                    -(-len(twins) // threads),
+                )
+                parts = [work[at : at + share] for at in range(0, len(work), share)]
+                done = pool.map(lambda part: list(itertools.starmap(self._row, part)), parts)
+                picked, above, counts, entries = zip(*itertools.chain(*done), strict=True)
+                self._keep(first, scores, picked, np.sum(above, axis=0))
+                yield first, np.array(counts), list(entries)
+
+    def _row(self, image: int, twins: np.ndarray, row: np.ndarray) -> tuple[Any, ...]:
+        row[self._starts[image] : self._ends[image]] = -np.inf
+        coarse, fine = self._edges[: self._exact_from], self._edges[self._exact_from :]
+        top = _sorted_from(row, min(fine[0], twins.min(initial=2) - 2 * self._error))
+        some = np.sort(row[image % self._stride :: self._stride])
+        above = len(some) - some.searchsorted(np.append(self._edges[0], coarse))
+        estimates = above[1:] * ((len(row) - len(twins) - 1) / max(above[0], 1))
+        counts = np.concatenate(
+            [
+                len(twins) - np.sort(twins).searchsorted(self._edges),
+                estimates,
+                len(top) - top.searchsorted(fine),
+            ]
+        )
+        return *self._pick(row, self._ends[image]), counts, self._rank(image, twins, row, top)
+
+    def _blocks(self) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """This rank's: the first image, and each image's float64 scores with its twins."""
+        size, embeddings = len(self._embeddings), self._embeddings
+        for first in range(0, size, self._height)[job.rank() :: job.world_size()]:
+            images = np.arange(first, min(first + self._height, size))
+            columns = np.arange(self._starts[first], self._ends[images[-1]])
+            parts = np.array_split(columns, -(-len(columns) // _COLUMNS_AT_ONCE))
+            own = embeddings[images].astype(float)
+            scores = np.concatenate([own @ embeddings[part].astype(float).T for part in parts], axis=1)
+            is_twin = (self._starts[images, None] == self._starts[columns]) & (images[:, None] != columns)
+            yield first, np.split(scores[is_twin], np.cumsum(is_twin.sum(axis=1))[:-1])
+
+    def _sample(self, count: int) -> np.ndarray:
+        """The rising scores of impostor pairs, drawn evenly and with replacement."""
+        size, random = len(self._embeddings), np.random.default_rng(0)
+        others = size - (self._ends - self._starts)
+        first = np.repeat(np.arange(size), random.multinomial(count, others / others.sum()))
+        return np.sort(
+            self._scores(first, (self._ends[first] + random.integers(others[first])) % size, np.float32)
+        )
+
+    def _pick(self, row: np.ndarray, start: int) -> tuple[np.ndarray, list[int]]:
+        """The columns that any band needs, and how many lie above each common one."""
+        right, above = row[start:], []
+        wanted = right >= self._rare_from
+        for band in self._common:
+            is_above = right > band.high
+            above.append(int(np.count_nonzero(is_above)))
+            wanted |= (right >= band.low) ^ is_above
+        return start + np.flatnonzero(wanted), above
+
+    def _keep(self, first: int, scores: np.ndarray, picked: Sequence[np.ndarray], above: np.ndarray) -> None:
+        rows, columns = np.repeat(np.arange(len(picked)), list(map(len, picked))), np.concatenate(picked)
+        pairs = np.empty(len(rows), PAIR)
+        pairs["first"], pairs["second"], pairs["score"] = first + rows, columns, scores[rows, columns]
+        for band in self._bands:
+            band.keep_from(pairs)
+        for band, count in zip(self._common, above.tolist(), strict=True):
+            band.above += count
+        for band in self._rare:
+            band.above += int(np.count_nonzero(pairs["score"] > band.high))
+
+    def _rank(self, image: int, twins: np.ndarray, row: np.ndarray, top: np.ndarray) -> tuple[Any, ...]:
+        """Its entry of ROW. `top` are its highest scores with other classes. Ties count against it."""
+        group, nearest = self._groups[image], row.argmax()
+        if not len(twins):
+            return group, 0, 0, nearest, 0, row[nearest], 0, 0, 0
+        rising = np.sort(twins)
+        upper = (rising + self._error).astype(np.float32)
+        low, high = top.searchsorted((rising - self._error).astype(np.float32)), top.searchsorted(upper)
+        ahead = len(top) - high
+        if (unsure := np.flatnonzero(low < high)).size:
+            near = np.flatnonzero(
+                np.isin(row, np.unique(np.concatenate([top[low[at] : high[at]] for at in unsure])))
+            )
+            exact = np.sort(self._scores(np.full(len(near), image), near))
+            ahead += np.sort(row[near]).searchsorted(upper) - exact.searchsorted(rising - TIE)
+        found, farthest = len(twins) - rising.searchsorted(rising - TIE), self._starts[image] + twins.argmin()
+        precision = (found / (found + ahead)).sum() / len(twins)
+        places = ahead[-1] + 1, nearest, farthest + (farthest >= image)
+        return group, len(twins), *places, row[nearest], rising[-1], rising[0], precision
+
+    def _scores(self, first: np.ndarray, second: np.ndarray, dtype: type = float) -> np.ndarray:
+        scores: np.ndarray = np.empty(len(first), dtype)
+        for start in range(0, len(first), _PAIRS_AT_ONCE):
+            left, right = (self._embeddings[each[start : start + _PAIRS_AT_ONCE]] for each in (first, second))
+            scores[start : start + _PAIRS_AT_ONCE] = np.einsum("ij,ij->i", left, right, dtype=dtype)
+        return scores
+
+
+def _sorted_from(row: np.ndarray, lowest: float) -> np.ndarray:
+    """Sorting all of a row would cost nearly as much as its products."""
+    wanted = row >= np.float32(lowest)
+    below = len(row) - int(np.count_nonzero(wanted))
+    top = row[np.flatnonzero(wanted)] if below > 0.7 * len(row) else np.partition(row, below - 1)[below:]
+    top.sort()
+    return top

@@ -1,0 +1,55 @@
+"""The nearest identities of a gallery, exactly, in memory that does not grow with the queries."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+_QUERIES_AT_ONCE, _IMAGES_AT_ONCE = 1024, 2048
+# Float32 picks the candidates and float64 orders them, so a few more are kept for near ties.
+_SPARE = 2
+
+
+def nearest_identities(
+    queries: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray, top_k: int
+) -> Iterator[list[tuple[int, int, float]]]:
+    """For each query, its best (identity, gallery image, cosine), nearest first. Classes lie together."""
+    starts = np.append(0, class_ends[:-1])
+    for first in range(0, len(queries), _QUERIES_AT_ONCE):
+        block = queries[first : first + _QUERIES_AT_ONCE]
+        for query, identities in zip(
+            block.astype(float), _candidates(block, gallery, starts, top_k + _SPARE), strict=True
+        ):
+            found = []
+            for identity in sorted(identities.tolist()):
+                scores = np.einsum("ij,j->i", gallery[starts[identity] : class_ends[identity]], query)
+                found.append((identity, int(starts[identity] + scores.argmax()), float(scores.max())))
+            yield sorted(found, key=lambda match: -match[2])[:top_k]
+
+
+def _candidates(queries: np.ndarray, gallery: np.ndarray, starts: np.ndarray, count: int) -> np.ndarray:
+    count = min(count, len(starts))
+    best, identities = (
+        np.full((len(queries), count), -np.inf, np.float32),
+        np.zeros((len(queries), count), int),
+    )
+    bounds = np.append(starts, len(gallery))
+    # Tiles end where identities do.
+    cuts = np.unique(
+        np.append(np.searchsorted(bounds, np.arange(0, len(gallery), _IMAGES_AT_ONCE)), len(starts))
+    )
+    for first, end in pairwise(cuts):
+        scores = queries @ gallery[bounds[first] : bounds[end]].T
+        # After the first few tiles, hardly any query finds something better.
+        active = np.flatnonzero(scores.max(axis=1) > best.min(axis=1))
+        if not active.size:
+            continue
+        scores = scores[active]
+        if end - first < scores.shape[1]:
+            scores = np.maximum.reduceat(scores, starts[first:end] - bounds[first], axis=1)
+        both = np.concatenate([best[active], scores], axis=1)
+        kept = np.argpartition(both, -count, axis=1)[:, -count:]
+        earlier = np.take_along_axis(identities[active], np.minimum(kept, count - 1), axis=1)
+        best[active] = np.take_along_axis(both, kept, axis=1)
+        identities[active] = np.where(kept < count, earlier, kept - count + first)
+    return identities

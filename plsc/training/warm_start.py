@@ -1,0 +1,156 @@
+"""A fresh run before its first step: pretrained weights, and statistics and centres from the data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import paddle
+
+from passes import ir
+from plsc import scope
+from plsc.backbones.embedder import ScopeEmbedder
+from plsc.checkpoint import restoring
+from plsc.checkpoint.agreement import on_every_rank
+from plsc.checkpoint.restoring import Heartbeat
+from plsc.convert import Foreign
+from plsc.convert.parts import EPSILON, PLACEHOLDER
+from plsc.data import Dataset, hashing, preprocess
+from plsc.distributed import job
+from plsc.evaluation import Embedder
+from plsc.evaluation.embedding import unit_rows
+from plsc.head.store import CenterStore
+from plsc.options.values import sides
+from plsc.settings import Settings
+from plsc.training import origin
+from plsc.training.console import Console
+from plsc.training.model import Model
+
+_IMAGES_FOR_NORMS = 256
+_IMAGES_A_CLASS = 10
+_CLASSES_AT_ONCE = 1024
+
+
+def start(
+    settings: Settings,
+    dataset: Dataset,
+    model: Model,
+    embed: Embedder,
+    console: Console,
+    heartbeat: Heartbeat,
+) -> None:
+    """Call on every rank."""
+    kept = np.zeros(dataset.num_classes, bool)
+    if settings.pretrained:
+        on_every_rank(
+            lambda: _take_pretrained(settings, dataset, model, kept, console, heartbeat), "load pretrained"
+        )
+        if count := _fit_placeholder_norms(settings, dataset, model.backbone_variables, heartbeat):
+            console.note(f"{count} batch norms that the weights lack were fitted to the data")
+    elif settings.freeze_backbone and settings.architecture.is_built_in:
+        console.warn("freeze_backbone without pretrained: the backbone keeps its random start values")
+    if settings.center_init == "mean":
+        console.say("new centres start from their classes' mean embeddings")
+        on_every_rank(
+            lambda: _center_on_means(settings, dataset, embed, model.head.store, kept), "embed the data"
+        )
+
+
+def _take_pretrained(
+    settings: Settings,
+    dataset: Dataset,
+    model: Model,
+    kept: np.ndarray,
+    console: Console,
+    heartbeat: Heartbeat,
+) -> None:
+    """Marks in `kept` the classes that have their centres from there."""
+    source = origin.open_pretrained(settings.pretrained or "")
+    if isinstance(source, Foreign):
+        source.architecture = replace(settings.architecture, channel_order="RGB")
+        source.is_bgr &= settings.channel_order == "RGB"
+    restoring.restore_tensors(source, model.constants | source.backbone_weights(), model.backbone_variables)
+    console.say(f"backbone from {source.path}")
+    if not settings.pretrained_centers or not any(source.stretches()):
+        return
+    if (sub_centers := source.settings.get("sub_centers", 1)) != settings.sub_centers:
+        console.say(f"its centres are not used: it has sub_centers {sub_centers}, not {settings.sub_centers}")
+        return
+    old_ids = dataset.class_names.positions_in(source.class_names())
+    restoring.inherit_centers(source, old_ids, model.head.store, heartbeat)
+    kept[:] = old_ids >= 0
+    console.say(f"centres kept for the {kept.sum():,} labels that both sets have")
+
+
+def _fit_placeholder_norms(
+    settings: Settings, dataset: Dataset, names: Mapping[str, str], heartbeat: Heartbeat
+) -> int:
+    """Give the norms that a conversion made up the data's statistics, and undo that in their scale and bias.
+
+    The network stays the same function. Left as they were, they would change it as soon as it trains.
+    """
+    empty = np.float32(PLACEHOLDER["_variance"])
+    keys = {
+        name: key
+        for key, name in names.items()
+        if key.endswith("._variance") and (scope.read(name) == empty).all()
+    }
+    if not keys:
+        return 0
+    twin = ScopeEmbedder(settings.architecture, names)
+    layers = {twin.graph.tensors[key].name: key.removesuffix("_variance") for key in keys.values()}
+    norms = [op for op in twin.graph.program.global_block().ops if ir.kind(op) == "batch_norm_"]
+    inputs = {
+        layers[name]: op.operand_source(0)
+        for op in norms
+        if (name := ir.operand(op, "variance").name) in layers
+    }
+    with ir.appending_to(twin.graph.program):
+        powers = [(x**power).mean([0, *range(2, x.ndim)]) for x in inputs.values() for power in (1, 2)]
+        moments = paddle.concat(powers)
+    places = np.arange(min(_IMAGES_FOR_NORMS, len(dataset)))
+    indices = hashing.shuffled(hashing.stream("norms", settings.seed), places, len(dataset))
+    found, counts = [], []
+    for part in np.array_split(indices, -(-len(indices) // settings.batch_size)):
+        heartbeat()
+        if len(images := _readable(dataset, part, settings)[1]):
+            found.append(twin.fetch(images, moments))
+            counts.append(len(images))
+    means = job.all_gather_array(np.average(found, 0, counts)[None])[0][0]
+    pieces = iter(np.split(means, np.cumsum([each.shape[0] for each in powers])))
+    for layer in inputs:
+        mean, squares = next(pieces), next(pieces)
+        variance = np.maximum(squares - mean**2, 0)
+        scale, bias, old_mean = (scope.read(names[layer + each]) for each in ("weight", "bias", "_mean"))
+        new = {"weight": scale * np.sqrt(variance + EPSILON), "bias": bias + scale * (mean - old_mean)}
+        for attribute, values in {**new, "_mean": mean, "_variance": variance}.items():
+            scope.write(names[layer + attribute], values.astype(np.float32))
+    return len(inputs)
+
+
+def _center_on_means(
+    settings: Settings, dataset: Dataset, embed: Embedder, store: CenterStore, kept: np.ndarray
+) -> None:
+    """Each of this rank's classes gets the direction of its images' mean embedding, unless it is `kept`."""
+    for start in store.classes[::_CLASSES_AT_ONCE]:
+        stop = min(start + _CLASSES_AT_ONCE, store.classes.stop)
+        classes = start + np.flatnonzero(~kept[start:stop])
+        indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
+        sums = np.zeros((stop - start, settings.embedding_size), np.float32)
+        for at in range(0, len(indices), settings.batch_size):
+            read, images = _readable(dataset, indices[at : at + settings.batch_size], settings)
+            if len(read):
+                np.add.at(
+                    sums,
+                    dataset.labels_of(read) - start,
+                    unit_rows(np.nan_to_num(embed(images), posinf=0, neginf=0)),
+                )
+        centers, seen = store.current(start, stop)["centers"], sums.any(axis=1)
+        # Sub-centres keep their small random start as well, or they could never part.
+        centers[seen] = unit_rows(sums[seen])[:, None] + centers[seen] * (settings.sub_centers > 1)
+        store.assign(start, {"centers": centers})
+
+
+def _readable(dataset: Dataset, indices: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    pixels = np.zeros((len(indices), *sides(settings.image_size), 3), np.uint8)
+    broken = list(dataset.images.fill(indices, pixels))
+    return np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))

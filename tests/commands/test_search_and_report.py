@@ -1,0 +1,90 @@
+import csv
+import html.parser
+
+import numpy as np
+import pytest
+
+from plsc.backbones import Architecture
+from plsc.commands import run
+from tests.evaluation import direct
+from tests.export.checkpoints import write_checkpoint
+
+PEOPLE = ["=cmd()", "<img src=x onerror=alert(1)>", "Zoë", "007"]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_checkpoint(tmp_path / "run", Architecture("SmallNet", 16, 8))
+    for name, views in zip(PEOPLE, direct.noisy_views(4, 4, 8), strict=True):
+        for number, view in enumerate(views):
+            direct.save_image(tmp_path / ("gallery" if number else "new") / name / f"{number}.png", view)
+    return tmp_path
+
+
+def search(*flags, status=0):
+    assert run("search", ["--image_path=new", "--output=out.csv", *flags]) == status
+    with open("out.csv", encoding="utf-8-sig", newline="") as text:
+        return list(csv.DictReader(text))
+
+
+def test_search_from_a_folder_or_saved_embeddings_and_any_form_of_the_model(folder, capsys):
+    for name in ("gallery", "new"):
+        assert run("inference", ["--checkpoint_dir=run", f"--image_path={name}", f"--output={name}.npz"]) == 0
+    gallery, new = np.load("gallery.npz"), np.load("new.npz")
+    scores = new["embeddings"].astype(float) @ gallery["embeddings"].T
+    threshold = np.median(scores)
+    expected = []
+    for image, row in zip(new["paths"], scores, strict=True):
+        best = {}
+        for at in np.argsort(-row):
+            best.setdefault(gallery["paths"][at].split("/")[1].replace("=cmd", "'=cmd"), at)
+        expected += [
+            [
+                image,
+                str(rank),
+                who,
+                gallery["paths"][at],
+                pytest.approx(row[at], abs=1e-5),
+                str(row[at] > threshold),
+            ]
+            for rank, (who, at) in enumerate(list(best.items())[:3], 1)
+        ]
+    assert run("export", ["--checkpoint_dir=run", "--output_dir=."]) == 0
+    assert "Used the checkpoint run/step-00000003" in capsys.readouterr().err
+    for flags in (
+        "--checkpoint_dir=run --gallery=gallery",
+        "--model_file=SmallNet.json --params_file=SmallNet.pdiparams --gallery=gallery.npz",
+    ):
+        rows = search(*flags.split(), "--top_k=3", f"--threshold={threshold}")
+        assert list(rows[0]) == ["image", "rank", "identity", "match", "cosine", "accepted"]
+        assert [list({**row, "cosine": float(row["cosine"])}.values()) for row in rows] == expected
+    assert [row["accepted"] for row in search("--checkpoint_dir=run", "--gallery=gallery.npz")] == [""] * 4
+
+    write_checkpoint(folder / "other", Architecture("SmallResNet", 16, 8))
+    for flags, message in (
+        ("--checkpoint_dir=other", "another model (run/step"),
+        ("--checkpoint_dir=run --mirror=True", "--mirror False"),
+    ):
+        search(*flags.split(), "--gallery=gallery.npz", status=2)
+        assert message in capsys.readouterr().err
+
+
+def test_the_report_stands_alone_and_names_stay_text(folder):
+    (folder / "gallery/007/stray.png").write_bytes((folder / "gallery" / PEOPLE[1] / "1.png").read_bytes())
+    assert (
+        run(
+            "validation", ["--checkpoint_dir=run", "--val_targets=gallery", "--report=r.html", "--plot_dir=."]
+        )
+        == 0
+    )
+    tags, parser = [], html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(page := (folder / "r.html").read_text(encoding="utf-8"))
+    pictures = [attributes for tag, attributes in tags if tag == "img"]
+    assert all(each["src"].startswith("data:image/") and "onerror" not in each for each in pictures)
+    assert any(PEOPLE[1] in each["alt"] for each in pictures) and (folder / "gallery_roc.png").exists()
+    assert (
+        "007/stray.png" in page.split("Likely wrong labels")[1]
+        and "cosine 1.000" in page.split("false accepts")[1]
+    )

@@ -1,0 +1,96 @@
+import cv2
+import numpy as np
+import pytest
+
+from plsc.commands import run
+from plsc.data import ImageFiles, open_dataset
+from plsc.data.landmarks import Landmarks
+from plsc.errors import UserError
+from tests.data.samples import write_files
+from tests.evaluation import direct
+from tests.evaluation.sets import LANDMARKS
+
+NAMES = ["n1/0001_01.png", "n1/b c.png", "n2/0001_01.png"]
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Smooth faces, each turned, enlarged and set in a photo; the faces, and their landmarks there."""
+    root, faces, points = tmp_path_factory.mktemp("photos") / "people", [], []
+    for number, name in enumerate(NAMES):
+        face = cv2.resize(direct.noisy_views(3, 1, 6)[number, 0], (112, 112), interpolation=cv2.INTER_CUBIC)
+        matrix = cv2.getRotationMatrix2D((0, 0), 15 * number - 10, 1.5) + np.array([[0, 0, 150], [0, 0, 90]])
+        direct.save_image(root / name, cv2.warpAffine(face, matrix, (480, 360)))
+        faces.append(face)
+        points.append((LANDMARKS @ matrix[:, :2].T + matrix[:, 2]).round(2))
+    return root, np.array(faces), points
+
+
+def words(values, gap=" "):
+    return gap.join(map(str, np.ravel(values)))
+
+
+BOX = "140 80 330 290"
+FORMS = {
+    "IJB": ("", lambda name, p: f"{name} {words(p)} 0.99"),
+    "CelebA": ("3\nlefteye_x lefteye_y\n", lambda name, p: f"{name}   {words(p.round().astype(int), '  ')}"),
+    "VGGFace2": ("NAME_ID,P1X,P1Y\n", lambda name, p: f'"{name[:-4]}",{words(p, ",")}'),
+    "CASIA": ("", lambda name, p: f"people/{name}\t7\t{words(p, chr(9))}"),
+    "face2rec": ("", lambda name, p: "\t".join(["0", name, "7", *BOX.split(), *words(p.T).split()])),
+    "box and score": ("\ufeff", lambda name, p: f".\\{name.replace('/', chr(92))} {BOX} 0.9 {words(p)}\r"),
+    "decimal commas": ("", lambda name, p: f"{name};{words(p, ';').replace('.', ',')}"),
+    "RetinaFace": (
+        "",
+        lambda name, p: (
+            f"# {name}\n{BOX} {words(np.c_[p, np.zeros(5)])} 0.8\n{BOX} "
+            f"{words(np.c_[p / 4, np.zeros(5)])} 0.3"
+        ),
+    ),
+}
+
+
+def write_list(file, form, points):
+    header, line = FORMS[form]
+    file.write_text(header + "\n".join(map(line, NAMES, points)), encoding="utf-8")
+    return file
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_faces_back(photos, form, tmp_path):
+    root, faces, points = photos
+    aligned = Landmarks([write_list(tmp_path / "list", form, points)]).aligned(ImageFiles.of(NAMES, root))
+    assert np.abs(aligned.load(range(3), 112) - faces.astype(int))[:, 2:-2, 2:-2].mean() < (
+        2 if form == "CelebA" else 0.6
+    )
+
+
+def test_packing_keeps_the_aligned_pixels_and_whole_photos_draw_a_warning(photos, tmp_path, caplog):
+    root, _, points = photos
+    file = write_list(tmp_path / "list", "IJB", points)
+    assert run("dataset", ["pack", str(root), f"--landmarks={file}", f"--output_dir={tmp_path}/set"]) == 0
+    expected = Landmarks([file]).aligned(ImageFiles.of(NAMES, root)).load(range(3), 112)
+    assert np.array_equal(open_dataset(tmp_path / "set").images.load(range(3), 112), expected)
+    assert "whole photo" not in caplog.text
+    assert (
+        run("dataset", ["inspect", str(root)]) == 0
+        and "is 480x360, and looks like a whole photo" in caplog.text
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"n1/a.png {words(LANDMARKS)}", "n2/a.png has no landmarks"),
+        (f"a.png {words(LANDMARKS)}", "fit both"),
+        (f"n1/a.png {words(LANDMARKS)}\nn2/a.png 1 2 3", "line 2: expected an image and ten numbers"),
+        (f"n1/a.png {words(LANDMARKS / 112)}", "give them in pixels"),
+        (f"n1/a.png {words(range(10))}", "no one reading"),
+        (f"n1/a.png {words(LANDMARKS + 500)}\nn2/a.png {words(LANDMARKS)}", "all lie outside"),
+        (f"n1/a.png 1 {words(LANDMARKS)} 1\nn2/a.png n/a {words(LANDMARKS)} 1", "line 2: it has 11 numbers"),
+        ("", "expected lines"),
+    ],
+)
+def test_refusals(text, message, tmp_path):
+    (write_files(tmp_path, ["n1/a.png", "n2/a.png"]) / "list").write_text(text)
+    with pytest.raises(UserError, match=message):
+        Landmarks([tmp_path / "list"]).aligned(ImageFiles.of(["n1/a.png", "n2/a.png"], tmp_path)).load([0], 8)

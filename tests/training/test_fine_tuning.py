@@ -1,0 +1,159 @@
+import numpy as np
+import paddle
+import pytest
+
+import plsc
+from plsc.checkpoint import open_checkpoint
+from plsc.commands import run
+from plsc.commands.train import read_settings
+from plsc.data import GeneratedIdentities, open_dataset, preprocess
+from plsc.data.holding_out import hold_out
+from plsc.errors import UserError
+from plsc.training.fitting import fitted
+from tests.data.samples import contents, write_tree
+from tests.evaluation import direct
+from tests.training.runs import metrics, train, weights
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("pretrained"), train_num=3)
+
+
+def changed(before, after):
+    old, new = (open_checkpoint(each).backbone_weights() for each in (before, after))
+    return {key for key in old if not np.array_equal(old[key], new[key])}
+
+
+OUT, NORM = {"out.weight", "out.bias"}, {f"norm.{name}" for name in ("weight", "bias", "_mean", "_variance")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "moving"),
+    [
+        ({"freeze_layers": "hidden"}, OUT | NORM),
+        ({"freeze_layers": "70%"}, OUT),
+        ({"freeze_batch_norm": True}, OUT | {"hidden.weight"}),
+    ],
+)
+def test_what_is_frozen_stays(pretrained, settings, moving, tmp_path):
+    assert changed(pretrained, train(tmp_path, pretrained=pretrained, train_num=3, **settings)) == moving
+
+
+def test_an_unknown_layer_is_refused(tmp_path, capsys):
+    train(tmp_path, 2, freeze_layers="body.1")
+    assert "some of hidden, norm, out" in capsys.readouterr().err
+
+
+def test_the_backbones_rate_alone_is_lowered(pretrained, tmp_path):
+    start = weights(pretrained)
+    settings = {"pretrained": pretrained, "train_num": 1, "warmup_num": 0}
+    full, low = (
+        weights(train(tmp_path / str(scale), backbone_lr_scale=scale, **settings)) for scale in (1, 0.25)
+    )
+    np.testing.assert_allclose(low["centers"], full["centers"], atol=1e-6)
+    np.testing.assert_allclose(
+        4 * (low["out.weight"] - start["out.weight"]), full["out.weight"] - start["out.weight"], atol=1e-6
+    )
+
+
+def test_new_centres_start_at_their_means_and_known_ones_stay(pretrained, tmp_path):
+    tuned = open_checkpoint(
+        train(tmp_path, pretrained=pretrained, num_classes=55, center_init="mean", lr=0, train_num=1)
+    )
+    source = open_checkpoint(pretrained)
+    np.testing.assert_allclose(tuned.centers(0, 53), source.centers(), atol=1e-7)
+    rows = source.embedder()(preprocess(GeneratedIdentities(55).images.load(range(54 * 20, 55 * 20, 2), 4)))
+    np.testing.assert_allclose(
+        tuned.centers(54, 55)[0, 0], direct.unit(sum(map(direct.unit, rows))), atol=1e-5
+    )
+
+
+def test_held_out_classes_are_never_trained_on(tmp_path):
+    whole = open_dataset(write_tree(tmp_path, 10, 3))
+    rest = hold_out(whole, 0.3, seed=0)
+    trained, held = contents(rest), contents(rest.held_out)
+    assert sorted(trained + held) == sorted(contents(whole)) and len(held) == 9
+    assert not {name for name, _ in trained} & {name for name, _ in held}
+    with pytest.raises(UserError, match="--holdout_share 0"):
+        hold_out(open_dataset(write_tree(tmp_path / "few", 3, 2)), 0.3, 0)
+
+
+@pytest.mark.parametrize(
+    ("classes", "given", "expected"),
+    [
+        (3, [], (8, 1, 200)),
+        (40, [], (64, 1, 200)),
+        (40_000, [], (64, 0.2, 25_000)),
+        (40_000, ["--batch_size=800"], (800, 0.2, 10_000)),
+    ],
+)
+def test_the_recipe_fits_the_data(classes, given, expected):
+    settings = read_settings(["--config_file=finetune", "--pretrained=x", "--data_dir=y", *given])
+    settings = fitted(settings, GeneratedIdentities(classes))
+    assert (settings.batch_size, settings.sample_ratio, settings.train_num.count) == expected
+
+
+@pytest.mark.parametrize("kernels", ["graph", "native"])
+def test_health_equals_float64(kernels, fresh_program):
+    head, labels = plsc.LargeScaleClassifier(300, 8, 1.0, kernels=kernels), np.arange(40) * 7
+    x, y = paddle.static.data("x", [40, 8]), paddle.static.data("y", [40], "int64")
+    loss, health = head(x, y), head.health()
+    plsc.minimize(paddle.optimizer.SGD(0.0), loss)
+    executor = paddle.static.Executor()
+    executor.run(paddle.static.default_startup_program())
+    centers = np.array(list(map(direct.unit, head.centers().astype(float))))
+    features = 3 * centers[labels] + np.random.default_rng(0).normal(0, 0.8, (40, 8))
+    found = executor.run(
+        feed={"x": features.astype("float32"), "y": labels}, fetch_list=list(health.values())
+    )
+    units = np.array(list(map(direct.unit, features)))
+    cosines = units @ centers.T
+    expected = {
+        "train_accuracy": np.mean(cosines.argmax(1) == labels),
+        "embedding_norm": np.linalg.norm(features, axis=1).mean(),
+        "center_angle": np.degrees(np.arccos(cosines[np.arange(40), labels])).mean(),
+        "pair_similarity": np.abs((units * np.roll(units, 1, 0)).sum(1)).mean(),
+    }
+    assert dict(zip(health, map(float, found), strict=True)) == pytest.approx(expected, rel=1e-5)
+    assert 0.2 < expected["train_accuracy"] < 0.9
+
+
+def test_a_run_that_goes_wrong_says_so(tmp_path, capsys):
+    train(tmp_path, backbone="tests.training.own_layers:Constant", lr=0, train_num=110, log_interval_step=10)
+    warned = capsys.readouterr().err
+    assert warned.count("have collapsed") == warned.count("not falling") == 1
+    assert metrics(tmp_path)[-1]["pair_similarity"] == pytest.approx(1)
+
+
+def test_extends(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/ms1mv3_r50.yaml").write_text(
+        "extends: ms1mv3_r50\ndata_dir: faces\nlr: 0.5\noutput: theirs\n"
+    )
+    (tmp_path / "mine.yaml").write_text("extends: base/ms1mv3_r50.yaml\nlr: 0.25\ntrain_unit: step\n")
+    found, original = (
+        read_settings([f"--config_file={each}", "--seed=3"])
+        for each in (tmp_path / "mine.yaml", "quickstart")
+    )
+    assert (found.backbone, found.lr, found.data_dir, found.num_classes) == (
+        "FresResNet50",
+        0.25,
+        ["faces"],
+        None,
+    )
+    assert (found.output, found.train_num.unit, found.seed, original.output) == (
+        "output/mine",
+        "epoch",
+        3,
+        "output/quickstart",
+    )
+    for text, message in (
+        ("extends: mine.yaml", "would extend itself"),
+        ("extends: finetun", "line 1: extends .* did you mean finetune"),
+    ):
+        (tmp_path / "base/mine.yaml").write_text(text.replace("mine", "../mine"))
+        (tmp_path / "mine.yaml").write_text("extends: base/mine.yaml")
+        with pytest.raises(UserError, match=message):
+            read_settings([f"--config_file={tmp_path}/mine.yaml"])
+    assert run("train", ["--config_file=finetune", "--data_dir=faces"]) == 2
