@@ -14,7 +14,7 @@ quickstart: $(VENV)/.trainer
 # A file stays on one worker, so that the runs which its tests share are trained once.
 test: $(VENV)/.developer
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+		--dist loadfile --no-loadscope-reorder -m 'not device' $(PYTEST_FLAGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -38,9 +38,9 @@ peers: $(VENV)/.developer
 test-peers: peers
 	$(BIN)/python -m pytest -m peers
 
-# Training, stopping, resuming and exporting on two stand-ins for GPUs.
+# The GPU program, and training, stopping, resuming and exporting on two stand-ins for GPUs.
 device-check: $(VENV)/.developer
-	$(BIN)/python -m pytest --capture no --verbose tests/gpu/device_check.py
+	$(BIN)/python -m pytest --capture no --verbose tests/gpu/test_on_stand_in.py tests/gpu/device_check.py
 
 # The passes on ProgramDesc programs, under Paddle 2.6.2.
 test-paddle2: $(VENV)-paddle2/.installed
