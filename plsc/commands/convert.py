@@ -43,6 +43,10 @@ def main(arguments: Sequence[str]) -> None:
         name: value for name in ("image_size", "input_mean", "input_std") if (value := getattr(flags, name))
     }
     model.architecture = replace(model.architecture, **given)
+    is_bgr = model.is_bgr
+    if is_bgr and len(model.architecture.input_mean + model.architecture.input_std) > 2:
+        # Each channel's level stays with its channel, so the convolution is not turned round.
+        model.architecture, model.is_bgr = replace(model.architecture, channel_order="BGR"), False
     plsc.init("cpu")
     saved, architecture = model.save(flags.output_dir), model.architecture
     centers = (
@@ -50,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     print(
         f"{model.path} is {model.family}'s {architecture.backbone}: {shown_size(architecture.image_size)} "
-        f"{'BGR' if model.is_bgr else 'RGB'} pixels in, {architecture.embedding_size} dimensions "
+        f"{'BGR' if is_bgr else 'RGB'} pixels in, {architecture.embedding_size} dimensions "
         f"out, {centers}"
     )
     print(f"Wrote {saved}")

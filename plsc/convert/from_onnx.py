@@ -124,7 +124,8 @@ def _check(image: str, normalises: bool, model: Foreign, weights: Tensors) -> No
     )
     with device.current().true_float32():
         ours = WeightsEmbedder(architecture, weights)(images)[0]
-    pixels = (images[:, ::-1] if model.is_bgr else images) * MIDDLE_GREY + MIDDLE_GREY
+    is_bgr = model.is_bgr or architecture.channel_order == "BGR"
+    pixels = (images[:, ::-1] if is_bgr else images) * MIDDLE_GREY + MIDDLE_GREY
     mean, std = (np.reshape(each, (-1, 1, 1)) for each in (architecture.input_mean, architecture.input_std))
     is_half = any(each.dtype == np.float16 for each in model.tensors.values())
     options = onnxruntime.SessionOptions()

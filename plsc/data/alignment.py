@@ -74,7 +74,7 @@ class AlignedFaces(WrappedImages):
 
 def warn_of_whole_photos(images: ImageSource, image_size: Size = SIZE) -> None:
     """They are far larger than the model's input, and have a camera's shape and not that of the input."""
-    if not isinstance(images, ImageFiles) or images in _JUDGED:
+    if images in _JUDGED:
         return
     _JUDGED.add(images)
     (height, width), shapes = sides(image_size), []

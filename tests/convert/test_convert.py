@@ -200,6 +200,15 @@ def test_wrappers_safetensors_and_several_ranks(tmp_path):
     assert run("convert", [f"{tmp_path}/m.safetensors", f"--output_dir={tmp_path}/run"]) == 2
 
 
+def test_each_channels_level_stays_with_its_channel(tmp_path):
+    case = Case("arcface_paddle_mobilefacenet")
+    flags = "--channel_order=BGR", "--input_mean=120,127.5,135", "--input_std=60,70,80"
+    checkpoint = convert(case.write(tmp_path), tmp_path / "run", *flags)
+    pixels = case.images * np.array([60, 70, 80])[:, None, None] + np.array([120, 127.5, 135])[:, None, None]
+    case.images = (pixels[:, ::-1] / 127.5 - 1).astype("float32")
+    case.check(checkpoint)
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)

@@ -1,6 +1,7 @@
 """What test_ranks.py runs on each rank: `on_ranks.py NAME...`, of scenarios or of the checks below."""
 
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +12,10 @@ from plsc.check.cases import scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
 from plsc.distributed import job
 from plsc.errors import UserError
+from plsc.evaluation import pair_sweep, thresholds
+from plsc.evaluation.all_pairs import score_all_pairs
 from plsc.step import buckets as step_buckets
+from tests.evaluation import test_all_pairs
 from tests.head import own_parts
 
 import paddle  # isort: skip
@@ -96,6 +100,15 @@ def start_values():
     np.testing.assert_array_equal(sharded.start[2], whole.start[2])
     for weights in job.all_gather_array(sharded.start[0]):
         np.testing.assert_array_equal(weights, sharded.start[0])
+
+
+def all_pairs():
+    embeddings, labels, ends = test_all_pairs.people(60, 2, ties=True)
+    expected, _ = test_all_pairs.plainly(embeddings, labels, test_all_pairs.FARS)
+    for at_once in (3000, 10**6):  # With the second, only one rank has work.
+        with patch.object(pair_sweep, "SCORES_AT_ONCE", at_once), patch.object(thresholds, "ALL_KEPT_BELOW", 2000):
+            found, _ = score_all_pairs(embeddings, ends, test_all_pairs.FARS)
+        assert {key: found[key] for key in expected} == pytest.approx(expected, rel=0, abs=1e-11)
 
 
 if __name__ == "__main__":
