@@ -9,11 +9,12 @@ from passes.catching_up import catch_up
 from passes.comparison import Comparison, compare
 from passes.errors import PassError
 from passes.gather_optimization import gather_optimization_pass
-from passes.lazy_momentum import lazy_momentum_pass
-from passes.pipeline import optimize_table
+from passes.lazy_update import lazy_momentum_pass
+from passes.pipeline import optimize_table, optimize_tables
 from passes.report import Report
 from passes.sampled_adam import sampled_adam_pass
 from passes.sampled_momentum import sampled_momentum_pass
+from passes.saving import load, save, save_inference_model
 
 __all__ = [
     "Comparison",
@@ -24,7 +25,11 @@ __all__ = [
     "compare",
     "gather_optimization_pass",
     "lazy_momentum_pass",
+    "load",
     "optimize_table",
+    "optimize_tables",
     "sampled_adam_pass",
     "sampled_momentum_pass",
+    "save",
+    "save_inference_model",
 ]

@@ -15,6 +15,12 @@ from passes.catching_up import catch_up
 from passes.errors import PassError
 from passes.ir import Program, Value
 
+# Up to here two runs are the same but for rounding, in proportion to values above 1.
+_ROUNDING = 1e-5
+# How far beyond a program's own noise a difference must lie to count against the rewrite.
+_BEYOND_NOISE, _BEYOND_EARLY_NOISE = 30, 1000
+_SAME, _DIFFERS = "the numbers are the same", "the rewrite changes the numbers"
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -22,6 +28,7 @@ class Comparison:
 
     steps: int
     differences: dict[str, float]
+    verdict: str = ""
 
     @property
     def largest(self) -> float:
@@ -29,7 +36,7 @@ class Comparison:
 
     def __str__(self) -> str:
         where = f", in {max(self.differences, key=self.differences.__getitem__)}" if self.largest else ""
-        return f"largest difference over {self.steps} steps: {self.largest:.3g}{where}"
+        return f"largest difference over {self.steps} steps: {self.largest:.3g}{where}; {self.verdict}"
 
 
 def compare(
@@ -44,32 +51,87 @@ def compare(
 
     Both runs use copies of the programs, scopes of their own, and the same start values and random numbers.
     A learning-rate scheduler is copied and stepped after each feed. `place` defaults to Paddle's device.
+    If the runs differ, the program as it is runs up to twice more, to find out whether the rewrite is to
+    blame.
     """
     feeds = list(feeds)
     if not feeds:
         raise PassError("compare needs at least one feed")
-    plain, rewritten = _Run(program, startup_program, fetch_list), _Run(program, startup_program, fetch_list)
     with ir.static_mode():
+        plain, rewritten = (_Run(program, startup_program, fetch_list) for _ in range(2))
         with paddle.static.scope_guard(rewritten.scope):
             rewrite(rewritten.program, rewritten.startup)
         executor, random_state = paddle.static.Executor(place), paddle.get_rng_state()
-        for run in (plain, rewritten):
-            with paddle.static.scope_guard(run.scope):
-                executor.run(run.startup)
-        shared = [name for name in plain.variable_names() if name in rewritten.variable_names()]
-        for name in shared:
-            ir.scope_tensor(rewritten.scope, name).set(plain.read(name), executor.place)
-        for run in (plain, rewritten):
+        executor.run(plain.startup, scope=plain.scope)
+        start = {name: plain.read(name) for name in plain.variable_names()}
+
+        def trained(run: _Run, values: Mapping[str, np.ndarray]) -> _Run:
+            executor.run(run.startup, scope=run.scope)
+            for name in set(values) & set(run.variable_names()):
+                ir.scope_tensor(run.scope, name).set(values[name], executor.place)
             paddle.set_rng_state(random_state)
             run.train(executor, feeds)
-        paddle.set_rng_state(random_state)
-    differences = {name: _difference(plain.read(name), rewritten.read(name)) for name in shared}
-    for place_in_list in range(len(fetch_list)):
-        steps = zip(plain.fetched, rewritten.fetched, strict=True)
-        differences[f"fetch_list[{place_in_list}]"] = max(
-            _difference(before[place_in_list], after[place_in_list]) for before, after in steps
+            paddle.set_rng_state(random_state)
+            return run
+
+        found = _Gap.between(trained(plain, start), trained(rewritten, start))
+        del rewritten
+
+        def control(values: Mapping[str, np.ndarray]) -> _Gap:
+            return _Gap.between(plain, trained(_Run(program, startup_program, fetch_list), values))
+
+        return Comparison(len(feeds), found.differences, _verdict(found, control, start))
+
+
+@dataclass(frozen=True)
+class _Gap:
+    differences: dict[str, float]
+    relative: float  # the largest, over the size of what differs if that is above 1
+    by_step: np.ndarray  # the same, of the values fetched so far
+
+    @classmethod
+    def between(cls, one: _Run, other: _Run) -> _Gap:
+        shared = [name for name in one.variable_names() if name in other.variable_names()]
+        final = {name: _difference(one.read(name), other.read(name)) for name in shared}
+        pairs = zip(one.fetched, other.fetched, strict=True)
+        fetched = np.array([list(map(_difference, *pair)) for pair in pairs]).reshape(len(one.fetched), -1, 2)
+        final |= {f"fetch_list[{place}]": tuple(each) for place, each in enumerate(fetched.max(0))}
+        return cls(
+            {name: float(absolute) for name, (absolute, _) in final.items()},
+            max((relative for _, relative in final.values()), default=0.0),
+            np.maximum.accumulate(fetched[..., 1].max(1, initial=0.0)),
         )
-    return Comparison(len(feeds), differences)
+
+
+def _verdict(
+    found: _Gap, control: Callable[[Mapping[str, np.ndarray]], _Gap], start: dict[str, np.ndarray]
+) -> str:
+    if found.relative <= _ROUNDING:
+        return _SAME
+    again = control(start)
+    if again.relative * _BEYOND_NOISE >= found.relative:
+        return (
+            "the program is not repeatable, so the rewrite cannot be judged: run twice as it is, it differs "
+            f"from itself by {max(again.differences.values()):.3g}"
+        )
+    nudged = control({name: _nudged(values) for name, values in start.items()})
+    # Rounding takes some steps to grow. A wrong rewrite shows before that.
+    is_early = found.by_step > np.maximum(nudged.by_step * _BEYOND_EARLY_NOISE, 10 * _ROUNDING)
+    if nudged.relative * _BEYOND_NOISE < found.relative or is_early.any():
+        return _DIFFERS
+    return (
+        "the program amplifies rounding errors: without the rewrite, a change in the last bit of its start "
+        f"values grows to {max(nudged.differences.values()):.3g}; compare over fewer steps"
+    )
+
+
+def _nudged(values: np.ndarray) -> np.ndarray:
+    """Each number moved by a rounding, but for single ones, such as the learning rate."""
+    if values.dtype.kind != "f" or values.size == 1:
+        return values
+    return np.nextafter(
+        values, values * np.random.default_rng(0).choice(np.array([0, 2], values.dtype), values.shape)
+    )
 
 
 class _Run:
@@ -107,13 +169,14 @@ class _Run:
             catch_up(self.program)
 
 
-def _difference(before: np.ndarray, after: np.ndarray) -> float:
-    """Equal infinities and NaNs agree; one on a single side is infinitely far off."""
+def _difference(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
+    """Absolute, and relative. Equal infinities and NaNs agree; one on a single side is infinitely far off."""
     if before.shape != after.shape:
-        return np.inf
+        return np.inf, np.inf
     differ = (before != after) & ~((before != before) & (after != after))
     before, after = (_as_float(array[differ]) for array in (before, after))
-    return float(np.nan_to_num(np.abs(before - after), nan=np.inf, posinf=np.inf).max(initial=0.0))
+    largest = float(np.nan_to_num(np.abs(before - after), nan=np.inf, posinf=np.inf).max(initial=0.0))
+    return largest, largest / float(np.abs(before[np.isfinite(before)]).max(initial=1.0))
 
 
 def _as_float(array: np.ndarray) -> np.ndarray:

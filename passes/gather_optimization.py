@@ -48,7 +48,7 @@ def _rewrite(table: Table, unique_indices: bool) -> str | None:
     else:
         sgd = MomentumUpdate.take(table, unique_indices)
         with ir.inserting_before(update):
-            sgd.apply(*sgd.read())
+            sgd.apply(sgd.read())
         sgd.finish(None)
         table.set_mark("rows")
     skip_table_casts(table)

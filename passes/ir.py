@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,12 @@ Value = Any
 RING = 0
 VARIABLES = ("builtin.parameter", "pd_op.data")
 _NORMS = ("batch_norm_", "sync_batch_norm_")
+# What programs do to ids.
+_MOVABLE = re.compile(
+    "data|full.*|arange|assign|cast|shape.*|reshape|flatten|(un)?squeeze|transpose|tile|expand|(strided_)?slice"
+    "|combine|concat|stack|split.*|unbind|add|subtract|multiply|scale|remainder|floor_divide|clip|where"
+    "|(not_)?equal|(less|greater)_(than|equal)|argsort|cumsum|masked_select|scatter"
+)
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 
@@ -53,6 +60,10 @@ def operand(op: Operation, name: str) -> Value:
     return value if value is not None and value.initialized() else None
 
 
+def is_optimizer(op: Operation) -> bool:
+    return op.name().startswith("pd_op.") and not op.num_regions() and "param" in op.get_input_names()
+
+
 def users(value: Value) -> list[Operation]:
     return list({op.id(): op for op in value.all_used_ops()}.values())
 
@@ -79,6 +90,35 @@ def literal(value: Value) -> float | None:
 
 def is_scalar(value: Value) -> bool:
     return all(size == 1 for size in value.shape)
+
+
+def known_size(value: Value) -> int | None:
+    return None if -1 in value.shape else math.prod(value.shape)
+
+
+def is_overwritten(value: Value) -> bool:
+    """Whether `value` may hold other numbers later in a run than it does now."""
+    writers = (value.get_defining_op(), *users(value))
+    return value.persistable or any(op.name().endswith("_") for op in writers)
+
+
+def hoist(values: Sequence[Value], limit: Operation) -> bool:
+    """Move what computes `values` ahead of the op `limit`, if that is sure to leave them the same."""
+    order = {op.id(): place for place, op in enumerate(limit.get_parent_block().ops)}
+    late, pending = {}, [value.get_defining_op() for value in values]
+    while pending:
+        op = pending.pop()
+        if op.id() not in order or op == limit:
+            return False
+        if order[op.id()] > order[limit.id()] and op.id() not in late:
+            sources = [value for value in op.operands_source() if value.initialized()]
+            if not _MOVABLE.fullmatch(kind(op)) or any(map(is_overwritten, sources)):
+                return False
+            late[op.id()] = op
+            pending += [value.get_defining_op() for value in sources]
+    for op in sorted(late.values(), key=lambda op: order[op.id()]):
+        op.move_before(limit)
+    return True
 
 
 def constant(array: np.ndarray) -> Value:
@@ -251,6 +291,24 @@ def _after_cloning(program: Program, then: Callable[[Program, Any], None]) -> No
     program.clone = clone
 
 
+def paddles_own(name: str) -> Callable[..., Any]:
+    """A function of Paddle's for saving and loading, as it was before `intercept`."""
+    return getattr(paddle.static.pir_io, name)
+
+
+def intercept(name: str, around: Callable[..., Any]) -> None:
+    """From now on Paddle calls `around(its own function, *arguments)` in place of that function."""
+    owners = {
+        "_run_pir_impl": [paddle.static.Executor],
+        "state_dict": [paddle.pir.Program],
+        "set_state_dict": [paddle.pir.Program],
+        "get_pir_parameters": [paddle.static.io, paddle.static.pir_io],
+    }.get(name, [paddle.static.io])
+    own = getattr(owners[0], name)
+    for owner in owners:
+        setattr(owner, name, lambda *arguments, **keywords: around(own, *arguments, **keywords))
+
+
 def give_name(value: Value, name: str) -> None:
     ops.set_persistable_value(value, name)
 
@@ -361,8 +419,8 @@ def host_tensor(array: np.ndarray) -> Any:
     return tensor
 
 
-def all_gather(x: Value, ranks: int) -> Value:
-    return ops.all_gather(x, RING, ranks)
+def all_gather(x: Value, ranks: int, ring: int = RING) -> Value:
+    return ops.all_gather(x, ring, ranks)
 
 
 def all_sum(x: Value) -> Value:

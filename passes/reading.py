@@ -1,7 +1,7 @@
 """Letting another program, such as one for evaluation, read a lazily updated table.
 
 before: gather(table, ids)                              sees rows that are out of date
-after:  gather(table, velocity, history) -> catch up    writes nothing
+after:  gather(table, state, history)    -> catch up    writes nothing
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import paddle
 from passes import ir, rows
 from passes.ir import Program, Value
 from passes.lazy_table import CurrentRows, LazyTable
+from passes.rerouting import reroute
 from passes.table import Lookup
 
 
@@ -26,14 +27,13 @@ def read_current_rows(reader: Program, name: str, lazy: LazyTable) -> None:
 
     for op in users:
         lookup = Lookup.match(op)
-        if lookup and lookup.source.is_same(stale) and lookup.axis == table.axis:
-            rows.reroute(lookup, current)
-            continue
-        with ir.inserting_before(op):
-            whole = current(paddle.arange(stale.shape[table.axis], dtype="int64"))
-            whole = ir.cast(whole, stale.dtype)
-        for slot in op.operands():
-            if slot.source().is_same(stale):
-                slot.set_source(whole)
+        if not (lookup and lookup.source.is_same(stale) and lookup.axis == table.axis):
+            with ir.inserting_before(op):
+                whole = rows.read(stale, paddle.arange(stale.shape[table.axis], dtype="int64"), table.axis)
+            for slot in op.operands():
+                if slot.source().is_same(stale):
+                    slot.set_source(whole)
+            lookup = Lookup(whole.get_defining_op(), 0, 1)
+        reroute(lookup, name, current)
     if not table.weights.is_same(stale):
         ir.erase([stale.get_defining_op()])

@@ -24,6 +24,7 @@ class Report:
     added: dict[str, int] = field(default_factory=dict)
     bytes_saved: int = 0
     note: str = ""
+    left: str = ""  # by `optimize_tables`: why the table's update stays dense
 
     def __str__(self) -> str:
         parts = [
@@ -33,8 +34,7 @@ class Report:
         ]
         if self.bytes_saved:
             parts.append(f"saves writing {self.bytes_saved:,} bytes a step")
-        if self.note:
-            parts.append(self.note)
+        parts += [self.note] * bool(self.note) + [f"left dense: {self.left}"] * bool(self.left)
         return f"{self.name}({self.subject}): {'; '.join(parts) or 'nothing to do'}"
 
 
@@ -52,11 +52,11 @@ class Census:
         self._table_shape = table_shape and list(table_shape)
         self._ops, self._bytes = self._count()
 
-    def report(self, name: str, subject: str, note: str = "") -> Report:
+    def report(self, name: str, subject: str, note: str = "", left: str = "") -> Report:
         ops, written = self._count()
         removed = Counter(kind for key, kind in self._ops.items() if key not in ops)
         added = Counter(kind for key, kind in ops.items() if key not in self._ops)
-        return Report(name, subject, dict(removed), dict(added), self._bytes - written, note)
+        return Report(name, subject, dict(removed), dict(added), self._bytes - written, note, left)
 
     def _count(self) -> tuple[dict[int, str], int]:
         ops = list(ir.walk(self._program.global_block()))

@@ -16,7 +16,8 @@ import paddle
 from passes import ir
 from passes.errors import PassError
 from passes.ir import Operation, Value, ops
-from passes.rows import flat_index, is_merged, merge_repeats, without_padding
+from passes.merging import Merge, is_merged
+from passes.rows import flat_index, without_padding
 from passes.table import Lookup, Table
 
 LOSS_SCALING = ("check_finite_and_unscale_", "update_loss_scaling_")
@@ -36,9 +37,9 @@ class DenseGradient:
     """The way from the lookups' gradient ops to the optimizer."""
 
     table: Table
-    update: Operation
+    final_user: Operation  # the op that takes `end`: the optimizer, or the list to which the decay is added
     end: Value  # the gradient as the optimizer gets it, but for L2 decay
-    decay: float  # of an L2 regulariser written as ops
+    decay: float = 0.0  # of an L2 regulariser written as ops
     start: Value = None  # the sum over the lookups
     sources: list[Lookup] = field(default_factory=list)
     derived: list[Value] = field(default_factory=list)  # every table-sized value computed from `start`
@@ -47,7 +48,15 @@ class DenseGradient:
     @classmethod
     def trace(cls, table: Table, update: Operation) -> DenseGradient:
         """Find the gradient, or refuse if anything needs it dense. Changes nothing."""
-        gradient = cls(table, update, *_without_decay(table, update))
+        end, decay = _without_decay(table, update)
+        grad = ir.operand(update, "grad")
+        user = update if grad.is_same(end) else grad.get_defining_op().operand_source(0).get_defining_op()
+        return cls.reaching(table, user, end, decay)
+
+    @classmethod
+    def reaching(cls, table: Table, user: Operation, end: Value, decay: float = 0.0) -> DenseGradient:
+        """Likewise, as far as the op `user`, which takes it as `end`."""
+        gradient = cls(table, user, end, decay)
         gradient.start = gradient.end
         while (earlier := _earlier(gradient.start)) is not None:
             gradient.start = earlier
@@ -57,30 +66,11 @@ class DenseGradient:
         gradient._follow(gradient.start)
         return gradient
 
-    @property
-    def final_user(self) -> Operation:
-        """The op that takes `end`: the optimizer, or the list to which the decay is added."""
-        grad = ir.operand(self.update, "grad")
-        return (
-            self.update
-            if grad.is_same(self.end)
-            else grad.get_defining_op().operand_source(0).get_defining_op()
-        )
-
     def to_rows(self, unique_indices: bool) -> RowGradient:
         """Rewrite the program up to `final_user`, which the caller must then replace or mend."""
         axis, first = self.sources[0].axis, self.start.get_defining_op()
         with ir.inserting_before(first):
-            pairs = [_rows_of(source, self.table, self.start.dtype) for source in self.sources]
-            index, rows = pairs[0]
-            if len(pairs) > 1:
-                index = paddle.concat([ir.cast(index, paddle.int64) for index, _ in pairs])
-                rows = paddle.concat([rows for _, rows in pairs], axis)
-            if unique_indices:
-                index = ops.assign(index) if _may_change(index) else index
-                rows = ops.assign(rows) if _may_change(rows) or self._would_overwrite(rows) else rows
-            elif not is_merged(index):
-                index, rows = merge_repeats(index, rows, axis, self.table.value.shape[axis])
+            index, rows = self._joined(unique_indices)
         end = rows if self.end.is_same(self.start) else self.end
         self.start.replace_all_uses_with(rows)
         for value in self.derived:
@@ -91,6 +81,30 @@ class DenseGradient:
             ir.set_vector_type(op.result(0), elements)
         ir.erase([first], spare=[index, rows])
         return RowGradient(index, end, axis)
+
+    def _joined(self, unique_indices: bool) -> tuple[Value, Value]:
+        """All lookups' indices and gradients as one of each, without repeats."""
+        sources, axis = self.sources, self.sources[0].axis
+        parts = [_rows_of(source, self.table, self.start.dtype) for source in sources]
+        paddings = {source.padding_index for source in sources}
+        for at, source in enumerate(sources if len(paddings) > 1 else ()):
+            if source.padding_index is not None:
+                parts[at] = without_padding(parts[at], flat_index(source.index), source.padding_index)
+        rows = paddle.concat(parts, axis) if len(parts) > 1 else parts[0]
+        if unique_indices or (len(sources) == 1 and is_merged(sources[0].index)):
+            index = flat_index(sources[0].index)
+            if len(sources) > 1:
+                index = paddle.concat([ir.cast(flat_index(each.index), paddle.int64) for each in sources])
+            index = ops.assign(index) if ir.is_overwritten(index) else index
+            rows = ops.assign(rows) if ir.is_overwritten(rows) or self._would_overwrite(rows) else rows
+        else:
+            wraps = any(ir.kind(source.op) != "embedding_grad" for source in sources)
+            indices = [source.index for source in sources]
+            merge = Merge.build(self.table.name, indices, self.table.value.shape[axis], wraps)
+            index, rows = merge.distinct, merge.summed(rows, axis)
+        if len(paddings) == 1 and (padding := paddings.pop()) is not None:
+            rows = without_padding(rows, index, padding)
+        return index, rows
 
     def densify_last(self, unique_indices: bool) -> None:
         """Work on rows as far as possible, and make the gradient dense only for `final_user`."""
@@ -124,12 +138,19 @@ class DenseGradient:
         elif any(self.table.holds(value) for value in op.operands_source() if value.initialized()) and (
             not ir.kind(op).endswith("_grad")
         ):
-            raise PassError(f"{self.table.name} has an unsupported regulariser ({op.name()}); L2 decay works")
+            raise PassError(
+                f"{self.table.name} has a regulariser ({op.name()}) whose effect on idle rows cannot "
+                "be caught "
+                "up; use L2 decay instead, or leave the table dense"
+            )
         elif ir.kind(op) == "scale" and ir.producer(op.operand_source(0)) == "sign":
             self._find_sources(op.operand_source(0))
         else:
             raise PassError(
-                f"the gradient of {self.table.name} comes from {op.name()}, which is not a lookup"
+                f"the gradient of {self.table.name} comes from {op.name()}, which is not a lookup. "
+                "If the table is "
+                "tied to an output layer or has a penalty in the loss, every row has a gradient: untie it "
+                "with a separate weight, penalise only the rows looked up, or leave it dense"
             )
 
     def _follow(self, value: Value) -> None:
@@ -163,13 +184,10 @@ class DenseGradient:
 
     def _refuse_consumer(self, *consumers: Operation) -> None:
         names = ", ".join(op.name() for op in consumers)
-        raise PassError(f"the dense gradient of {self.table.name} has another consumer: {names}")
-
-
-def _may_change(value: Value) -> bool:
-    """Whether `value` may be overwritten before the update, which reads it later than the gradient op did."""
-    writers = (value.get_defining_op(), *ir.users(value))
-    return value.persistable or any(op.name().endswith("_") for op in writers)
+        raise PassError(
+            f"the dense gradient of {self.table.name} has another consumer: {names}; "
+            "remove that op, or leave the table dense"
+        )
 
 
 def _terms(op: Operation) -> list[Value]:
@@ -186,6 +204,15 @@ def regulariser(table: Table, update: Operation) -> Operation | None:
     decayed, coefficient = scale.operands_source()
     of_table = table.holds(decayed) or (master is not None and decayed.is_same(master))
     return scale if of_table and scale.attrs()["bias"] == 0 and ir.literal(coefficient) is not None else None
+
+
+def before_regulariser(update: Operation) -> tuple[Operation, Value]:
+    """The op that takes the lookups' gradient last, and that gradient, whatever the regulariser is."""
+    grad = ir.operand(update, "grad")
+    terms = _terms(grad.get_defining_op()) if ir.producer(grad) == "add_n" else []
+    if len(terms) == 2 and ir.producer(terms[1]) == "scale":
+        return grad.get_defining_op().operand_source(0).get_defining_op(), terms[0]
+    return update, grad
 
 
 def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
@@ -229,13 +256,8 @@ def _earlier(value: Value) -> Value | None:
     return _zero_preserving_argument(op)
 
 
-def _rows_of(source: Lookup, table: Table, dtype: object) -> tuple[Value, Value]:
-    """One lookup's index, flat, and its gradient, with two dimensions."""
-    index, rows = flat_index(source.index), ir.cast(source.op.operand_source(2), dtype)
-    if rows.ndim != 2 or source.index.ndim != 1:
-        shape = list(table.value.shape)
-        shape[source.axis] = -1
-        rows = paddle.reshape(rows, shape)
-    if source.padding_index is not None:
-        rows = without_padding(rows, index, source.padding_index)
-    return index, rows
+def _rows_of(source: Lookup, table: Table, dtype: object) -> Value:
+    """One lookup's gradient, with two dimensions."""
+    rows, shape = ir.cast(source.op.operand_source(2), dtype), list(table.value.shape)
+    shape[source.axis] = -1
+    return rows if rows.ndim == 2 and source.index.ndim == 1 else paddle.reshape(rows, shape)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import paddle
 
-from passes import ir, rows, sparse_momentum
+from passes import history, ir, momentum_law, rows, sparse_momentum
 from passes.errors import PassError
+from passes.history import History
 from passes.ir import Operation, Program, Value, ops
+from passes.rerouting import reroute
 from passes.row_gradient import DenseGradient, RowGradient
 from passes.table import Table
+
+# In a program's attributes: the shape and dtype of each variable that a pass has made needless.
+DROPPED = "_dropped_variables"
 
 
 def l2_coefficient(update: Operation) -> float:
@@ -47,7 +53,7 @@ def skip_table_casts(table: Table) -> None:
     """Cast the rows looked up, not the whole table."""
     for lookup in table.lookups():
         if ir.producer(lookup.source) == "cast":
-            rows.reroute(lookup, functools.partial(rows.read, table.value, axis=lookup.axis))
+            reroute(lookup, table.name, functools.partial(rows.read, table.value, axis=lookup.axis))
 
 
 @dataclass(frozen=True)
@@ -98,14 +104,26 @@ class MomentumUpdate:
     def velocity(self) -> Value | None:
         return ir.operand(self.op, "velocity") if self.mu else None
 
-    def read(self) -> tuple[Value, Value | None]:
-        """The stored weights and velocity of the rows that have a gradient."""
-        index, axis = self.gradient.index, self.gradient.axis
-        velocity = None if self.velocity is None else rows.read(self.velocity, index, axis)
-        return rows.read(self.weights, index, axis), velocity
+    @property
+    def tables(self) -> list[Value]:
+        return [self.weights] if self.velocity is None else [self.weights, self.velocity]
 
-    def apply(self, weights: Value, velocity: Value | None) -> None:
-        """Update these rows, which are overwritten, and store them."""
+    @property
+    def history_width(self) -> int:
+        return history.LINEAR_WIDTH
+
+    def read(self) -> list[Value]:
+        """The stored rows of `tables` that have a gradient."""
+        return [rows.read(table, self.gradient.index, self.gradient.axis) for table in self.tables]
+
+    def advance(self, kept: History) -> None:
+        kept.advance(
+            momentum_law.advanced(kept.products, self.lr, self.mu, self.l2, self.nesterov, self.keep)
+        )
+
+    def apply(self, current: Sequence[Value]) -> None:
+        """Update these rows of `tables`, which are overwritten, and store them."""
+        weights, velocity = current[0], current[1] if len(current) > 1 else None
         index, axis = self.gradient.index, self.gradient.axis
         grad = ir.cast(self.gradient.rows, weights.dtype)
         if self.keep is not None:
@@ -129,5 +147,7 @@ class MomentumUpdate:
         stores = [store for result in self.op.results() for store in ir.users(result)]
         ir.erase([*stores, self.op, *([] if self.decay is None else [self.decay])])
         if velocity is not None and velocity.use_empty() and startup is not None:
+            known = self.table.program.__dict__
+            known[DROPPED] = {**known.get(DROPPED, {}), velocity.name: (velocity.shape, velocity.dtype)}
             ir.remove_from_startup(startup, velocity.name)
             ir.erase([velocity.get_defining_op()])

@@ -29,7 +29,7 @@ def sampled_momentum_pass(
         check_startup(NAME, table, startup)
         update = MomentumUpdate.take(table, unique_indices)
         with ir.inserting_before(update.op):
-            update.apply(*update.read())
+            update.apply(update.read())
         update.finish(startup)
         skip_table_casts(table)
         table.set_mark(NAME)

@@ -10,8 +10,9 @@ from passes.errors import PassError
 from passes.ir import Operation, Program, Value
 
 # Operand positions of the table and the index. The gradient ops agree, and take the rows' gradient third.
-_LOOKUPS = {"gather": (0, 1), "index_select": (0, 1), "embedding": (1, 0)}
+_LOOKUPS = {"gather": (0, 1), "index_select": (0, 1), "embedding": (1, 0), "gather_nd": (0, 1)}
 _LOOKUP_GRADS = {f"{name}_grad": name for name in _LOOKUPS}
+_OTHER_LOOKUPS = ("take_along_axis", "index_elementwise_get")
 _MARK = "row_update"
 
 
@@ -35,7 +36,7 @@ def pick_parameter(weight_name: str, names: Iterable[str], is_looked_up: Callabl
 
 @dataclass(frozen=True)
 class Lookup:
-    """A gather, index_select or embedding, or the gradient op of one."""
+    """A gather, index_select, embedding or `table[ids]`, or the gradient op of one."""
 
     op: Operation
     table_slot: int
@@ -44,7 +45,8 @@ class Lookup:
     @classmethod
     def match(cls, op: Operation, gradient: bool = False) -> Lookup | None:
         slots = _LOOKUPS.get(_LOOKUP_GRADS.get(ir.kind(op), "") if gradient else ir.kind(op))
-        return cls(op, *slots) if slots else None
+        picks_elements = ir.kind(op).startswith("gather_nd") and op.operand_source(1).shape[-1:] != [1]
+        return cls(op, *slots) if slots and not picks_elements else None
 
     @property
     def source(self) -> Value:
@@ -120,9 +122,14 @@ class Table:
     def lookups(self) -> list[Lookup]:
         return [lookup for op in self.readers() if (lookup := Lookup.match(op)) and self.holds(lookup.source)]
 
+    @property
+    def is_looked_up(self) -> bool:
+        """By an op that the passes take or not."""
+        return any(ir.kind(op) in (*_LOOKUPS, *_OTHER_LOOKUPS) for op in self.readers())
+
     def update_op(self, *supported: str) -> Operation:
         """The one optimizer op that updates the table; of one of the `supported` kinds, if any are given."""
-        updates = [op for op in self.readers() if "param" in op.get_input_names()]
+        updates = [op for op in self.readers() if ir.is_optimizer(op)]
         if len(updates) != 1:
             used_by = ", ".join(dict.fromkeys(op.name() for op in self.readers())) or "nothing"
             raise PassError(
@@ -132,10 +139,17 @@ class Table:
         if supported and ir.kind(updates[0]) not in supported:
             raise PassError(
                 f"{self.name} is updated by {updates[0].name()}; this pass takes {' or '.join(supported)}"
-                + (" (for Adam there is sampled_adam_pass)" if "adam" in ir.kind(updates[0]) else "")
+                + (
+                    " (optimize_table and sampled_adam_pass take it)"
+                    if ir.kind(updates[0]) in ("adam_", "adamw_", "adagrad_")
+                    else "; use Momentum, SGD, Adam, AdamW or Adagrad, or leave the table dense"
+                )
             )
-        if updates[0].get_parent_block().parent_op.name() != "builtin.module":
-            raise PassError(f"{updates[0].name()} updates {self.name} inside control flow")
+        around = updates[0].get_parent_block().parent_op
+        while ir.kind(around) == "if":
+            around = around.get_parent_block().parent_op
+        if around.name() != "builtin.module":
+            raise PassError(f"{updates[0].name()} updates {self.name} inside a loop")
         if any(not result.use_empty() for result in updates[0].results()) and self.mark is None:
             raise PassError(f"another op uses the results of {updates[0].name()}, which updates {self.name}")
         return updates[0]

@@ -39,6 +39,18 @@ def sample(
     return np.array(classes)
 
 
+def corrections(labels: np.ndarray, classes: np.ndarray, num_classes: int, shards: int) -> np.ndarray:
+    """What `sampling_correction` adds to the logit of each of the sampled `classes`."""
+    added, is_positive = np.zeros(len(classes)), np.isin(classes, labels)
+    for held in np.array_split(np.arange(num_classes), shards):
+        own = np.isin(classes, held)
+        if (own & ~is_positive).any():
+            added[own & ~is_positive] = np.log(
+                (len(held) - (own & is_positive).sum()) / (own & ~is_positive).sum()
+            )
+    return added
+
+
 def target_cosine(
     cosine: np.ndarray, m1: float, m2: np.ndarray, m3: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -71,9 +83,19 @@ class Head:
     norm_statistics: np.ndarray = field(default_factory=lambda: np.array([20.0, 100.0]))
 
     def __call__(
-        self, features: np.ndarray, labels: np.ndarray, centers: np.ndarray, sample: np.ndarray
+        self,
+        features: np.ndarray,
+        labels: np.ndarray,
+        centers: np.ndarray,
+        sample: np.ndarray,
+        added: np.ndarray | float = 0.0,
+        weights: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray, np.ndarray]:
-        """The mean loss over the classes `sample`, and its gradients. `centers` is [classes, K, dim]."""
+        """The mean loss over the classes `sample`, and its gradients. `centers` is [classes, K, dim].
+
+        `added` goes to the sample's logits, and `weights` weigh the mean.
+        """
+        shares = np.full(len(labels), 1 / len(labels)) if weights is None else weights / weights.sum()
         images, places = np.arange(len(labels)), (labels[:, None] == sample).argmax(1)
         x, x_norms = _unit(features) if self.normalize else (features, np.ones(1))
         w, w_norms = _unit(centers[sample]) if self.normalize else (centers[sample], np.ones(1))
@@ -88,20 +110,20 @@ class Head:
             logits[images, places], slopes[images, places] = target_cosine(
                 own, self.m1, *self._margins(x_norms)
             )
-        logits = self.scale * (logits - logits.max(1, keepdims=True))
+        logits = self.scale * (logits - logits.max(1, keepdims=True)) + added
         log_probabilities = logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
         by_logits = np.exp(log_probabilities)
         by_logits[images, places] -= 1
         nearest = by_sub_center.argmax(2)[..., None] == np.arange(centers.shape[1])
-        by_cosines = (by_logits * slopes * self.scale / len(labels))[..., None] * nearest
+        by_cosines = (by_logits * slopes * self.scale * shares[:, None])[..., None] * nearest
         by_x = np.einsum("bck,ckd->bd", by_cosines, w, optimize=True)
         by_w = np.einsum("bck,bd->ckd", by_cosines, x, optimize=True)
         if self.normalize:
             by_x, by_w = _through_unit(by_x, x, x_norms), _through_unit(by_w, w, w_norms)
         by_centers = np.zeros_like(centers)
         by_centers[sample] = by_w
-        return -log_probabilities[images, places].mean(), by_x, by_centers
+        return -log_probabilities[images, places] @ shares, by_x, by_centers
 
     def _margins(self, norms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self.adaptive:
@@ -144,6 +166,7 @@ class AdamW:
     epsilon: float
     steps: int = 0
     moments: np.ndarray | None = None
+    l2: float = 0.0
 
     def step(
         self, weights: np.ndarray, gradient: np.ndarray, lr: float, rows: np.ndarray | slice = np.s_[:]
@@ -151,9 +174,26 @@ class AdamW:
         self.steps += 1
         if self.moments is None:
             self.moments = np.zeros((2, *weights.shape))
-        first, second = self.moments
+        (first, second), gradient = self.moments, gradient + self.l2 * weights
         first[rows] = 0.9 * first[rows] + 0.1 * gradient[rows]
         second[rows] = 0.999 * second[rows] + 0.001 * gradient[rows] ** 2
         spread = np.sqrt(second[rows] / (1 - 0.999**self.steps)) + self.epsilon
         weights[rows] *= 1 - lr * self.decay
         weights[rows] -= lr * first[rows] / (1 - 0.9**self.steps) / spread
+
+
+@dataclass
+class Adagrad:
+    epsilon: float
+    start: float = 0.0
+    decoupled_decay: float = 0.0
+    squares: np.ndarray | None = None
+
+    def step(
+        self, weights: np.ndarray, gradient: np.ndarray, lr: float, rows: np.ndarray | slice = np.s_[:]
+    ) -> None:
+        if self.squares is None:
+            self.squares = np.full_like(weights, self.start)
+        self.squares[rows] += gradient[rows] ** 2
+        weights[rows] *= 1 - lr * self.decoupled_decay
+        weights[rows] -= lr * gradient[rows] / (np.sqrt(self.squares[rows]) + self.epsilon)

@@ -78,7 +78,11 @@ def main() -> None:
             "PyTorch dense": partial(autocast, peers.dense, *sizes, device=device),
             "floor": partial(peers.floor, *sizes, device, torch.float16),
         }
-        first = None
+        first, step = None, contenders["CUDA kernels"]()
+        before = library.launches()
+        step()
+        print(f"| {classes:,} | launches a step: {library.launches() - before} | | |")
+        del step
         for name, make in contenders.items():
             try:
                 seconds = median_seconds(make(), flags.steps, wait)

@@ -38,12 +38,17 @@ CASES = {
     ),
     "sub-centres and filtering": (replace(BASE, sub_centers=3, threshold=0.25), 13, FULL),
     "one chunk kept, the others recomputed": (replace(BASE, cache_bytes=1300), 13, FULL),
+    "more chunks than one launch takes": (
+        replace(BASE, ratio=0.8, chunk_logits=8, cache_bytes=2000),
+        5,
+        FULL,
+    ),
     "every class in one wide chunk": (
         replace(GENTLE, classes=1100, dim=8, ratio=1, chunk_logits=None),
         3,
         FULL,
     ),
-    "positives above the quota": (replace(BASE, classes=50, ratio=0.1, dim=136), 41, FULL),
+    "positives above the quota": (replace(BASE, classes=50, ratio=0.1, dim=137), 41, FULL),
     "sampled update, no momentum": (replace(BASE, lazy=False, mu=0), 13, FULL),
     "plain softmax": (PLAIN, 13, FULL),
     "float16 products": (replace(GENTLE, half_products=True), 13, HALF),

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 import torch
-from library import Library, Problem, Table, Update, Upstream, address
+from library import Library, Problem, Rule, Table, Update, Upstream, address
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Head:
         for table, key in ((self.weights, self.tensor([7])), (self.velocity, None)):
             if table is not None:
                 rows = table[filled_from:]
-                described = Table(address(rows), None, None, None, rows.shape[1], self._is_bfloat16)
+                described = Table(address(rows), width=rows.shape[1], bfloat16=self._is_bfloat16)
                 library.call("fill", described, len(rows), 0, key)
         self.ring = min(s.classes, s.sweep_period) + 1
         self._identity = torch.eye(2, dtype=torch.float64, device=library.device)
@@ -82,8 +82,8 @@ class Head:
             *(batch, len(index), s.dim, s.sub_centers, s.scale, s.threshold or math.inf, s.normalize),
             *(s.half_products, s.cache_bytes, s.chunk_logits or self.library.default_chunk_logits),
         )
-        tensors = self.weights, self.velocity, self.last_step, self.products
-        table = Table(*map(address, tensors), self.weights.shape[1], self._is_bfloat16)
+        tensors = self.weights, self.velocity, None, self.last_step, self.products
+        table = Table(*map(address, tensors), self.weights.shape[1], 4, self._is_bfloat16)
         cache = self.library.allocate(self.library.cache_bytes(problem))
         statistics, directions = self._empty(3, batch), self._empty(2, batch, s.dim)
         call("forward", problem, table, statistics, directions, cache)
@@ -126,8 +126,8 @@ class Head:
         chunk = math.ceil(s.classes / period) if s.lazy else 0
         stale = (torch.arange(chunk, device=self.library.device) + self._steps % period * chunk) % s.classes
         counter = address(self._steps_on_device)  # also serves as the rounding key
-        rule = address(self._lr), address(self._keep), s.mu, s.l2, s.nesterov
-        update = Update(*rule, counter, counter, self.ring, address(stale), chunk)
+        rule = Rule(0, s.nesterov, s.l2, s.mu, lr=address(self._lr), keep=address(self._keep))
+        update = Update(rule, counter, counter, self.ring, address(stale), chunk)
         self.library.call("update", problem, table, upstream, update)
         self._steps += 1
         self._steps_on_device += 1

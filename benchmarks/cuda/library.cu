@@ -57,6 +57,7 @@ const char* attempt(const Caller* caller, Work work) {
 extern "C" {
 
 int64_t default_chunk_logits() { return kChunkLogits; }
+int64_t launches() { return Device::launches; }
 int64_t cache_bytes(const Problem* p) { return Cache::bytes(*p); }
 
 const char* fill(const Caller* caller, const Table* table, int64_t rows, int64_t first_class, const int64_t* key) {

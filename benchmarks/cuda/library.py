@@ -32,19 +32,26 @@ Problem = _structure(
     **dict.fromkeys(("scale", "threshold"), c_float),
     **dict.fromkeys(("normalize", "half_products"), c_bool),
     **dict.fromkeys(("cache_bytes", "chunk_logits"), c_int64),
+    correction=c_void_p,
 )
 Table = _structure(
     "Table",
-    **dict.fromkeys(("weights", "velocity", "last_step", "products"), c_void_p),
+    **dict.fromkeys(("weights", "first", "second", "last_step", "products"), c_void_p),
     width=c_int64,
+    slot_width=c_int64,
     bfloat16=c_bool,
 )
 Upstream = _structure("Upstream", **dict.fromkeys(("statistics", "gradient", "cache"), c_void_p))
+Rule = _structure(
+    "Rule",
+    kind=c_int,
+    nesterov=c_bool,
+    **dict.fromkeys(("l2", "beta1", "beta2", "epsilon", "decay"), c_float),
+    **dict.fromkeys(("lr", "keep", "first_power", "second_power"), c_void_p),
+)
 Update = _structure(
     "Update",
-    **dict.fromkeys(("lr", "keep"), c_void_p),
-    **dict.fromkeys(("mu", "l2"), c_float),
-    nesterov=c_bool,
+    rule=Rule,
     **dict.fromkeys(("rounding_key", "steps"), c_void_p),
     ring=c_int64,
     stale=c_void_p,
@@ -97,6 +104,7 @@ class Library:
         self._functions = ctypes.CDLL(str(path))
         self._functions.cache_bytes.restype = self._functions.default_chunk_logits.restype = c_int64
         self.default_chunk_logits: int = self._functions.default_chunk_logits()
+        self._functions.launches.restype, self._products = c_int64, 0
         self._held: dict[int, torch.Tensor] = {}  # as bytes, by address
         stream = torch.cuda.current_stream().cuda_stream if device == "cuda" else None
         self._caller = _Caller(
@@ -109,6 +117,10 @@ class Library:
         function.restype = c_char_p
         if message := function(*map(_argument, (self._caller, *arguments))):
             raise RuntimeError(f"{name}: {message.decode()}")
+
+    def launches(self) -> int:
+        """Of kernels and matrix products, so far."""
+        return self._functions.launches() + self._products
 
     def cache_bytes(self, problem: Any) -> int:
         return self._functions.cache_bytes(ctypes.byref(problem))
@@ -127,7 +139,7 @@ class Library:
         return tensor.data_ptr()
 
     def _multiply(self, precision: int, left: Any, right: Any) -> int:
-        dtype = _PRECISIONS[precision]
+        dtype, self._products = _PRECISIONS[precision], self._products + 1
         return self._hold(self._view(left.contents, dtype) @ self._view(right.contents, dtype))
 
     def _view(self, matrix: Any, dtype: torch.dtype) -> torch.Tensor:

@@ -15,7 +15,7 @@ def scenarios(kernels: str) -> dict[str, Scenario]:
     def head(**options: Any) -> dict[str, Any]:
         return {"kernels": kernels, **options}
 
-    scaled = LossScaling(1024, 4096, incr_every_n_steps=2)
+    scaled, gentle = LossScaling(1024, 4096, incr_every_n_steps=2), head(loss="CosFace", scale=8)
     return {
         "arcface": Scenario(head()),
         "cosface, every class": Scenario(head(loss="CosFace", sample_ratio=1.0)),
@@ -47,7 +47,24 @@ def scenarios(kernels: str) -> dict[str, Scenario]:
         "own centre settings": Scenario(head(center_momentum=0.0, center_lr_scale=0.3)),
         "sgd": Scenario(head(), optimizer="sgd"),
         "adamw, sampled": Scenario(head(center_update="sampled"), optimizer="adamw", lr=0.001),
-        "adamw, dense": Scenario(head(), optimizer="adamw", lr=0.001),
+        "adamw, dense": Scenario(head(center_update="dense"), optimizer="adamw", lr=0.001),
+        "adamw": Scenario(
+            head(), {"loss_scaling": scaled}, optimizer="adamw", lr=0.001, steps=6, poisoned=(2,)
+        ),
+        "adamw, accumulation": Scenario(head(), {"accumulate_steps": 2}, optimizer="adamw", lr=0.001),
+        "adam with L2 decay, sampled and clipped": Scenario(
+            head(center_update="sampled"), {"grad_norm_clip": 2.0}, optimizer="adam", lr=0.001
+        ),
+        "adagrad": Scenario(gentle, optimizer="adagrad", lr=0.01),
+        "adagrad, decoupled decay": Scenario(gentle, {"decoupled_decay": 2.0}, optimizer="adagrad", lr=0.01),
+        "bias, correction, weights and an ignored label": Scenario(
+            head(loss="Softmax", scale=2, bias=True, sampling_correction=True, ignore_index=3),
+            lr=0.5,
+            weighted=True,
+        ),
+        "corrected margin, replicated": Scenario(
+            head(loss="CosFace", scale=8, sampling_correction=True, ignore_index=-100, model_parallel=False)
+        ),
     }
 
 

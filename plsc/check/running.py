@@ -20,7 +20,8 @@ QUICK = (
     "sub-centres and filtering",
     "positives above the quota, on one rank",
     "clipping",
-    "adamw, sampled",
+    "adamw",
+    "bias, correction, weights and an ignored label",
     "bfloat16 centres",
     "float16 backbone",
 )

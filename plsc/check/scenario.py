@@ -15,9 +15,9 @@ from plsc.step.minimize import minimize
 
 # Of the loss, and of how far each parameter has moved: float32 against float64.
 TOLERANCE = 2e-4
-_INPUTS, _LEAST_BATCH, _ADAM_EPSILON = 7, 12, 1e-3
+_INPUTS, _LEAST_BATCH, _ADAM_EPSILON, _ADAGRAD_START = 7, 12, 1e-3, 0.01
 
-Rule = reference.Momentum | reference.AdamW
+Rule = reference.Momentum | reference.AdamW | reference.Adagrad
 
 
 class _Wavy(paddle.optimizer.lr.LRScheduler):
@@ -37,6 +37,7 @@ class Scenario:
     decay: float = 0.05
     poisoned: tuple[int, ...] = ()  # runs in which the last rank's input is infinite
     extra_loss: bool = False
+    weighted: bool = False
     dynamic_batch: bool = False
     highest_label: int | None = None
     amp_dtype: str | None = None
@@ -60,7 +61,7 @@ class Scenario:
             x, y = paddle.static.data("x", [batch, _INPUTS]), paddle.static.data("y", [batch], "int64")
             features = self._features(x)
             self.classifier = LargeScaleClassifier(**self.options)
-            self.loss = self.classifier(features, y)
+            self.loss = self.classifier(features, y, x[:, 0].abs() if self.weighted else None)
             total = 0.5 * self.loss + (features * features).mean() if self.extra_loss else self.loss
             self.schedule = _Wavy(self.lr)
             self.step = minimize(self._optimizer(), total, **self.minimize)
@@ -105,6 +106,14 @@ class Scenario:
     def _optimizer(self) -> Any:
         if self.optimizer == "adamw":
             return paddle.optimizer.AdamW(self.schedule, epsilon=_ADAM_EPSILON, weight_decay=self.decay)
+        if self.optimizer == "adam":
+            return paddle.optimizer.Adam(
+                self.schedule, epsilon=_ADAM_EPSILON, weight_decay=self.decay or None
+            )
+        if self.optimizer == "adagrad":
+            return paddle.optimizer.Adagrad(
+                self.schedule, _ADAM_EPSILON, initial_accumulator_value=_ADAGRAD_START
+            )
         if self.optimizer == "sgd":
             return paddle.optimizer.SGD(self.schedule, weight_decay=self.decay)
         nesterov = self.optimizer == "nesterov"
@@ -138,6 +147,8 @@ class Scenario:
             for run in range(step * runs, (step + 1) * runs):
                 y = random.integers(self.highest_label or classes, size=self._own_batch * job.world_size())
                 x = (prototypes[y] + 0.3 * random.normal(size=(len(y), _INPUTS))).astype("float32")
+                if (ignored := options.get("ignore_index")) is not None:
+                    y[run % 3 :: 3] = ignored
                 if run in self.poisoned:
                     x[-1], skip = np.inf, True
                 loss, skipped, scale = executor.run(self.main, {"x": x[own], "y": y[own]}, fetches)
@@ -146,10 +157,11 @@ class Scenario:
                 if skipped.item() != skip:
                     errors.append(math.inf)
                 if not skip:
-                    samples.append(
-                        reference.sample(y, classes, options["sample_ratio"], options["seed"], run, shards)
-                    )
-                    true_loss, true_gradients = self._reference_run(head, x, y, samples[-1])
+                    known, ratio = y[y != ignored], options["sample_ratio"]
+                    samples.append(reference.sample(known, classes, ratio, options["seed"], run, shards))
+                    added = reference.corrections(known, samples[-1], classes, shards)
+                    added *= options.get("sampling_correction", False)
+                    true_loss, true_gradients = self._reference_run(head, x, y, samples[-1], added)
                     errors.append(abs(loss.item() - true_loss) / max(true_loss, 1))
                     gradients.append(true_gradients)
             if not skip:
@@ -170,17 +182,28 @@ class Scenario:
     def _rule(self, mu: float | None) -> Rule:
         if self.optimizer == "adamw":
             return reference.AdamW(self.decay, _ADAM_EPSILON)
+        if self.optimizer == "adam":
+            return reference.AdamW(self.minimize.get("decoupled_decay", 0), _ADAM_EPSILON, l2=self.decay)
+        if self.optimizer == "adagrad":
+            return reference.Adagrad(_ADAM_EPSILON, _ADAGRAD_START, self.minimize.get("decoupled_decay", 0))
         mu = 0 if self.optimizer == "sgd" else 0.9 if mu is None else mu
         return reference.Momentum(
             mu, self.decay, self.optimizer == "nesterov", self.minimize.get("decoupled_decay", 0)
         )
 
     def _reference_run(
-        self, head: reference.Head, x: np.ndarray, y: np.ndarray, sample: np.ndarray
+        self, head: reference.Head, x: np.ndarray, y: np.ndarray, sample: np.ndarray, added: np.ndarray
     ) -> tuple[float, list[np.ndarray]]:
         weights, bias, centers = self.expected
         features = np.tanh(x @ weights + bias)
-        loss, by_features, by_centers = head(features, y, centers, sample)
+        counts = (y != self.options.get("ignore_index")) * (
+            abs(x[:, 0]).astype(float) if self.weighted else 1
+        )
+        for_bias = np.eye(1, centers.shape[2] - features.shape[1]).repeat(len(x), 0) / head.scale
+        loss, by_features, by_centers = head(
+            np.hstack([features, for_bias]), y, centers, sample, added, counts
+        )
+        by_features = by_features[:, : features.shape[1]]
         if self.extra_loss:
             by_features, by_centers = 0.5 * by_features + 2 * features / features.size, 0.5 * by_centers
         by_linear = by_features * (1 - features**2)

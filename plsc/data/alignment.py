@@ -9,7 +9,6 @@ import numpy as np
 
 from plsc import launcher
 from plsc.data.decoding import BrokenImage, decode_image, resize
-from plsc.data.files import ImageFiles
 from plsc.data.sources import ImageSource, WrappedImages
 from plsc.options.values import Size, sides
 

@@ -35,7 +35,7 @@ def convert(model_file: Path, params_file: Path, onnx_file: Path, record: Record
     # `insightface` feeds raw pixels if it sees nodes named Sub... and Mul... among the first.
     for index, node in enumerate(model.graph.node):
         node.name = f"node{index}_{node.op_type}"
-    onnx.helper.set_model_props(model, {KEY: record.model_dump_json()})
+    onnx.helper.set_model_props(model, {KEY: record.text()})
     onnx.save(model, onnx_file)
 
 

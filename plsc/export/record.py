@@ -28,10 +28,15 @@ class Record(BaseModel, frozen=True):
             raise UserError(f"{source}: its record `{KEY}` has a mean or std other than 127.5")
         return record
 
+    def text(self) -> str:
+        """The architecture's entries that have their usual value are left out."""
+        usual = self.model_dump(mode="json", exclude_defaults=True)["architecture"]
+        return json.dumps({**self.model_dump(mode="json"), "architecture": usual})
+
     def add_to_paddle_model(self, model_file: Path) -> None:
         """Paddle passes over a key that it does not know, so the two files of a model are all it takes."""
         model = json.loads(model_file.read_bytes())
-        model_file.write_text(json.dumps({**model, KEY: self.model_dump(mode="json")}), encoding="utf-8")
+        model_file.write_text(json.dumps({**model, KEY: json.loads(self.text())}), encoding="utf-8")
 
     @classmethod
     def of_paddle_model(cls, model_file: Path) -> "Record | None":

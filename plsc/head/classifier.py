@@ -13,6 +13,7 @@ from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph, heads_of
 from plsc.head.options import HeadOptions
+from plsc.head.prediction import Prediction, predict
 from plsc.head.store import CenterStore
 from plsc.options import default
 
@@ -41,28 +42,25 @@ class LargeScaleClassifier:
         )
         self._graph: HeadGraph | None = None
 
-    def __call__(self, features: Value, labels: Value) -> Value:
-        """The mean loss of the global batch, the same on every rank."""
+    def __call__(self, features: Value, labels: Value, weights: Value | None = None) -> Value:
+        """The mean loss of the global batch, the same on every rank. `weights` makes it a weighted mean."""
         job.require_joined()
         options = self._options
         if self._graph is not None:
             raise UserError(
                 "a classifier is called once: concatenate the batches, or make another classifier"
             )
-        floats = (paddle.float32, paddle.float16, paddle.bfloat16)
-        if features.shape[1:] != [options.embedding_size] or features.dtype not in floats:
-            raise UserError(
-                f"features must be float32 of shape [batch, {options.embedding_size}] (embedding_size), "
-                f"not {features.dtype} of shape {features.shape}"
-            )
+        self._check_features(features)
         batches = {features.shape[0], *labels.shape[:1]} - {-1}
         if len(batches) > 1:
             raise UserError(f"there are {features.shape[0]} features for {labels.shape[0]} labels")
         if 0 in batches:
             raise UserError("a batch must not be empty")
+        if weights is not None:
+            _check_weights(weights, labels)
         options.check_shards(job.world_size() if options.model_parallel else 1)
         with paddle.amp.auto_cast(enable=False):
-            self._graph = HeadGraph(options, features, labels)
+            self._graph = HeadGraph(options, features, labels, weights)
         heads_of(paddle.static.default_main_program()).append(self._graph)
         ir.note_clones(paddle.static.default_main_program())
         return self._graph.loss
@@ -83,8 +81,49 @@ class LargeScaleClassifier:
 
     def centers(self) -> np.ndarray:
         """This rank's centres, up to date: float32 [classes, dim], or [classes, sub_centers, dim]."""
-        centers = self.store.current(self.store.classes.start, self.store.classes.stop)["centers"]
-        return centers[:, 0] if self._options.sub_centers == 1 else centers
+        return self._current()[..., : self._options.embedding_size]
+
+    def biases(self) -> np.ndarray:
+        """Likewise their biases, with one axis less."""
+        if not self._options.bias:
+            raise UserError("this classifier has no bias; make it with bias=True")
+        return self._current()[..., self._options.embedding_size]
+
+    def top_k(self, features: Value, k: int = 1) -> Prediction:
+        """The best `k` of all ranks' classes for this rank's features, without a margin or sampling.
+
+        Call it on every rank, after `plsc.minimize`, in a program that does not train.
+        """
+        store, program = self.store, paddle.static.default_main_program()
+        if "_plsc_minimized" in vars(program) and store.tables["centers"] in ir.variables(program):
+            raise UserError("call top_k in a program of its own, under paddle.static.program_guard")
+        if not isinstance(k, int) or not 1 <= k <= self._options.num_classes:
+            raise UserError(f"k must be a whole number from 1 to {self._options.num_classes}, not {k!r}")
+        self._check_features(features)
+        with paddle.amp.auto_cast(enable=False):
+            return predict(store, features.astype("float32").detach(), k)
+
+    def _current(self) -> np.ndarray:
+        rows = self.store.current(self.store.classes.start, self.store.classes.stop)["centers"]
+        return rows[:, 0] if self._options.sub_centers == 1 else rows
+
+    def _check_features(self, features: Value) -> None:
+        size, floats = self._options.embedding_size, (paddle.float32, paddle.float16, paddle.bfloat16)
+        if features.shape[1:] != [size] or features.dtype not in floats:
+            raise UserError(
+                f"features must be float32 of shape [batch, {size}] (embedding_size), "
+                f"not {features.dtype} of shape {features.shape}"
+            )
+
+
+def _check_weights(weights: Value, labels: Value) -> None:
+    if not isinstance(weights, paddle.pir.Value) or weights.shape not in (
+        labels.shape[:1],
+        [labels.shape[0], 1],
+    ):
+        raise UserError(f"weights must be one number for each label, of shape {labels.shape[:1]}")
+    if not weights.stop_gradient:
+        raise UserError("no gradient flows through weights: give weights.detach()")
 
 
 def _with_keywords(signature: inspect.Signature) -> inspect.Signature:

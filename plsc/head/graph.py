@@ -30,7 +30,9 @@ class HeadGraph:
     by_features: Value
     by_rows: Value
 
-    def __init__(self, options: HeadOptions, features: Value, labels: Value) -> None:
+    def __init__(
+        self, options: HeadOptions, features: Value, labels: Value, weights: Value | None = None
+    ) -> None:
         self.options, self.product_dtype = options, features.dtype
         self.store: CenterStore | None = None  # set by the passes
         sharded = options.model_parallel
@@ -44,11 +46,14 @@ class HeadGraph:
         inverse_norms = softmax.inverse_norms(features)
         self._own_norm = 1 / inverse_norms
         self.own_features = features * inverse_norms.unsqueeze(1) if options.normalize else features
+        self.own_features = softmax.with_bias_input(self.own_features, options)
         self.features = collectives.all_gather(self.own_features) if sharded else self.own_features
         self.target = self.sample.target if sharded else collectives.own_part(self.sample.target)
         self.rows = paddle.gather(self.table, self.sample.index)
+        is_corrected = options.sampling_correction and self.sample.quota < len(self.classes)
+        self.correction = self.sample.correction() if is_corrected else None
         self.softmax = softmax.LocalSoftmax(
-            options, self.features, self.rows, self.target, self.product_dtype
+            options, self.features, self.rows, self.target, self.correction, self.product_dtype
         )
 
         statistics = collectives.all_gather(self.softmax.statistics.unsqueeze(0))
@@ -61,9 +66,10 @@ class HeadGraph:
         losses = self.margin.losses
         if device.current().is_asynchronous:
             # Raising would wait for the device in every step; a NaN loss skips the step instead.
-            valid = sampler.in_range(self.sample.labels, options.num_classes)
+            valid = sampler.in_range(self._checked_labels, options.num_classes)
             losses = paddle.where(valid, losses, paddle.full_like(losses, float("nan")))
-        self._mean = losses.mean()
+        self._shares = self._shares_of(weights)
+        self._mean = self._averaged(losses)
         # An op of its own: the caller's handle outlives the passes, and differentiation can stop here.
         self.loss = paddle.assign(self._mean)
         self.loss.stop_gradient = False
@@ -74,7 +80,8 @@ class HeadGraph:
         """
         labels, sharded = self.sample.labels, self.options.model_parallel
         batch = paddle.numel(labels).astype("float32") if labels.shape[0] == -1 else labels.shape[0]
-        by_statistics, by_norm, rest = self.margin.backward(self.shard_rank, by_loss / batch)
+        by_each = by_loss / batch if self._shares is None else by_loss * self._shares
+        by_statistics, by_norm, rest = self.margin.backward(self.shard_rank, by_each)
         self.by_statistics = (
             by_statistics
             if sharded
@@ -94,9 +101,12 @@ class HeadGraph:
         norm = 1 / softmax.inverse_norms(raw)
         own = raw / norm.unsqueeze(1)
         is_nearest = cosine * self.options.scale > self._statistics.detach()[:, 2].max(0)
-        found = {"train_accuracy": is_nearest.astype("float32").mean(), "embedding_norm": norm.mean()}
+        found = {
+            "train_accuracy": self._averaged(is_nearest.astype("float32")),
+            "embedding_norm": norm.mean(),
+        }
         if self.options.normalize:
-            found["center_angle"] = paddle.acos(paddle.clip(cosine, -1, 1)).mean() * (180 / math.pi)
+            found["center_angle"] = self._averaged(paddle.acos(paddle.clip(cosine, -1, 1))) * (180 / math.pi)
         # The batch is shuffled, so an image and the one before it are a random pair.
         found["pair_similarity"] = paddle.dot(own, paddle.concat([own[-1:], own[:-1]])).abs().mean()
         return found
@@ -126,6 +136,21 @@ class HeadGraph:
         """Make `loss` a leaf of automatic differentiation."""
         self._mean.stop_gradient = True
 
+    def _shares_of(self, weights: Value | None) -> Value | None:
+        """Each image's part in the mean, unless all have the same."""
+        if weights is None and self.options.ignore_index is None:
+            return None
+        counted = (self.sample.labels >= hashing.integer(0)).astype("float32")
+        if weights is not None:
+            weights = collectives.all_gather(weights.astype("float32").reshape([-1]))
+            if not device.current().is_asynchronous:
+                require(~(weights < 0).any(), "no weight may be negative", weights)
+            counted = counted * paddle.where(weights < 0, paddle.full_like(weights, float("nan")), weights)
+        return (counted / paddle.clip(counted.sum(), min=1e-30)).detach()
+
+    def _averaged(self, values: Value) -> Value:
+        return values.mean() if self._shares is None else (values * self._shares).sum()
+
     def _create_table(self) -> Value:
         options = self.options
 
@@ -148,8 +173,13 @@ class HeadGraph:
             labels = collectives.all_gather(collectives.of_equal_batch(sampler.flat_labels(labels)))
             if labels.shape[0] == -1:
                 require(paddle.shape(labels)[:1] > 0, "a batch must not be empty", paddle.shape(labels))
+            self._checked_labels = labels
+            if options.ignore_index is not None:
+                is_ignored = labels == hashing.integer(options.ignore_index)
+                self._checked_labels = paddle.where(is_ignored, hashing.integer(0), labels)
+                labels = paddle.where(is_ignored, hashing.integer(-1), labels)  # which no rank holds
             if not device.current().is_asynchronous:
-                sampler.require_in_range(labels, options.num_classes)
+                sampler.require_in_range(self._checked_labels, options.num_classes)
             self.step = hashing.count_run(counter)
             key = sampler.step_key(self.step, options.seed, self.shard_rank)
             quota, offered = options.quota(len(self.classes)), None

@@ -52,7 +52,7 @@ class MarginLoss:
         self.losses = sum(self._results[1:], paddle.log(total) + top - logit).astype("float32")
 
     def backward(self, shard: int, by_each: Value) -> tuple[Value, Value | None, Value | None]:
-        """Given the gradient of every loss: those of this shard's statistics and of the norm, and a term
+        """Given the gradient of each loss: those of this shard's statistics and of the norm, and a term
         whose gradient is that of anything else that the margin reads, such as a parameter of its own.
         """
         by_logit = self._shares.sum(0) * -self._scale
@@ -66,8 +66,8 @@ class MarginLoss:
         by_norm = found[1] * by_each if found[1:] and found[1] is not None else None
         if not self._reads_more:
             return by_statistics, by_norm, None
-        rest = (paddle.stack(self._results) * paddle.stack(upstream).detach()).sum()
-        return by_statistics, by_norm, rest.astype("float32") * by_each
+        rest = (paddle.stack(self._results) * paddle.stack(upstream).detach()).sum(0)
+        return by_statistics, by_norm, (rest.astype("float32") * by_each).sum()
 
 
 def _checked(result: object, cosine: Value) -> list[Value]:

@@ -24,6 +24,9 @@ class HeadOptions(HeadSettings):
     num_classes: int = Field(ge=1)
     embedding_size: int = Field(default("embedding_size"), ge=1)
     seed: int = default("seed")
+    # The trainer has neither: it keeps the embedding alone, and all its images have a class.
+    bias: bool = False
+    ignore_index: int | None = None
 
     @classmethod
     def of(cls, **given: Any) -> "HeadOptions":
@@ -48,6 +51,12 @@ class HeadOptions(HeadSettings):
             raise UserError("margin1, margin2 and margin3 belong to the presets: write them in your own loss")
         if not self.normalize and (has_margin or self.interclass_filtering_threshold):
             raise UserError("loss: Softmax has no cosines, so it takes no margin or interclass filtering")
+        if self.bias and self.normalize:
+            raise UserError("a bias needs loss: Softmax; the other losses compare directions alone")
+        if self.sampler and self.sampling_correction:
+            raise UserError(
+                "sampling_correction is for uniform negatives, and would be wrong for your sampler's"
+            )
         if self.sampler and self.sample_ratio == 1:
             raise UserError("sample_ratio 1 takes every class, which leaves your sampler nothing to choose")
         if self.center_dtype != "float32" and self.center_update not in ("lazy", "sampled"):
@@ -58,9 +67,14 @@ class HeadOptions(HeadSettings):
         return self.loss != "Softmax"
 
     @property
+    def columns(self) -> int:
+        """A centre's length. A bias is the first of 8 more columns, which keep the rows aligned."""
+        return self.embedding_size + 8 * self.bias
+
+    @property
     def width(self) -> int:
         """The length of a class's row: its sub-centres side by side."""
-        return self.sub_centers * self.embedding_size
+        return self.sub_centers * self.columns
 
     def quota(self, local_classes: int) -> int:
         # By the decimal that the user wrote: 0.29 * 100 is 28.999... in binary.

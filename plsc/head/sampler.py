@@ -35,6 +35,15 @@ class Sample:
     index: Value  # rows of the shard, without repeats
     target: Value  # each label's place in `index`, or -1 if another shard owns it
 
+    def correction(self) -> Value:
+        """float32 [2]: the number of positives, and the log of how many classes each negative stands for."""
+        positives = (self.target.max(keepdim=True) + integer(1)).astype("float64")
+        left, drawn = (
+            paddle.clip(paddle.full([1], n, "float64") - positives, min=1)
+            for n in (len(self.classes), self.quota)
+        )
+        return paddle.concat([positives, paddle.log(left / drawn)]).astype("float32")
+
 
 def draw(labels: Value, classes: range, quota: int, key: Value, offered: Value | None = None) -> Sample:
     """Sample with stock ops, at a cost that follows the sample.

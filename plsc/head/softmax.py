@@ -7,6 +7,7 @@ margin.py makes the loss of the first two, and the third tells the accuracy.
 
 from typing import Any
 
+import numpy as np
 import paddle
 
 from passes import ir
@@ -23,16 +24,32 @@ def inverse_norms(rows: Value) -> Value:
     return paddle.rsqrt(paddle.clip(paddle.dot(rows, rows), min=MIN_SQUARED_NORM))
 
 
+def with_bias_input(features: Value, options: HeadOptions) -> Value:
+    """With the columns whose product with a centre adds its bias to the logit."""
+    if not options.bias:
+        return features
+    added = np.eye(1, options.columns - options.embedding_size, dtype=np.float32) / (options.scale or 1)
+    return paddle.concat([features, paddle.ones_like(features[:, :1].detach()) * ir.constant(added)], 1)
+
+
 class LocalSoftmax:
     """`statistics` [3, batch] of `features` [batch, dim] against `rows` [sample, sub-centres * dim].
 
     The matrix products run in `product_dtype`; norms and sums are float32.
     """
 
-    def __init__(self, options: HeadOptions, features: Value, rows: Value, target: Value, product_dtype: Any):
+    def __init__(
+        self,
+        options: HeadOptions,
+        features: Value,
+        rows: Value,
+        target: Value,
+        correction: Value | None,
+        product_dtype: Any,
+    ):
         self._options, self._product_dtype = options, product_dtype
         several = options.sub_centers > 1
-        self._centers = rows.reshape([-1, options.embedding_size]) if several else rows
+        self._centers = rows.reshape([-1, options.columns]) if several else rows
         self._factors = ir.cast(features, product_dtype), ir.cast(self._centers, product_dtype)
         self._owned = (target >= integer(0)).astype("float32").unsqueeze(1)
         self._column = paddle.maximum(target, integer(0)).unsqueeze(1)
@@ -55,6 +72,9 @@ class LocalSoftmax:
             cosines = cosines * self._unfiltered
         logits = self._add_at_target(cosines * options.scale, self._owned * NO_LOGIT)
         top = logits.max(1, keepdim=True).detach()
+        if correction is not None:
+            places = paddle.arange(paddle.shape(rows)[0], dtype="int64")
+            logits = logits + (places >= correction[:1].astype("int64")).astype("float32") * correction[1:]
         self._exponentials = paddle.exp(logits - top)
         self._total = self._exponentials.sum(1, keepdim=True)
         self.statistics = paddle.concat([top + paddle.log(self._total), target_cosine, top], 1).transpose(

@@ -20,11 +20,11 @@ def current_rows(rows: Arrays, shared: Arrays) -> dict[str, np.ndarray]:
         name: array.astype(np.float32, copy=False) for name, array in rows.items() if name != "last_step"
     }
     if "last_step" in rows:
-        tables["centers"], momentum = history.current_rows(
-            tables["centers"], tables.get("momentum"), rows["last_step"], shared["products"]
+        names = sorted(tables)  # the centres, and then the state in the optimizer's order
+        stored = [tables[name] for name in names]
+        return dict(
+            zip(names, history.current_tables(stored, rows["last_step"], shared["products"]), strict=True)
         )
-        if momentum is not None:
-            tables["momentum"] = momentum
     return tables
 
 
@@ -34,7 +34,7 @@ class CenterStore:
 
     options: HeadOptions
     classes: range
-    tables: Mapping[str, str]  # "centers", and "momentum" or Adam's moments -> the variable's name
+    tables: Mapping[str, str]  # "centers", and the optimizer's state -> the variable's name
     history: Mapping[str, str]  # the variables of passes.history; empty unless the table is lazy
 
     @property
@@ -44,16 +44,14 @@ class CenterStore:
     @property
     def layout(self) -> dict[str, Any]:
         """Stores of the same classes and layout take each other's rows bit for bit."""
-        return {
-            "tables": sorted(self.tables),
-            "dtype": self.options.center_dtype,
-            "ring": len(self.shared().get("products", ())),
-        }
+        ring, width = np.shape(self.shared().get("products", np.empty((0, history.LINEAR_WIDTH))))
+        adam = {} if width == history.LINEAR_WIDTH else {"slot": width}
+        return {"tables": sorted(self.tables), "dtype": self.options.center_dtype, "ring": ring, **adam}
 
     def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of one class's entry in each of the arrays that `read` gives."""
         dtype = np.dtype(ml_dtypes.bfloat16 if self.options.center_dtype == "bfloat16" else np.float32)
-        entry = (self.options.sub_centers, self.options.embedding_size)
+        entry = (self.options.sub_centers, self.options.columns)
         lazy = {"last_step": ((), np.dtype(np.int32))} if self.history else {}
         return {**dict.fromkeys(self.tables, (entry, dtype)), **lazy}
 

@@ -89,6 +89,9 @@ class HeadSettings(_Group):
     scale: float | None = _setting(None, "s, if not the loss's own.", gt=0)
     sample_ratio: float = _setting(0.1, "Share of the classes that a step samples.", gt=0, le=1)
     sampler: Any = _choice("What offers the negatives, if not uniform.", None, or_function=True)
+    sampling_correction: bool = _setting(
+        False, "Weigh the sampled negatives up, so that the full softmax's probabilities are learned."
+    )
     sub_centers: Int = _setting(1, "Centres for each class; an image counts against the nearest.", ge=1)
     interclass_filtering_threshold: float = _setting(
         0.0, "Filter out negatives whose cosine is above this; 0 is off.", ge=0, le=1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import paddle
 
+from passes import ir
 from passes.ir import Value
 from plsc.distributed.hashing import integer
 from plsc.errors import UserError
@@ -23,13 +24,10 @@ class Accumulation:
         self._is_first = self._position == integer(0)
         self.is_last = self._position == integer(runs - 1)
 
-    def add_gradients(self, gradients: Sequence[Gradient], heads: Sequence[HeadGraph]) -> None:
-        capacities = {head.table_name: _capacity(head) for head in heads}
+    def add_dense(self, gradients: Sequence[Gradient]) -> None:
         for gradient in gradients:
             if gradient.index is None:
                 gradient.value = self.add(gradient.value, gradient.dense_shape)
-            else:
-                self._add_rows(gradient, capacities[gradient.parameters[0].name])
 
     def add(self, value: Value, shape: Sequence[int]) -> Value:
         """The window's sum so far, over its length."""
@@ -38,24 +36,25 @@ class Accumulation:
         paddle.assign(updated, total)
         return updated
 
-    def _add_rows(self, gradient: Gradient, capacity: int) -> None:
-        """Each run has its own sample, so the window keeps them side by side, padded with zero rows."""
-        assert gradient.index is not None
-        width = gradient.dense_shape[1]
-        rows, index = (
-            create_scratch([self._runs * capacity, width], "float32"),
-            create_scratch([self._runs * capacity], "int64"),
-        )
-        places = (
-            paddle.cumsum(paddle.ones_like(gradient.index)) - integer(1) + self._position * integer(capacity)
-        )
-        gradient.value = paddle.scatter(self._since_start(rows), places, gradient.value / self._runs)
-        # The padding names a row that is sampled anyway, so that `center_update: sampled` moves no other.
-        gradient.index = paddle.scatter(
-            paddle.where(self._is_first, gradient.index[:1], index), places, gradient.index
-        )
-        paddle.assign(gradient.value, rows)
-        paddle.assign(gradient.index, index)
+    def add_rows(self, gradients: Sequence[Gradient], heads: Sequence[HeadGraph]) -> None:
+        """Each run has its own sample. The window keeps them side by side, and a run writes only its own."""
+        capacities = {head.table_name: _capacity(head) for head in heads}
+        for gradient in gradients:
+            if gradient.index is None:
+                continue
+            capacity, width = capacities[gradient.parameters[0].name], gradient.dense_shape[1]
+            index, rows = gradient.index, gradient.value
+            if index.shape[0] != capacity:
+                # The padding names a row that is sampled anyway, so that `center_update: sampled` moves no
+                # other.
+                filled = paddle.cumsum(paddle.ones_like(index)) - integer(1)
+                rows = paddle.scatter(paddle.zeros([capacity, width]), filled, rows)
+                index = paddle.scatter(paddle.tile(index[:1], [capacity]), filled, index)
+            places = paddle.arange(capacity, dtype="int64") + self._position * integer(capacity)
+            gradient.index = create_scratch([self._runs * capacity], "int64")
+            gradient.value = create_scratch([self._runs * capacity, width], "float32")
+            ir.put_rows(gradient.index, places, index)
+            ir.put_rows(gradient.value, places, rows / self._runs)
 
     def _since_start(self, total: Value) -> Value:
         return paddle.where(self._is_first.reshape([]), paddle.zeros([], total.dtype), total)

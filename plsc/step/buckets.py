@@ -13,7 +13,7 @@ from passes import ir
 from passes.ir import Program
 from plsc import device
 from plsc.distributed import collectives, job
-from plsc.step.gradients import Gradient
+from plsc.step.gradients import Gradient, is_table
 
 BUCKET_BYTES = 32 << 20
 
@@ -52,7 +52,9 @@ def _buckets(gradients: Sequence[Gradient]) -> list[list[Gradient]]:
     buckets: list[list[Gradient]] = []
     room, kind = 0, None
     for gradient in gradients:
-        size = BUCKET_BYTES + 1 if gradient.index is not None else ir.size_in_bytes(gradient.parameters[0])
+        size = (
+            BUCKET_BYTES + 1 if is_table(gradient.parameters[0]) else ir.size_in_bytes(gradient.parameters[0])
+        )
         if size > room or (gradient.value.dtype, gradient.is_clipped) != kind:
             buckets.append([])
             room, kind = BUCKET_BYTES, (gradient.value.dtype, gradient.is_clipped)

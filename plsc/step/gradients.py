@@ -9,6 +9,7 @@ import paddle
 from passes import ir
 from passes.gradients import differentiate
 from passes.ir import Value
+from passes.table import Lookup
 from plsc import device
 from plsc.distributed import collectives, job
 from plsc.errors import UserError
@@ -35,6 +36,13 @@ class Gradient:
     def dense_shape(self) -> list[int]:
         shapes = [parameter.shape for parameter in self.parameters]
         return shapes[0] if len(shapes) == 1 else [sum(map(math.prod, shapes))]
+
+
+def is_table(parameter: Value) -> bool:
+    """Whether it is looked up, so that `passes.optimize_table` may want its gradient kept apart."""
+    users = ir.users(parameter)
+    users += [user for op in users if ir.kind(op) == "cast" for user in ir.users(op.result(0))]
+    return parameter.ndim == 2 and any(map(Lookup.match, users))
 
 
 def backward(

@@ -85,13 +85,15 @@ def minimize(
         watched = [value.detach().astype("float32").reshape([-1]) for value in (loss, *statistics)]
         watched = (paddle.concat(watched) * 0).sum().reshape([1])
 
-        is_last = paddle.ones([1], "bool")
-        if runs > 1:
-            window = Accumulation(runs)
-            window.add_gradients(found, heads)
-            watched, is_last = window.add(watched, [1]), window.is_last
-        gradients.densify(found)
+        is_last, window = paddle.ones([1], "bool"), Accumulation(runs) if runs > 1 else None
+        if window:
+            window.add_dense(found)
+        else:
+            gradients.densify(found)
         flag = gradients.unscale(found, watched, scale_used)
+        if window:
+            window.add_rows(found, heads)
+            flag, is_last = window.add(flag, [1]), window.is_last
         extra = [] if tally is None else [tally.astype("float32").reshape([-1])]
         sums = collectives.all_sum(paddle.concat([flag, *extra]))
         overflow = sums[:1] > 0
@@ -99,8 +101,8 @@ def minimize(
             of_backbone = [each for each in found if each.parameters[0].name not in tables]
             gradients.clip_by_global_norm(of_backbone, backbone_clip)
         if clip:
+            gradients.densify(found)
             gradients.clip_by_global_norm(found, clip)
-        pairs = buckets.split(found)
 
         told = [overflow, scale_used, loss, sums, is_last, paddle.logical_and(is_last, ~overflow)]
         skipped, scale_used, loss, sums, is_last, applies = _on_host(told)
@@ -109,9 +111,10 @@ def minimize(
         if runs > 1:
             ir.run_the_rest_only_if(is_last)
         applies = paddle.assign(applies)
-        update.append_update(program, optimizer, pairs, heads, decoupled_decay)
+        gradients.densify(found)
+        update.append_update(program, optimizer, buckets.split(found), heads, decoupled_decay)
 
-        names = {parameter.name for parameter in parameters} - tables
+        names = {each.name for each in parameters if not gradients.is_table(each)} - tables
         draft = Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable, clones)
         reports = [report for each in PASSES for report in each(draft)]
 

@@ -16,11 +16,12 @@ from typing import Any
 
 STANDS_IN_FOR = {
     "start values": {"plsc.head.start_values:start_values": "8b0679639acb"},
-    "sampler": {"plsc.head.sampler:draw": "488693bfa61d"},
-    "softmax": {"plsc.head.softmax:LocalSoftmax": "d31ba921191f"},
+    "sampler": {"plsc.head.sampler:draw": "0bd1a9a97806"},
+    "softmax": {"plsc.head.softmax:LocalSoftmax": "88dec43fbb70"},
     "row update": {
-        "passes.row_update:MomentumUpdate.apply": "7bf2192dd99f",
-        "passes.lazy_table:LazyTable.refresh": "c4e383e9531b",
+        "passes.row_update:MomentumUpdate.apply": "8195b87bdb09",
+        "passes.adaptive_update:AdaptiveUpdate.apply": "850b175f691a",
+        "passes.lazy_table:LazyTable.refresh": "f370ad9a5457",
         "plsc.step.passes.storage:rounded": "e37030deea4c",
     },
 }

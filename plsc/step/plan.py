@@ -26,10 +26,11 @@ class Machine:
 
 @dataclass(frozen=True)
 class Optimizing:
-    rule: str = "momentum"  # or "adam"; SGD is momentum 0
+    rule: str = "momentum"  # "adam" or "adagrad"; SGD is momentum 0
     momentum: float = 0.0
     clips_centers: str | None = None  # the setting or class that does
     runs: int = 1  # accumulated into one update
+    has_native_form: bool = True
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class HeadPlan:
     products: str  # the dtype of the matrix products
     bytes: int  # on each rank
     fallbacks: tuple[Fallback, ...]
+    native_rows: bool = False  # Native operators read and write the table, fused or not.
 
     def __str__(self) -> str:
         forms = ", ".join(
@@ -130,8 +132,10 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
     options, fallbacks = head.options, []
     update = options.center_update
     not_by_rows = head.obstacle_to_rows
-    if optimizing.rule == "adam" and update != "sampled":
-        not_by_rows = "Adam's idle rows cannot be caught up (center_update: sampled leaves them alone)"
+    if optimizing.rule != "momentum" and update == "sparse_momentum":
+        not_by_rows = (
+            "center_update: sparse_momentum is for momentum (center_update: lazy takes every optimizer)"
+        )
     if not_by_rows and update != "dense":
         if update == "sampled" or options.center_dtype != "float32":
             setting = "center_update: sampled" if update == "sampled" else "center_dtype: bfloat16"
@@ -150,12 +154,26 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
             native -= parts
             fallbacks.append(fallback)
 
+    shards = machine.ranks if options.model_parallel else 1
+    quota = options.quota(options.num_classes // shards)
+    if (
+        options.sampling_correction
+        and options.sample_ratio < 1
+        and quota <= head.batch * machine.ranks / shards
+    ):
+        reason = (
+            f"a batch's positives can fill the quota of {quota}, and leave sampling_correction no negatives"
+        )
+        fallbacks.append(Fallback(f"{reason}; raise sample_ratio"))
+
     products = head.features
     if "softmax" in native and products != "float32":
         # Cosines fit float16. Unbounded logits need bfloat16, and stay float32 on a card without it.
         products = "float16" if options.normalize else "bfloat16"
         products = products if products in machine.half_types else "float32"
-    plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks))
+    native_rows = "softmax" in native and not any(_against_native_rows(head, update, optimizing).values())
+    native_rows &= "row update" not in machine.edited
+    plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks), native_rows)
     return replace(plan, bytes=_bytes(plan, head.batch, optimizing, machine))
 
 
@@ -182,9 +200,7 @@ def _hindrances(
     if options.sampler:
         yield {"sampler"}, Fallback("the sampler is your own", warns=False)
     for cause, applies in (
-        (f"center_update: {update} visits every row", update not in ("lazy", "sampled")),
-        ("other ops read the centres", head.is_read),
-        ("Adam has no fused form", optimizing.rule == "adam"),
+        *_against_native_rows(head, update, optimizing).items(),
         ("accumulate_steps sums the centres' gradient", optimizing.runs > 1),
         (
             "the ranks sum the gradient of replicated centres",
@@ -204,6 +220,14 @@ def _hindrances(
         )
 
 
+def _against_native_rows(head: Head, update: str, optimizing: Optimizing) -> dict[str, bool]:
+    return {
+        f"center_update: {update} visits every row": update not in ("lazy", "sampled"),
+        "other ops read the centres": head.is_read,
+        "amsgrad, lr_ratio and betas that are tensors have no native form": not optimizing.has_native_form,
+    }
+
+
 def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine) -> int:
     options = plan.options
     shards = machine.ranks if options.model_parallel else 1
@@ -211,13 +235,15 @@ def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine)
     table, sample = 4 * classes * options.width, min(max(options.quota(classes), batch), classes)
     rows, cosines = 4 * sample * options.width, 4 * sample * options.sub_centers * batch
     momentum = optimizing.momentum if options.center_momentum is None else options.center_momentum
-    state = 2 if optimizing.rule == "adam" else int(momentum > 0 or plan.update not in ("lazy", "sampled"))
+    has_velocity = momentum > 0 or plan.update not in ("lazy", "sampled")
+    state = {"adam": 2, "adagrad": 1, "momentum": int(has_velocity)}[optimizing.rule]
     total = (
         table * (1 + state) // (2 if options.center_dtype == "bfloat16" else 1) + 4 * classes + 16 * sample
     )
     total += min(cosines, machine.cosine_cache_bytes) if "softmax" in plan.native else 5 * cosines
     if "row update" not in plan.native:
-        total += rows * (6 if optimizing.runs == 1 else 4 + 4 * optimizing.runs)
+        copies = 2 if plan.native_rows else 4 + 2 * state
+        total += rows * (copies if optimizing.runs == 1 else 2 + copies * optimizing.runs)
     return total + (table if plan.update == "dense" else 0)
 
 
@@ -225,14 +251,11 @@ def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: M
     if plan.bytes <= room:
         return
     # Changes that need less, each on top of those before it, the harmless ones first.
-    is_adam = optimizing.rule == "adam"
-    savings: dict[str, Any] = (
-        {"center_update": "sampled" if is_adam else "lazy"} if plan.update != "sampled" else {}
-    )
+    savings: dict[str, Any] = {"center_update": "lazy"} if plan.update != "sampled" else {}
     savings |= {
         "kernels": "native",
         "center_dtype": "bfloat16",
-        **({} if is_adam else {"center_momentum": 0}),
+        **({"center_momentum": 0} if optimizing.rule == "momentum" else {}),
     }
     changes, least, options = list[str](), plan.bytes, head.options
     for name, value in savings.items():

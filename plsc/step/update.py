@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from passes import ir
+from passes.adaptive_update import adam_constants, own_decay
 from passes.ir import Operation, Program, Value
 from passes.row_gradient import DenseGradient
 from passes.row_update import decoupled_decay, l2_coefficient
@@ -19,17 +20,19 @@ from plsc.step.plan import Optimizing
 # The optimizer's inputs that have a row for each class, and what a checkpoint calls them.
 _ROW_STATE = {
     "velocity": "momentum",
+    "moment": "squares",
     "moment1": "moment1",
     "moment2": "moment2",
     "moment2_max": "moment2_max",
 }
+_RULES = {"Momentum": "momentum", "SGD": "momentum", "Adam": "adam", "AdamW": "adam", "Adagrad": "adagrad"}
 
 
 def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool, runs: int) -> Optimizing:
     """What the plan needs to know. An optimizer that cannot do as the heads ask is refused."""
-    kinds = paddle.optimizer.Momentum, paddle.optimizer.SGD, paddle.optimizer.Adam, paddle.optimizer.AdamW
-    if not isinstance(optimizer, kinds):
-        raise UserError(f"plsc.minimize takes Momentum, SGD, Adam or AdamW, not {type(optimizer).__name__}")
+    rules = (rule for name, rule in _RULES.items() if isinstance(optimizer, getattr(paddle.optimizer, name)))
+    if (rule := next(rules, None)) is None:
+        raise UserError(f"plsc.minimize takes {', '.join(_RULES)}, not {type(optimizer).__name__}")
     if any(isinstance(entry, dict) for entry in optimizer._param_groups or ()):
         raise UserError(
             "a static program ignores parameter groups: set rates and decay with paddle.ParamAttr"
@@ -41,8 +44,10 @@ def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool,
     clips = (
         "grad_norm_clip" if grad_norm_clip else optimizer._grad_clip and type(optimizer._grad_clip).__name__
     )
-    rule = "adam" if isinstance(optimizer, kinds[2:]) else "momentum"
-    return Optimizing(rule, getattr(optimizer, "_momentum", 0.0), clips, runs)
+    settings = [getattr(optimizer, name, None) for name in ("_beta1", "_beta2", "_epsilon")]
+    unusual = getattr(optimizer, "_amsgrad", False) or getattr(optimizer, "_lr_ratio", None)
+    unusual = unusual or any(isinstance(each, paddle.pir.Value) for each in settings)
+    return Optimizing(rule, getattr(optimizer, "_momentum", 0.0), clips, runs, not unusual)
 
 
 def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadGraph]) -> list[Value]:
@@ -75,7 +80,7 @@ def append_update(
     finally:
         optimizer._grad_clip = clip
     if decay:
-        for op in (op for op in ops if op.name().startswith("pd_op.") and "param" in op.get_input_names()):
+        for op in filter(ir.is_optimizer, ops):
             _decay_before(op, decay)
     for head in heads:
         op = Table.find(program, head.table_name).update_op()
@@ -116,24 +121,41 @@ def row_state(program: Program, head: HeadGraph) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class MomentumRule:
-    """The centres' update as the fused operator takes it; SGD is momentum 0."""
+class Rule:
+    """The centres' update as the native operators take it: `Rule` in kernels/common/math.h."""
 
+    kind: int
     lr: Value
     keep: Value | None
-    mu: float
     l2: float
-    nesterov: bool
+    nesterov: bool = False
+    beta1: float = 0.0  # also the momentum; SGD's is 0
+    beta2: float = 0.0
+    epsilon: float = 0.0
+    decay: float = 0.0
+    first_power: Value | None = None
+    second_power: Value | None = None
 
     @classmethod
-    def of(cls, program: Program, head: HeadGraph) -> "MomentumRule":
+    def of(cls, program: Program, head: HeadGraph) -> "Rule":
         table = Table.find(program, head.table_name)
-        op = table.update_op("momentum_", "sgd_")
+        op = table.update_op()
         decay, settings = decoupled_decay(table, op), op.attrs()
-        return cls(
-            lr=ir.operand(op, "learning_rate"),
-            keep=None if decay is None else decay.operand_source(1),
-            mu=settings.get("mu", 0.0),
-            l2=l2_coefficient(op) + DenseGradient.trace(table, op).decay,
-            nesterov=settings.get("use_nesterov", False),
+        shared = (
+            ir.operand(op, "learning_rate"),
+            None if decay is None else decay.operand_source(1),
+            l2_coefficient(op) + DenseGradient.trace(table, op).decay,
         )
+        if ir.kind(op) in ("momentum_", "sgd_"):
+            return cls(0, *shared, settings.get("use_nesterov", False), settings.get("mu", 0.0))
+        if ir.kind(op) == "adagrad_":
+            return cls(2, *shared, epsilon=settings["epsilon"])
+        powers = ir.operand(op, "beta1_pow"), ir.operand(op, "beta2_pow")
+        beta1, beta2, epsilon = adam_constants(op).values()
+        return cls(1, *shared, False, beta1, beta2, epsilon, own_decay(op), *powers)
+
+    def count_step(self) -> None:
+        """What the optimizer's own op does beside the rows."""
+        for power, beta in ((self.first_power, self.beta1), (self.second_power, self.beta2)):
+            if power is not None:
+                paddle.assign(paddle.scale(power, beta), power)

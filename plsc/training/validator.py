@@ -101,7 +101,9 @@ def open_targets(settings: Settings, dataset: Dataset, console: Console) -> dict
         try:
             target = open_target(settings.val_dir or settings.data_dir, name, settings.class_depth)
             if isinstance(target, AllPairsTarget) and "val_targets" not in settings.model_fields_set:
-                raise UserError(f"val_targets: {name} is a folder without a pair list; name it to score all its pairs")
+                raise UserError(
+                    f"val_targets: {name} is a folder without a pair list; name it to score all its pairs"
+                )
             targets[name] = target
         except UserError as error:
             # The default names are what a face set usually comes with. Nobody asked for them.

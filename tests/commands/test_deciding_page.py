@@ -1,6 +1,7 @@
 """The commands of docs/deciding.md, on ORL."""
 
 import csv
+import json
 import re
 import shlex
 import shutil
@@ -39,9 +40,9 @@ def test_from_photos_to_a_search(real_data, tmp_path, monkeypatch, capsys):
         shlex.split, re.findall(r"^plsc (.*)", (ROOT / "docs/deciding.md").read_text(), re.M)
     ):
         if name == "search":
-            flags[flags.index("0.5")] = (
-                f"{float(re.search(r'search_threshold@0.1 (.*?) ', printed)[1]) + 1e-5}"
-            )
+            found = json.loads(printed.splitlines()[-2])["trial"]
+            flags[flags.index("0.5")] = str(found["search_threshold@0.1"])
+        flags += ["--json"] * ("trial" in flags)
         assert run(name, flags + ["--train_num=10", "--num_workers=0"] * (name == "train")) == 0
         printed += capsys.readouterr().out
     assert (
@@ -56,9 +57,6 @@ def test_from_photos_to_a_search(real_data, tmp_path, monkeypatch, capsys):
             for row in csv.DictReader(text)
             if row["accepted"] == "True"
         ]
-    assert sum(int(person[1:]) > 35 for person, _ in accepted) in (
-        4,
-        5,
-    )  # a tenth of 50, by a rounded threshold
-    rate = float(re.search(r"identification_rate@0.1 (\S+)", printed)[1])
+    assert sum(int(person[1:]) > 35 for person, _ in accepted) == 5  # a tenth of 50
+    rate = found["identification_rate@0.1"]
     assert sum(person == identity for person, identity in accepted) == round(35 * rate)

@@ -53,7 +53,8 @@ def command(prepared, monkeypatch, capfd):
         name, *arguments = line.split()
         assert run(name, arguments) == status
         printed = capfd.readouterr()
-        assert len(printed.err.splitlines()) == (status != 0)
+        complaints = [line for line in printed.err.splitlines() if not line.startswith("Used the checkpoint")]
+        assert len(complaints) == (status != 0)
         return printed.err if status else printed.out
 
     return call

@@ -106,7 +106,10 @@ def all_pairs():
     embeddings, labels, ends = test_all_pairs.people(60, 2, ties=True)
     expected, _ = test_all_pairs.plainly(embeddings, labels, test_all_pairs.FARS)
     for at_once in (3000, 10**6):  # With the second, only one rank has work.
-        with patch.object(pair_sweep, "SCORES_AT_ONCE", at_once), patch.object(thresholds, "ALL_KEPT_BELOW", 2000):
+        with (
+            patch.object(pair_sweep, "SCORES_AT_ONCE", at_once),
+            patch.object(thresholds, "ALL_KEPT_BELOW", 2000),
+        ):
             found, _ = score_all_pairs(embeddings, ends, test_all_pairs.FARS)
         assert {key: found[key] for key in expected} == pytest.approx(expected, rel=0, abs=1e-11)
 

@@ -32,7 +32,7 @@ int main(int, char** arguments) {
 
   std::vector<int32_t> last_step(classes);
   const std::vector<double> products{1, 0, 0, 1};
-  const Table<float> table{weights.data(), velocity.data(), last_step.data(), products.data(), width};
+  const Table<float> table{weights.data(), velocity.data(), nullptr, last_step.data(), products.data(), width, 4};
   const Problem p{features.data(), target.data(), index.data(), batch, dim, int64_t(index.size()),
                   sub_centers,     16,            INFINITY,     true,  cache_bytes};
   std::vector<float> statistics(3 * batch), directions(2 * batch * dim), cache(p.cache_size()), slopes(2 * batch);
@@ -46,14 +46,26 @@ int main(int, char** arguments) {
   }
   const Upstream upstream{statistics.data(), slopes.data(), cache.data()};
   center_gradient(p, table, upstream, by_rows.data());
-  refresh(table, index.data(), index.size(), 0, {5});
-  update_centers(p, table, upstream, {1, 0.9f, 0, 1, false}, 0, {6});
+  rewrite(table, index.data(), index.size(), 0, {5}, [](auto&&...) {});
+  const float one = 1, half = 0.5;
+  update_centers(p, table, upstream, {.kind = Rule::kMomentum, .beta1 = 0.9f, .lr = &one}, 0, {6});
   save(losses), save(by_features), save(velocity), save(index), save(by_rows);
 
   std::vector<BFloat16> narrow(classes * width);
   fill_centers(narrow.data(), classes, width, 0, 1);
-  const Table<BFloat16> bare{narrow.data(), nullptr, nullptr, nullptr, width};
+  const Table<BFloat16> bare{narrow.data(), nullptr, nullptr, nullptr, nullptr, width, 0};
   sweep_forward(p, bare, statistics.data(), directions.data(), cache.data());
-  update_centers(p, bare, upstream, {1, 0, 0, 1, false}, 0, {6});
+  update_centers(p, bare, upstream, {.kind = Rule::kMomentum, .lr = &one}, 0, {6});
+
+  // One step of AdamW on rows that have missed some, with a polynomial of nine terms.
+  std::vector<float> second(velocity);
+  for (float& each : second) each *= each;
+  const std::vector<double> slot{0.9, 0.5, 0.8, 1e3, 1, 0.5, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1};
+  const Table<float> adam{weights.data(), velocity.data(), second.data(), last_step.data(), slot.data(), width, 13};
+  save(weights), save(slot);
+  rewrite(adam, index.data(), index.size(), 0, {7}, [&](int64_t place, int64_t i, auto& now) {
+    AdamW(0.01f, one, 0, 0.9f, 0.999f, 1e-3f, 0.1f, half, half).step(get(&by_rows[place * width + i], now.w), now);
+  });
+  save(weights);
   return fclose(file);
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from passes import adam_law
 from plsc import reference
 from plsc.kernels import build
 from tests.launching import launch
@@ -36,6 +37,7 @@ def test_kernels_equal_float64_and_touch_nothing_else(target, tmp_path):
         width = sub_centers * dim
         lengths = [batch * dim, batch, classes * width, batch, batch * dim, classes * width]
         x, labels, centers, losses, by_x, velocity, rest = np.split(np.fromfile(output), np.cumsum(lengths))
+        rest, before, slot, after = np.split(rest, np.cumsum([-2 * centers.size - 13, centers.size, 13]))
         index, by_rows = np.split(rest, [len(rest) // (1 + width)])
         x, by_x, index = x.reshape(batch, dim), by_x.reshape(batch, dim), index.astype(int)
         loss, true_by_x, by_centers = reference.Head(1, 0, 0.3, 16)(
@@ -45,6 +47,13 @@ def test_kernels_equal_float64_and_touch_nothing_else(target, tmp_path):
         by_x -= x * (by_x * x).sum(1, keepdims=True)  # the program normalises the features
         for actual, expected in ((by_x, true_by_x), (velocity, by_centers), (by_rows, by_centers[index])):
             np.testing.assert_allclose(actual.ravel(), expected.ravel(), atol=2e-5 * abs(expected).max())
+
+        before, first, after = (each.reshape(classes, width)[index] for each in (before, velocity, after))
+        weights, *moments = adam_law.in_numpy([before, first, first**2], slot)
+        gradient = by_rows.reshape(-1, width)
+        first, second = 0.9 * moments[0] + 0.1 * gradient, 0.999 * moments[1] + 0.001 * gradient**2
+        expected = weights * 0.999 - 0.01 * (first / 0.5) / (np.sqrt(second / 0.5) + 1e-3)
+        np.testing.assert_allclose(after, expected, atol=2e-6 * abs(expected).max())
 
 
 def test_ranks_that_start_together_build_once(tmp_path, monkeypatch):

@@ -68,6 +68,9 @@ class Case:
     unique: bool = False
     cast: bool = False
     optimizer: str = "momentum"
+    betas: tuple = (0.9, 0.999)
+    epsilon: float = 1e-3
+    shared_ids: bool = False  # each lookup is made again, by ids that are computed behind it
     mu: float = 0.9
     nesterov: bool = False
     decay: float = 0.05
@@ -81,9 +84,19 @@ class Case:
     def draw(cls, seed):
         pick = random.Random(seed).choice
         axis = pick([0, 0, 1])
-        kinds = ["gather", "gather_column", "index_select"] + ["embedding", "padded"] * (axis == 0)
+        kinds = ["gather", "gather_column", "index_select"] + [
+            "embedding",
+            "padded",
+            "sparse",
+            "cube",
+            "indexed",
+        ] * (axis == 0)
         lookups = tuple(pick(kinds) for _ in range(pick([1, 1, 2, 3])))
         dtype = pick(["float32", "float32", "float64"])
+        unique = len(lookups) == 1 and pick([False, True])
+        optimizer = pick(["momentum", "momentum", "sgd", "adam", "adamw", "adamw", "Adagrad"])
+        # Under the others, L2 decay is refused.
+        decays = optimizer in ("momentum", "sgd") or pick([False] * 9 + [True])
         return cls(
             lookups=lookups,
             tables=pick([1, 1, 2]),
@@ -91,13 +104,16 @@ class Case:
             dtype=dtype,
             index_dtype=pick(["int64", "int32"]),
             dynamic=pick([False, True]),
-            unique=len(lookups) == 1 and pick([False, True]),
+            unique=unique,
             cast=pick([False, False, True]),
-            optimizer=pick(["momentum", "momentum", "momentum", "sgd"]),
+            optimizer=optimizer,
+            betas=pick([(0.9, 0.999), (0.9, 0.999), (0.9, 0.95), (0.5, 0.99), (0.0, 0.9)]),
+            epsilon=pick([1e-3, 1e-2, 1e-1]),
+            shared_ids=pick([False, False, True]) and not unique,
             mu=pick([0.9, 0.9, 0.5, 0.0]),
             nesterov=pick([False, True]),
-            decay=pick([0.0, 0.05]),
-            own_decay=pick([None, None, 0.2]),
+            decay=pick([0.0, 0.05]) * (decays or optimizer == "adamw"),
+            own_decay=pick([None, None, 0.2]) if decays else None,
             own_lr=pick([1.0, 0.3]),
             schedule=pick([False, True]),
             clip=pick([None, "global_norm", "global_norm", "value", "norm" if dtype == "float32" else None]),
@@ -128,6 +144,9 @@ class Case:
                     index = static.data(f"{name}_{number}", _index_shape(kind, batch), self.index_dtype)
                     results.append(_look_up(kind, table, index, self.axis))
                     rows = results[-1].astype(self.dtype)
+                    if self.shared_ids:
+                        for again in (index, paddle.remainder(index * 3, paddle.full([], ROWS, index.dtype))):
+                            rows = rows - 0.3 * _look_up(kind, table, again, self.axis).astype(self.dtype)
                     rows = rows.transpose([1, 0]) if self.axis else rows
                     loss = loss + 0.2 * paddle.square(rows * mix - target).sum()
             minimize(self._optimizer(), loss, self.loss_scale)
@@ -147,7 +166,10 @@ class Case:
             )
         kind = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}.get(self.optimizer, self.optimizer)
         decay = self.decay if kind == "AdamW" else self.decay or None
-        return getattr(paddle.optimizer, kind)(lr, weight_decay=decay, grad_clip=clip)
+        own = {"epsilon": self.epsilon} if kind.startswith("Ada") else {}
+        if kind.startswith("Adam"):
+            own |= {"beta1": self.betas[0], "beta2": self.betas[1]}
+        return getattr(paddle.optimizer, kind)(lr, weight_decay=decay, grad_clip=clip, **own)
 
     def feeds(self, steps, seed=0):
         """Unsorted indices, with repeats unless `unique`; some empty batches; some overflows if scaled."""
@@ -175,10 +197,13 @@ def _attr(name, shape, dtype, **settings):
 
 
 def _index_shape(kind, batch):
-    return {"gather_column": [batch, 1], "embedding": [batch, 2], "padded": [batch, 2]}.get(kind, [batch])
+    pairs = dict.fromkeys(("embedding", "padded", "indexed"), (batch, 2))
+    return list({"gather_column": [batch, 1], "cube": [2, batch, 1], **pairs}.get(kind, [batch]))
 
 
 def _look_up(kind, table, index, axis):
-    if kind in ("embedding", "padded"):
-        return nn.functional.embedding(index, table, padding_idx=2 if kind == "padded" else None)
+    if kind == "indexed":
+        return table[index]
+    if kind in ("embedding", "padded", "sparse", "cube"):
+        return nn.functional.embedding(index, table, 2 if kind == "padded" else None, sparse=kind == "sparse")
     return (paddle.index_select if kind == "index_select" else paddle.gather)(table, index, axis)

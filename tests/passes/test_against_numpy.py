@@ -91,7 +91,7 @@ def test_momentum_and_sgd(update, mu, nesterov, keep, other_index, short_history
     if update != "sparse_momentum":
         assert table_sized_ops(main, START.shape) == {"gather", "scatter_"}
         assert ("velocity" in str(main), "velocity" in str(startup)) == (bool(mu), bool(mu))
-    assert ("unique" in op_names(main)) == other_index
+    assert ("argsort" in op_names(main)) == other_index
 
 
 @pytest.mark.parametrize(("decoupled", "keep", "amsgrad"), [(False, False, False), (True, True, True)])

@@ -1,69 +1,92 @@
-"""Programs drawn from every variation, rewritten against unrewritten."""
+"""Programs drawn from every variation, rewritten against unrewritten.
 
-import os
+For many more: python -m tests.passes.test_generated_programs FIRST_SEED END_SEED
+"""
+
+import collections
+import sys
 
 import numpy as np
 import pytest
 from paddle import static
 
 import passes
+from passes import history, ir
 from tests.passes.programs import Case, read, table_sized_ops
 
-SEEDS = range(int(os.environ.get("PLSC_TEST_PROGRAMS", "32")))
-STEPS = 30
+SEEDS, STEPS = range(48), 30
+ROW_OPS = {"gather", "gather_nd", "index_select", "embedding", "scatter_", "put_along_axis_"}
 
 
 def train(case, rewrite):
     built = case.build()
     for name in case.names:
         rewrite(built, name)
-    executor, fetched = static.Executor(), []
+    executor, fetched = static.Executor(), {}
     with static.scope_guard(static.Scope()):
         executor.run(built.startup)
-        for feed in case.feeds(STEPS):
-            fetched += executor.run(built.main, feed=feed, fetch_list=[built.loss, *built.results])
+        for step, feed in enumerate(case.feeds(STEPS)):
+            values = executor.run(built.main, feed=feed, fetch_list=[built.loss, *built.results])
+            fetched |= {(step, place): value for place, value in enumerate(values)}
             if case.schedule:
                 built.main.lr_scheduler.step()
         passes.catch_up(built.main)
-        has_velocity = case.optimizer == "momentum" and case.mu > 0
-        names = ["mix", *case.names, *(f"{name}_velocity_0" for name in case.names if has_velocity)]
-        return built, fetched + [read(name) for name in names + ["loss_scaling_0"] * bool(case.loss_scale)]
+        return built, fetched | {name: read(name) for name in ir.variables(built.main) if "@" not in name}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_exact_passes_keep_the_numbers(seed, short_history):
+def outcome(seed, routes=("sparse", "lazy")):
+    """ "equal", or "refused" where that is due. Anything else fails."""
     case = Case.draw(seed)
-    promise = {"unique_indices": case.unique}
+    promise, is_linear = {"unique_indices": case.unique}, case.optimizer in ("momentum", "sgd")
 
     def sparse(built, name):
-        order = [passes.amp_pass, passes.gather_optimization_pass]
+        order = [passes.amp_pass, passes.gather_optimization_pass][: 1 + is_linear]
         for each in order[:: 1 if seed % 2 else -1]:
             each(built.main, name, **promise)
 
     def lazy(built, name):
-        sparse(built, name)
-        passes.lazy_momentum_pass(built.main, name, built.startup, **promise)
+        if seed % 3 == 0:
+            sparse(built, name)
+        passes.optimize_table(built.main, name, built.startup, **promise)
 
+    if not is_linear and (case.own_decay or (case.decay and case.optimizer != "adamw")):
+        with pytest.raises(passes.PassError, match="L2 decay"):
+            train(case, lazy)
+        return "refused"
     _, expected = train(case, lambda built, name: None)
     tolerance = 1e-12 if case.dtype == "float64" and not case.cast else 5e-6
-    for rewrite in (sparse, lazy):
-        built, actual = train(case, rewrite)
-        for before, after in zip(expected, actual, strict=True):
-            np.testing.assert_allclose(after, before, rtol=tolerance, atol=tolerance, err_msg=str(case))
-    assert np.isfinite(expected[-1]).all()
-    assert table_sized_ops(built.main, case.shape) <= {
-        "gather",
-        "index_select",
-        "embedding",
-        "scatter_",
-        "put_along_axis_",
-    }
+    tolerance = tolerance if is_linear else 1e-4
+    for route in routes:
+        built, actual = train(case, {"sparse": sparse, "lazy": lazy}[route])
+        assert all("velocity" in name and not case.mu for name in expected.keys() - actual.keys())
+        for key, after in actual.items():
+            np.testing.assert_allclose(after, expected[key], tolerance, tolerance, err_msg=f"{key} of {case}")
+    assert np.isfinite(expected["table_0"]).all()
+    assert table_sized_ops(built.main, case.shape) <= ROW_OPS
+    return "equal"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_exact_passes_keep_the_numbers(seed, short_history):
+    assert outcome(seed) in ("equal", "refused")
 
 
 def test_the_seeds_reach_every_variation():
-    cases = [Case.draw(seed) for seed in range(32)]
+    cases = [Case.draw(seed) for seed in SEEDS]
     for field in vars(Case()):
         assert len({getattr(case, field) for case in cases}) > 1, field
-    kinds = {kind for case in cases for kind in case.lookups}
-    assert kinds == {"gather", "gather_column", "index_select", "embedding", "padded"}
+    assert len({kind for case in cases for kind in case.lookups}) == 8
     assert {case.clip for case in cases} == {None, "global_norm", "norm", "value"}
+    assert {case.optimizer for case in cases} == {"momentum", "sgd", "adam", "adamw", "Adagrad"}
+
+
+if __name__ == "__main__":
+    counts = collections.Counter()
+    for number in range(*map(int, sys.argv[1:])):
+        history.SWEEP_PERIOD = 4096 if number % 2 else 4
+        try:
+            counts[outcome(number, ["lazy"])] += 1
+        except Exception as error:
+            counts["FAILED"] += 1
+            print(number, str(error)[:1000], flush=True)
+    print(dict(counts))

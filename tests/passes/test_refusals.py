@@ -3,7 +3,7 @@
 import paddle
 import pytest
 from paddle import _C_ops, nn, static
-from paddle.optimizer import SGD, Adam, Momentum, RMSProp
+from paddle.optimizer import SGD, Adagrad, Adam, Momentum, RMSProp
 
 import passes
 from tests.passes.programs import Case, building, op_names
@@ -42,7 +42,10 @@ def look_up_in_a_branch(table, gradient):
 
 
 NEAR_MISSES = {
-    "tied weights": ({"extra": lambda table, _: paddle.matmul(paddle.ones([2, 20]), table)}, "matmul_grad"),
+    "tied weights": (
+        {"extra": lambda table, _: paddle.matmul(paddle.ones([2, 20]), table)},
+        "matmul_grad.*untie",
+    ),
     "a penalty on the table": ({"extra": lambda table, _: paddle.square(table)}, "square_grad"),
     "the table plus something": ({"extra": lambda table, _: table + paddle.ones([4])}, "add_grad"),
     "a lookup in a function of the table": (
@@ -71,7 +74,11 @@ NEAR_MISSES = {
         r"regulariser \(pd_op.sign\)",
     ),
     "RMSProp": ({"optimizer": lambda: RMSProp(0.1)}, "pd_op.rmsprop_"),
-    "Adam": ({"optimizer": lambda: Adam(0.1)}, "pd_op.adam_.*sampled_adam_pass"),
+    "Adam with L2 decay": ({"optimizer": lambda: Adam(0.1, weight_decay=0.1)}, "L2 decay.*use AdamW"),
+    "Adagrad with L2 decay": ({"optimizer": lambda: Adagrad(0.1, weight_decay=0.1)}, "L2 decay"),
+    "amsgrad": ({"optimizer": lambda: Adam(0.1, amsgrad=True)}, 'amsgrad.*update="sampled"'),
+    "equal betas": ({"optimizer": lambda: Adam(0.1, 0.9, 0.9)}, "beta1 0.9 and beta2 0.9;"),
+    "no epsilon": ({"optimizer": lambda: Adam(0.1, epsilon=0.0)}, "epsilon is 0"),
     "rescale_grad": ({"optimizer": lambda: Momentum(0.1, rescale_grad=0.5)}, "rescale_grad"),
     "two updates": (
         {"between": aside(lambda table, dense: SGD(0.1).apply_gradients([(table, dense)]))},
@@ -160,7 +167,7 @@ def test_how_a_name_picks_the_parameter():
 @pytest.mark.parametrize(
     ("optimizer", "update"),
     [("momentum", each) for each in ("sparse_momentum", "lazy", "sampled")]
-    + [("sgd", "sparse_momentum"), ("sgd", "lazy"), ("adamw", "sampled")],
+    + [("sgd", "sparse_momentum"), ("sgd", "lazy"), ("adamw", "sampled"), ("adamw", "lazy")],
 )
 def test_running_the_passes_twice_is_harmless(optimizer, update):
     built = Case(optimizer=optimizer, loss_scale=8.0, clip="global_norm").build()

@@ -120,7 +120,8 @@ def test_health_equals_float64(kernels, fresh_program):
 
 
 def test_a_run_that_goes_wrong_says_so(tmp_path, capsys):
-    train(tmp_path, backbone="tests.training.own_layers:Constant", lr=0, train_num=110, log_interval_step=10)
+    constant = {"backbone": "tests.training.own_layers:Constant", "lr": 0, "scale": 1}
+    train(tmp_path, **constant, train_num=110, log_interval_step=10)
     warned = capsys.readouterr().err
     assert warned.count("have collapsed") == warned.count("not falling") == 1
     assert metrics(tmp_path)[-1]["pair_similarity"] == pytest.approx(1)

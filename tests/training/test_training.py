@@ -145,9 +145,9 @@ def test_the_quickstart_recipe_trains_on_a_folder_when_given_one(tmp_path):
     assert (checkpoint.step, checkpoint.num_classes, checkpoint.preprocessing.mirror) == (2, 16, True)
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
+@pytest.mark.parametrize("recipe", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {"finetune"}))
 def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
-    """The networks themselves are tested with the backbones; here a deep one would only cost time."""
+    """The networks themselves are tested with the backbones, and `finetune` in test_fine_tuning.py."""
     published = read_settings(["--config_file", recipe, "--data_dir", "unused"])
     reduced = {"use_synthetic_dataset": True, "train_unit": "step", "train_num": 2, "warmup_num": 0}
     arguments = flags(

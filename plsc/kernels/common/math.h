@@ -50,7 +50,10 @@ PLSC_INLINE float inverse_norm(float squared_norm) {
 
 // The gradient of a centre w, from the gradient `pull` of w / |w| (already divided by |w|) and from
 // along = dot(pull, w) / |w|^2.
-PLSC_INLINE float through_normalisation(float pull, float w, float along) { return pull - along * w; }
+template <class Real>
+PLSC_INLINE Real through_normalisation(Real pull, Real w, float along) {
+  return pull - along * w;
+}
 
 // What the negatives' cosines go through. These two also take SIMD vectors.
 template <class Real>
@@ -63,40 +66,129 @@ PLSC_INLINE Real negative_logit(Real cosine, float scale, float threshold) {
   return is_filtered(cosine, threshold) ? Real{} : cosine * scale;
 }
 
-// What the steps that a row missed do to its weight and velocity.
+// With sampling_correction, the logits of the classes behind the sample's positives are raised by `shift`.
+struct Correction {
+  int64_t positives = 0;
+  float shift = 0;
+
+  PLSC_INLINE static Correction of(const float* pair) { return pair ? Correction{int64_t(pair[0]), pair[1]} : Correction{}; }
+  PLSC_INLINE float at(int64_t place) const { return place < positives ? 0 : shift; }
+};
+
+// cpu/simd.h has these for vectors.
+template <class Real>
+struct Arithmetic {
+  PLSC_INLINE static Real root(Real x) { return sqrtf(x); }
+  PLSC_INLINE static Real reciprocal(Real x) { return 1 / x; }
+};
+
+// A weight and the optimizer's state for it: a velocity, Adam's two moments, or Adagrad's sum of squares.
+template <class Real>
+struct Element {
+  Real w, first, second;
+};
+
+// What the steps that a row missed do to it: passes/momentum_law.py, and then passes/adam_law.py.
 struct CatchUp {
+  static constexpr int kWidth = 4;
   float ww = 1, wv = 0, vw = 0, vv = 1;
 
-  PLSC_INLINE static CatchUp at(const double* products, int64_t slot) {
-    const double* p = products + 4 * slot;
-    return {float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+  PLSC_INLINE static CatchUp in(const double* slot) { return {float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3])}; }
+  template <class Real>
+  PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
+    return {ww * old.w + wv * old.first, vw * old.w + vv * old.first, old.second};
   }
-  PLSC_INLINE float weight(float w, float v) const { return ww * w + wv * v; }
-  PLSC_INLINE float velocity(float w, float v) const { return vw * w + vv * v; }
 };
 
-// Paddle's momentum step, after decoupled decay by the factor `keep`.
+struct AdamCatchUp {
+  static constexpr int kLeading = 4, kMostTerms = 16;
+  float keep, first, second, inverse_floor, terms[kMostTerms];
+  int count;  // of the terms that float32 can tell from 0, which are few once the first steps are over
+
+  PLSC_INLINE static AdamCatchUp in(const double* slot, int64_t width) {
+    AdamCatchUp missed{float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3]), {}, 0};
+#pragma unroll
+    for (int i = 0; i < kMostTerms; ++i) {
+      missed.terms[i] = kLeading + i < width ? float(slot[kLeading + i]) : 0;
+      if (!(fabsf(missed.terms[i]) <= 0x1p-25f * fabsf(missed.terms[0]))) missed.count = i + 1;
+    }
+    return missed;
+  }
+  template <class Real>
+  PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
+    const Real u = Arithmetic<Real>::reciprocal(Arithmetic<Real>::root(old.second) * inverse_floor + 1), x = 2 * u - 1;
+    Real sum{};
+    if (count > 4) {  // Indices stay constant, so that a GPU keeps the terms in registers.
+#pragma unroll
+      for (int i = kMostTerms - 1; i >= 8; --i)
+        if (count > 8) sum = sum * x + terms[i];
+      sum = (((sum * x + terms[7]) * x + terms[6]) * x + terms[5]) * x + terms[4];
+      sum = sum * x;
+    }
+    sum = (((sum + terms[3]) * x + terms[2]) * x + terms[1]) * x + terms[0];
+    return {keep * old.w - old.first * u * sum, first * old.first, second * old.second};
+  }
+};
+
+// Paddle's optimizers. Each first multiplies the weight by `keep`, and then adds `l2` times it to the gradient.
 struct Momentum {
-  float lr, mu, l2, keep;
+  float lr, keep, l2, mu;
   bool nesterov;
 
-  PLSC_INLINE void step(float gradient, float& w, float& v) const {
-    w *= keep;
-    gradient += l2 * w;
-    v = mu * v + gradient;
-    w -= lr * (nesterov ? gradient + mu * v : v);
+  template <class Real>
+  PLSC_INLINE void step(Real gradient, Element<Real>& e) const {
+    e.w *= keep;
+    gradient += l2 * e.w;
+    e.first = mu * e.first + gradient;
+    e.w -= lr * (nesterov ? gradient + mu * e.first : e.first);
   }
 };
 
-// Paddle's AdamW step. The powers are the betas to the power of this step's number.
 struct AdamW {
-  float lr, beta1, beta2, epsilon, decay, first_power, second_power;
+  float keep, l2, beta1, beta2, loss, rate, floor;
 
-  PLSC_INLINE void step(float gradient, float& w, float& first, float& second) const {
-    first = beta1 * first + (1 - beta1) * gradient;
-    second = beta2 * second + (1 - beta2) * gradient * gradient;
-    w *= 1 - lr * decay;
-    w -= lr / (1 - first_power) * first / (sqrtf(second) / sqrtf(1 - second_power) + epsilon);
+  // The powers are the betas to the power of this step's number.
+  PLSC_INLINE AdamW(float lr, float keep, float l2, float beta1, float beta2, float epsilon, float decay, float first_power,
+                    float second_power)
+      : keep(keep), l2(l2), beta1(beta1), beta2(beta2), loss(lr * decay),
+        rate(lr * sqrtf(1 - second_power) / (1 - first_power)), floor(epsilon * sqrtf(1 - second_power)) {}
+
+  template <class Real>
+  PLSC_INLINE void step(Real gradient, Element<Real>& e) const {
+    e.w *= keep;
+    gradient += l2 * e.w;
+    e.first = beta1 * e.first + (1 - beta1) * gradient;
+    e.second = beta2 * e.second + (1 - beta2) * gradient * gradient;
+    e.w -= loss * e.w + rate * e.first * Arithmetic<Real>::reciprocal(Arithmetic<Real>::root(e.second) + floor);
+  }
+};
+
+struct Adagrad {
+  float lr, keep, l2, epsilon;
+
+  template <class Real>
+  PLSC_INLINE void step(Real gradient, Element<Real>& e) const {
+    e.w *= keep;
+    gradient += l2 * e.w;
+    e.first += gradient * gradient;
+    e.w -= lr * gradient * Arithmetic<Real>::reciprocal(Arithmetic<Real>::root(e.first) + epsilon);
+  }
+};
+
+// One of them, as an operator gets it. What changes from step to step lies in the device's memory.
+struct Rule {
+  enum Kind : int { kMomentum, kAdamW, kAdagrad } kind;
+  bool nesterov;
+  float l2, beta1, beta2, epsilon, decay;  // beta1 is also the momentum
+  const float *lr, *keep, *first_power, *second_power;  // all but the first may be null
+
+  // Calls use(Momentum), use(AdamW) or use(Adagrad).
+  template <class Use>
+  PLSC_INLINE void with(Use use) const {
+    const float kept = keep ? *keep : 1;
+    if (kind == kAdamW) use(AdamW(*lr, kept, l2, beta1, beta2, epsilon, decay, *first_power, *second_power));
+    else if (kind == kAdagrad) use(Adagrad{*lr, kept, l2, epsilon});
+    else use(Momentum{*lr, kept, l2, beta1, nesterov});
   }
 };
 
@@ -134,8 +226,8 @@ struct RoundingNoise {
   uint64_t key;
 
   PLSC_INLINE uint16_t column(int64_t column) const { return uint16_t(hash(key, 2 * column)); }
-  PLSC_INLINE uint16_t weight_row(int64_t row) const { return uint16_t(hash(key, 2 * row + 1)); }
-  PLSC_INLINE uint16_t velocity_row(int64_t row) const { return uint16_t(hash(key, 2 * row + 1) >> 16); }
+  // 16 bits for each field of an Element, from the lowest.
+  PLSC_INLINE uint64_t row(int64_t row) const { return hash(key, 2 * row + 1); }
 };
 
 }  // namespace plsc

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "math.h"
 
 namespace plsc {
 
@@ -16,9 +17,10 @@ void start_values(const StartValues&);
 PLSC_ARGUMENTS(Sampling, Tensors, PLSC_SAMPLE)
 Tensors sample(const Sampling&);
 
-// Both sweeps go over the rows `index` of `table`, caught up if it is lazy, or else over all its rows.
-#define PLSC_ROWS(X) \
-  X(Input, features) X(Input, target) X(Input, table) X(Optional, index) X(Optional, velocity) X(Optional, last_step) X(Optional, products)
+// A table with the optimizer's state (see Element in math.h) and, if it is lazy, its history.
+#define PLSC_TABLE(X) X(Input, table) X(Optional, first) X(Optional, second) X(Optional, last_step) X(Optional, products)
+// Both sweeps go over the rows `index` of the table, or else over all. `correction` holds Correction's two numbers.
+#define PLSC_ROWS(X) X(Input, features) X(Input, target) X(Optional, index) X(Optional, correction) PLSC_TABLE(X)
 // A threshold of 0 filters nothing. Half products are for a GPU's tensor cores.
 #define PLSC_SETTINGS(X) \
   X(int64_t, sub_centers) X(float, scale) X(float, threshold) X(bool, normalize) X(int64_t, cache_bytes) X(bool, half_products)
@@ -30,18 +32,33 @@ Tensors sample(const Sampling&);
 PLSC_ARGUMENTS(Softmax, Tensors, PLSC_SOFTMAX)
 Tensors softmax(const Softmax&);
 
-// The second sweep where others need the gradient itself: that of a `table` of gathered float32 rows.
+// The second sweep where others need the rows' gradient itself.
 #define PLSC_BY_ROWS(X) PLSC_ROWS(X) PLSC_UPSTREAM(X) PLSC_SETTINGS(X)
 PLSC_ARGUMENTS(ByRows, Tensors, PLSC_BY_ROWS)
 Tensors by_rows(const ByRows&);
 
-// The second sweep with the momentum step, in place. For a lazy table it first refreshes the rows `stale`, and it
-// leaves advancing `products` and `steps` to the program (see passes/history.py).
-#define PLSC_UPDATE(X)                                                                                               \
-  PLSC_ROWS(X) PLSC_UPSTREAM(X) X(Optional, steps) X(Optional, stale) X(Input, lr) X(Optional, keep) X(Input, rounding_key) \
-  PLSC_SETTINGS(X) X(float, mu) X(float, l2) X(bool, nesterov)
+// The optimizer's step, in place: the fields of Rule. For a lazy table it first refreshes the rows `stale`. Advancing
+// `products`, `steps` and the powers is left to the program (see passes/history.py).
+#define PLSC_STEP(X)                                                                                    \
+  X(Optional, steps) X(Optional, stale) X(Input, rounding_key) X(Input, lr) X(Optional, keep) X(Optional, first_power) \
+  X(Optional, second_power) X(int64_t, kind) X(bool, nesterov) X(float, l2) X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay)
+
+// The second sweep with that step.
+#define PLSC_UPDATE(X) PLSC_ROWS(X) PLSC_UPSTREAM(X) PLSC_STEP(X) PLSC_SETTINGS(X)
 PLSC_ARGUMENTS(Updating, void, PLSC_UPDATE)
 void update(const Updating&);
+
+// That step alone, on the rows `index`.
+#define PLSC_APPLY(X) X(Input, index) X(Input, gradient) PLSC_TABLE(X) PLSC_STEP(X)
+PLSC_ARGUMENTS(Applying, void, PLSC_APPLY)
+void apply(const Applying&);
+
+// `read` gives the address at which a kernel finds an input.
+template <class Arguments, class Read>
+Rule rule_of(const Arguments& a, Read read) {
+  return {Rule::Kind(a.kind), a.nesterov, a.l2, a.beta1, a.beta2, a.epsilon, a.decay,
+          read(a.lr), read(a.keep), read(a.first_power), read(a.second_power)};
+}
 
 inline void require_one_label_each(const Softmax& a) {
   require(a.features.shape()[0] == a.target.numel(), "there are %d features for %d labels", a.features.shape()[0], a.target.numel());
@@ -61,10 +78,13 @@ PLSC_OPERATOR(softmax, Softmax)
     .PLSC_SHAPES(Shape{3, in[0][0]}, Shape{2, in[0][0], in[0][1]}, Shape{-1})
     .PLSC_DTYPES(DataType::FLOAT32, DataType::FLOAT32, DataType::FLOAT32);
 
-PLSC_OPERATOR(by_rows, ByRows).Outputs({"by_rows"}).PLSC_SHAPES(in[2]).PLSC_DTYPES(DataType::FLOAT32);
+PLSC_OPERATOR(by_rows, ByRows).Outputs({"by_rows"}).PLSC_SHAPES(Shape{-1, in[4][1]}).PLSC_DTYPES(DataType::FLOAT32);
 
-PLSC_OPERATOR(update, Updating)
-    .Outputs({"table_out", paddle::Optional("velocity_out"), paddle::Optional("last_step_out")})
-    .SetInplaceMap({{"table", "table_out"},
-                    {paddle::Optional("velocity"), paddle::Optional("velocity_out")},
-                    {paddle::Optional("last_step"), paddle::Optional("last_step_out")}});
+#define PLSC_OPTIONAL_OUT(name) paddle::Optional(#name "_out")
+#define PLSC_OPTIONAL_IN_PLACE(name) {paddle::Optional(#name), PLSC_OPTIONAL_OUT(name)}
+#define PLSC_WRITES_TABLE                                                                                   \
+  Outputs({"table_out", PLSC_OPTIONAL_OUT(first), PLSC_OPTIONAL_OUT(second), PLSC_OPTIONAL_OUT(last_step)}) \
+      .SetInplaceMap({{"table", "table_out"}, PLSC_OPTIONAL_IN_PLACE(first), PLSC_OPTIONAL_IN_PLACE(second), PLSC_OPTIONAL_IN_PLACE(last_step)})
+
+PLSC_OPERATOR(update, Updating).PLSC_WRITES_TABLE;
+PLSC_OPERATOR(apply, Applying).PLSC_WRITES_TABLE;

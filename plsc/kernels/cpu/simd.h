@@ -100,6 +100,82 @@ inline Vec odds(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane *
   }
 }
 
+// The processor's estimates and one step of Newton's method: its divider would take several times as long.
+template <>
+struct Arithmetic<Vec> {
+#if defined(__AVX512F__)
+  static Vec rough_inverse_root(Vec x) { return _mm512_rsqrt14_ps(x); }
+  static Vec rough_reciprocal(Vec x) { return _mm512_rcp14_ps(x); }
+#elif defined(__AVX__)
+  static Vec rough_inverse_root(Vec x) { return _mm256_rsqrt_ps(x); }
+  static Vec rough_reciprocal(Vec x) { return _mm256_rcp_ps(x); }
+#else
+  static Vec rough_inverse_root(Vec x) { return 1 / Vec{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+  static Vec rough_reciprocal(Vec x) { return 1 / x; }
+#endif
+  static Vec root(Vec x) {
+    const Vec inverse = rough_inverse_root(x + 2e-38f), rough = x * inverse;
+    return rough * (1.5f - 0.5f * inverse * rough);
+  }
+  static Vec reciprocal(Vec x) {
+    const Vec rough = rough_reciprocal(x);
+    return rough + rough * (1 - x * rough);
+  }
+};
+
+// Calls visit(start, Vec{}) on each whole vector of `size` numbers, and visit(start, float{}) on each number left.
+template <class Visit>
+[[gnu::always_inline]] inline void by_vectors(Index size, Visit visit) {
+  Index start = 0;
+  for (; start + kLanes <= size; start += kLanes) visit(start, Vec{});
+  for (; start < size; ++start) visit(start, float{});
+}
+
+// For such a `visit`: as many stored numbers as `like` holds, and rounding them with `noise` XOR `more_noise`.
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+inline Bits bits_at(const void* from) { return __builtin_convertvector(*static_cast<const Shorts*>(from), Bits); }
+template <class Stored>
+float get(const Stored* from, float /*like*/) { return widened(*from); }
+inline Vec get(const float* from, Vec) { return load(from); }
+inline Vec get(const BFloat16* from, Vec) { return Vec(bits_at(from) << 16); }
+
+template <class Stored>
+void put(Stored* to, float value, const uint16_t* noise = nullptr, uint16_t more_noise = 0) {
+  store(value, noise ? *noise ^ more_noise : 0, *to);
+}
+inline void put(float* to, Vec value, const uint16_t* = nullptr, uint16_t = 0) { store(to, value); }
+inline void put(BFloat16* to, Vec value, const uint16_t* noise, uint16_t more_noise) {
+  *reinterpret_cast<Shorts*>(to) = __builtin_convertvector((Bits(value) + (bits_at(noise) ^ more_noise)) >> 16, Shorts);
+}
+
+// A sum of both.
+struct Sum {
+  Vec lanes{};
+  float rest = 0;
+
+  void add(Vec part) { lanes += part; }
+  void add(float part) { rest += part; }
+  float value() const {
+    Vec all = lanes;
+#pragma GCC unroll 4
+    for (int distance = kLanes / 2; distance; distance /= 2) all += __builtin_shuffle(all, kLane ^ distance);
+    return all[0] + rest;
+  }
+};
+
+// Writes a vector, on its own boundary, past the caches.
+inline void stream(float* to, Vec value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, value);
+#elif defined(__AVX__)
+  _mm256_stream_ps(to, value);
+#else
+  store(to, value);
+#endif
+}
+
 // exp(x) for x up to about 80, to 2 units in the last place; 0 below -80, and NaN for NaN.
 inline Vec exponential(Vec x) {
   const float to_integer = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits

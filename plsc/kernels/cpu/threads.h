@@ -21,6 +21,7 @@ void in_parts(int64_t count, int parts, Work work) {
     work(part, count * part / parts, count * (part + 1) / parts);
 #ifdef __SSE2__
     _mm_setcsr(mode);
+    _mm_sfence();  // for `stream`
 #endif
   }
 }

@@ -42,6 +42,8 @@ struct SideStream {
 
 class Device {
  public:
+  static inline int64_t launches = 0;  // of kernels, for the benchmark
+
   explicit Device(cudaStream_t stream) : stream_(stream) {}
   virtual ~Device() = default;
 
@@ -52,6 +54,7 @@ class Device {
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Arguments... arguments) {
     if (blocks == 0) return;
+    ++launches;
     cudaLaunchConfig_t config{};
     config.gridDim.x = unsigned(blocks), config.gridDim.y = config.gridDim.z = 1;
     config.blockDim.x = unsigned(threads), config.blockDim.y = config.blockDim.z = 1;

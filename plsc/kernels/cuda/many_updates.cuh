@@ -30,7 +30,11 @@ struct MomentumRule {
   bool nesterov;
 
   __device__ auto on(const Parameter& p, float lr) const {
-    return [p, rule = Momentum{lr, mu, l2, 1, nesterov}](int64_t i) { rule.step(p.gradient[i], p.weights[i], p.first[i]); };
+    return [p, rule = Momentum{lr, 1, l2, mu, nesterov}](int64_t i) {
+      Element<float> now{p.weights[i], p.first[i], 0};
+      rule.step(p.gradient[i], now);
+      p.weights[i] = now.w, p.first[i] = now.first;
+    };
   }
 };
 
@@ -38,8 +42,12 @@ struct AdamWRule {
   float beta1, beta2, epsilon, decay;
 
   __device__ auto on(const Parameter& p, float lr) const {
-    const AdamW rule{lr, beta1, beta2, epsilon, decay, *p.first_power, *p.second_power};
-    return [p, rule](int64_t i) { rule.step(p.gradient[i], p.weights[i], p.first[i], p.second[i]); };
+    const AdamW rule(lr, 1, 0, beta1, beta2, epsilon, decay, *p.first_power, *p.second_power);
+    return [p, rule](int64_t i) {
+      Element<float> now{p.weights[i], p.first[i], p.second[i]};
+      rule.step(p.gradient[i], now);
+      p.weights[i] = now.w, p.first[i] = now.first, p.second[i] = now.second;
+    };
   }
 };
 

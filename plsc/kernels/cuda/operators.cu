@@ -66,18 +66,26 @@ gpu::Problem problem_of(PaddleDevice& device, const Arguments& a) {
           .classes = a.index ? a.index->numel() : a.table.shape()[0], .dim = int(a.features.shape()[1]),
           .sub_centers = int(a.sub_centers), .scale = a.scale, .threshold = a.threshold > 0 ? a.threshold : INFINITY,
           .normalize = a.normalize, .half_products = a.half_products, .cache_bytes = a.cache_bytes,
-          .chunk_logits = gpu::kChunkLogits};
+          .chunk_logits = gpu::kChunkLogits, .correction = device.input<float>(a.correction)};
 }
 
 template <class Arguments>
 gpu::Table table_of(PaddleDevice& device, const Arguments& a) {
-  return {data_of<void>(a.table), data_or_null<void>(a.velocity), data_or_null<int32_t>(a.last_step),
-          device.input<double>(a.products), a.table.shape()[1], a.table.dtype() == DataType::BFLOAT16};
+  return {data_of<void>(a.table), data_or_null<void>(a.first), data_or_null<void>(a.second), data_or_null<int32_t>(a.last_step),
+          device.input<double>(a.products), a.table.shape()[1], a.products ? a.products->shape()[1] : 0, a.table.dtype() == DataType::BFLOAT16};
 }
 
 template <class Arguments>
 gpu::Upstream upstream_of(PaddleDevice& device, const Arguments& a) {
   return {data_of<float>(a.statistics), device.input<float>(a.by_statistics), data_of<void>(a.cache)};
+}
+
+template <class Arguments>
+gpu::Update update_of(PaddleDevice& device, const Arguments& a) {
+  return {.rule = rule_of(a, [&](const auto& input) { return device.input<float>(input); }),
+          .rounding_key = device.input<int64_t>(a.rounding_key), .steps = device.input<int64_t>(a.steps),
+          .ring = a.products ? a.products->shape()[0] : 1, .stale = device.input<int64_t>(a.stale),
+          .stale_count = a.stale ? a.stale->numel() : 0};
 }
 
 // The sampler's. Its memory is held until the main stream has waited for it.
@@ -88,7 +96,7 @@ std::vector<gpu::Buffer>& side_memory = *new std::vector<gpu::Buffer>;
 
 void start_values(const StartValues& a) {
   PaddleDevice device(a.table);
-  const gpu::Table table{data_of<void>(a.table), nullptr, nullptr, nullptr, a.table.shape()[1], a.table.dtype() == DataType::BFLOAT16};
+  const gpu::Table table{data_of<void>(a.table), nullptr, nullptr, nullptr, nullptr, a.table.shape()[1], 0, a.table.dtype() == DataType::BFLOAT16};
   gpu::fill_table(device, table, a.table.shape()[0], a.first_class, device.input<int64_t>(a.key));
 }
 
@@ -117,18 +125,23 @@ Tensors softmax(const Softmax& a) {
 
 Tensors by_rows(const ByRows& a) {
   PaddleDevice device(a.table);
-  Tensor gradient = empty(a.table.shape(), DataType::FLOAT32, a.table);
-  gpu::center_gradient(device, problem_of(device, a), table_of(device, a), upstream_of(device, a), data_of<float>(gradient));
+  const gpu::Problem p = problem_of(device, a);
+  Tensor gradient = empty({p.classes, a.table.shape()[1]}, DataType::FLOAT32, a.table);
+  gpu::center_gradient(device, p, table_of(device, a), upstream_of(device, a), data_of<float>(gradient));
   return {gradient};
 }
 
 void update(const Updating& a) {
   PaddleDevice device(a.table);
-  const gpu::Update step{.lr = device.input<float>(a.lr), .keep = device.input<float>(a.keep), .mu = a.mu, .l2 = a.l2,
-                         .nesterov = a.nesterov, .rounding_key = device.input<int64_t>(a.rounding_key),
-                         .steps = device.input<int64_t>(a.steps), .ring = a.products ? a.products->shape()[0] : 1,
-                         .stale = device.input<int64_t>(a.stale), .stale_count = a.stale ? a.stale->numel() : 0};
-  gpu::update_centers(device, problem_of(device, a), table_of(device, a), upstream_of(device, a), step);
+  gpu::update_centers(device, problem_of(device, a), table_of(device, a), upstream_of(device, a), update_of(device, a));
+}
+
+void apply(const Applying& a) {
+  PaddleDevice device(a.table);
+  const gpu::Table table = table_of(device, a);
+  const gpu::Update update = update_of(device, a);
+  gpu::rewrite(device, table, update, update.stale, update.stale_count);
+  gpu::rewrite(device, table, update, device.input<int64_t>(a.index), a.index.numel(), device.input<float>(a.gradient));
 }
 
 // The operators below are a GPU's alone.

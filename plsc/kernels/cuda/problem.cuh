@@ -12,6 +12,8 @@ namespace plsc::gpu {
 constexpr int64_t kChunkLogits = 1 << 25;
 // A chunk's weighted sum of unit centres is at most its length, which must stay below float16's largest number.
 constexpr int64_t kMostChunkClasses = 1 << 15;
+// The work on [batch, dim] arrays is launched once for so many chunks.
+constexpr int64_t kChunksAtOnce = 16;
 // Tensor cores, and this code's 16-byte accesses, want lengths that are multiples of 8.
 constexpr int kLogitPack = 8;
 
@@ -33,6 +35,7 @@ struct Problem {
   bool half_products;
   int64_t cache_bytes;  // exponentials beyond this are not kept between the sweeps, but computed again
   int64_t chunk_logits;
+  const float* correction;  // Correction's two numbers, or null
 
   __device__ int64_t row(int64_t place) const { return index ? index[place] : place; }
 
@@ -54,7 +57,13 @@ struct Problem {
   int64_t centers_in(const Chunk& chunk) const { return int64_t(chunk.padded) * sub_centers; }
 };
 
-// One block of memory: each target's nearest centre, each chunk's largest logits, and the exponentials of as
+// Of one image's negatives in one chunk: the largest logit, the sum of exp(logit - top), and the largest logit
+// without the correction.
+struct Sums {
+  float top, total, largest;
+};
+
+// One block of memory: each target's nearest centre, each chunk's Sums, and the exponentials of as
 // many chunks as the budget holds.
 class Cache {
  public:
@@ -65,14 +74,14 @@ class Cache {
   // [batch]: place * sub_centers + sub-centre, or -1
   int64_t* target_centers() const { return reinterpret_cast<int64_t*>(memory_); }
   // [batch]
-  float* tops(int64_t chunk) const { return reinterpret_cast<float*>(target_centers() + p_.batch) + chunk * p_.batch; }
+  Sums* sums(int64_t chunk) const { return reinterpret_cast<Sums*>(target_centers() + p_.batch) + chunk * p_.batch; }
   // [batch, centres of the chunk], or null if they are not kept
   void* exponentials(const Chunk& chunk) const {
     return chunk.first < kept_classes(p_) ? memory_ + header_bytes(p_) + bytes_of_classes(p_, chunk.first) : nullptr;
   }
 
  private:
-  static int64_t header_bytes(const Problem& p) { return round_up(p.batch * (8 + 4 * p.chunks()) + 1, 256); }
+  static int64_t header_bytes(const Problem& p) { return round_up(p.batch * (8 + sizeof(Sums) * p.chunks()) + 1, 256); }
   static int64_t bytes_of_classes(const Problem& p, int64_t classes) {
     return classes * p.sub_centers * p.batch * p.product_bytes();
   }
@@ -90,7 +99,7 @@ class Cache {
 template <class Use>
 void with_product_type(const Problem& p, const Table& table, Use use) {
   auto with_width = [&](auto product) {
-    const uintptr_t addresses = reinterpret_cast<uintptr_t>(table.weights) | reinterpret_cast<uintptr_t>(table.velocity);
+    const uintptr_t addresses = uintptr_t(table.weights) | uintptr_t(table.first) | uintptr_t(table.second);
     if (p.dim % 4 == 0 && addresses % 16 == 0) return use(product, std::integral_constant<int, 4>{});
     use(product, std::integral_constant<int, 1>{});
   };

@@ -8,7 +8,7 @@ from plsc.head.graph import HeadGraph
 from plsc.head.store import CenterStore
 from plsc.step.plan import HeadPlan, Plan
 from plsc.step.snapshot import Snapshot
-from plsc.step.update import MomentumRule
+from plsc.step.update import Rule
 
 
 @dataclass
@@ -17,13 +17,13 @@ class Draft:
     startup: Program
     plan: Plan
     heads: Sequence[HeadGraph]
-    parameters: set[str]  # those that train, beside the centres
+    parameters: set[str]  # those that train, beside the centres and other tables
     applies: Value  # on the host; every op behind it is the update
     skipped: Value  # on the host
     snapshot: Snapshot
     fetchable: Sequence[Value] | None  # inner values that must stay; None for all
     clones: Sequence[Program]  # made after a head was called, such as for evaluation
-    rules: dict[str, MomentumRule] = field(default_factory=dict)  # of each fused update, by its table's name
+    rules: dict[str, Rule] = field(default_factory=dict)  # of each native update, by its table's name
 
     def laid_out_heads(self) -> Iterator[tuple[HeadGraph, HeadPlan, CenterStore]]:
         for head, plan in zip(self.heads, self.plan.heads, strict=True):

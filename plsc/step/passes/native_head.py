@@ -2,6 +2,7 @@
 
     before: sampler ops, gather -> [catch up] -> softmax ops -> margin -> backward ops ... row update
     fused:  plsc_sample, plsc_softmax(table) -> margin ... plsc_update(table)
+    apart:  plsc_sample, plsc_softmax(table) -> margin -> plsc_by_rows ... plsc_apply(table)
     else:   plsc_sample, gather -> plsc_softmax(rows) -> margin -> plsc_by_rows ... any update
 
 The fused route never holds the centres' gradient. The overflow check sees and unscales the [2, batch] factor
@@ -30,6 +31,7 @@ def use_native_parts(draft: Draft) -> Iterator[Report]:
         arguments = {
             "features": head.features,
             "target": head.target,
+            "correction": head.correction,
             "sub_centers": options.sub_centers,
             "scale": options.scale,
             "threshold": options.interclass_filtering_threshold,
@@ -37,13 +39,10 @@ def use_native_parts(draft: Draft) -> Iterator[Report]:
             "cache_bytes": draft.plan.machine.cosine_cache_bytes,
             "half_products": plan.products != "float32",
         }
-        if "row update" in plan.native:
-            _fuse_update(draft, head, store, arguments)
+        if plan.native_rows:
+            _work_in_the_table(draft, head, store, arguments, "row update" in plan.native)
         elif "softmax" in plan.native:
-            upstream = _sweep(head, {**arguments, "table": head.rows})
-            with _before(head.by_rows):
-                (by_rows,) = call("plsc_by_rows", **upstream, by_statistics=head.by_statistics)
-            head.by_rows.replace_all_uses_with(by_rows)
+            _write_gradient_out(head, _sweep(head, {**arguments, "table": head.rows}))
             ir.erase(
                 [
                     value.get_defining_op()
@@ -71,35 +70,48 @@ def _sweep(head: HeadGraph, arguments: dict[str, Any]) -> dict[str, Any]:
     return {**arguments, "statistics": statistics, "cache": cache}
 
 
-def _fuse_update(draft: Draft, head: HeadGraph, store: CenterStore, arguments: dict[str, Any]) -> None:
+def _write_gradient_out(head: HeadGraph, upstream: dict[str, Any]) -> None:
+    with _before(head.by_rows):
+        (by_rows,) = call("plsc_by_rows", **upstream, by_statistics=head.by_statistics)
+    by_rows.set_type(head.by_rows.type())
+    head.by_rows.replace_all_uses_with(by_rows)
+
+
+def _work_in_the_table(
+    draft: Draft, head: HeadGraph, store: CenterStore, arguments: dict[str, Any], fused: bool
+) -> None:
     variables, order, rule = (
         ir.variables(draft.program),
         ir.positions(draft.program),
         draft.rules[head.table_name],
     )
     lazy = {key: variables[name] for key, name in store.history.items()}
-    written = {
-        "table": head.table,
-        "velocity": variables.get(store.tables.get("momentum", "")),
-        "last_step": lazy.get("last_step"),
-    }
-    stock_users = [op for value in written.values() if value is not None for op in ir.users(value)]
-    upstream = _sweep(
-        head, {**arguments, **written, "index": head.sample.index, "products": lazy.get("products")}
-    )
-    by_statistics = _check_the_factor(head)
-    writes = [op for op in stock_users if ir.kind(op) == "scatter_"]
-    with ir.inserting_before(min(writes, key=lambda op: order[op.id()])):
+    table = dict(zip(("table", "first", "second"), map(variables.get, store.tables.values()), strict=False))
+    table["last_step"] = lazy.get("last_step")
+    stock_users = [op for value in table.values() if value is not None for op in ir.users(value)]
+    writes = sorted((op for op in stock_users if ir.kind(op) == "scatter_"), key=lambda op: order[op.id()])
+    table["products"] = lazy.get("products")
+    upstream = _sweep(head, {**arguments, **table, "index": head.sample.index})
+    if fused:
+        operator, given = "plsc_update", {**upstream, "by_statistics": _check_the_factor(head)}
+    else:
+        _write_gradient_out(head, upstream)
+        operator = "plsc_apply"
+        given = {**table, "index": writes[-1].operand_source(1), "gradient": _gradient(stock_users, order)}
+    with ir.inserting_before(writes[0]):
         sweeping = {"steps": lazy["steps"], "stale": History(**lazy).sweep_rows()} if lazy else {}
-        call(
-            "plsc_update",
-            **upstream,
-            **sweeping,
-            **vars(rule),
-            by_statistics=by_statistics,
-            rounding_key=head.rounding_key(),
-        )
+        call(operator, **given, **sweeping, **vars(rule), rounding_key=head.rounding_key())
+    with ir.inserting_before(writes[-1]):
+        rule.count_step()
     ir.erase(_with_descendants(stock_users))
+
+
+def _gradient(stock_users: list[Operation], order: dict[int, int]) -> Value:
+    """The rows' gradient as the stock optimizer gets it, but for L2 decay."""
+    stock = _with_descendants(stock_users)
+    optimizer = max(filter(ir.is_optimizer, stock), key=lambda op: order[op.id()])
+    gradient = ir.operand(optimizer, "grad")
+    return gradient.get_defining_op().operand_source(0) if gradient.get_defining_op() in stock else gradient
 
 
 def _draw(head: HeadGraph) -> list[Value]:

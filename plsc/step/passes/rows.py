@@ -6,7 +6,7 @@ import passes
 from passes import history, ir
 from plsc.head.store import CenterStore
 from plsc.step.passes.draft import Draft
-from plsc.step.update import MomentumRule, row_state
+from plsc.step.update import Rule, row_state
 
 
 def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
@@ -14,7 +14,7 @@ def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
     for number, head in enumerate(draft.heads):
         plan, name, tables = draft.plan.heads[number], head.table_name, row_state(program, head)
         try:
-            rule = MomentumRule.of(program, head) if "row update" in plan.native else None
+            rule = Rule.of(program, head) if plan.native_rows else None
             unique = draft.plan.optimizing.runs == 1
             yield from passes.optimize_table(
                 program, name, draft.startup, update=plan.update, unique_indices=unique

@@ -31,15 +31,16 @@ def replace_start_values(draft: Draft) -> list[Report]:
         for table, name in store.tables.items() if native or dtype != paddle.float32 else ():
             keeper = ir.stores(draft.startup)[name]
             old = keeper.operand_source(0)
+            start = 0 if table == "centers" else ir.literal(old) or 0  # Adagrad's sums may start above 0
             with ir.inserting_before(keeper):
-                if native:
+                if native and not start:
                     value = paddle.empty(shape, dtype)
                     key = integer(start_values.start_key(options.seed)) if table == "centers" else None
                     call("plsc_start_values", table=value, key=key, first_class=classes.start)
                 elif table == "centers":
                     value = start_values.start_values(classes, options.width, options.seed, dtype)
                 else:
-                    value = paddle.full(shape, 0, dtype)
+                    value = paddle.full(shape, start, dtype)
             value.persistable = True
             keeper.operand(0).set_source(value)
             ir.erase([old.get_defining_op(), *ir.users(old)])
@@ -55,7 +56,7 @@ def store_in_bfloat16(draft: Draft) -> Iterator[Report]:
 
 def _narrow(program: Program, head: HeadGraph, store: CenterStore) -> Report:
     census, writes = Census(program), 0
-    for name in store.tables.values():
+    for number, name in enumerate(store.tables.values()):
         wide = ir.variables(program)[name]
         narrow = ir.declare_variable(program, name, wide.shape, paddle.bfloat16)
         if wide.is_same(head.table):
@@ -74,8 +75,8 @@ def _narrow(program: Program, head: HeadGraph, store: CenterStore) -> Report:
                     _, index, rows = op.operands_source()
                     op.result(0).replace_all_uses_with(ir.put_rows(narrow, index, rounded(rows, index, key)))
                 ir.erase([op])
-            elif ir.kind(op) == "plsc_update_":
-                op.result(0 if narrow.is_same(head.table) else 1).set_type(narrow.type())
+            elif ir.kind(op) in ("plsc_update_", "plsc_apply_"):
+                op.result(number).set_type(narrow.type())
     return census.report("bfloat16_centers_pass", head.table_name, "2 bytes a number, rounded at random")
 
 

@@ -7,9 +7,9 @@ namespace plsc {
 
 // What the first sweep left, and the loss's gradient by its statistics.
 struct Upstream {
-  const float* statistics;  // [2, batch]
+  const float* statistics;  // [3, batch]
   const float* gradient;    // [2, batch]
-  const float* cache;
+  float* cache;
 };
 
 // Per sample and padded to whole panels, with zero gradients in the padding.
@@ -31,51 +31,62 @@ struct PaddedUpstream {
   }
 };
 
-// The loss's gradient by the tile's cosines with the kLanes samples from `sample`, over the centres' norms.
-template <class Stored>
-void cosine_gradient(const Problem& p, const Batch& batch, const PaddedUpstream& up, const Tile<Stored>& tile,
+// The loss's gradient by the tile's cosines with the kLanes samples from `sample`.
+template <class Stored, class Count>
+void cosine_gradient(const Problem p, Count sub_centers, const Batch& batch, const PaddedUpstream& up, const Tile<Stored>& tile,
                      int64_t sample, const float* cosines, float* out) {
   const Ints target = vector_at(batch.target.data() + sample) - int32_t(tile.first);
   const Vec lse = vector_at(up.lse.data() + sample), by_target = vector_at(up.by_target.data() + sample);
   const Vec by_negatives = vector_at(up.by_negatives.data() + sample);
-  for (int32_t c = 0; c < tile.classes; ++c) {
-    const auto nearest = tile.nearest_of(cosines, c);
-    const Vec negative = by_negatives * exponential(nearest.cosine * p.scale - lse);
+  const int32_t classes = tile.classes, first = tile.first, stride = sub_centers * kPanel;
+  for (int32_t c = 0; c < classes; ++c) {
+    const Nearest nearest(cosines + c * stride, sub_centers);
+    const Vec negative = by_negatives * exponential(nearest.cosine * p.scale - lse + p.correction.at(first + c));
     const Vec kept = is_filtered(nearest.cosine, p.threshold) ? Vec{} : negative;
-    tile.spread(target == c ? by_target : kept, nearest, c, out);
+    for (int32_t k = 0; k < sub_centers; ++k) store(out + c * stride + k * kPanel, nearest.only_at(k, target == c ? by_target : kept));
   }
 }
 
-// Calls use(tile, center, gradient) for every centre of the sample, a tile at a time.
+// For every centre of the sample calls use(place, column, center, gradient), where `center` is open and
+// gradient(i, weights) gives a vector's worth. A row is read once, while its tile's product runs.
 template <class Stored, class Use>
-void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream& upstream, bool with_velocity,
-                    Use use) {
+void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream& upstream, RoundingNoise noise, Use use) {
   const int64_t padded = p.panels() * kPanel, panel_size = p.tile_centers() * kPanel;
   const Batch batch(p);
   const PaddedUpstream up(p, upstream, padded);
   in_parts(p.tiles(), parts_for(p.tiles()), [&](int, int64_t first, int64_t end) {
-    Tile<Stored> tile(p, table, with_velocity);
+    Tile<Stored> tile(p, table);
+    OpenCenter<Stored> open(table, p.dim, noise);
     Buffer scratch(panel_size), factors(panel_size), pulls(p.tile_centers() * p.stride());
     for (int64_t t = first; t < end; ++t) {
-      tile.load_tile(t, t + 1 < end);
-      const int64_t kept = p.cache_offset(t);
+      const float *kept = p.kept(upstream.cache, t), *next = t + 1 < end ? p.kept(upstream.cache, t + 1) : nullptr;
+      tile.move_to(t), tile.ahead.restart();
+      if (kept) tile.look_ahead(table, t);
+      else tile.load();
+      if (next) tile.ahead.add(next, 4 * p.tile_cosines());
+      else if (t + 1 < end) tile.look_ahead(table, t + 1);
+      tile.ahead.pace((kept ? 1 : 2) * p.tile_cosines() * p.dim);
       for (int64_t panel = 0; panel < p.panels(); ++panel) {
-        if (kept < 0) tile.cosines(batch, panel, scratch.data());
-        const float* cosines = kept < 0 ? scratch.data() : upstream.cache + kept + panel * panel_size;
+        if (!kept) tile.cosines(batch, panel, scratch.data());
+        const float* cosines = kept ? kept + panel * panel_size : scratch.data();
         for (int lane = 0; lane < kPanel; lane += kLanes)
-          cosine_gradient(p, batch, up, tile, panel * kPanel + lane, cosines + lane, factors.data() + lane);
+          with_sub_centers(p, [&](auto count) {
+            cosine_gradient(p, count, batch, up, tile, panel * kPanel + lane, cosines + lane, factors.data() + lane);
+          });
         for (int64_t d = 0; d < p.dim; d += kPanel)
           multiply_panel({factors.data(), kPanel, 1}, tile.centers, up.features.data() + d * padded + panel * kPanel * kPanel,
                          std::min<int64_t>(kPanel, p.batch - panel * kPanel), pulls.data() + d, p.stride(), panel > 0, tile.ahead);
       }
       for (int64_t center = 0; center < tile.centers; ++center) {
-        float* __restrict pull = pulls.data() + center * p.stride();
-        const float* __restrict w = tile.weight(center);
-        if (p.normalize) {
-          const float inverse = tile.inverse_norm_of(center), along = dot(pull, w, p.dim) * inverse * inverse;
-          for (int64_t d = 0; d < p.dim; ++d) pull[d] = through_normalisation(pull[d], w[d], along);
-        }
-        use(tile, center, pull);
+        const float* pull = pulls.data() + center * p.stride();
+        Sum squares, products;
+        open.open(tile.row_of(center), tile.column_of(center), [&](int64_t i, auto w) __attribute__((always_inline)) {
+          squares.add(w * w), products.add(w * get(pull + i, w));
+        });
+        const float inverse = p.normalize ? inverse_norm(squares.value()) : 1;
+        const float along = p.normalize ? products.value() * inverse * inverse * inverse : 0;
+        use(tile.place_of(center), tile.column_of(center), open,
+            [=](int64_t i, auto w) { return through_normalisation(get(pull + i, w) * inverse, w, along); });
       }
     }
   });
@@ -84,25 +95,19 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
 // out [classes, sub_centers * dim]
 template <class Stored>
 void center_gradient(const Problem& p, const Table<Stored>& table, const Upstream& upstream, float* out) {
-  sweep_backward(p, table, upstream, false, [&](Tile<Stored>& tile, int64_t center, const float* gradient) {
-    std::copy_n(gradient, p.dim, out + (tile.first * p.sub_centers + center) * p.dim);
+  sweep_backward(p, table.weights_alone(), upstream, {}, [&](int64_t place, int64_t column, auto& center, auto gradient) {
+    float* to = out + place * table.width + column;
+    by_vectors(p.dim, [&](int64_t i, auto like) { put(to + i, gradient(i, get(center.weights() + i, like))); });
   });
 }
 
-// One momentum step on the sampled rows, which are then marked with `slot` if the table is lazy.
+// One step on the sampled rows, which are then marked with `slot` if the table is lazy.
 template <class Stored>
-void update_centers(const Problem& p, const Table<Stored>& table, const Upstream& upstream, Momentum momentum,
-                    int32_t slot, RoundingNoise noise) {
-  const RowWriter<Stored> writer(table, noise);
-  sweep_backward(p, table, upstream, true, [&](Tile<Stored>& tile, int64_t center, const float* gradient) {
-    const Momentum rule = momentum;
-    float* __restrict w = tile.weight(center);
-    float* __restrict v = tile.velocity(center);
-#pragma omp simd
-    for (int64_t d = 0; d < p.dim; ++d) rule.step(gradient[d], w[d], v[d]);
-    const int64_t row = tile.row_of(center);
-    writer.write(row, tile.column_of(center), p.dim, w, v);
-    if (table.last_step) table.last_step[row] = slot;
+void update_centers(const Problem& p, const Table<Stored>& table, const Upstream& upstream, const Rule& rule, int32_t slot,
+                    RoundingNoise noise) {
+  sweep_backward(p, table, upstream, noise, [&](int64_t place, int64_t column, auto& center, auto gradient) {
+    rule.with([&](auto optimizer) { center.close([=](int64_t i, auto& now) { optimizer.step(gradient(i, now.w), now); }); });
+    if (table.last_step && column + p.dim == table.width) table.last_step[p.row(place)] = slot;
   });
 }
 

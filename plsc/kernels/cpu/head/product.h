@@ -1,6 +1,8 @@
 // The matrix product of a tile, which fetches the next tile's rows from memory while it computes.
 #pragma once
 
+#include <tuple>
+
 #include "cpu/threads.h"
 
 namespace plsc {
@@ -9,28 +11,35 @@ namespace plsc {
 constexpr int kBlockRows = 6, kBlockVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanel = kLanes * kBlockVectors;
 
-// Rows to bring into the cache a few lines at a time, so that memory and arithmetic overlap.
+// A product asks for more rows once in so many steps along its depth.
+constexpr int kStepsPerFetch = 16;
+
+// Memory to bring into the cache a few lines at a time, so that it arrives while the products compute.
 class Lookahead {
  public:
-  void restart(int64_t row_bytes) {
-    rows_.clear();
-    row_ = 0;
-    offset_ = 0;
-    row_bytes_ = row_bytes;
+  void restart() { spans_.clear(), next_ = 0, at_ = end_ = nullptr, lines_ = 0; }
+  void add(const void* start, int64_t bytes) {
+    spans_.push_back({static_cast<const char*>(start), static_cast<const char*>(start) + bytes});
+    lines_ += divide_up(bytes, 64);
   }
-  void add(const void* row) { rows_.push_back(static_cast<const char*>(row)); }
+  // Spreads the lines evenly over products of so many multiplications.
+  void pace(int64_t multiplications) {
+    per_fetch_ = divide_up(lines_, std::max<int64_t>(1, multiplications / (kBlockRows * kPanel * kStepsPerFetch)));
+  }
 
-  void fetch_some() {
-    if (row_ == rows_.size()) return;
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(rows_[row_] + offset_ + 64 * line, 0, 2);
-    if ((offset_ += 64 * kLines) >= row_bytes_) offset_ = 0, ++row_;
+  [[gnu::always_inline]] void fetch_some() {
+    if (at_ >= end_) {
+      if (next_ == spans_.size()) return;
+      std::tie(at_, end_) = spans_[next_++];
+    }
+    for (const char* stop = std::min(end_, at_ + 64 * per_fetch_); at_ < stop; at_ += 64) __builtin_prefetch(at_, 0, 2);
   }
 
  private:
-  static constexpr int kLines = 4;
-  std::vector<const char*> rows_;
-  size_t row_ = 0;
-  int64_t offset_ = 0, row_bytes_ = 0;
+  std::vector<std::pair<const char*, const char*>> spans_;
+  size_t next_ = 0;
+  const char *at_ = nullptr, *end_ = nullptr;
+  int64_t lines_ = 0, per_fetch_ = 1;
 };
 
 // Element (i, k) of the left factor is data[i * row_stride + k * depth_stride].
@@ -47,15 +56,21 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
   for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
     for (int j = 0; j < kBlockVectors; ++j) sums[i][j] = Vec{};
-  for (int64_t k = 0; k < depth; ++k, left.data += left.depth_stride, right += kPanel) {
-    if (k % 8 == 0) ahead.fetch_some();
+  auto add_step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < Rows; ++i) {
       const Vec factor = splat(left.data[i * left.row_stride]);
 #pragma GCC unroll 4
       for (int j = 0; j < kBlockVectors; ++j) sums[i][j] += factor * vector_at(right + j * kLanes);
     }
+    left.data += left.depth_stride, right += kPanel;
+  };
+  for (; depth >= kStepsPerFetch; depth -= kStepsPerFetch) {
+    ahead.fetch_some();
+#pragma GCC unroll 1  // unrolled, it needs more instructions
+    for (int k = 0; k < kStepsPerFetch; ++k) add_step();
   }
+  for (; depth > 0; --depth) add_step();
 #pragma GCC unroll 6
   for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4

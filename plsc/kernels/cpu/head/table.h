@@ -12,68 +12,96 @@ namespace plsc {
 template <class Stored>
 struct Table {
   Stored* weights;
-  Stored* velocity;        // null without momentum
+  Stored *first, *second;  // the optimizer's state, or null
   int32_t* last_step;      // null unless the table is lazy
   const double* products;  // the ring that last_step points into
-  int64_t width;
+  int64_t width, slot_width;
 
-  // Columns [first, first + count) of a row as they are now. `v` may be null.
-  void read(int64_t row, int64_t first, int64_t count, float* __restrict w, float* __restrict v) const {
-    const CatchUp missed = last_step ? CatchUp::at(products, last_step[row]) : CatchUp{};
-    const Stored* __restrict old_w = weights + row * width + first;
-    if (!velocity || (!v && !last_step)) {
-      for (int64_t i = 0; i < count; ++i) w[i] = missed.weight(widened(old_w[i]), 0);
-      return;
-    }
-    const Stored* __restrict old_v = velocity + row * width + first;
-    for (int64_t i = 0; i < count; ++i) w[i] = missed.weight(widened(old_w[i]), widened(old_v[i]));
-    if (!v) return;
-    for (int64_t i = 0; i < count; ++i) v[i] = missed.velocity(widened(old_w[i]), widened(old_v[i]));
+  int arrays() const { return 1 + bool(first) + bool(second); }
+  // Only a lazy table's state bears on its weights.
+  Table weights_alone() const { return last_step ? *this : Table{weights, nullptr, nullptr, nullptr, nullptr, width, 0}; }
+
+  // Calls visit(i, element) on `count` columns of a row as they are now, by vectors.
+  template <class Visit>
+  [[gnu::always_inline]] void read(int64_t row, int64_t column, int64_t count, Visit visit) const {
+    const int64_t start = row * width + column;
+    auto through = [&](auto missed, auto arrays) __attribute__((always_inline)) {
+      const Stored *w = weights + start, *m = arrays() > 1 ? first + start : w, *v = arrays() > 2 ? second + start : w;
+      by_vectors(count, [&](int64_t i, auto zero) __attribute__((always_inline)) {
+        visit(i, missed(Element<decltype(zero)>{get(w + i, zero), arrays() > 1 ? get(m + i, zero) : zero,
+                                                arrays() > 2 ? get(v + i, zero) : zero}));
+      });
+    };
+    const double* slot = last_step ? products + last_step[row] * slot_width : nullptr;
+    if (slot && slot_width > CatchUp::kWidth) return through(AdamCatchUp::in(slot, slot_width), std::integral_constant<int, 3>{});
+    const CatchUp missed = slot ? CatchUp::in(slot) : CatchUp{};
+    if (second) return through(missed, std::integral_constant<int, 3>{});
+    first ? through(missed, std::integral_constant<int, 2>{}) : through(missed, std::integral_constant<int, 1>{});
   }
 
-  void look_ahead(int64_t row, bool needs_velocity, Lookahead& ahead) const {
-    ahead.add(weights + row * width);
-    if (velocity && (needs_velocity || last_step)) ahead.add(velocity + row * width);
+  void look_ahead(int64_t row, Lookahead& ahead) const {
+    for (const Stored* array : {weights, first, second})
+      if (array) ahead.add(array + row * width, width * sizeof(Stored));
     if (last_step) __builtin_prefetch(last_step + row);
   }
 };
 
-// Writes rows back, with this step's rounding noise.
+// One thread's copy of a centre and its state, on their way from the table through a step and back.
 template <class Stored>
-class RowWriter {
+class OpenCenter {
  public:
-  RowWriter(const Table<Stored>& table, RoundingNoise noise) : table_(table), noise_(noise) {
+  OpenCenter(const Table<Stored>& table, int64_t length, RoundingNoise noise)
+      : table_(table), length_(length), stride_(divide_up(length, 16) * 16), noise_(noise), values_(3 * stride_) {
     for (int64_t column = 0; column < table.width; ++column) columns_.push_back(noise.column(column));
   }
 
-  void write(int64_t row, int64_t first, int64_t count, const float* w, const float* v) const {
-    const int64_t offset = row * table_.width + first;
-    narrow(w, noise_.weight_row(row), first, count, table_.weights + offset);
-    if (table_.velocity) narrow(v, noise_.velocity_row(row), first, count, table_.velocity + offset);
+  // Calls also(i, weights) on the way.
+  template <class Also>
+  void open(int64_t row, int64_t column, Also also) {
+    row_ = row, column_ = column;
+    float *w = values_.data(), *first = w + stride_, *second = first + stride_;
+    table_.read(row, column, length_, [&](int64_t i, auto now) __attribute__((always_inline)) {
+      put(w + i, now.w), put(first + i, now.first), put(second + i, now.second);
+      also(i, now.w);
+    });
+  }
+
+  const float* weights() const { return values_.data(); }
+
+  // Stores it after change(i, element).
+  template <class Change>
+  void close(Change change) {
+    const float *w = values_.data(), *first = w + stride_, *second = first + stride_;
+    const int64_t start = row_ * table_.width + column_;
+    const uint64_t of_row = noise_.row(row_);
+    const uint16_t* noise = columns_.data() + column_;
+    const Table<Stored> to = table_;
+    by_vectors(length_, [&](int64_t i, auto zero) __attribute__((always_inline)) {
+      Element<decltype(zero)> element{get(w + i, zero), get(first + i, zero), get(second + i, zero)};
+      change(i, element);
+      put(to.weights + start + i, element.w, noise + i, uint16_t(of_row));
+      if (to.first) put(to.first + start + i, element.first, noise + i, uint16_t(of_row >> 16));
+      if (to.second) put(to.second + start + i, element.second, noise + i, uint16_t(of_row >> 32));
+    });
   }
 
  private:
-  void narrow(const float* __restrict values, uint16_t row_noise, int64_t first, int64_t count,
-              Stored* __restrict out) const {
-    const uint16_t* __restrict columns = columns_.data() + first;
-    for (int64_t i = 0; i < count; ++i) store(values[i], columns[i] ^ row_noise, out[i]);
-  }
-
   Table<Stored> table_;
+  int64_t length_, stride_, row_ = 0, column_ = 0;
   RoundingNoise noise_;
+  Buffer values_;
   std::vector<uint16_t> columns_;
 };
 
-// Brings the rows (no repeats) up to date in place and marks them with `slot`.
-template <class Stored>
-void refresh(const Table<Stored>& table, const int64_t* rows, int64_t count, int32_t slot, RoundingNoise noise) {
-  const RowWriter<Stored> writer(table, noise);
+// Brings the rows (no repeats) up to date in place, calls change(place, i, element), and marks them with `slot`.
+template <class Stored, class Change>
+void rewrite(const Table<Stored>& table, const int64_t* rows, int64_t count, int32_t slot, RoundingNoise noise, Change change) {
   in_parts(count, parts_for(count), [&](int, int64_t first, int64_t end) {
-    Buffer w(table.width), v(table.width);
-    for (int64_t i = first; i < end; ++i) {
-      table.read(rows[i], 0, table.width, w.data(), v.data());
-      writer.write(rows[i], 0, table.width, w.data(), v.data());
-      table.last_step[rows[i]] = slot;
+    OpenCenter<Stored> row(table, table.width, noise);
+    for (int64_t place = first; place < end; ++place) {
+      row.open(rows[place], 0, [](int64_t, auto) {});
+      row.close([&](int64_t i, auto& element) { change(place, i, element); });
+      if (table.last_step) table.last_step[rows[place]] = slot;
     }
   });
 }

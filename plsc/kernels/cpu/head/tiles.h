@@ -3,15 +3,24 @@
 // Cosines lie as [centre, kPanel samples], so that every sum of the softmax runs down the vector lanes.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "table.h"
 
 namespace plsc {
 
-constexpr int64_t kTileCenters = 96;
 // A longer product is cut up, so that its right factor stays in the second-level cache.
 constexpr int64_t kDepth = 512;
+
+inline int64_t second_level_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return 1 << 20;
+}
 
 struct Problem {
   const float* features;  // [batch, dim]
@@ -22,19 +31,25 @@ struct Problem {
   float threshold;  // of inter-class filtering; infinity for none
   bool normalize;
   int64_t cache_bytes;  // cosines beyond this are not kept between the sweeps, but computed again
+  Correction correction;
 
   int64_t row(int64_t place) const { return index ? index[place] : place; }
   int64_t panels() const { return divide_up(batch, kPanel); }
-  int64_t tile_classes() const { return std::max<int64_t>(1, kTileCenters / sub_centers); }
+  // Half the cache holds five arrays: a tile, its product, and the next tile's rows with their state.
+  int64_t tile_classes() const {
+    const int64_t fitting = second_level_cache_bytes() / 2 / (5 * 4 * dim);
+    return std::max<int64_t>(1, std::clamp<int64_t>(fitting, 24, 192) / kBlockRows * kBlockRows / sub_centers);
+  }
   int64_t tile_centers() const { return tile_classes() * sub_centers; }
   int64_t tiles() const { return divide_up(classes, tile_classes()); }
   int64_t tile_cosines() const { return tile_centers() * panels() * kPanel; }
   // The budget is spread over the sample, so that every thread computes as much again.
   int64_t cached_tiles() const { return std::min(tiles(), cache_bytes / 4 / tile_cosines()); }
-  int64_t cache_size() const { return cached_tiles() * tile_cosines(); }
-  int64_t cache_offset(int64_t tile) const {
+  int64_t cache_size() const { return cached_tiles() * tile_cosines() + 16; }
+  // Where a tile's cosines are kept, from the start of a cache line, or null.
+  float* kept(float* cache, int64_t tile) const {
     const int64_t before = tile * cached_tiles() / tiles(), after = (tile + 1) * cached_tiles() / tiles();
-    return after > before ? before * tile_cosines() : -1;
+    return after > before ? cache + (-reinterpret_cast<uintptr_t>(cache) & 63) / 4 + before * tile_cosines() : nullptr;
   }
   // One line more than needed, or rows of 512 floats would all fall into the same few cache sets.
   int64_t stride() const { return divide_up(dim, kPanel) * kPanel + 16; }
@@ -62,75 +77,76 @@ class Tile {
   int64_t first = 0, classes = 0, centers = 0;
   Lookahead ahead;
 
-  Tile(const Problem& p, const Table<Stored>& table, bool with_velocity)
-      : p_(p), table_(table), with_velocity_(with_velocity), weights_(p.tile_centers() * p.stride()),
-        velocity_(with_velocity ? p.tile_centers() * p.stride() : 0), inverse_norms_(p.tile_centers(), 1) {}
+  Tile(const Problem& p, const Table<Stored>& table)
+      : p_(p), length_(p.tile_classes()), table_(table.weights_alone()), weights_(p.tile_centers() * p.stride()), inverse_norms_(p.tile_centers(), 1) {}
 
   float* weight(int64_t center) { return weights_.data() + center * p_.stride(); }
-  float* velocity(int64_t center) { return with_velocity_ ? velocity_.data() + center * p_.stride() : nullptr; }
-  float inverse_norm_of(int64_t center) const { return inverse_norms_[center]; }
+  const float* inverse_norms() const { return inverse_norms_.data(); }
 
   // Classes [start, start + count) of the sample.
-  void load(int64_t start, int64_t count) {
-    first = start, classes = count, centers = count * p_.sub_centers;
+  void move_to(int64_t start, int64_t count) { first = start, classes = count, centers = count * p_.sub_centers; }
+  void move_to(int64_t tile) { move_to(tile * length_, std::min(length_, p_.classes - tile * length_)); }
+
+  void load() {
     for (int64_t center = 0; center < centers; ++center) {
       float* w = weight(center);
-      table_.read(row_of(center), column_of(center), p_.dim, w, velocity(center));
-      if (p_.normalize) inverse_norms_[center] = inverse_norm(dot(w, w, p_.dim));
+      Sum squares;
+      table_.read(row_of(center), column_of(center), p_.dim, [&](int64_t i, auto now) __attribute__((always_inline)) {
+        put(w + i, now.w), squares.add(now.w * now.w);
+      });
+      if (p_.normalize) inverse_norms_[center] = inverse_norm(squares.value());
     }
   }
 
-  void load_tile(int64_t tile, bool another_follows) {
-    const int64_t size = p_.tile_classes(), start = tile * size;
-    load(start, std::min(size, p_.classes - start));
-    ahead.restart(table_.width * sizeof(Stored));
-    if (!another_follows) return;
-    for (int64_t place = start + size; place < std::min(start + 2 * size, p_.classes); ++place)
-      table_.look_ahead(p_.row(place), with_velocity_, ahead);
+  // Has the products fetch a tile's rows of `table`.
+  void look_ahead(const Table<Stored>& table, int64_t tile) {
+    for (int64_t place = tile * length_; place < std::min((tile + 1) * length_, p_.classes); ++place)
+      table.look_ahead(p_.row(place), ahead);
   }
 
-  int64_t row_of(int64_t center) const { return p_.row(first + center / p_.sub_centers); }
-  int64_t column_of(int64_t center) const { return center % p_.sub_centers * p_.dim; }
+  int64_t place_of(int32_t center) const { return first + center / int32_t(p_.sub_centers); }
+  int64_t row_of(int32_t center) const { return p_.row(place_of(center)); }
+  int64_t column_of(int32_t center) const { return center % int32_t(p_.sub_centers) * p_.dim; }
 
   // out[center, kPanel]
   void cosines(const Batch& batch, int64_t panel, float* out) {
     for (int64_t d = 0; d < p_.dim; d += kDepth)
       multiply_panel({weight(0) + d, p_.stride(), 1}, centers, batch.by_panel.data() + (panel * p_.dim + d) * kPanel,
                      std::min(kDepth, p_.dim - d), out, kPanel, d > 0, ahead);
-    for (int64_t center = 0; center < centers; ++center)
-      for (int lane = 0; lane < kPanel; lane += kLanes) vector_at(out + center * kPanel + lane) *= inverse_norms_[center];
-  }
-
-  // A class's cosine with one vector of samples: that of its nearest sub-centre, the first if they tie.
-  struct Nearest {
-    Vec cosine;
-    Ints sub_center;
-  };
-  Nearest nearest_of(const float* cosines, int64_t in_tile) const {
-    cosines += in_tile * p_.sub_centers * kPanel;
-    Nearest best{vector_at(cosines), Ints{}};
-    for (int32_t k = 1; k < p_.sub_centers; ++k) {
-      const Vec cosine = vector_at(cosines + k * kPanel);
-      best.sub_center = cosine > best.cosine ? k - Ints{} : best.sub_center;
-      best.cosine = cosine > best.cosine ? cosine : best.cosine;
-    }
-    return best;
-  }
-
-  // Gives a class's factor to its nearest sub-centre, divided by that centre's norm, and 0 to the others.
-  void spread(Vec factor, const Nearest& nearest, int64_t in_tile, float* out) const {
-    for (int32_t k = 0; k < p_.sub_centers; ++k) {
-      const int64_t center = in_tile * p_.sub_centers + k;
-      vector_at(out + center * kPanel) = nearest.sub_center == k ? factor * inverse_norms_[center] : Vec{};
+    for (const float *inverse = inverse_norms(), *end = inverse + centers; inverse < end; ++inverse, out += kPanel) {
+      const float factor = *inverse;
+      for (int lane = 0; lane < kPanel; lane += kLanes) vector_at(out + lane) *= factor;
     }
   }
 
  private:
   const Problem& p_;
-  const Table<Stored>& table_;
-  bool with_velocity_;
-  Buffer weights_, velocity_;
+  const int64_t length_;
+  Table<Stored> table_;
+  Buffer weights_;
   std::vector<float> inverse_norms_;
 };
+
+// A class's cosine with one vector of samples: that of its nearest sub-centre, the first if they tie.
+struct Nearest {
+  Vec cosine;
+  Ints sub_center{};
+
+  [[gnu::always_inline]] Nearest(const float* cosines, int32_t sub_centers) : cosine(vector_at(cosines)) {
+    for (int32_t k = 1; k < sub_centers; ++k) {
+      const Vec other = vector_at(cosines + k * kPanel);
+      sub_center = other > cosine ? k - Ints{} : sub_center;
+      cosine = other > cosine ? other : cosine;
+    }
+  }
+
+  Vec only_at(int32_t k, Vec value) const { return sub_center == k ? value : Vec{}; }
+};
+
+// Calls work(sub_centers), compiled apart for the usual single one.
+template <class Work>
+void with_sub_centers(const Problem& p, Work work) {
+  p.sub_centers == 1 ? work(std::integral_constant<int32_t, 1>{}) : work(int32_t(p.sub_centers));
+}
 
 }  // namespace plsc

@@ -1,0 +1,80 @@
+"""A step's indices without their repeats, and the sum of the gradients of each.
+
+Paddle's `unique` and `index_add` would take several times as long as these ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import paddle
+
+from passes import ir
+from passes.ir import Program, Value, ops
+
+_ROLE = "merges_repeats"
+
+
+@dataclass(frozen=True)
+class Merge:
+    indices: Sequence[Value]  # of any shape
+    distinct: Value  # ascending, and not negative
+    places: Value  # in `distinct`, of each element of `indices` in turn
+
+    @classmethod
+    def build(cls, label: str, indices: Sequence[Value], num_rows: int, wraps: bool) -> Merge:
+        """With `wraps`, a negative index counts from the end. One out of range stays out of range."""
+
+        def marked(value: Value, role: str) -> Value:
+            value.get_defining_op().set_str_attr(_ROLE, f"{role} of {label}")
+            return value
+
+        def integer(number: int) -> Value:
+            return paddle.full([1], number, "int64")
+
+        parts = [ir.cast(marked(ops.flatten(each, 0, -1), "part"), paddle.int64) for each in indices]
+        index = paddle.concat(parts) if len(parts) > 1 else parts[0]
+        wrapped = paddle.full_like(index, num_rows)
+        if wraps:
+            wrapped = paddle.where(index < integer(-num_rows), wrapped, index + wrapped)
+        ordered, order = ops.argsort(paddle.where(index < integer(0), wrapped, index), 0, False, False)
+        is_new = ordered != paddle.concat([integer(-1), ordered])[:-1]
+        counts = paddle.cumsum(is_new.astype("int64")) - integer(1)
+        distinct = marked(ops.masked_select(ordered, is_new), "distinct")
+        return cls(
+            indices, distinct, marked(ops.scatter(paddle.zeros_like(counts), order, counts, True), "places")
+        )
+
+    @classmethod
+    def find(cls, program: Program, label: str) -> Merge | None:
+        marked = [op for op in program.global_block().ops if op.has_attr(_ROLE)]
+        parts, distinct, places = (
+            [op for op in marked if op.attrs()[_ROLE] == f"{role} of {label}"]
+            for role in ("part", "distinct", "places")
+        )
+        if len(distinct) != 1 or len(places) != 1:
+            return None
+        return cls([op.operand_source(0) for op in parts], distinct[0].result(0), places[0].result(0))
+
+    def summed(self, rows: Value, axis: int) -> Value:
+        """`rows` has one row for each of `places`; the result has one for each of `distinct`."""
+        shape = list(rows.shape)
+        shape[axis] = paddle.shape(self.distinct)[0]
+        wide = paddle.float64 if rows.dtype == paddle.float64 else paddle.float32
+        if axis:
+            total = ops.index_add_(paddle.zeros(shape, wide), self.places, ir.cast(rows, wide), axis)
+        else:
+            total = ops.embedding_grad(self.places, paddle.empty(shape, wide), ir.cast(rows, wide), -1, False)
+        return ir.cast(total, rows.dtype)
+
+    def places_of_each(self) -> list[Value]:
+        if len(self.indices) == 1:
+            return [self.places]
+        sizes = [ir.known_size(each) or paddle.shape(paddle.flatten(each))[0] for each in self.indices]
+        return paddle.split(self.places, sizes)
+
+
+def is_merged(index: Value) -> bool:
+    op = index.get_defining_op()
+    return op.has_attr(_ROLE) and op.attrs()[_ROLE].startswith("distinct")
