@@ -57,9 +57,9 @@ def watch(program: Program, startup: Program) -> None:
 @functools.cache
 def _install() -> None:
     def reading(own: Callable[..., Any], program: Program, *arguments: Any, **keywords: Any) -> Any:
-        given = (each for each in (*arguments, *keywords.values()) if isinstance(each, paddle.static.Scope))
+        given = (each for each in (*arguments, *keywords.values()) if hasattr(each, "find_var"))
         scope = next(given, paddle.static.global_scope())
-        _catch_up(_enter(program, scope).names, scope)
+        catch_up_variables(_enter(program, scope).names, scope)
         return own(program, *arguments, **keywords)
 
     def or_ours(ours: Callable[..., Any], own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -81,11 +81,11 @@ def _running(own: Callable[..., Any], executor: Any, **call: Any) -> Any:
     scope = paddle.static.global_scope() if scope is None else scope
     survey = _enter(program, scope)
     names = survey.names & _names
-    _catch_up(names, scope, unless_among=survey.careful)
+    catch_up_variables(names, scope, unless_among=survey.careful)
     results, given = own(executor, **call), call["fetch_list"]
     for place, fetch in enumerate(given if isinstance(given, list | tuple) else [given]):
         name = fetch.name if getattr(fetch, "persistable", False) else fetch
-        if isinstance(name, str) and name in names and _catch_up([name], scope):
+        if isinstance(name, str) and name in names and catch_up_variables([name], scope):
             tensor = ir.scope_tensor(scope, name)
             results[place] = np.array(tensor) if call["return_numpy"] else tensor
     return results
@@ -99,7 +99,7 @@ def _enter(program: Program, scope: Any) -> _Survey:
     return _survey(program)
 
 
-def _catch_up(names: Iterable[str], scope: Any, unless_among: Iterable[str] = ()) -> bool:
+def catch_up_variables(names: Iterable[str], scope: Any, unless_among: Iterable[str] = ()) -> bool:
     """The lazy tables that these variables belong to, but for those whose history is `unless_among`."""
     notes = (ir.scope_tensor(scope, f"{name}@lazy") for name in names if name in _names)
     found = [_known[number] for number in {np.array(note).item() for note in notes if note is not None}]

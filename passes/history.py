@@ -115,8 +115,7 @@ class History:
         """The numbers of the rows' slots, each shaped to multiply the rows."""
         slots = ops.gather(ir.cast(self.products, dtype), ops.gather(self.last_step, index, 0), 0)
         # Splitting along the second axis would take longer than all the rest.
-        columns = paddle.split(paddle.transpose(slots, [1, 0]), self.width)
-        return columns if axis else [paddle.reshape(column, [-1, 1]) for column in columns]
+        return ops.unbind(paddle.unsqueeze(paddle.transpose(slots, [1, 0]), 2 - axis), 0)
 
     def mark_current(self, index: Value) -> None:
         """Record that the stored rows `index` have seen every step counted so far."""

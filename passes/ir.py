@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,23 @@ def hoist(values: Sequence[Value], limit: Operation) -> bool:
 
 
 def constant(array: np.ndarray) -> Value:
-    return paddle.assign(array)
+    dtype = getattr(paddle, array.dtype.name)
+    return ops.assign_value(list(array.shape), dtype, array.ravel().tolist(), any_place())
+
+
+def share_constants(program: Program, older: Container[int]) -> None:
+    """One op for each constant among those that are not `older`. A small step costs what its ops number."""
+    first: dict[str, Value] = {}
+    for op in program.global_block().ops:
+        if (
+            op.id() not in older
+            and kind(op) in ("full", "full_int_array")
+            and not is_overwritten(op.result(0))
+        ):
+            kept: Value = first.setdefault(repr(sorted(op.attrs().items())), op.result(0))
+            if not kept.is_same(op.result(0)):
+                op.result(0).replace_all_uses_with(kept)
+                erase([op])
 
 
 def cast(value: Value, dtype: Any) -> Value:

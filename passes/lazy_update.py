@@ -44,6 +44,8 @@ def run_lazy_pass(name: str, program: Program, weight_name: str, startup: Progra
     """`ADAPTIVE` takes Adam, AdamW and Adagrad, and needs no other pass before it."""
     report = run_pass(name, functools.partial(_rewrite, name, unique), program, weight_name, startup)
     if report.added and (lazy := LazyTable.find(ir.variables(program), report.subject)):
+        # Another program may have left the table lagging under a history of the same name.
+        guards.catch_up_variables([report.subject], paddle.static.global_scope())
         catching_up.start_history(lazy, paddle.static.global_scope())
         guards.watch(program, startup)
     return report

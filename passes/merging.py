@@ -19,6 +19,7 @@ _ROLE = "merges_repeats"
 @dataclass(frozen=True)
 class Merge:
     indices: Sequence[Value]  # of any shape
+    parts: Sequence[Value]  # the same, flat
     distinct: Value  # ascending, and not negative
     places: Value  # in `distinct`, of each element of `indices` in turn
 
@@ -33,8 +34,9 @@ class Merge:
         def integer(number: int) -> Value:
             return paddle.full([1], number, "int64")
 
-        parts = [ir.cast(marked(ops.flatten(each, 0, -1), "part"), paddle.int64) for each in indices]
-        index = paddle.concat(parts) if len(parts) > 1 else parts[0]
+        parts = [marked(ops.flatten(each, 0, -1), "part") for each in indices]
+        wide = [ir.cast(part, paddle.int64) for part in parts]
+        index = paddle.concat(wide) if len(wide) > 1 else wide[0]
         wrapped = paddle.full_like(index, num_rows)
         if wraps:
             wrapped = paddle.where(index < integer(-num_rows), wrapped, index + wrapped)
@@ -43,7 +45,10 @@ class Merge:
         counts = paddle.cumsum(is_new.astype("int64")) - integer(1)
         distinct = marked(ops.masked_select(ordered, is_new), "distinct")
         return cls(
-            indices, distinct, marked(ops.scatter(paddle.zeros_like(counts), order, counts, True), "places")
+            indices,
+            parts,
+            distinct,
+            marked(ops.scatter(paddle.zeros_like(counts), order, counts, True), "places"),
         )
 
     @classmethod
@@ -55,7 +60,8 @@ class Merge:
         )
         if len(distinct) != 1 or len(places) != 1:
             return None
-        return cls([op.operand_source(0) for op in parts], distinct[0].result(0), places[0].result(0))
+        indices, flat = [op.operand_source(0) for op in parts], [op.result(0) for op in parts]
+        return cls(indices, flat, distinct[0].result(0), places[0].result(0))
 
     def summed(self, rows: Value, axis: int) -> Value:
         """`rows` has one row for each of `places`; the result has one for each of `distinct`."""
@@ -71,8 +77,7 @@ class Merge:
     def places_of_each(self) -> list[Value]:
         if len(self.indices) == 1:
             return [self.places]
-        sizes = [ir.known_size(each) or paddle.shape(paddle.flatten(each))[0] for each in self.indices]
-        return paddle.split(self.places, sizes)
+        return paddle.split(self.places, [ir.known_size(part) or ops.shape64(part) for part in self.parts])
 
 
 def is_merged(index: Value) -> bool:

@@ -12,7 +12,7 @@ from passes.gather_optimization import gather_optimization_pass
 from passes.ir import Program
 from passes.report import Census, Report
 from passes.row_gradient import DenseGradient, before_regulariser
-from passes.runner import check_programs, check_startup, run_pass
+from passes.runner import check_programs, check_startup, rehearsed, run_pass
 from passes.sampled_adam import sampled_adam_pass
 from passes.sampled_momentum import sampled_momentum_pass
 from passes.table import Table
@@ -60,8 +60,8 @@ def optimize_table(
         elif update == "sampled":
             yield sampled_momentum_pass(main, name, startup, **promise)
 
-    list(run(ir.clone(program)[0], ir.clone(startup_program)[0]))
-    return list(run(program, startup_program))
+    with rehearsed(lambda main, startup: list(run(main, startup)), program, startup_program):
+        return list(run(program, startup_program))
 
 
 def optimize_tables(program: Program, startup_program: Program) -> list[Report]:

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from passes import ir
@@ -51,6 +51,11 @@ class Census:
         self._program = program
         self._table_shape = table_shape and list(table_shape)
         self._ops, self._bytes = self._count()
+
+    @property
+    def older(self) -> Container[int]:
+        """The ids of the ops that were there."""
+        return self._ops
 
     def report(self, name: str, subject: str, note: str = "", left: str = "") -> Report:
         ops, written = self._count()

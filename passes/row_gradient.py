@@ -135,16 +135,6 @@ class DenseGradient:
         elif ir.kind(op) in ("add_n", "add", "cast"):
             for term in _terms(op):
                 self._find_sources(term)
-        elif any(self.table.holds(value) for value in op.operands_source() if value.initialized()) and (
-            not ir.kind(op).endswith("_grad")
-        ):
-            raise PassError(
-                f"{self.table.name} has a regulariser ({op.name()}) whose effect on idle rows cannot "
-                "be caught "
-                "up; use L2 decay instead, or leave the table dense"
-            )
-        elif ir.kind(op) == "scale" and ir.producer(op.operand_source(0)) == "sign":
-            self._find_sources(op.operand_source(0))
         else:
             raise PassError(
                 f"the gradient of {self.table.name} comes from {op.name()}, which is not a lookup. "
@@ -221,6 +211,12 @@ def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
     if grad is None:
         raise PassError(f"{table.name} is updated by {update.name()}, which is not supported")
     scale = regulariser(table, update)
+    if scale is None and (user := before_regulariser(update)[0]) != update:
+        term = ir.producer(user.operand_source(1).get_defining_op().operand_source(0))
+        raise PassError(
+            f"{table.name} has a regulariser (pd_op.{term}) whose effect on idle rows cannot be caught up; "
+            "use L2 decay instead, or leave the table dense"
+        )
     if scale is None:
         return grad, 0.0
     if others := [op.name() for op in ir.users(grad) if op != update]:

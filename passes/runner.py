@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from passes import ir
 from passes.errors import PassError
@@ -12,22 +14,39 @@ from passes.table import Table
 
 # Takes the table and the startup program, and may return a note for the report.
 Rewrite = Callable[[Table, Program], "str | None"]
+is_rehearsed = ContextVar("is_rehearsed", default=False)
 
 
 def run_pass(
     name: str, rewrite: Rewrite, program: Program, weight_name: str, startup: Program = None
 ) -> Report:
     check_programs(name, program, *([] if startup is None else [startup]))
-    # A rehearsal on copies meets every refusal, Paddle's own included, before the real programs change.
-    copies = [None if each is None else ir.clone(each)[0] for each in (program, startup)]
-    table = Table.find(copies[0], weight_name)
+    with rehearsed(lambda main, start: _run(name, rewrite, main, weight_name, start), program, startup):
+        return _run(name, rewrite, program, weight_name, startup)
+
+
+@contextlib.contextmanager
+def rehearsed(work: Callable[[Program, Program], object], *programs: Program) -> Iterator[None]:
+    """Do `work` on copies first, to meet every refusal before the real programs change. Not again inside."""
+    was_rehearsed = is_rehearsed.get()
+    is_rehearsed.set(True)
     try:
-        rewrite(table, copies[1])
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise PassError(f"Paddle cannot build the row-wise ops for {table.name}: {error}") from error
+        if not was_rehearsed:
+            work(*(None if each is None else ir.clone(each)[0] for each in programs))
+        yield
+    finally:
+        is_rehearsed.set(was_rehearsed)
+
+
+def _run(name: str, rewrite: Rewrite, program: Program, weight_name: str, startup: Program) -> Report:
     table = Table.find(program, weight_name)
     census = Census(program, table.value.shape)
-    note = rewrite(table, startup)
+    try:
+        note = rewrite(table, startup)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise PassError(f"Paddle cannot build the row-wise ops for {table.name}: {error}") from error
+    if table.mark not in (None, "gather_optimization_pass"):
+        ir.share_constants(program, census.older)
     return census.report(name, table.name, note or "")
 
 

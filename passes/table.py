@@ -93,7 +93,7 @@ class Table:
     @property
     def mark(self) -> str | None:
         """The name of the pass that last replaced the table's update."""
-        return next((op.attrs()[_MARK] for op in self.readers() if op.has_attr(_MARK)), None)
+        return next((op.attrs()[_MARK] for op in ir.users(self.value) if op.has_attr(_MARK)), None)
 
     def set_mark(self, pass_name: str) -> None:
         # On the ops that write the table: Paddle refuses to save a parameter op with an attribute of ours.

@@ -44,7 +44,7 @@ def torch_step(batch: int, image_size: int) -> Callable[[], None]:
     import torch
 
     images, targets = map(torch.from_numpy, _batch(batch, image_size))
-    network = _torch_iresnet18(image_size)
+    network = torch_iresnet18(image_size, EMBEDDING_SIZE)
     optimizer = torch.optim.SGD(network.parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
 
     def step() -> None:
@@ -61,7 +61,7 @@ def _batch(batch: int, image_size: int) -> tuple[np.ndarray, np.ndarray]:
     return images, random.standard_normal((batch, EMBEDDING_SIZE), np.float32)
 
 
-def _torch_iresnet18(image_size: int) -> Any:
+def torch_iresnet18(image_size: int, embedding_size: int) -> Any:
     """The layers of `plsc.backbones`' FresResNet18."""
     from torch import Tensor, nn
 
@@ -92,6 +92,6 @@ def _torch_iresnet18(image_size: int) -> Any:
         *layers,
         nn.BatchNorm2d(channels),
         nn.Flatten(),
-        nn.Linear(channels * side**2, EMBEDDING_SIZE, bias=False),
-        nn.BatchNorm1d(EMBEDDING_SIZE),
+        nn.Linear(channels * side**2, embedding_size, bias=False),
+        nn.BatchNorm1d(embedding_size),
     )

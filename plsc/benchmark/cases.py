@@ -31,9 +31,11 @@ def head(base: Case, batches: list[int]) -> Tables:
     others = [
         ("kernels: graph", "plsc", {"kernels": "graph"}),
         ("PyTorch rows", "torch rows", {}),
+        ("PyTorch rows, compiled", "torch compiled", {}),
         ("PyTorch dense", "torch dense", {}),
         ("floor, PyTorch", "torch floor", {}),
         ("floor, NumPy", "numpy floor", {}),
+        ("the rows' traffic", "torch traffic", {}),
     ]
     return {
         f"Head, batch {batch}": [
@@ -63,6 +65,31 @@ def clipping(base: Case, batches: list[int]) -> Tables:
     limits = ("backbone_grad_clip", "grad_norm_clip")
     clipped = [replace(base, name=f"{limit}: 5", options={limit: 5}) for limit in limits]
     return {"Clipping": [replace(base, name="no clipping"), *clipped]}
+
+
+def adamw(base: Case, batches: list[int]) -> Tables:
+    """Half the classes and the same sample, since there are three tables."""
+    half = replace(base, classes=max(base.classes // 2, 1), ratio=min(2 * base.ratio, 1))
+    exact = {"optimizer": "adamw"}
+    return {
+        f"AdamW, {half.classes:,} classes, ratio {half.ratio:g}": [
+            replace(half, name="AdamW, exact", options=exact),
+            replace(half, name="momentum"),
+            replace(
+                half, name="AdamW, center_update: sampled", options={**exact, "center_update": "sampled"}
+            ),
+            replace(
+                half, name="AdamW, a run of accumulate_steps: 4", options={**exact, "accumulate_steps": 4}
+            ),
+            replace(half, name="PyTorch rows, fused AdamW", contender="torch adamw"),
+        ]
+    }
+
+
+def training(base: Case, batches: list[int]) -> Tables:
+    step = replace(base, contender="plsc training", classes=max(base.classes // 10, 200), batch=16)
+    title = f"Training FresResNet18 on JPEG files, 56 pixels, batch 16, {step.classes:,} classes"
+    return {title: [step, replace(step, name="PyTorch", contender="torch training")]}
 
 
 def classes(base: Case, batches: list[int]) -> Tables:
@@ -115,5 +142,5 @@ def recommendation(base: Case, batches: list[int]) -> Tables:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (head, updates, clipping, classes, ranks, memory, backbone, recommendation)
+    for suite in (head, updates, clipping, adamw, classes, ranks, memory, backbone, training, recommendation)
 }

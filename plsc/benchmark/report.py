@@ -6,15 +6,16 @@ from matplotlib.figure import Figure
 
 from plsc.benchmark.runner import Result
 
-HEADER = "| | ms a step | ratio | peak GiB | steps timed | |\n|---|--:|--:|--:|--:|---|"
+HEADER = "| | ms a step | ratio | peak GiB | steps timed | ms, by round | |\n|---|--:|--:|--:|--:|--:|---|"
 
 
 def row(result: Result, first: Result) -> str:
     if result.seconds is None:
-        return f"| {result.case.name} | | | | | {result.note} |"
+        return f"| {result.case.name} | | | | | | {result.note} |"
     ratio = f"{result.seconds / first.seconds:.2f}" if first.seconds else ""
     figures = f"{result.seconds * 1e3:,.1f} | {ratio} | {result.peak_bytes / 2**30:.2f} | {result.steps}"
-    return f"| {result.case.name} | {figures} | {result.note} |"
+    spread = f"{min(result.rounds) * 1e3:,.0f} to {max(result.rounds) * 1e3:,.0f}"
+    return f"| {result.case.name} | {figures} | {spread} | {result.note} |"
 
 
 def plot(tables: dict[str, list[Result]], path: Path) -> None:

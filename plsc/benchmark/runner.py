@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+import statistics
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -22,6 +24,15 @@ class Result:
     steps: int = 0
     peak_bytes: int = 0  # resident, of all ranks together
     note: str = ""
+    rounds: tuple[float, ...] = ()  # the median step of each
+
+    @classmethod
+    def of_rounds(cls, rounds: Sequence["Result"]) -> "Result":
+        medians = tuple(each.seconds for each in rounds if each.seconds is not None)
+        if len(medians) < len(rounds):
+            return next(each for each in rounds if each.seconds is None)
+        steps, peak = sum(each.steps for each in rounds), max(each.peak_bytes for each in rounds)
+        return cls(rounds[0].case, statistics.median(medians), steps, peak, rounds[0].note, medians)
 
 
 def measure(case: Case, seconds: float) -> Result:

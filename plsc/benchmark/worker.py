@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import plsc
-from plsc.benchmark import backbone
+from plsc.benchmark import backbone, training
 from plsc.benchmark.cases import Case
 
 EXAMPLE = Path(__file__).parents[2] / "examples/recommendation.py"
@@ -29,8 +29,9 @@ def time_steps(step: Callable[[], Any], seconds: float, agree: Callable[[float],
         step()
         return time.perf_counter() - start
 
+    step()  # which may compile
     warmed = agree(timed())
-    for _ in range(_WARM_UP_STEPS - 1):
+    for _ in range(_WARM_UP_STEPS - 2):
         warmed += agree(timed()) if warmed < 2 * seconds else 0
     times = [timed()]
     times += [timed() for _ in range(min(int(seconds / agree(times[0])), _MOST_STEPS))]
@@ -51,20 +52,26 @@ def _plsc(case: Case, seconds: float) -> Figures:
 
     batch = case.batch // job.world_size()
     features = paddle.create_parameter([batch, case.dim], "float32")
-    clipping = {name: value for name, value in case.options.items() if name.endswith("_clip")}
-    options = {name: value for name, value in case.options.items() if name not in clipping}
+    options = dict(case.options)
+    of_step = {name: options.pop(name) for name in case.options if name.endswith(("_clip", "_steps"))}
+    optimizer = paddle.optimizer.Momentum(0.1, 0.9, weight_decay=5e-4)
+    if options.pop("optimizer", None):
+        optimizer = paddle.optimizer.AdamW(1e-3, weight_decay=0.1)
     head = plsc.LargeScaleClassifier(case.classes, case.dim, case.ratio, **options)
     loss = head(features, paddle.static.data("labels", [batch], "int64"))
-    plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9, weight_decay=5e-4), loss, **clipping)
+    plsc.minimize(optimizer, loss, **of_step)
+    runs = of_step.get("accumulate_steps", 1)
     executor, random = paddle.static.Executor(job.place()), np.random.default_rng(job.rank())
     executor.run(paddle.static.default_startup_program())
 
     def step() -> None:
-        (value,) = executor.run(feed={"labels": random.integers(case.classes, size=batch)}, fetch_list=[loss])
+        for labels in random.integers(case.classes, size=(runs, batch)):
+            (value,) = executor.run(feed={"labels": labels}, fetch_list=[loss])
         if not np.isfinite(value):
             raise RuntimeError("the loss is not finite, so the update was skipped")
 
     figures = time_steps(step, seconds, lambda time: max(job.all_gather_json(time)))
+    figures["seconds"] /= runs
     return {**figures, "peak_bytes": sum(job.all_gather_json(peak_bytes()))}
 
 
@@ -97,6 +104,11 @@ def _torch_backbone(case: Case, seconds: float) -> Figures:
     return time_steps(backbone.torch_step(case.batch, _IMAGE_SIZE), seconds)
 
 
+def _training(case: Case, seconds: float) -> Figures:
+    build = training.torch_step if case.uses_torch else training.plsc_step
+    return time_steps(build(case, training.write_images(Path("images"), _IMAGE_SIZE), _IMAGE_SIZE), seconds)
+
+
 def _recommendation(case: Case, seconds: float) -> Figures:
     plsc.init("cpu")
     training = runpy.run_path(str(EXAMPLE))["train"](case.classes, case.dim, case.batch, 10, **case.options)
@@ -105,9 +117,9 @@ def _recommendation(case: Case, seconds: float) -> Figures:
 
 CONTENDERS = {
     "plsc": _plsc,
-    "torch rows": _torch_head,
-    "torch dense": _torch_head,
-    "torch floor": _torch_head,
+    **{f"torch {name}": _torch_head for name in ("rows", "compiled", "adamw", "dense", "floor", "traffic")},
+    "plsc training": _training,
+    "torch training": _training,
     "numpy floor": _numpy_floor,
     "plsc backbone": _plsc_backbone,
     "torch backbone": _torch_backbone,

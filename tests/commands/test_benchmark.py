@@ -10,12 +10,12 @@ from plsc.commands import run
     ("suite", "count", "row"),
     [
         ("clipping", 3, "backbone_grad_clip: 5"),
-        pytest.param("head", 6, "PyTorch rows", marks=pytest.mark.peers),
+        pytest.param("head", 8, "PyTorch rows", marks=pytest.mark.peers),
     ],
 )
 def test_the_benchmark_times_each_contender_and_draws_them(suite, count, row, tmp_path, capsys):
     sizes = ["--num_classes", "500", "--embedding_size", "16", "--batch_size", "8", "--seconds", "0.01"]
-    assert run("benchmark", ["--suites", suite, *sizes, "--output", str(tmp_path)]) == 0
+    assert run("benchmark", ["--suites", suite, *sizes, "--rounds", "1", "--output", str(tmp_path)]) == 0
     (results,) = json.loads((tmp_path / "results.json").read_text()).values()
     timed = [result for result in results if result["seconds"] and result["peak_bytes"]]
     assert len(timed) == count

@@ -16,7 +16,7 @@ from plsc.evaluation import pair_sweep, thresholds
 from plsc.evaluation.all_pairs import score_all_pairs
 from plsc.step import buckets as step_buckets
 from tests.evaluation import test_all_pairs
-from tests.head import own_parts
+from tests.head import beyond_faces, own_parts
 
 import paddle  # isort: skip
 
@@ -112,6 +112,17 @@ def all_pairs():
         ):
             found, _ = score_all_pairs(embeddings, ends, test_all_pairs.FARS)
         assert {key: found[key] for key in expected} == pytest.approx(expected, rel=0, abs=1e-11)
+
+
+def top_k():
+    beyond_faces.top_k(loss="Softmax", bias=True)
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        beyond_faces.top_k(model_parallel=False)
+
+
+def input_tables():
+    beyond_faces.input_table(grad_norm_clip=0.5)
+    beyond_faces.input_table("Momentum", with_head=False)
 
 
 if __name__ == "__main__":

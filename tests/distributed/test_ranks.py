@@ -12,11 +12,13 @@ CHECKS = {
         *("graph: arcface", "graph: replicated", "graph: accumulation", "graph: sub-centres and filtering"),
         *("native: clipping", "native: adaface", "native: another loss term", "native: plain softmax"),
         *("native: replicated", "native: sparse_momentum", "native: dynamic batch", "shuffle", "buckets"),
-        "native: clipping the backbone",
+        *("native: clipping the backbone", "native: adamw", "native: adagrad", "input_tables", "top_k"),
+        "native: corrected margin, replicated",
     ],
     3: [
         *("native: cosface, every class", "graph: positives above the quota, on one rank"),
         *("shuffle", "partial_fc_sample", "start_values", "own_margins", "too_few_classes", "all_pairs"),
+        "native: bias, correction, weights and an ignored label",
     ],
     4: ["native: arcface", "native: positives above the quota, on one rank", "graph: combined margin, dense"],
 }

@@ -36,6 +36,23 @@ def test_updates_agree_over_hundreds_of_steps(update, kernels, monkeypatch):
     np.testing.assert_array_less(scenario.errors(), TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "kernels"), [("adamw", "graph"), ("adamw", "native"), ("adagrad", "native")]
+)
+def test_adaptive_updates_equal_the_dense_ones_over_hundreds_of_steps(optimizer, kernels, monkeypatch):
+    monkeypatch.setattr(history, "SWEEP_PERIOD", 64)
+    options = {"kernels": kernels, "sample_ratio": 0.02, "num_classes": 1500, "embedding_size": 37}
+    scenario = Scenario(
+        {**options, "loss": "CosFace", "scale": 8},
+        optimizer=optimizer,
+        steps=300,
+        lr=3e-4,
+        poisoned=(0, 17, 18, 299),
+    )
+    np.testing.assert_array_less(scenario.errors(), 1e-4)
+    assert scenario.step.plan.heads[0].update == "lazy"
+
+
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_loss_scale_changes_nothing(kernels):
     runs = [Scenario({"kernels": kernels}, {"loss_scaling": plsc.LossScaling(scale)}) for scale in (1, 1024)]

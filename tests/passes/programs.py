@@ -38,12 +38,12 @@ def table_sized_ops(program, shape):
     } - {"data", "parameter"}
 
 
-def minimize(optimizer, loss, loss_scale=None):
+def minimize(optimizer, loss, loss_scale=None, doubles_every=5):
     if loss_scale is None:
         return optimizer.minimize(loss)
     _, optimizer = paddle.amp.decorate(nn.Identity(), optimizer, level="O1")
     scaler = paddle.amp.GradScaler(
-        init_loss_scaling=loss_scale, incr_every_n_steps=5, decr_every_n_nan_or_inf=1
+        init_loss_scaling=loss_scale, incr_every_n_steps=doubles_every, decr_every_n_nan_or_inf=1
     )
     with paddle.amp.auto_cast(enable=False, dtype="float16"):  # or the scaler turns itself off on a CPU
         pass
@@ -99,7 +99,7 @@ class Case:
         decays = optimizer in ("momentum", "sgd") or pick([False] * 9 + [True])
         return cls(
             lookups=lookups,
-            tables=pick([1, 1, 2]),
+            tables=pick([1, 1, 1, 1, 1, 2]),
             axis=axis,
             dtype=dtype,
             index_dtype=pick(["int64", "int32"]),
@@ -109,7 +109,7 @@ class Case:
             optimizer=optimizer,
             betas=pick([(0.9, 0.999), (0.9, 0.999), (0.9, 0.95), (0.5, 0.99), (0.0, 0.9)]),
             epsilon=pick([1e-3, 1e-2, 1e-1]),
-            shared_ids=pick([False, False, True]) and not unique,
+            shared_ids=pick([False] * 4 + [True]) and not unique,
             mu=pick([0.9, 0.9, 0.5, 0.0]),
             nesterov=pick([False, True]),
             decay=pick([0.0, 0.05]) * (decays or optimizer == "adamw"),

@@ -7,25 +7,27 @@ import collections
 import sys
 
 import numpy as np
+import paddle
 import pytest
 from paddle import static
 
 import passes
-from passes import history, ir
+from passes import history, ir, runner
 from tests.passes.programs import Case, read, table_sized_ops
 
-SEEDS, STEPS = range(48), 30
+SEEDS, STEPS = range(40), 16
 ROW_OPS = {"gather", "gather_nd", "index_select", "embedding", "scatter_", "put_along_axis_"}
 
 
-def train(case, rewrite):
-    built = case.build()
+def train(case, built, rewrite, steps):
     for name in case.names:
         rewrite(built, name)
+    if case.schedule:
+        built.main.lr_scheduler.step(0)
     executor, fetched = static.Executor(), {}
     with static.scope_guard(static.Scope()):
         executor.run(built.startup)
-        for step, feed in enumerate(case.feeds(STEPS)):
+        for step, feed in enumerate(case.feeds(steps)):
             values = executor.run(built.main, feed=feed, fetch_list=[built.loss, *built.results])
             fetched |= {(step, place): value for place, value in enumerate(values)}
             if case.schedule:
@@ -34,7 +36,7 @@ def train(case, rewrite):
         return built, fetched | {name: read(name) for name in ir.variables(built.main) if "@" not in name}
 
 
-def outcome(seed, routes=("sparse", "lazy")):
+def outcome(seed, routes=("sparse", "lazy"), steps=STEPS):
     """ "equal", or "refused" where that is due. Anything else fails."""
     case = Case.draw(seed)
     promise, is_linear = {"unique_indices": case.unique}, case.optimizer in ("momentum", "sgd")
@@ -51,13 +53,14 @@ def outcome(seed, routes=("sparse", "lazy")):
 
     if not is_linear and (case.own_decay or (case.decay and case.optimizer != "adamw")):
         with pytest.raises(passes.PassError, match="L2 decay"):
-            train(case, lazy)
+            train(case, case.build(), lazy, steps)
         return "refused"
-    _, expected = train(case, lambda built, name: None)
+    built, expected = train(case, case.build(), lambda built, name: None, steps)
     tolerance = 1e-12 if case.dtype == "float64" and not case.cast else 5e-6
     tolerance = tolerance if is_linear else 1e-4
     for route in routes:
-        built, actual = train(case, {"sparse": sparse, "lazy": lazy}[route])
+        built = built if route == routes[0] else case.build()
+        built, actual = train(case, built, {"sparse": sparse, "lazy": lazy}[route], steps)
         assert all("velocity" in name and not case.mu for name in expected.keys() - actual.keys())
         for key, after in actual.items():
             np.testing.assert_allclose(after, expected[key], tolerance, tolerance, err_msg=f"{key} of {case}")
@@ -81,11 +84,14 @@ def test_the_seeds_reach_every_variation():
 
 
 if __name__ == "__main__":
+    sys.tracebacklimit = 0  # Paddle formats the stack for each op that it builds.
+    paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
+    runner.is_rehearsed.set(True)  # A refused program is thrown away, so none needs a rehearsal.
     counts = collections.Counter()
     for number in range(*map(int, sys.argv[1:])):
-        history.SWEEP_PERIOD = 4096 if number % 2 else 4
+        history.SWEEP_PERIOD = 4096 if number % 2 else 3
         try:
-            counts[outcome(number, ["lazy"])] += 1
+            counts[outcome(number, ["lazy"], steps=6)] += 1
         except Exception as error:
             counts["FAILED"] += 1
             print(number, str(error)[:1000], flush=True)

@@ -33,13 +33,13 @@ def test_the_usual_plan_is_native_fused_and_frozen():
 @pytest.mark.parametrize(
     ("given", "update", "reason", "warns"),
     [
-        ({"optimizing": Optimizing("adam")}, "dense", "Adam's idle rows cannot be caught up", True),
         (
-            {"optimizing": Optimizing("adam"), "center_update": "sampled"},
-            "sampled",
-            "Adam has no fused",
-            False,
+            {"optimizing": Optimizing("adam"), "center_update": "sparse_momentum"},
+            "dense",
+            "is for momentum",
+            True,
         ),
+        ({"optimizing": Optimizing("adam", has_native_form=False)}, "lazy", "no native form", False),
         ({"optimizing": replace(MOMENTUM, runs=2)}, "lazy", "accumulate_steps", False),
         (
             {"optimizing": replace(MOMENTUM, clips_centers="grad_norm_clip")},
@@ -84,5 +84,5 @@ def test_a_program_that_needs_the_whole_table_gets_a_new_plan_or_a_refusal():
 
 
 def test_adam_that_does_not_fit_is_told_what_would():
-    with pytest.raises(UserError, match=r"which has 7\.5 GiB: it would fit with center_update: sampled \("):
+    with pytest.raises(UserError, match=r"which has 7\.5 GiB: it would fit with center_dtype: bfloat16 \("):
         plan(Optimizing("adam"), replace(CPU, free_bytes=15 << 29))

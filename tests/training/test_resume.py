@@ -65,9 +65,10 @@ def flip_last_byte(path):
             "accumulate_steps": 2,
             "grad_norm_clip": 1,
         },
+        {"optimizer": "adamw", "lr": 0.1, "num_classes": 203, "batch_size": 8, "sample_ratio": 0.1},
         {"center_dtype": "bfloat16", "use_nesterov": True},
     ],
-    ids=["lazy", "adaface", "adamw", "bfloat16"],
+    ids=["lazy", "adaface", "adamw", "lazy adamw", "bfloat16"],
 )
 def test_a_resume_in_mid_epoch_is_bit_identical(tmp_path, settings, monkeypatch):
     monkeypatch.setattr(saving, "PART_BYTES", 1000)

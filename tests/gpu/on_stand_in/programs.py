@@ -12,14 +12,24 @@ from plsc.device import trial
 from plsc.errors import UserError
 from plsc.step.machine import survey
 from tests.gpu.on_stand_in.steps import kernels, model_of, second_step
+from tests.head import beyond_faces
 
 # `make device-check` has the quick cases. With them, these take every route through the head and the update.
 ROUTES = {
     "graph": (
         *("sphereface, sampled update", "combined margin, dense", "sparse_momentum", "plain softmax"),
         *("adaface", "accumulation", "decoupled decay", "sgd", "adamw, dense", "bfloat16 backbone"),
+        "adagrad",
     ),
-    "native": ("cosface, every class", "sparse_momentum", "decoupled decay", "accumulation", *QUICK[-3:]),
+    "native": (
+        "cosface, every class",
+        "sparse_momentum",
+        "decoupled decay",
+        "adamw, accumulation",
+        "adamw, sampled",
+        "adagrad, decoupled decay",
+        *QUICK[-4:],
+    ),
 }
 
 
@@ -118,6 +128,14 @@ def test_a_lazy_table_of_ones_own_catches_up():
     executor.run(main)
     passes.catch_up(main)
     np.testing.assert_allclose(scope.read(table.weight.name)[1:], 0.95 * before[1:], rtol=1e-6)
+
+
+def test_top_k():
+    beyond_faces.top_k(sub_centers=2)
+
+
+def test_an_input_table_is_rewritten_after_minimize():
+    beyond_faces.input_table(backbone_grad_clip=0.5)
 
 
 def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_path):
