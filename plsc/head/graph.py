@@ -144,7 +144,7 @@ class HeadGraph:
         if weights is not None:
             weights = collectives.all_gather(weights.astype("float32").reshape([-1]))
             if not device.current().is_asynchronous:
-                require(~(weights < 0).any(), "no weight may be negative", weights)
+                require((~(weights < 0)).all(), "no weight may be negative", weights)
             counted = counted * paddle.where(weights < 0, paddle.full_like(weights, float("nan")), weights)
         return (counted / paddle.clip(counted.sum(), min=1e-30)).detach()
 

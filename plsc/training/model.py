@@ -134,7 +134,10 @@ def plan(settings: Settings, num_classes: int) -> Plan:
 
 def _head_arguments(settings: Settings, num_classes: int) -> dict[str, Any]:
     return {
-        **{name: getattr(settings, name) for name in HeadOptions.model_fields},
+        **{
+            name: getattr(settings, name)
+            for name in HeadOptions.model_fields.keys() & Settings.model_fields.keys()
+        },
         "num_classes": num_classes,
         "center_lr_scale": settings.center_lr_scale / settings.backbone_lr_scale,
     }

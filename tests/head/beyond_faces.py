@@ -52,7 +52,7 @@ def top_k(classes=41, k=25, **options):
     )
 
 
-def input_table(optimizer="AdamW", with_head=True, **minimize):
+def input_table(optimizer="AdamW", with_head=True, fewest=0, **minimize):
     """Rewritten against not. Ranks look up different numbers of ids, at times none; one step overflows."""
     start = np.random.default_rng(0).normal(0, 0.3, (5000, 8)).astype("float32")
 
@@ -87,7 +87,7 @@ def input_table(optimizer="AdamW", with_head=True, **minimize):
             executor.run(startup)
             for step in range(12):
                 feed = {"ids": random.integers(50, size=(4, 3)), "y": random.integers(60, size=4)}
-                feed["more"] = random.integers(50, size=random.integers(3))
+                feed["more"] = random.integers(50, size=random.integers(fewest, 3))
                 feed["size"] = np.array([np.inf if step == 4 and with_head else 1], "float32")
                 losses += executor.run(main, feed, [loss])
             passes.catch_up(main)

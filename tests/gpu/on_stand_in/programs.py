@@ -135,7 +135,7 @@ def test_top_k():
 
 
 def test_an_input_table_is_rewritten_after_minimize():
-    beyond_faces.input_table(backbone_grad_clip=0.5)
+    beyond_faces.input_table(fewest=1, backbone_grad_clip=0.5)
 
 
 def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_path):
