@@ -84,7 +84,7 @@ def _running(own: Callable[..., Any], executor: Any, **call: Any) -> Any:
     catch_up_variables(names, scope, unless_among=survey.careful)
     results, given = own(executor, **call), call["fetch_list"]
     for place, fetch in enumerate(given if isinstance(given, list | tuple) else [given]):
-        name = fetch.name if getattr(fetch, "persistable", False) else fetch
+        name = fetch.name if getattr(fetch, "persistable", False) and fetch.has_name else fetch
         if isinstance(name, str) and name in names and catch_up_variables([name], scope):
             tensor = ir.scope_tensor(scope, name)
             results[place] = np.array(tensor) if call["return_numpy"] else tensor

@@ -12,7 +12,7 @@ from passes.gather_optimization import gather_optimization_pass
 from passes.ir import Program
 from passes.report import Census, Report
 from passes.row_gradient import DenseGradient, before_regulariser
-from passes.runner import check_programs, check_startup, rehearsed, run_pass
+from passes.runner import RESERVED, check_programs, check_startup, rehearsed, run_pass
 from passes.sampled_adam import sampled_adam_pass
 from passes.sampled_momentum import sampled_momentum_pass
 from passes.table import Table
@@ -74,9 +74,13 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
     variables, reports = ir.variables(program), []
     parameters = [each.name for each in program.global_block().all_parameters() if not each.stop_gradient]
     tables = [Table(program, name, variables[name]) for name in parameters]
-    if not any(ir.is_optimizer(op) or table.mark for table in tables for op in table.readers()):
+    if not any(
+        ir.is_optimizer(op) or table.mark for table in tables for op in table.readers()
+    ) and RESERVED not in vars(program):
         raise PassError("no optimizer op updates a parameter; call optimizer.minimize before optimize_tables")
     for table in (each for each in tables if each.is_looked_up or each.mark):
+        if table.name in vars(program).get(RESERVED, ()):
+            continue
         check_startup("optimize_tables", table, startup_program)
         census = Census(program, table.value.shape)
         note, left = (

@@ -14,6 +14,8 @@ from passes.table import Table
 
 # Takes the table and the startup program, and may return a note for the report.
 Rewrite = Callable[[Table, Program], "str | None"]
+# In a program's attributes: the tables whose owner reads them from the scope, and has chosen their update.
+RESERVED = "_reserved_tables"
 is_rehearsed = ContextVar("is_rehearsed", default=False)
 
 
@@ -40,6 +42,8 @@ def rehearsed(work: Callable[[Program, Program], object], *programs: Program) ->
 
 def _run(name: str, rewrite: Rewrite, program: Program, weight_name: str, startup: Program) -> Report:
     table = Table.find(program, weight_name)
+    if table.name in vars(program).get(RESERVED, ()) and table.mark in (None, "gather_optimization_pass"):
+        raise PassError(f"{table.name} holds a classifier's centres; choose their update with center_update")
     census = Census(program, table.value.shape)
     try:
         note = rewrite(table, startup)

@@ -10,6 +10,7 @@ import paddle
 
 from passes import Report, ir
 from passes.ir import Program, Value
+from passes.runner import RESERVED
 from plsc import device
 from plsc.distributed import collectives, job
 from plsc.errors import UserError
@@ -118,6 +119,7 @@ def minimize(
         draft = Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable, clones)
         reports = [report for each in PASSES for report in each(draft)]
 
+    program.__dict__[RESERVED] = tables
     for fallback in draft.plan.fallbacks:
         if fallback.warns and job.rank() == 0:
             log.warning(fallback.reason)

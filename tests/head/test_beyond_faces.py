@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
+import passes
 import plsc
 from plsc.errors import UserError
 from plsc.head import prediction
@@ -55,6 +56,14 @@ def test_a_batch_that_is_all_ignored_has_no_loss_and_no_gradient(kernels):
     np.testing.assert_array_equal(bare.head.centers(), before)
     with pytest.raises(ValueError, match="every label must be from 0 to 49"):
         bare.run([-1, -2, 0, 0])
+
+
+def test_the_passes_leave_the_centres_to_the_head():
+    bare = Bare(classes=5000, center_update="dense")
+    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    assert passes.optimize_tables(main, startup) == []
+    with pytest.raises(passes.PassError, match="center_update"):
+        passes.optimize_table(main, bare.head.store.tables["centers"], startup)
 
 
 def test_what_cannot_take_effect_is_refused():
