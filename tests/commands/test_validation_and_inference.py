@@ -69,10 +69,8 @@ def expected_embeddings(weights, paths, mirror=False):
 def assert_same_scores(found, expected):
     assert list(found) == list(expected)
     for name, summary in expected.items():
-        assert found[name] == {
-            **summary,
-            **{k: pytest.approx(summary[k], rel=1e-5) for k in {"xnorm"} & {*summary}},
-        }
+        measured = [key for key in summary if key.startswith(("xnorm", "threshold@"))]  # The rest is counted.
+        assert found[name] == {**summary, **{key: pytest.approx(summary[key], rel=1e-5) for key in measured}}
 
 
 ALL_SETS = "--data_dir data --val_targets toy,tiny,who,ijbc --json"
@@ -104,6 +102,8 @@ def test_text_output_options_and_plots(command, tmp_path):
         "xnorm",
         "tar@0.1",
         "tar@0.5",
+        "threshold@0.1",
+        "threshold@0.5",
         "pairs",
     ]
     assert identification.split()[1::2] == ["rank2", "probes", "identities"]

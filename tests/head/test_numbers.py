@@ -37,16 +37,17 @@ def test_updates_agree_over_hundreds_of_steps(update, kernels, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "kernels"), [("adamw", "graph"), ("adamw", "native"), ("adagrad", "native")]
+    ("optimizer", "lr", "kernels"),
+    [("adamw", 3e-4, "graph"), ("adamw", 3e-4, "native"), ("adagrad", 3e-3, "native")],
 )
-def test_adaptive_updates_equal_the_dense_ones_over_hundreds_of_steps(optimizer, kernels, monkeypatch):
+def test_adaptive_updates_equal_the_dense_ones_over_hundreds_of_steps(optimizer, lr, kernels, monkeypatch):
     monkeypatch.setattr(history, "SWEEP_PERIOD", 64)
     options = {"kernels": kernels, "sample_ratio": 0.02, "num_classes": 1500, "embedding_size": 37}
     scenario = Scenario(
         {**options, "loss": "CosFace", "scale": 8},
         optimizer=optimizer,
         steps=300,
-        lr=3e-4,
+        lr=lr,
         poisoned=(0, 17, 18, 299),
     )
     np.testing.assert_array_less(scenario.errors(), 1e-4)

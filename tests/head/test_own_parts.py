@@ -117,7 +117,7 @@ def test_the_native_parts_stand_in_for_the_stock_code_as_it_is():
             lambda rows: paddle.rsqrt(paddle.dot(rows, rows) + 1),
             {"softmax", "row update"},
         ),
-        (row_update.MomentumUpdate, "apply", lambda self, weights, velocity: None, {"row update"}),
+        (row_update.MomentumUpdate, "apply", lambda self, current: None, {"row update"}),
     ],
 )
 def test_an_edited_stock_part_takes_effect_under_auto(owner, name, edit, stock, monkeypatch, caplog):

@@ -78,7 +78,8 @@ def test_long_gaps_a_schedule_overflows_and_a_resume(kind, settings, period, tmp
     print(f"{kind} {settings}: largest error {abs(read('table') - weights).max():.1e}")
     np.testing.assert_allclose(read("table"), weights, rtol=0, atol=2e-5)
     assert abs(weights - START).max() > 2 * LR
-    assert table_sized_ops(main, START.shape) == {"gather", "scatter_"}
+    lookup = {"embedding"} if kind == "Adagrad" else set()  # Its idle rows do not move, so the lookup stays.
+    assert table_sized_ops(main, START.shape) == {"gather", "scatter_", *lookup}
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999), (0.5, 0.9), (0.95, 0.98)])

@@ -84,5 +84,5 @@ def test_a_program_that_needs_the_whole_table_gets_a_new_plan_or_a_refusal():
 
 
 def test_adam_that_does_not_fit_is_told_what_would():
-    with pytest.raises(UserError, match=r"which has 7\.5 GiB: it would fit with center_dtype: bfloat16 \("):
-        plan(Optimizing("adam"), replace(CPU, free_bytes=15 << 29))
+    with pytest.raises(UserError, match=r"which has 5\.5 GiB: it would fit with center_dtype: bfloat16 \("):
+        plan(Optimizing("adam"), replace(CPU, free_bytes=11 << 29))

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define PLSC_INLINE __host__ __device__ __forceinline__
+#define PLSC_UNROLL _Pragma("unroll")
 #else
 #define PLSC_INLINE inline
+#define PLSC_UNROLL
 #endif
 
 namespace plsc {
@@ -76,10 +78,10 @@ struct Correction {
 };
 
 // cpu/simd.h has these for vectors.
-template <class Real>
+template <size_t Bytes>
 struct Arithmetic {
-  PLSC_INLINE static Real root(Real x) { return sqrtf(x); }
-  PLSC_INLINE static Real reciprocal(Real x) { return 1 / x; }
+  PLSC_INLINE static float root(float x) { return sqrtf(x); }
+  PLSC_INLINE static float reciprocal(float x) { return 1 / x; }
 };
 
 // A weight and the optimizer's state for it: a velocity, Adam's two moments, or Adagrad's sum of squares.
@@ -107,7 +109,7 @@ struct AdamCatchUp {
 
   PLSC_INLINE static AdamCatchUp in(const double* slot, int64_t width) {
     AdamCatchUp missed{float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3]), {}, 0};
-#pragma unroll
+    PLSC_UNROLL
     for (int i = 0; i < kMostTerms; ++i) {
       missed.terms[i] = kLeading + i < width ? float(slot[kLeading + i]) : 0;
       if (!(fabsf(missed.terms[i]) <= 0x1p-25f * fabsf(missed.terms[0]))) missed.count = i + 1;
@@ -116,10 +118,10 @@ struct AdamCatchUp {
   }
   template <class Real>
   PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
-    const Real u = Arithmetic<Real>::reciprocal(Arithmetic<Real>::root(old.second) * inverse_floor + 1), x = 2 * u - 1;
+    const Real u = Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1), x = 2 * u - 1;
     Real sum{};
     if (count > 4) {  // Indices stay constant, so that a GPU keeps the terms in registers.
-#pragma unroll
+      PLSC_UNROLL
       for (int i = kMostTerms - 1; i >= 8; --i)
         if (count > 8) sum = sum * x + terms[i];
       sum = (((sum * x + terms[7]) * x + terms[6]) * x + terms[5]) * x + terms[4];
@@ -159,7 +161,7 @@ struct AdamW {
     gradient += l2 * e.w;
     e.first = beta1 * e.first + (1 - beta1) * gradient;
     e.second = beta2 * e.second + (1 - beta2) * gradient * gradient;
-    e.w -= loss * e.w + rate * e.first * Arithmetic<Real>::reciprocal(Arithmetic<Real>::root(e.second) + floor);
+    e.w -= loss * e.w + rate * e.first * Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(e.second) + floor);
   }
 };
 
@@ -171,7 +173,7 @@ struct Adagrad {
     e.w *= keep;
     gradient += l2 * e.w;
     e.first += gradient * gradient;
-    e.w -= lr * gradient * Arithmetic<Real>::reciprocal(Arithmetic<Real>::root(e.first) + epsilon);
+    e.w -= lr * gradient * Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(e.first) + epsilon);
   }
 };
 

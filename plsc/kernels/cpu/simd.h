@@ -102,7 +102,7 @@ inline Vec odds(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane *
 
 // The processor's estimates and one step of Newton's method: its divider would take several times as long.
 template <>
-struct Arithmetic<Vec> {
+struct Arithmetic<sizeof(Vec)> {
 #if defined(__AVX512F__)
   static Vec rough_inverse_root(Vec x) { return _mm512_rsqrt14_ps(x); }
   static Vec rough_reciprocal(Vec x) { return _mm512_rcp14_ps(x); }
