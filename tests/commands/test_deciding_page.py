@@ -16,7 +16,7 @@ from tests.launching import ROOT
 
 
 def write_someones_weights(file):
-    architecture = Architecture("mbf", 32, 16)
+    architecture = Architecture("FresResNet18", 32, 16)
     weights, slots = random_weights(architecture), slots_of(architecture)
     pairs = zip(slots, arcface_torch_parts(slots), strict=True)
     theirs = {name: weights[slot.key_of(own)] for slot, part in pairs for own, name in part.names.items()}

@@ -69,7 +69,7 @@ def expected_embeddings(weights, paths, mirror=False):
 def assert_same_scores(found, expected):
     assert list(found) == list(expected)
     for name, summary in expected.items():
-        measured = [key for key in summary if key.startswith(("xnorm", "threshold@"))]  # The rest is counted.
+        measured = [key for key in summary if key.startswith(("xnorm", "threshold@")) and summary[key]]
         assert found[name] == {**summary, **{key: pytest.approx(summary[key], rel=1e-5) for key in measured}}
 
 

@@ -19,14 +19,15 @@ def stand_alone(script, *flags, **variables):
 
 def test_the_stand_alone_check_passes_in_either_order_of_threads():
     forwards = stand_alone("check.py")
-    assert forwards.count("pass  ") == 12 and forwards.endswith("PASS\n")
+    assert forwards.count("pass  ") == 13 and forwards.endswith("PASS\n")
     assert stand_alone("check.py", PLSC_EMULATOR_REVERSED="1") == forwards
 
 
 def test_the_stand_alone_benchmark_times_every_contender():
     sizes = ["--num_classes", "300", "--embedding_size", "16", "--batch_size", "8", "--steps", "1"]
-    rows = [
+    launches, *rows = [
         line.split(" | ") for line in stand_alone("benchmark.py", *sizes).splitlines() if "| 300 " in line
     ]
+    assert launches[1].startswith("launches a step: 16")
     assert [row[1] for row in rows] == ["CUDA kernels", "PyTorch rows", "PyTorch dense", "floor"]
     assert all(float(row[2]) > 0 for row in rows)

@@ -60,7 +60,7 @@ def test_a_cuda_kernel_refuses_a_host_pointer(card, capfd):
             "table": paddle.ones([4, 4]),
         },
         **{
-            "velocity": velocity,
+            "first": velocity,
             "last_step": paddle.zeros([4], "int32"),
             "products": paddle.ones([1, 4], "float64"),
         },
