@@ -32,8 +32,7 @@ lock:
 		--universal --python-version 3.10 --quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
 
 # PyTorch, for the benchmark's peers and the stand-alone CUDA check.
-peers: $(VENV)/.developer
-	$(INSTALL) '.[peers]'
+peers: $(VENV)/.peers
 
 test-peers: peers
 	$(BIN)/python -m pytest -m peers
@@ -57,6 +56,10 @@ $(VENV)/.trainer: pyproject.toml requirements.lock
 
 $(VENV)/.developer: $(VENV)/.trainer
 	$(INSTALL) '.[cpu,onnx,heic,parquet,dev]'
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.developer
+	$(INSTALL) '.[peers]'
 	touch $@
 
 $(VENV)-paddle2/.installed: tests/passes/paddle2-requirements.txt

@@ -4,18 +4,25 @@ from collections.abc import Iterator
 
 import plsc
 from plsc import device
-from plsc.check.running import Verdict, cases, exacting
+from plsc.check.running import Trained, Verdict, cases, exacting
+from plsc.check.scenario import Scenario
 from plsc.device import trial
 
 
-def compare() -> Iterator[Verdict]:
-    """Call on every rank. The outcome is kept for later runs."""
+def compare(trained: Trained) -> Iterator[Verdict]:
+    """Call on every rank. It trains what is not in `trained`. The outcome is kept for later runs."""
+
+    def after_training(kernels: str, name: str) -> Scenario:
+        if (scenario := trained.get((kernels, name))) is None:
+            scenario = cases(kernels, True)[name]
+            with exacting():
+                scenario.errors()
+        return scenario
+
     failures = []
-    for (name, native), stock in zip(
-        cases("native", True).items(), cases("graph", True).values(), strict=True
-    ):
-        with exacting():
-            errors = native.differences_from(stock)
+    for name in cases("native", True):
+        native = after_training("native", name)
+        errors = native.differences_from(after_training("graph", name))
         verdict = Verdict.of_all_ranks(f"native against stock ops, {name}", errors, native.tolerance)
         failures += [] if verdict.passed else [f"{name}: error {verdict.error:.1e}"]
         yield verdict
@@ -24,4 +31,4 @@ def compare() -> Iterator[Verdict]:
 
 if __name__ == "__main__":
     plsc.init("gpu")
-    print(*compare(), sep="\n")
+    print(*compare({}), sep="\n")

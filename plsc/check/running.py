@@ -25,6 +25,7 @@ QUICK = (
     "bfloat16 centres",
     "float16 backbone",
 )
+Trained = dict[tuple[str, str], Scenario]  # by kernels and name
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,13 @@ def cases(kernels: str, quick: bool) -> dict[str, Scenario]:
     }
 
 
-def verdicts(kernels: str, quick: bool = False) -> Iterator[Verdict]:
-    """Against float64 NumPy. Call it on every rank."""
+def verdicts(kernels: str, quick: bool = False, trained: Trained | None = None) -> Iterator[Verdict]:
+    """Against float64 NumPy. Call it on every rank. The scenarios are added to `trained`."""
     for name, scenario in cases(kernels, quick).items():
         with exacting():
             errors = scenario.errors()
+        if trained is not None:
+            trained[kernels, name] = scenario
         yield Verdict.of_all_ranks(f"kernels: {kernels}, {name}", errors, scenario.tolerance)
 
 

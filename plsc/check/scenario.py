@@ -80,9 +80,7 @@ class Scenario:
         return [loss_error, *self._movement_errors(self.expected)]
 
     def differences_from(self, other: "Scenario") -> list[float]:
-        """Train both, and return the same errors, but against `other`."""
-        self.errors()
-        other.errors()
+        """The same errors, but against `other`. Both must have trained."""
         if len(self.losses) != len(other.losses):
             return [math.inf]
         pairs = zip(self.losses, other.losses, strict=True)

@@ -46,12 +46,13 @@ def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_stre
         found.append(Stage("collectives", way, exchanges.verdicts))
     stock = "try --side_streams False; failing that, train with --device cpu"
     native = "try --side_streams False; failing that, train with --kernels graph"
+    trained: running.Trained = {}
     if kernels != "native":
-        found.append(Stage("stock ops", stock, lambda: running.verdicts("graph", quick)))
+        found.append(Stage("stock ops", stock, lambda: running.verdicts("graph", quick, trained)))
     if kernels != "graph":
-        found.append(Stage("native head", native, lambda: running.verdicts("native", quick)))
+        found.append(Stage("native head", native, lambda: running.verdicts("native", quick, trained)))
     if kernels != "graph" and here.needs_trial:
-        found.append(Stage("native head against stock ops", native, comparison.compare))
+        found.append(Stage("native head against stock ops", native, lambda: comparison.compare(trained)))
     if here.needs_trial:
         way = "train with --data_format NCHW, or with --fp16 False"
         used = "graph" if kernels == "graph" else "auto"

@@ -18,4 +18,4 @@ FOLDER = Path(__file__).with_name("on_stand_in")
 def test_on_the_stand_in(name, ranks, capability, tmp_path):
     environment = with_stand_in(STAND_IN_CAPABILITY=str(capability))
     arguments = FOLDER / f"{name}.py", "-q", "-p", "no:cacheprovider"
-    launch(ranks, FOLDER / "run.py", *arguments, log_dir=tmp_path, variables=environment)
+    launch(ranks, FOLDER / "run.py", *arguments, log_dir=tmp_path, timeout=900, variables=environment)

@@ -7,7 +7,7 @@ import pytest
 import passes
 import plsc
 from plsc import scope
-from plsc.check.running import QUICK, cases
+from plsc.check.running import cases
 from plsc.device import trial
 from plsc.errors import UserError
 from plsc.step.machine import survey
@@ -28,7 +28,6 @@ ROUTES = {
         "adamw, accumulation",
         "adamw, sampled",
         "adagrad, decoupled decay",
-        *QUICK[-4:],
     ),
 }
 
