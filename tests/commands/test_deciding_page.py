@@ -6,6 +6,8 @@ import re
 import shlex
 import shutil
 
+import numpy as np
+
 from plsc.backbones import Architecture
 from plsc.commands import run
 from plsc.convert.parts import slots_of
@@ -19,6 +21,7 @@ def write_someones_weights(file):
     architecture = Architecture("FresResNet18", 32, 16)
     weights, slots = random_weights(architecture), slots_of(architecture)
     pairs = zip(slots, arcface_torch_parts(slots), strict=True)
+    weights["linear.bias"] = np.zeros(architecture.embedding_size, "float32")  # only theirs has one
     theirs = {name: weights[slot.key_of(own)] for slot, part in pairs for own, name in part.names.items()}
     write_state_dict(file, {name: each.T if each.ndim == 2 else each for name, each in theirs.items()})
 

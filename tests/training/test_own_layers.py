@@ -36,15 +36,17 @@ def test_the_constructors_values_are_the_start_values(tmp_path):
         assert (saved.backbone_weights()[key] == values).all(), key
 
 
+# At the usual rate its outputs grow to 900, where float32 has no digits left for an error of 1e-4.
+HIDDEN = {"backbone": named("HidesItsTensors"), "batch_size": 100, "lr": 0.05}
+
+
 @pytest.fixture(scope="module")
 def hidden(tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("hidden"), backbone=named("HidesItsTensors"), train_num=5, batch_size=100
-    )
+    return train(tmp_path_factory.mktemp("hidden"), train_num=5, **HIDDEN)
 
 
 def test_tensors_outside_the_state_dict_train_and_survive_validation_and_a_resume(hidden, tmp_path):
-    settings = {"backbone": named("HidesItsTensors"), "resume": True, **VALIDATED}
+    settings = {**HIDDEN, "resume": True, **VALIDATED}
     early = open_checkpoint(train(tmp_path, train_num=3, **settings)).backbone_weights()
     assert history(train(tmp_path, train_num=5, **settings)) == history(hidden)
     assert_same_weights(tmp_path, hidden)
