@@ -67,6 +67,15 @@ def clipping(base: Case, batches: list[int]) -> Tables:
     return {"Clipping": [replace(base, name="no clipping"), *clipped]}
 
 
+def margins(base: Case, batches: list[int]) -> Tables:
+    own = replace(base, name="a function of your own", options={"loss": "plsc.benchmark.cases:own_margin"})
+    return {"Margins": [replace(base, name="ArcFace"), own]}
+
+
+def own_margin(cosine: Any, norm: Any) -> Any:
+    return cosine - 0.35 - 0.001 * norm
+
+
 def adamw(base: Case, batches: list[int]) -> Tables:
     """Half the classes and the same sample, since there are three tables."""
     half = replace(base, classes=max(base.classes // 2, 1), ratio=min(2 * base.ratio, 1))
@@ -142,5 +151,8 @@ def recommendation(base: Case, batches: list[int]) -> Tables:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (head, updates, clipping, adamw, classes, ranks, memory, backbone, training, recommendation)
+    for suite in (
+        *(head, updates, clipping, margins, adamw, classes, ranks, memory),
+        *(backbone, training, recommendation),
+    )
 }
