@@ -31,7 +31,10 @@ struct PaddedUpstream {
   }
 };
 
-// The loss's gradient by the tile's cosines with the kLanes samples from `sample`.
+// The product takes so many samples at a time, a whole number of panels, so that storing its sums costs little.
+constexpr int64_t kSamples = 64, kFactorStride = kSamples + 16;
+
+// The loss's gradient by the tile's cosines with the kLanes samples from `sample`, as [centre, kFactorStride].
 template <class Stored, class Count>
 void cosine_gradient(const Problem p, Count sub_centers, const Batch& batch, const PaddedUpstream& up, const Tile<Stored>& tile,
                      int64_t sample, const float* cosines, float* out) {
@@ -43,7 +46,8 @@ void cosine_gradient(const Problem p, Count sub_centers, const Batch& batch, con
     const Nearest nearest(cosines + c * stride, sub_centers);
     const Vec negative = by_negatives * exponential(nearest.cosine * p.scale - lse + p.correction.at(first + c));
     const Vec kept = is_filtered(nearest.cosine, p.threshold) ? Vec{} : negative;
-    for (int32_t k = 0; k < sub_centers; ++k) store(out + c * stride + k * kPanel, nearest.only_at(k, target == c ? by_target : kept));
+    for (int32_t k = 0; k < sub_centers; ++k)
+      store(out + (c * sub_centers + k) * kFactorStride, nearest.only_at(k, target == c ? by_target : kept));
   }
 }
 
@@ -57,7 +61,7 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
   in_parts(p.tiles(), parts_for(p.tiles()), [&](int, int64_t first, int64_t end) {
     Tile<Stored> tile(p, table);
     OpenCenter<Stored> open(table, p.dim, noise);
-    Buffer scratch(panel_size), factors(panel_size), pulls(p.tile_centers() * p.stride());
+    Buffer scratch(panel_size), factors(p.tile_centers() * kFactorStride), pulls(p.tile_centers() * p.stride());
     for (int64_t t = first; t < end; ++t) {
       const float *kept = p.kept(upstream.cache, t), *next = t + 1 < end ? p.kept(upstream.cache, t + 1) : nullptr;
       tile.move_to(t), tile.ahead.restart();
@@ -66,16 +70,19 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
       if (next) tile.ahead.add(next, 4 * p.tile_cosines());
       else if (t + 1 < end) tile.look_ahead(table, t + 1);
       tile.ahead.pace((kept ? 1 : 2) * p.tile_cosines() * p.dim);
-      for (int64_t panel = 0; panel < p.panels(); ++panel) {
-        if (!kept) tile.cosines(batch, panel, scratch.data());
-        const float* cosines = kept ? kept + panel * panel_size : scratch.data();
-        for (int lane = 0; lane < kPanel; lane += kLanes)
-          with_sub_centers(p, [&](auto count) {
-            cosine_gradient(p, count, batch, up, tile, panel * kPanel + lane, cosines + lane, factors.data() + lane);
-          });
+      for (int64_t start = 0; start < p.batch; start += kSamples) {
+        const int64_t samples = std::min(kSamples, p.batch - start);
+        for (int64_t sample = start; sample < start + samples; sample += kPanel) {
+          if (!kept) tile.cosines(batch, sample / kPanel, scratch.data());
+          const float* cosines = kept ? kept + sample / kPanel * panel_size : scratch.data();
+          for (int lane = 0; lane < kPanel; lane += kLanes)
+            with_sub_centers(p, [&](auto count) {
+              cosine_gradient(p, count, batch, up, tile, sample + lane, cosines + lane, factors.data() + sample - start + lane);
+            });
+        }
         for (int64_t d = 0; d < p.dim; d += kPanel)
-          multiply_panel({factors.data(), kPanel, 1}, tile.centers, up.features.data() + d * padded + panel * kPanel * kPanel,
-                         std::min<int64_t>(kPanel, p.batch - panel * kPanel), pulls.data() + d, p.stride(), panel > 0, tile.ahead);
+          multiply_panel({factors.data(), kFactorStride, 1}, tile.centers, up.features.data() + d * padded + start * kPanel,
+                         samples, pulls.data() + d, p.stride(), start > 0, tile.ahead);
       }
       for (int64_t center = 0; center < tile.centers; ++center) {
         const float* pull = pulls.data() + center * p.stride();
