@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 
+import psutil
+
 
 def ranks() -> int:
     return int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
@@ -28,10 +30,21 @@ def command(ranks: int, log_dir: object) -> list[str]:
     return [sys.executable, "-m", "paddle.distributed.launch", *where.split(), str(log_dir)]
 
 
+def threads_asked() -> int | None:
+    """The user's OMP_NUM_THREADS.
+
+    Importing Paddle sets it to 1 where it was unset, in the launcher too, so a 1 is the user's wish only if
+    this process was started with it and not by the launcher.
+    """
+    asked = int(os.environ.get("OMP_NUM_THREADS", "1"))
+    return asked if asked > 1 or ("OMP_NUM_THREADS" in psutil.Process().environ() and ranks() == 1) else None
+
+
 def child_environment() -> dict[str, str]:
     """For a new interpreter that imports what this one does, and belongs to no job."""
+    dropped = ("PADDLE_TRAINER",) if threads_asked() else ("PADDLE_TRAINER", "OMP_NUM_THREADS")
     return {
-        **{name: value for name, value in os.environ.items() if not name.startswith("PADDLE_TRAINER")},
+        **{name: value for name, value in os.environ.items() if not name.startswith(dropped)},
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTHONSAFEPATH": "1",
     }

@@ -1,7 +1,6 @@
 """Median step time and peak memory on this CPU, beside peers in PyTorch. Run nothing else meanwhile."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,7 @@ from plsc.benchmark import report
 from plsc.benchmark.cases import SUITES, Case
 from plsc.benchmark.runner import Result, measure
 from plsc.commands.parser import Parser
-from plsc.device.cpu import Cpu
+from plsc.device.cpu import Cpu, default_threads
 from plsc.errors import UserError
 
 
@@ -47,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     base = Case(
         "plsc", "plsc", given.num_classes, given.embedding_size, given.batch_size[0], given.sample_ratio
     )
-    processor = f"{len(os.sched_getaffinity(0))} cores of {Cpu().description()}"
+    processor = f"{default_threads()} thread(s) of {Cpu().description()}"
     tables: dict[str, list[Result]] = {}
     for suite in suites:
         for title, cases in SUITES[suite](base, given.batch_size).items():

@@ -25,7 +25,7 @@ class Cpu(Device):
     def set_up(self, threads: int | None, side_streams: bool) -> None:
         paddle.set_device("cpu")
         _unlock_mkl()
-        threads = threads or _default_threads()
+        threads = threads or default_threads()
         paddle.set_flags({"FLAGS_paddle_num_threads": threads})
         core.set_num_threads(threads)
         if platform.libc_ver()[0] == "glibc":
@@ -38,7 +38,14 @@ class Cpu(Device):
         """Gloo's was made as the ranks met."""
 
     def description(self) -> str:
-        return _processor().get("model name", platform.machine())
+        processor = _processor()
+        name = processor.get("model name", platform.machine())
+        # A virtual machine often hides the model from the name.
+        return (
+            f"{name} (family {processor['cpu family']}, model {processor['model']})"
+            if "model" in processor
+            else name
+        )
 
     def compiler_version(self) -> str:
         return build.version(build.cpu_compiler())
@@ -52,14 +59,9 @@ class Cpu(Device):
         return build.load([build.KERNELS / "cpu/head/operators.cc"])
 
 
-def _default_threads() -> int:
-    # Importing Paddle sets OMP_NUM_THREADS=1 where it was unset, in the launcher too, so a 1 is the
-    # user's wish only if this process was started with it and not by the launcher.
-    asked = int(os.environ.get("OMP_NUM_THREADS", "1"))
-    if asked > 1 or ("OMP_NUM_THREADS" in psutil.Process().environ() and launcher.ranks() == 1):
-        return asked
+def default_threads() -> int:
     cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
-    return max(1, cores // launcher.ranks_on_this_host())
+    return launcher.threads_asked() or max(1, cores // launcher.ranks_on_this_host())
 
 
 def _processor() -> dict[str, str]:

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -26,3 +29,13 @@ def test_the_benchmark_times_each_contender_and_draws_them(suite, count, row, tm
 def test_an_unknown_suite_is_named(capsys):
     assert run("benchmark", ["--suites", "heads"]) == 2
     assert "no suite 'heads'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("given", "passed_on"), [(None, "None"), ("1", "1"), ("3", "3")])
+def test_contenders_get_the_users_thread_count_and_not_paddles(given, passed_on):
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment |= {"OMP_NUM_THREADS": given} if given else {}
+    script = "import paddle, plsc.launcher; print(plsc.launcher.child_environment().get('OMP_NUM_THREADS'))"
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == [
+        passed_on
+    ]
