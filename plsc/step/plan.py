@@ -214,8 +214,8 @@ def _hindrances(
             fused,
             Fallback(
                 f"{optimizing.clips_centers} counts the centres' gradient, so their update is not fused "
-                "and the head's step is several times slower. backbone_grad_clip clips the backbone alone, "
-                "as arcface_torch does"
+                "and the head's step is slower (1.4 times on a CPU). backbone_grad_clip clips the backbone "
+                "alone, as arcface_torch does"
             ),
         )
 
