@@ -10,7 +10,7 @@ on alphabets that were left out of training, so that the published runs stay a t
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,12 +62,16 @@ def drawn_runs(folder: Path, count: int, seed: int) -> Iterator[Run]:
         yield [(drawings[tester], drawings[teacher]) for drawings in chosen]
 
 
-def error_rate(run_folder: Path, runs: list[Run]) -> float:
+def embed(run_folder: Path, paths: Sequence[Path]) -> np.ndarray:
     checkpoint = open_checkpoint(run_folder)
     plsc.init()
     embedder = WeightsEmbedder(checkpoint.architecture, checkpoint.backbone_weights())
+    return embed_all(embedder, ImageFiles.of(paths), Options(checkpoint.preprocessing.mirror))
+
+
+def error_rate(run_folder: Path, runs: list[Run]) -> float:
     paths, places = np.unique(np.array(runs, str).ravel(), return_inverse=True)
-    embeddings = embed_all(embedder, ImageFiles.of(paths), Options(checkpoint.preprocessing.mirror))
+    embeddings = embed(run_folder, paths)
     wrong = 0
     for run in places.reshape(len(runs), WAYS, 2):
         tests, examples = embeddings[run.T]
