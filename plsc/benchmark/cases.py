@@ -29,6 +29,7 @@ Tables = dict[str, list[Case]]
 
 def head(base: Case, batches: list[int]) -> Tables:
     others = [
+        ("bfloat16_products", "plsc", {"bfloat16_products": True}),
         ("kernels: graph", "plsc", {"kernels": "graph"}),
         ("PyTorch rows", "torch rows", {}),
         ("PyTorch rows, compiled", "torch compiled", {}),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from plsc import device
 from plsc.check.scenario import Scenario
 from plsc.step.loss_scaling import LossScaling
 
@@ -74,7 +75,10 @@ def low_precision_scenarios(kernels: str) -> dict[str, Scenario]:
     # The labels pass the largest whole numbers that the two types hold, and float16's largest number.
     wide = {**head, "num_classes": 140_001, "sample_ratio": 0.001}
     scaled, rough = {"loss_scaling": LossScaling(128)}, LOW_PRECISION_TOLERANCE
+    has_products = kernels == "native" and device.current().has_bfloat16_products
+    products = Scenario({**head, "bfloat16_products": True}, lr=1e-3, poisoned=(1,), tolerance=rough)
     return {
+        **({"bfloat16 products": products} if has_products else {}),
         "bfloat16 centres": Scenario({**head, "center_dtype": "bfloat16"}, lr=1e-3, tolerance=rough),
         **{
             f"{dtype} backbone": Scenario(

@@ -27,6 +27,8 @@ class Device(ABC):
     # Whether the native head must first agree with the stock ops on this very hardware.
     needs_trial = False
     has_native_backbone = False
+    # Whether the native head can take the setting bfloat16_products.
+    has_bfloat16_products = False
     has_reduce_scatter = False
 
     @abstractmethod

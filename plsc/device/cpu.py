@@ -22,6 +22,9 @@ class Cpu(Device):
     cosine_cache_bytes = 256 << 20
     has_native_backbone = True
 
+    def __init__(self) -> None:
+        self.has_bfloat16_products = "avx512_bf16" in _processor().get("flags", "").split()
+
     def set_up(self, threads: int | None, side_streams: bool) -> None:
         paddle.set_device("cpu")
         _unlock_mkl()

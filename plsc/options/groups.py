@@ -99,6 +99,9 @@ class HeadSettings(_Group):
     model_parallel: bool = _setting(True, "Shard the centres over the ranks.")
     center_update: str = _choice("How centres are updated.", "lazy", "sparse_momentum", "dense", "sampled")
     kernels: str = _choice("Native kernels, or stock Paddle ops (graph).", "auto", "native", "graph")
+    bfloat16_products: bool = _setting(
+        False, "Round the factors of the head's products to bfloat16. For CPUs with AVX-512 BF16."
+    )
     center_dtype: str = _choice("How centres are stored.", "float32", "bfloat16")
     center_momentum: float | None = _setting(None, "The centres' momentum, if not `momentum`.", ge=0, lt=1)
     center_lr_scale: float = _setting(1.0, "The centres' learning rate, as a multiple of the run's.", ge=0)

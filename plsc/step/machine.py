@@ -11,9 +11,8 @@ from plsc.step.plan import Machine
 def survey(wants_native: bool, builds: bool = True) -> Machine:
     """Call it on every rank; all get the same. Native kernels that are wanted are loaded, if `builds`."""
     here = device.current()
-    obstacles, free = zip(
-        *job.all_gather_json([wants_native and _obstacle(builds), here.free_bytes()]), strict=True
-    )
+    own = [wants_native and _obstacle(builds), here.free_bytes(), here.has_bfloat16_products]
+    obstacles, free, bfloat16 = zip(*job.all_gather_json(own), strict=True)
     return Machine(
         holders=here.holders,
         ranks=job.world_size(),
@@ -22,6 +21,7 @@ def survey(wants_native: bool, builds: bool = True) -> Machine:
         half_types=here.half_types,
         is_asynchronous=here.is_asynchronous,
         has_native_backbone=here.has_native_backbone,
+        has_bfloat16_products=all(bfloat16),
         obstacle=next(filter(None, obstacles), None),
         edited=native_parts.edited() if wants_native else {},
     )

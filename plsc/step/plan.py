@@ -18,6 +18,7 @@ class Machine:
     half_types: tuple[str, ...] = ()
     is_asynchronous: bool = False
     has_native_backbone: bool = False
+    has_bfloat16_products: bool = False
     obstacle: str | None = None  # why there are no native kernels
     edited: Mapping[str, str] = field(
         default_factory=dict
@@ -166,15 +167,28 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
         )
         fallbacks.append(Fallback(f"{reason}; raise sample_ratio"))
 
-    products = head.features
-    if "softmax" in native and products != "float32":
-        # Cosines fit float16. Unbounded logits need bfloat16, and stay float32 on a card without it.
-        products = "float16" if options.normalize else "bfloat16"
-        products = products if products in machine.half_types else "float32"
+    products = _products(head, "softmax" in native, machine)
     native_rows = "softmax" in native and not any(_against_native_rows(head, update, optimizing).values())
     native_rows &= "row update" not in machine.edited
     plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks), native_rows)
     return replace(plan, bytes=_bytes(plan, head.batch, optimizing, machine))
+
+
+def _products(head: Head, is_native: bool, machine: Machine) -> str:
+    if head.options.bfloat16_products:
+        if not machine.has_bfloat16_products:
+            raise UserError(
+                "bfloat16_products needs a CPU with AVX-512 BF16 on every rank. "
+                "On a GPU, the products follow the backbone's mixed precision"
+            )
+        if not is_native:
+            raise UserError("bfloat16_products needs the native head: use kernels: native")
+        return "bfloat16"
+    if not is_native or head.features == "float32":
+        return head.features
+    # Cosines fit float16. Unbounded logits need bfloat16, and stay float32 on a card without it.
+    half = "float16" if head.options.normalize else "bfloat16"
+    return half if half in machine.half_types else "float32"
 
 
 def _hindrances(

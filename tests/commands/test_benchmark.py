@@ -7,13 +7,14 @@ import pytest
 from PIL import Image
 
 from plsc.commands import run
+from plsc.device.cpu import Cpu
 
 
 @pytest.mark.parametrize(
     ("suite", "count", "row"),
     [
         ("clipping", 3, "backbone_grad_clip: 5"),
-        pytest.param("head", 8, "PyTorch rows", marks=pytest.mark.peers),
+        pytest.param("head", 8 + Cpu().has_bfloat16_products, "PyTorch rows", marks=pytest.mark.peers),
     ],
 )
 def test_the_benchmark_times_each_contender_and_draws_them(suite, count, row, tmp_path, capsys):

@@ -6,7 +6,7 @@ import pytest
 import plsc
 from passes import history
 from plsc import device, reference
-from plsc.check.cases import scenarios
+from plsc.check.cases import low_precision_scenarios, scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
 
 KERNELS = ["graph", "native"]
@@ -79,6 +79,16 @@ def test_cosines_beyond_the_budget_are_computed_again(cache_bytes, monkeypatch):
     monkeypatch.setattr(device.current(), "cosine_cache_bytes", cache_bytes)
     recomputed.errors()
     np.testing.assert_array_equal(kept.actual[2], recomputed.actual[2])
+
+
+@pytest.mark.parametrize("options", [{}, {"center_update": "dense"}, {"center_dtype": "bfloat16"}])
+def test_bfloat16_products_train_within_their_rounding(options, monkeypatch):
+    plsc.init()
+    # Without the instruction, the kernels spell its arithmetic out.
+    monkeypatch.setattr(device.current(), "has_bfloat16_products", True)
+    scenario = low_precision_scenarios("native")["bfloat16 products"]
+    scenario.head |= options
+    assert TOLERANCE < max(scenario.errors()) < scenario.tolerance
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 // Runs the head's kernels on buffers of exactly the right size, for AddressSanitizer, and writes inputs and
-// results for test_head_kernels.py: head_driver FILE BATCH DIM CLASSES QUOTA SUB_CENTERS CACHE_BYTES
+// results for test_head_kernels.py: head_driver FILE BATCH DIM CLASSES QUOTA SUB_CENTERS CACHE_BYTES PAIRED
 #include <cstdio>
 #include <cstdlib>
 
@@ -10,8 +10,8 @@
 using namespace plsc;
 
 int main(int, char** arguments) {
-  int64_t batch, dim, classes, quota, sub_centers, cache_bytes, next = 2;
-  for (int64_t* size : {&batch, &dim, &classes, &quota, &sub_centers, &cache_bytes}) *size = atol(arguments[next++]);
+  int64_t batch, dim, classes, quota, sub_centers, cache_bytes, paired, next = 2;
+  for (int64_t* size : {&batch, &dim, &classes, &quota, &sub_centers, &cache_bytes, &paired}) *size = atol(arguments[next++]);
   FILE* file = fopen(arguments[1], "wb");
   auto save = [&](const auto& values) {
     for (double value : values) fwrite(&value, 8, 1, file);
@@ -34,7 +34,7 @@ int main(int, char** arguments) {
   const std::vector<double> products{1, 0, 0, 1};
   const Table<float> table{weights.data(), velocity.data(), nullptr, last_step.data(), products.data(), width, 4};
   const Problem p{features.data(), target.data(), index.data(), batch, dim, int64_t(index.size()),
-                  sub_centers,     16,            INFINITY,     true,  cache_bytes};
+                  sub_centers,     16,            INFINITY,     true,  cache_bytes, {}, bool(paired)};
   std::vector<float> statistics(3 * batch), directions(2 * batch * dim), cache(p.cache_size()), slopes(2 * batch);
   std::vector<float> losses(batch), by_features(batch * dim), by_rows(index.size() * width);
   sweep_forward(p, table, statistics.data(), directions.data(), cache.data());

@@ -76,6 +76,20 @@ def test_the_products_follow_the_loss_and_the_card(loss, half_types, products):
     assert found.heads[0].products == products and found.merges_updates and not found.native_backbone
 
 
+def test_bfloat16_products_take_effect_or_are_refused():
+    able = replace(CPU, has_bfloat16_products=True)
+    assert plan(machine=able).heads[0].products == "float32"
+    assert plan(machine=able, bfloat16_products=True).heads[0].products == "bfloat16"
+    for given, reason in (
+        ({"machine": CPU}, "AVX-512 BF16"),
+        ({"machine": T4, "features": "float16"}, "On a GPU"),
+        ({"machine": able, "kernels": "graph"}, "native head"),
+        ({"machine": replace(able, obstacle="cannot be built")}, "native head"),
+    ):
+        with pytest.raises(UserError, match=reason):
+            plan(**given, bfloat16_products=True)
+
+
 def test_a_program_that_needs_the_whole_table_gets_a_new_plan_or_a_refusal():
     (head,) = plan().without_rows(0, "an op reads it all").heads
     assert head.update == "dense" and "because an op reads it all" in head.fallbacks[0].reason

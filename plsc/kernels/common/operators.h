@@ -21,7 +21,7 @@ Tensors sample(const Sampling&);
 #define PLSC_TABLE(X) X(Input, table) X(Optional, first) X(Optional, second) X(Optional, last_step) X(Optional, products)
 // Both sweeps go over the rows `index` of the table, or else over all. `correction` holds Correction's two numbers.
 #define PLSC_ROWS(X) X(Input, features) X(Input, target) X(Optional, index) X(Optional, correction) PLSC_TABLE(X)
-// A threshold of 0 filters nothing. Half products are for a GPU's tensor cores.
+// A threshold of 0 filters nothing. Half products are for a GPU's tensor cores, or a CPU's bfloat16 instruction.
 #define PLSC_SETTINGS(X) \
   X(int64_t, sub_centers) X(float, scale) X(float, threshold) X(bool, normalize) X(int64_t, cache_bytes) X(bool, half_products)
 #define PLSC_UPSTREAM(X) X(Input, statistics) X(Input, by_statistics) X(Input, cache)

@@ -28,6 +28,7 @@ struct PaddedUpstream {
       for (int64_t d = 0; d < p.dim; ++d)
         packed[(d / kPanel * padded + b) * kPanel + d % kPanel] = p.features[b * p.dim + d];
     }
+    for (int64_t d = 0; p.paired && d < p.dim; d += kPanel) pair_rows(packed + d * padded, padded, kPanel, kPanel, packed + d * padded);
   }
 };
 
@@ -69,7 +70,7 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
       else tile.load();
       if (next) tile.ahead.add(next, 4 * p.tile_cosines());
       else if (t + 1 < end) tile.look_ahead(table, t + 1);
-      tile.ahead.pace((kept ? 1 : 2) * p.tile_cosines() * p.dim);
+      tile.ahead.pace((kept ? 1 : 2) * p.tile_cosines() * p.depth(p.dim));
       for (int64_t start = 0; start < p.batch; start += kSamples) {
         const int64_t samples = std::min(kSamples, p.batch - start);
         for (int64_t sample = start; sample < start + samples; sample += kPanel) {
@@ -80,9 +81,10 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
               cosine_gradient(p, count, batch, up, tile, sample + lane, cosines + lane, factors.data() + sample - start + lane);
             });
         }
+        if (p.paired) pair_columns(factors.data(), tile.centers, samples, kFactorStride, factors.data());
         for (int64_t d = 0; d < p.dim; d += kPanel)
-          multiply_panel({factors.data(), kFactorStride, 1}, tile.centers, up.features.data() + d * padded + start * kPanel,
-                         samples, pulls.data() + d, p.stride(), start > 0, tile.ahead);
+          multiply_panel({factors.data(), kFactorStride, 1, p.paired}, tile.centers, up.features.data() + d * padded + p.depth(start) * kPanel,
+                         p.depth(samples), pulls.data() + d, p.stride(), start > 0, tile.ahead);
       }
       for (int64_t center = 0; center < tile.centers; ++center) {
         const float* pull = pulls.data() + center * p.stride();

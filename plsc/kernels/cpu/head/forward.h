@@ -95,7 +95,8 @@ void sweep_forward(const Problem& p, const Table<Stored>& table, float* statisti
     for (int64_t t = first; t < end; ++t) {
       tile.move_to(t), tile.load(), tile.ahead.restart();
       if (t + 1 < end) tile.look_ahead(table.weights_alone(), t + 1);
-      tile.ahead.pace(2 * p.tile_cosines() * p.dim);
+      tile.ahead.pace(2 * p.tile_cosines() * p.depth(p.dim));
+      const Strided centers = tile.transposed();
       float* kept = p.kept(cache, t);
       for (int64_t panel = 0; panel < p.panels(); ++panel) {
         float* cosines = scratch.data();
@@ -106,7 +107,8 @@ void sweep_forward(const Problem& p, const Table<Stored>& table, float* statisti
           with_sub_centers(p, [&](auto count) {
             add_exponentials(p, count, batch, tile, panel * kPanel + lane, cosines + lane, parts[part], weights.data() + lane);
           });
-        multiply_panel({tile.weight(0), 1, p.stride()}, p.dim, weights.data(), tile.centers,
+        if (p.paired) pair_rows(weights.data(), tile.centers, kPanel, kPanel, weights.data());
+        multiply_panel(centers, p.dim, weights.data(), p.depth(tile.centers),
                        parts[part].pull.data() + panel * p.dim * kPanel, kPanel, true, tile.ahead);
       }
     }

@@ -13,7 +13,8 @@ Problem problem_of(const Arguments& a) {
   return {.features = data_of<float>(a.features), .target = data_of<int64_t>(a.target), .index = data_or_null<int64_t>(a.index),
           .batch = a.features.shape()[0], .dim = a.features.shape()[1], .classes = a.index ? a.index->numel() : a.table.shape()[0],
           .sub_centers = a.sub_centers, .scale = a.scale, .threshold = a.threshold > 0 ? a.threshold : INFINITY,
-          .normalize = a.normalize, .cache_bytes = a.cache_bytes, .correction = Correction::of(data_or_null<float>(a.correction))};
+          .normalize = a.normalize, .cache_bytes = a.cache_bytes, .correction = Correction::of(data_or_null<float>(a.correction)),
+          .paired = a.half_products};
 }
 
 template <class Arguments>

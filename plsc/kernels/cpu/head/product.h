@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "cpu/threads.h"
+#include "pairs.h"
 
 namespace plsc {
 
@@ -46,9 +47,10 @@ class Lookahead {
 struct Strided {
   const float* data;
   int64_t row_stride, depth_stride;
+  bool paired;  // Both factors hold pairs of bfloat16, and the depth counts pairs.
 };
 
-template <int Rows>
+template <int Rows, bool Paired>
 inline void multiply_block(Strided left, const float* right, int64_t depth, float* out, int64_t out_stride,
                            bool accumulate, Lookahead& ahead) {
   Vec sums[Rows][kBlockVectors];
@@ -59,9 +61,11 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
   auto add_step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < Rows; ++i) {
-      const Vec factor = splat(left.data[i * left.row_stride]);
+      const float* factor = left.data + i * left.row_stride;
 #pragma GCC unroll 4
-      for (int j = 0; j < kBlockVectors; ++j) sums[i][j] += factor * vector_at(right + j * kLanes);
+      for (int j = 0; j < kBlockVectors; ++j)
+        if constexpr (Paired) sums[i][j] = add_pair_products(sums[i][j], factor, vector_at(right + j * kLanes));
+        else sums[i][j] += splat(*factor) * vector_at(right + j * kLanes);
     }
     left.data += left.depth_stride, right += kPanel;
   };
@@ -83,13 +87,14 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
 // out[rows, kPanel] (+)= left[rows, depth] @ right[depth, kPanel], with `right` contiguous.
 inline void multiply_panel(Strided left, int64_t rows, const float* right, int64_t depth, float* out,
                            int64_t out_stride, bool accumulate, Lookahead& ahead) {
-  auto blocks_of = [&](auto multiply, int size) {
+  auto blocks_of = [&](auto size) {
     for (; rows >= size; rows -= size, left.data += size * left.row_stride, out += size * out_stride)
-      multiply(left, right, depth, out, out_stride, accumulate, ahead);
+      if (left.paired) multiply_block<size(), true>(left, right, depth, out, out_stride, accumulate, ahead);
+      else multiply_block<size(), false>(left, right, depth, out, out_stride, accumulate, ahead);
   };
-  blocks_of([](auto&&... arguments) { multiply_block<kBlockRows>(arguments...); }, kBlockRows);
-  blocks_of([](auto&&... arguments) { multiply_block<2>(arguments...); }, 2);
-  blocks_of([](auto&&... arguments) { multiply_block<1>(arguments...); }, 1);
+  blocks_of(std::integral_constant<int, kBlockRows>{});
+  blocks_of(std::integral_constant<int, 2>{});
+  blocks_of(std::integral_constant<int, 1>{});
 }
 
 }  // namespace plsc

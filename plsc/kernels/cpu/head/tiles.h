@@ -32,7 +32,9 @@ struct Problem {
   bool normalize;
   int64_t cache_bytes;  // cosines beyond this are not kept between the sweeps, but computed again
   Correction correction;
+  bool paired;  // The products are in bfloat16: see pairs.h.
 
+  int64_t depth(int64_t numbers) const { return paired ? divide_up(numbers, 2) : numbers; }
   int64_t row(int64_t place) const { return index ? index[place] : place; }
   int64_t panels() const { return divide_up(batch, kPanel); }
   // Half the cache holds five arrays: a tile, its product, and the next tile's rows with their state.
@@ -67,6 +69,8 @@ struct Batch {
       for (int64_t d = 0; d < p.dim; ++d)
         packed[(b / kPanel * p.dim + d) * kPanel + b % kPanel] = p.features[b * p.dim + d];
     }
+    for (int64_t panel = 0; p.paired && panel < p.panels(); ++panel, packed += p.dim * kPanel)
+      pair_rows(packed, p.dim, kPanel, kPanel, packed);
   }
 };
 
@@ -78,7 +82,8 @@ class Tile {
   Lookahead ahead;
 
   Tile(const Problem& p, const Table<Stored>& table)
-      : p_(p), length_(p.tile_classes()), table_(table.weights_alone()), weights_(p.tile_centers() * p.stride()), inverse_norms_(p.tile_centers(), 1) {}
+      : p_(p), length_(p.tile_classes()), table_(table.weights_alone()), weights_(p.tile_centers() * p.stride()),
+        pairs_(p.paired ? p.tile_centers() * p.stride() : 0), inverse_norms_(p.tile_centers(), 1) {}
 
   float* weight(int64_t center) { return weights_.data() + center * p_.stride(); }
   const float* inverse_norms() const { return inverse_norms_.data(); }
@@ -96,6 +101,13 @@ class Tile {
       });
       if (p_.normalize) inverse_norms_[center] = inverse_norm(squares.value());
     }
+    if (p_.paired) pair_columns(weight(0), centers, p_.dim, p_.stride(), pairs_.data());
+  }
+
+  // The centres as the left factor [dim, center]. Call it once after `load`, and `weight` no more.
+  Strided transposed() {
+    if (p_.paired) pair_rows(weight(0), centers, p_.dim, p_.stride(), weight(0));
+    return {weight(0), 1, p_.stride(), p_.paired};
   }
 
   // Has the products fetch a tile's rows of `table`.
@@ -110,9 +122,10 @@ class Tile {
 
   // out[center, kPanel]
   void cosines(const Batch& batch, int64_t panel, float* out) {
-    for (int64_t d = 0; d < p_.dim; d += kDepth)
-      multiply_panel({weight(0) + d, p_.stride(), 1}, centers, batch.by_panel.data() + (panel * p_.dim + d) * kPanel,
-                     std::min(kDepth, p_.dim - d), out, kPanel, d > 0, ahead);
+    const float *left = p_.paired ? pairs_.data() : weight(0), *right = batch.by_panel.data() + panel * p_.dim * kPanel;
+    for (int64_t d = 0, depth = p_.depth(p_.dim); d < depth; d += kDepth)
+      multiply_panel({left + d, p_.stride(), 1, p_.paired}, centers, right + d * kPanel, std::min(kDepth, depth - d), out, kPanel,
+                     d > 0, ahead);
     for (const float *inverse = inverse_norms(), *end = inverse + centers; inverse < end; ++inverse, out += kPanel) {
       const float factor = *inverse;
       for (int lane = 0; lane < kPanel; lane += kLanes) vector_at(out + lane) *= factor;
@@ -123,7 +136,7 @@ class Tile {
   const Problem& p_;
   const int64_t length_;
   Table<Stored> table_;
-  Buffer weights_;
+  Buffer weights_, pairs_;
   std::vector<float> inverse_norms_;
 };
 
