@@ -71,7 +71,7 @@ class Merge:
         if axis:
             total = ops.index_add_(paddle.zeros(shape, wide), self.places, ir.cast(rows, wide), axis)
         else:
-            total = ops.embedding_grad(self.places, paddle.empty(shape, wide), ir.cast(rows, wide), -1, False)
+            total = ops.scatter(paddle.zeros(shape, wide), self.places, ir.cast(rows, wide), False)
         return ir.cast(total, rows.dtype)
 
     def places_of_each(self) -> list[Value]:
