@@ -92,6 +92,14 @@ def test_three_ranks_give_the_score_of_one(command, tmp_path):
     assert_same_scores(json.loads(printed), json.loads(command("validation " + " ".join(flags))))
 
 
+def test_a_machines_first_plot_says_nothing_of_fonts(prepared, tmp_path):
+    flags = f"--checkpoint_dir run --data_dir data --val_targets toy --plot_dir {tmp_path}".split()
+    fresh = {**environment(), "MPLCONFIGDIR": str(tmp_path / "fonts")}
+    command = [sys.executable, ROOT / "tools/validation.py", *flags]
+    done = subprocess.run(command, cwd=prepared[0], env=fresh, capture_output=True, text=True, check=True)
+    assert (tmp_path / "toy_roc.png").exists() and "fontManager" not in done.stderr
+
+
 def test_text_output_options_and_plots(command, tmp_path):
     flags = f"--data_dir data --val_targets toy,who --fars 1e-1,0.5 --top_k 2 --plot_dir {tmp_path}/plots"
     pairs, identification = command(f"validation --checkpoint_dir run {flags}").splitlines()
