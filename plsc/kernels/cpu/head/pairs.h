@@ -35,7 +35,9 @@ inline void pair_rows(const float* from, int64_t rows, int64_t columns, int64_t 
   memcpy(&pair, left, 4);  // read as a float, it might be a denormal and get flushed
   const Bits a = pair + Bits{}, b = Bits(right);
 #if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  // With the intrinsic, GCC 12 stores the sums in every step.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 #else  // the instruction's arithmetic spelled out, so that any processor can test the rest
   return sums + Vec(a & 0xFFFF0000) * Vec(b & 0xFFFF0000) + Vec(a << 16) * Vec(b << 16);
 #endif
