@@ -2,6 +2,7 @@
 #include "common/operators.h"
 
 #include "backward.h"
+#include "cache.h"
 #include "forward.h"
 #include "sampler.h"
 
@@ -74,8 +75,7 @@ Tensors softmax(const Softmax& a) {
   const Problem p = problem_of(a);
   Tensor statistics = empty({3, p.batch}, DataType::FLOAT32, a.features);
   Tensor directions = empty({2, p.batch, p.dim}, DataType::FLOAT32, a.features);
-  Tensor cache = empty({p.cache_size()}, DataType::FLOAT32, a.features);
-  ask_for_huge_pages(cache.data(), 4 * cache.numel());
+  Tensor cache = cosine_cache(p.cache_size(), p.cache_bytes);
   with_table(a, [&](const auto& rows) {
     sweep_forward(p, rows, data_of<float>(statistics), data_of<float>(directions), data_of<float>(cache));
   });

@@ -55,9 +55,9 @@ class OpenCenter {
     for (int64_t column = 0; column < table.width; ++column) columns_.push_back(noise.column(column));
   }
 
-  // Calls also(i, weights) on the way.
+  // Calls also(i, weights) on the way. Inlined, so that the caller's sums stay in registers.
   template <class Also>
-  void open(int64_t row, int64_t column, Also also) {
+  [[gnu::always_inline]] void open(int64_t row, int64_t column, Also also) {
     row_ = row, column_ = column;
     float *w = values_.data(), *first = w + stride_, *second = first + stride_;
     table_.read(row, column, length_, [&](int64_t i, auto now) __attribute__((always_inline)) {
