@@ -38,9 +38,10 @@ struct Problem {
   int64_t row(int64_t place) const { return index ? index[place] : place; }
   int64_t panels() const { return divide_up(batch, kPanel); }
   // Half the cache holds five arrays: a tile, its product, and the next tile's rows with their state.
+  // A tile is also the depth of the second product, whose sums cost too much to store below 48.
   int64_t tile_classes() const {
     const int64_t fitting = second_level_cache_bytes() / 2 / (5 * 4 * dim);
-    return std::max<int64_t>(1, std::clamp<int64_t>(fitting, 24, 192) / kBlockRows * kBlockRows / sub_centers);
+    return std::max<int64_t>(1, std::clamp<int64_t>(fitting, 48, 192) / kBlockRows * kBlockRows / sub_centers);
   }
   int64_t tile_centers() const { return tile_classes() * sub_centers; }
   int64_t tiles() const { return divide_up(classes, tile_classes()); }
