@@ -27,6 +27,7 @@ BFLOAT16, NO_MOMENTUM = ["--center_dtype=bfloat16"], ["--center_momentum=0", "--
 CHOICES = {
     BASE: [],
     "ratio 1.0": ["--sample_ratio=1.0"],
+    "ratio 0.3": ["--sample_ratio=0.3"],
     "sampling correction": ["--sampling_correction=True"],
     "bfloat16": BFLOAT16,
     "no momentum": NO_MOMENTUM,

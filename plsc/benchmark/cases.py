@@ -28,7 +28,7 @@ Tables = dict[str, list[Case]]
 
 
 def head(base: Case, batches: list[int]) -> Tables:
-    others = [
+    others: list[tuple[str, str, dict[str, Any]]] = [
         ("bfloat16_products", "plsc", {"bfloat16_products": True}),
         ("kernels: graph", "plsc", {"kernels": "graph"}),
         ("PyTorch rows", "torch rows", {}),
