@@ -228,7 +228,7 @@ def _hindrances(
             fused,
             Fallback(
                 f"{optimizing.clips_centers} counts the centres' gradient, so their update is not fused "
-                "and the head's step is slower (1.4 times on a CPU). backbone_grad_clip clips the backbone "
+                "and the head's step is slower (1.5 times on a CPU). backbone_grad_clip clips the backbone "
                 "alone, as arcface_torch does"
             ),
         )
