@@ -16,8 +16,9 @@ inline Tensor cosine_cache(int64_t floats, int64_t budget_bytes) {
   static auto& lock = *new std::mutex;  // Both outlive the tensors that Paddle frees at exit.
   static auto& spare = *new std::unordered_multimap<int64_t, void*>;
   const int64_t bytes = std::max(4 * floats, budget_bytes + 64);
-  const std::lock_guard held(lock);
+  std::unique_lock taking(lock);
   const auto found = spare.extract(bytes);
+  taking.unlock();  // from_blob takes a lock of Paddle's, under which another thread may be in the deleter.
   void* block = found ? found.mapped() : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) throw std::bad_alloc();
   ask_for_huge_pages(block, 4 * floats);
