@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ _MOVABLE = re.compile(
     "|combine|concat|stack|split.*|unbind|add|subtract|multiply|scale|remainder|floor_divide|clip|where"
     "|(not_)?equal|(less|greater)_(than|equal)|argsort|cumsum|masked_select|scatter"
 )
+_LEAST_SHARED_BYTES = 1 << 20
+_shared: deque[Any] = deque(maxlen=4)
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 
@@ -316,6 +319,7 @@ def intercept(name: str, around: Callable[..., Any]) -> None:
     """From now on Paddle calls `around(its own function, *arguments)` in place of that function."""
     owners = {
         "_run_pir_impl": [paddle.static.Executor],
+        "_get_strong_program_cache_key_for_new_exe": [paddle.base.executor],
         "state_dict": [paddle.pir.Program],
         "set_state_dict": [paddle.pir.Program],
         "get_pir_parameters": [paddle.static.io, paddle.static.pir_io],
@@ -429,10 +433,20 @@ def clone(program: Program) -> tuple[Program, Any]:
 
 
 def host_tensor(array: np.ndarray) -> Any:
-    """A value for `host_data`."""
-    tensor = core.DenseTensor()
-    tensor.set(array, paddle.CPUPlace())
+    """A value for `host_data`. It may share the array's memory, which must stay as it is during the run.
+
+    Letting go of a shared array takes Python's lock. On a CPU an executor frees its feeds on a thread of its
+    own, and waits for that thread, lock in hand, when it is deleted. So the last few shared arrays are held
+    here, to be let go long after that thread has done with them, and small arrays are copied.
+    """
+    tensor, shares = core.DenseTensor(), array.nbytes >= _LEAST_SHARED_BYTES
+    tensor.set(array, paddle.CPUPlace(), zero_copy=shares)
+    _shared.extend([tensor] * shares)
     return tensor
+
+
+def is_host(place: Any) -> bool:
+    return isinstance(place, paddle.CPUPlace) or (isinstance(place, core.Place) and place.is_cpu_place())
 
 
 def all_gather(x: Value, ranks: int, ring: int = RING) -> Value:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from passes import adaptive_update, ir, lazy_update
+from passes import adaptive_update, fast_runs, ir, lazy_update
 from passes.amp import amp_pass
 from passes.errors import PassError
 from passes.exchange import exchange_rows_pass
@@ -51,7 +52,9 @@ def optimize_table(
         yield from exchange_rows_pass(main, name, unique_indices)
         yield amp_pass(main, name, **promise)
         if not is_adaptive or update == "sparse_momentum":
-            yield gather_optimization_pass(main, name, **promise)
+            report = gather_optimization_pass(main, name, **promise)
+            is_replaced = update != "sparse_momentum" and "sparse_momentum" in report.added
+            yield replace(report, note="") if is_replaced else report
         if update == "lazy":
             last = lazy_update.ADAPTIVE if is_adaptive else lazy_update.MOMENTUM
             yield lazy_update.run_lazy_pass(last, main, name, startup, unique_indices)
@@ -71,6 +74,7 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
     dense has the reason, and what to do about it, in `left`.
     """
     check_programs("optimize_tables", program, startup_program)
+    fast_runs.speed_up(program)
     variables, reports = ir.variables(program), []
     parameters = [each.name for each in program.global_block().all_parameters() if not each.stop_gradient]
     tables = [Table(program, name, variables[name]) for name in parameters]

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-from passes import ir
+from passes import fast_runs, ir
 from passes.errors import PassError
 from passes.ir import Program
 from passes.report import Census, Report
@@ -51,6 +51,7 @@ def _run(name: str, rewrite: Rewrite, program: Program, weight_name: str, startu
         raise PassError(f"Paddle cannot build the row-wise ops for {table.name}: {error}") from error
     if table.mark not in (None, "gather_optimization_pass"):
         ir.share_constants(program, census.older)
+    fast_runs.speed_up(program)
     return census.report(name, table.name, note or "")
 
 

@@ -52,3 +52,13 @@ def fresh_program():
     guard = paddle.static.program_guard(paddle.static.Program(), paddle.static.Program())
     with guard, paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
         yield
+
+
+@pytest.fixture
+def printed_programs(monkeypatch):
+    """A list that gains an entry whenever a program is turned into text."""
+    import paddle
+
+    printed, as_text = [], paddle.pir.Program.__str__
+    monkeypatch.setattr(paddle.pir.Program, "__str__", lambda program: printed.append(1) or as_text(program))
+    return printed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from passes import ir
+from passes import fast_runs, ir
 from passes.ir import Value
 from plsc.distributed import job
 from plsc.errors import UserError
@@ -100,6 +100,7 @@ class LargeScaleClassifier:
         if not isinstance(k, int) or not 1 <= k <= self._options.num_classes:
             raise UserError(f"k must be a whole number from 1 to {self._options.num_classes}, not {k!r}")
         self._check_features(features)
+        fast_runs.speed_up(program)
         with paddle.amp.auto_cast(enable=False):
             return predict(store, features.astype("float32").detach(), k)
 

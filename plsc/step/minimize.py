@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from passes import Report, ir
+from passes import Report, fast_runs, ir
 from passes.ir import Program, Value
 from passes.runner import RESERVED
 from plsc import device
@@ -120,6 +120,8 @@ def minimize(
         reports = [report for each in PASSES for report in each(draft)]
 
     program.__dict__[RESERVED] = tables
+    for each in (program, *clones):
+        fast_runs.speed_up(each)
     for fallback in draft.plan.fallbacks:
         if fallback.warns and job.rank() == 0:
             log.warning(fallback.reason)
