@@ -41,6 +41,8 @@ def _rewrite(table: Table, unique_indices: bool) -> str | None:
         sparse_momentum.insert(update, table.name, dense.to_rows(unique_indices), l2)
         ir.erase([update])
         table.set_mark(NAME)
+        skip_table_casts(table)
+        return f"{sparse_momentum.SLOWER}; call lazy_momentum_pass next, which replaces it"
     elif dense.decay or decoupled_decay(table, update):
         if dense.derived:
             dense.densify_last(unique_indices)

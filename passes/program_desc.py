@@ -10,7 +10,7 @@ here are names that ops may write again, so the gradient is followed in program 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
@@ -19,7 +19,7 @@ from passes import ir
 from passes.errors import PassError
 from passes.ir import Operation, Program
 from passes.report import Report
-from passes.sparse_momentum import SETTINGS, refuse_rescaling
+from passes.sparse_momentum import SETTINGS, SLOWER, refuse_rescaling
 from passes.table import pick_parameter
 
 _LOSS_SCALING = ("check_finite_and_unscale", "update_loss_scaling")
@@ -46,7 +46,8 @@ def gather_optimization_pass(program: Program, weight_name: str, unique_indices:
     _insert(update, "sparse_momentum", inputs, outputs, axis=gradient.axis, **settings)
     block._remove_op(block.ops.index(update))
     gradient.tidy()
-    return _report(name, block, table, before)
+    advice = f"{SLOWER}; on Paddle 3, call lazy_momentum_pass next, which replaces it"
+    return replace(_report(name, block, table, before), note=advice)
 
 
 def amp_pass(program: Program, weight_name: str, unique_indices: bool) -> Report:

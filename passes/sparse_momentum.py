@@ -14,6 +14,10 @@ from passes.ir import Operation, Value, ops
 from passes.row_gradient import RowGradient
 
 SETTINGS = ("mu", "use_nesterov", "regularization_method", "regularization_coeff", "multi_precision")
+SLOWER = (
+    "Paddle's sparse_momentum searches the index for every element of the table, "
+    "so on a CPU it is slower than the dense update"
+)
 _PADDED = "index_is_padded"
 _STATE = {"param": "Param", "velocity": "Velocity", "master_param": "MasterParam"}
 

@@ -27,6 +27,11 @@ def scenarios(kernels: str) -> dict[str, Scenario]:
         "sparse_momentum": Scenario(
             head(center_update="sparse_momentum"), optimizer="nesterov", poisoned=(1,)
         ),
+        "sparse_momentum, accumulated and clipped": Scenario(
+            head(center_update="sparse_momentum"),
+            {"accumulate_steps": 2, "grad_norm_clip": 2.0, "decoupled_decay": 2.0},
+            lr=0.05,
+        ),
         "plain softmax": Scenario(head(loss="Softmax"), lr=0.5),
         "adaface": Scenario(head(loss="AdaFace"), poisoned=(2,)),
         "sub-centres and filtering": Scenario(head(sub_centers=3, interclass_filtering_threshold=0.4)),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from passes import sparse_momentum
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
 
@@ -32,6 +33,7 @@ class Optimizing:
     clips_centers: str | None = None  # the setting or class that does
     runs: int = 1  # accumulated into one update
     has_native_form: bool = True
+    has_velocity: bool = True  # False for SGD
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,8 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
     products = _products(head, "softmax" in native, machine)
     native_rows = "softmax" in native and not any(_against_native_rows(head, update, optimizing).values())
     native_rows &= "row update" not in machine.edited
+    if update == "sparse_momentum" and not native_rows and optimizing.has_velocity:
+        fallbacks.append(Fallback(f"{sparse_momentum.SLOWER}; center_update: lazy gives the same results"))
     plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks), native_rows)
     return replace(plan, bytes=_bytes(plan, head.batch, optimizing, machine))
 
@@ -236,7 +240,8 @@ def _hindrances(
 
 def _against_native_rows(head: Head, update: str, optimizing: Optimizing) -> dict[str, bool]:
     return {
-        f"center_update: {update} visits every row": update not in ("lazy", "sampled"),
+        "center_update: dense has a gradient for every row": update == "dense",
+        "sparse_momentum is not SGD's op": update == "sparse_momentum" and not optimizing.has_velocity,
         "other ops read the centres": head.is_read,
         "amsgrad, lr_ratio and betas that are tensors have no native form": not optimizing.has_native_form,
     }

@@ -47,7 +47,9 @@ def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool,
     settings = [getattr(optimizer, name, None) for name in ("_beta1", "_beta2", "_epsilon")]
     unusual = getattr(optimizer, "_amsgrad", False) or getattr(optimizer, "_lr_ratio", None)
     unusual = unusual or any(isinstance(each, paddle.pir.Value) for each in settings)
-    return Optimizing(rule, getattr(optimizer, "_momentum", 0.0), clips, runs, not unusual)
+    return Optimizing(
+        rule, getattr(optimizer, "_momentum", 0.0), clips, runs, not unusual, hasattr(optimizer, "_momentum")
+    )
 
 
 def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadGraph]) -> list[Value]:

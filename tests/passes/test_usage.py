@@ -46,6 +46,7 @@ def test_structure_and_reports():
     ]
     assert gather.removed.keys() >= {"gather_grad", "momentum_"} and gather.added["sparse_momentum"] == 1
     assert str(gather).startswith("gather_optimization_pass(table_0): removed")
+    assert "slower than the dense update; call lazy_momentum_pass next" in str(gather)
     assert "368 bytes" in str(gather) and "catch_up" in str(last)
 
     results = [value for op in built.main.global_block().ops for value in op.results() if value.initialized()]

@@ -47,7 +47,7 @@ def test_the_usual_plan_is_native_fused_and_frozen():
             "backbone_grad_clip",
             True,
         ),
-        ({"center_update": "dense"}, "dense", "visits every row", False),
+        ({"center_update": "dense"}, "dense", "a gradient for every row", False),
         ({"machine": T4, "model_parallel": False}, "lazy", "replicated centres", False),
         ({"machine": replace(CPU, obstacle="cannot be built")}, "lazy", "head cannot be built", True),
     ],
@@ -56,6 +56,14 @@ def test_each_fallback_has_its_reason(given, update, reason, warns):
     (head,) = plan(**given).heads
     assert head.update == update and "row update" not in head.native
     assert reason in head.fallbacks[0].reason and head.fallbacks[0].warns == warns
+
+
+def test_sparse_momentum_is_a_native_sweep_or_says_that_it_is_slow():
+    (native,), (stock,) = (
+        plan(center_update="sparse_momentum", kernels=kernels).heads for kernels in ("auto", "graph")
+    )
+    assert "row update" in native.native and not native.fallbacks
+    assert "slower than the dense update" in stock.fallbacks[0].reason
 
 
 def test_stock_ops_that_were_asked_for_need_no_reason():

@@ -38,10 +38,12 @@ PLSC_ARGUMENTS(ByRows, Tensors, PLSC_BY_ROWS)
 Tensors by_rows(const ByRows&);
 
 // The optimizer's step, in place: the fields of Rule. For a lazy table it first refreshes the rows `stale`. Advancing
-// `products`, `steps` and the powers is left to the program (see passes/history.py).
+// `products`, `steps` and the powers is left to the program (see passes/history.py). With `every_row`, the rows that are
+// not in `index` take the step too, with a gradient of zero.
 #define PLSC_STEP(X)                                                                                    \
   X(Optional, steps) X(Optional, stale) X(Input, rounding_key) X(Input, lr) X(Optional, keep) X(Optional, first_power) \
-  X(Optional, second_power) X(int64_t, kind) X(bool, nesterov) X(float, l2) X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay)
+  X(Optional, second_power) X(int64_t, kind) X(bool, nesterov) X(float, l2) X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay) \
+  X(bool, every_row)
 
 // The second sweep with that step.
 #define PLSC_UPDATE(X) PLSC_ROWS(X) PLSC_UPSTREAM(X) PLSC_STEP(X) PLSC_SETTINGS(X)

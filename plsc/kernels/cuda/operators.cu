@@ -88,6 +88,13 @@ gpu::Update update_of(PaddleDevice& device, const Arguments& a) {
           .stale_count = a.stale ? a.stale->numel() : 0};
 }
 
+template <class Arguments>
+void step_idle_rows(PaddleDevice& device, const Arguments& a, Input index) {
+  if (!a.every_row) return;
+  gpu::step_other_rows(device, table_of(device, a), update_of(device, a), device.input<int64_t>(index), index.numel(),
+                       a.table.shape()[0]);
+}
+
 // The sampler's. Its memory is held until the main stream has waited for it.
 gpu::SideStream side_stream;
 std::vector<gpu::Buffer>& side_memory = *new std::vector<gpu::Buffer>;
@@ -134,6 +141,7 @@ Tensors by_rows(const ByRows& a) {
 void update(const Updating& a) {
   PaddleDevice device(a.table);
   gpu::update_centers(device, problem_of(device, a), table_of(device, a), upstream_of(device, a), update_of(device, a));
+  step_idle_rows(device, a, *a.index);
 }
 
 void apply(const Applying& a) {
@@ -142,6 +150,7 @@ void apply(const Applying& a) {
   const gpu::Update update = update_of(device, a);
   gpu::rewrite(device, table, update, update.stale, update.stale_count);
   gpu::rewrite(device, table, update, device.input<int64_t>(a.index), a.index.numel(), device.input<float>(a.gradient));
+  step_idle_rows(device, a, a.index);
 }
 
 // The operators below are a GPU's alone.

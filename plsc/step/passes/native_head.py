@@ -14,7 +14,7 @@ from typing import Any
 
 import paddle
 
-from passes import ir
+from passes import ir, sparse_momentum
 from passes.history import History
 from passes.ir import Operation, Value
 from passes.report import Census, Report
@@ -89,7 +89,9 @@ def _work_in_the_table(
     table = dict(zip(("table", "first", "second"), map(variables.get, store.tables.values()), strict=False))
     table["last_step"] = lazy.get("last_step")
     stock_users = [op for value in table.values() if value is not None for op in ir.users(value)]
-    writes = sorted((op for op in stock_users if ir.kind(op) == "scatter_"), key=lambda op: order[op.id()])
+    writes = [op for op in stock_users if ir.kind(op) in ("scatter_", "sparse_momentum")]
+    writes.sort(key=lambda op: order[op.id()])
+    every_row = ir.kind(writes[-1]) == "sparse_momentum"
     table["products"] = lazy.get("products")
     upstream = _sweep(head, {**arguments, **table, "index": head.sample.index})
     if fused:
@@ -97,10 +99,20 @@ def _work_in_the_table(
     else:
         _write_gradient_out(head, upstream)
         operator = "plsc_apply"
-        given = {**table, "index": writes[-1].operand_source(1), "gradient": _gradient(stock_users, order)}
+        if every_row:
+            rows = sparse_momentum.gradient_of(writes[-1])
+            given = {**table, "index": rows.index, "gradient": rows.rows}
+        else:
+            given = {
+                **table,
+                "index": writes[-1].operand_source(1),
+                "gradient": _gradient(stock_users, order),
+            }
     with ir.inserting_before(writes[0]):
         sweeping = {"steps": lazy["steps"], "stale": History(**lazy).sweep_rows()} if lazy else {}
-        call(operator, **given, **sweeping, **vars(rule), rounding_key=head.rounding_key())
+        call(
+            operator, **given, **sweeping, **vars(rule), rounding_key=head.rounding_key(), every_row=every_row
+        )
     with ir.inserting_before(writes[-1]):
         rule.count_step()
     ir.erase(_with_descendants(stock_users))

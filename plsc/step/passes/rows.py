@@ -1,6 +1,7 @@
 """The centres' update made to work on the sampled rows, by the passes that anyone's program can use."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import passes
 from passes import history, ir
@@ -16,9 +17,11 @@ def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
         try:
             rule = Rule.of(program, head) if plan.native_rows else None
             unique = draft.plan.optimizing.runs == 1
-            yield from passes.optimize_table(
+            reports = passes.optimize_table(
                 program, name, draft.startup, update=plan.update, unique_indices=unique
             )
+            # The passes' advice is about stock ops, which the native head replaces.
+            yield from (replace(report, note="") if plan.native_rows else report for report in reports)
             draft.rules |= {name: rule} if rule else {}
         except passes.PassError as error:  # Only the program could tell.
             draft.plan = draft.plan.without_rows(number, str(error))

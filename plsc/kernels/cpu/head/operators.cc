@@ -39,15 +39,20 @@ void with_table(const Arguments& a, Use use) {
   });
 }
 
-// Refreshes the stale rows, and calls step(table, rule, slot, noise).
+// Refreshes the stale rows, and calls step(table, rule, slot, noise) for the rows `index`.
 template <class Arguments, class Step>
-void take_step(const Arguments& a, Step step) {
+void take_step(const Arguments& a, Input index, Step step) {
   const Rule rule = rule_of(a, [](const auto& input) { return data_or_null<float>(input); });
   const uint64_t key = *data_of<int64_t>(a.rounding_key);
   const int64_t ring = a.products ? a.products->shape()[0] : 1, now = a.steps ? *data_of<int64_t>(*a.steps) : 0;
   with_table(a, [&](const auto& rows) {
     if (a.stale) rewrite(rows, data_of<int64_t>(*a.stale), a.stale->numel(), now % ring, {hash(key, 0)}, [](auto&&...) {});
     step(rows, rule, (now + 1) % ring, RoundingNoise{hash(key, 1)});
+    if (!a.every_row) return;
+    const std::vector<int64_t> idle = other_rows(data_of<int64_t>(index), index.numel(), a.table.shape()[0]);
+    rule.with([&](auto optimizer) {
+      rewrite(rows, idle.data(), idle.size(), 0, {hash(key, 1)}, [=](int64_t, int64_t, auto& now) { optimizer.step(decltype(now.w){}, now); });
+    });
   });
 }
 
@@ -90,14 +95,14 @@ Tensors by_rows(const ByRows& a) {
 }
 
 void update(const Updating& a) {
-  take_step(a, [&](const auto& rows, const Rule& rule, int32_t slot, RoundingNoise noise) {
+  take_step(a, *a.index, [&](const auto& rows, const Rule& rule, int32_t slot, RoundingNoise noise) {
     update_centers(problem_of(a), rows, upstream_of(a), rule, slot, noise);
   });
 }
 
 void apply(const Applying& a) {
   const float* gradient = data_of<float>(a.gradient);
-  take_step(a, [&](const auto& rows, const Rule& rule, int32_t slot, RoundingNoise noise) {
+  take_step(a, a.index, [&](const auto& rows, const Rule& rule, int32_t slot, RoundingNoise noise) {
     rule.with([&](auto optimizer) {
       rewrite(rows, data_of<int64_t>(a.index), a.index.numel(), slot, noise, [=](int64_t place, int64_t i, auto& now) {
         optimizer.step(get(gradient + place * rows.width + i, now.w), now);

@@ -106,6 +106,17 @@ void rewrite(const Table<Stored>& table, const int64_t* rows, int64_t count, int
   });
 }
 
+// The rows of [0, total) that are not among `rows`, ascending.
+inline std::vector<int64_t> other_rows(const int64_t* rows, int64_t count, int64_t total) {
+  std::vector<bool> taken(total);
+  for (int64_t place = 0; place < count; ++place) taken[rows[place]] = true;
+  std::vector<int64_t> others;
+  others.reserve(total - count);
+  for (int64_t row = 0; row < total; ++row)
+    if (!taken[row]) others.push_back(row);
+  return others;
+}
+
 // Sampled rows lie all over the table; with small pages each would miss the TLB.
 inline void ask_for_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
