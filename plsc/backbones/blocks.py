@@ -61,11 +61,11 @@ class ConvBackbone(nn.Layer):
         return self.norm(self.linear(self.dropout(x.flatten(1))))
 
 
-def final_sides(image_size: Size) -> tuple[int, int]:
-    """Those of the feature map after four halvings, each rounded up."""
+def final_sides(image_size: Size, halvings: int = 4) -> tuple[int, int]:
+    """Those of the last feature map. Each halving rounds up."""
     height, width = sides(image_size)
-    return -(-height // 16), -(-width // 16)
+    return -(-height // 2**halvings), -(-width // 2**halvings)
 
 
-def final_area(image_size: Size) -> int:
-    return math.prod(final_sides(image_size))
+def final_area(image_size: Size, halvings: int = 4) -> int:
+    return math.prod(final_sides(image_size, halvings))

@@ -1,34 +1,51 @@
 """A backbone as a function from preprocessed images to embeddings, outside the training program."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import paddle
 
-from passes import ir
-from plsc import scope
+from passes import fast_runs, ir
+from plsc import device, scope
 from plsc.backbones.graph import INPUT_NAME, Graph
+from plsc.backbones.native import native_backbone_pass
 from plsc.backbones.registry import Architecture
 from plsc.distributed import job
 from plsc.errors import UserError
+from plsc.kernels.build import KernelsUnavailable
 
 
 class _BackboneEmbedder:
     """The backbone in evaluation mode, with a program and a scope of its own."""
 
-    def __init__(self, architecture: Architecture, graph: Graph) -> None:
+    def __init__(self, architecture: Architecture, graph: Graph, native: bool) -> None:
         self.image_size = architecture.image_size
         self.embedding_size = architecture.embedding_size
-        self.graph = graph
+        self.graph, self._native = graph, native
         self._scope = paddle.static.Scope()
         self._executor = paddle.static.Executor(job.place())
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return self.fetch(images, self.graph.embedding)
+        return self._run(*self._fast, images)
 
     def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
-        with paddle.static.scope_guard(self._scope):
-            return self._executor.run(self.graph.program, {INPUT_NAME: images}, [value])[0]
+        """Any value of `graph.program`."""
+        return self._run(self.graph.program, value, images)
+
+    @cached_property
+    def _fast(self) -> tuple[ir.Program, ir.Value]:
+        """A copy of the program, and its embedding. The graph itself must stay fit for export."""
+        program, copies = ir.clone(self.graph.program)
+        if self._native and device.current().has_native_backbone:
+            with suppress(KernelsUnavailable):
+                native_backbone_pass(program, fetchable=[])
+        fast_runs.speed_up(program)
+        return program, copies.look_up(self.graph.embedding)
+
+    def _run(self, program: ir.Program, value: ir.Value, images: np.ndarray) -> np.ndarray:
+        return self._executor.run(program, {INPUT_NAME: images}, [value], scope=self._scope)[0]
 
 
 class WeightsEmbedder(_BackboneEmbedder):
@@ -37,7 +54,7 @@ class WeightsEmbedder(_BackboneEmbedder):
     def __init__(
         self, architecture: Architecture, weights: Mapping[str, np.ndarray], network: bytes | None = None
     ) -> None:
-        super().__init__(architecture, Graph.load(network) if network else Graph.build(architecture))
+        super().__init__(architecture, Graph.load(network) if network else Graph.build(architecture), True)
         tensors, weights = self.graph.tensors, {**self.graph.constants, **weights}
         for key in sorted(tensors.keys() | weights.keys()):
             wanted = list(tensors[key].shape) if key in tensors else "absent"
@@ -66,8 +83,8 @@ class ScopeEmbedder(_BackboneEmbedder):
     `names` gives the scope variable for each `state_dict` key.
     """
 
-    def __init__(self, architecture: Architecture, names: Mapping[str, str]) -> None:
-        super().__init__(architecture, Graph.build(architecture))
+    def __init__(self, architecture: Architecture, names: Mapping[str, str], native: bool = False) -> None:
+        super().__init__(architecture, Graph.build(architecture), native)
         for key in sorted(self.graph.tensors.keys() - names.keys()):
             raise UserError(
                 f"backbone {architecture.backbone} makes its parameter {key} in evaluation mode alone"
@@ -75,7 +92,7 @@ class ScopeEmbedder(_BackboneEmbedder):
         self._sources = {tensor.name: names[key] for key, tensor in self.graph.tensors.items()}
         self._written = {variable.name for variable in ir.written_variables(self.graph.program)}
 
-    def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
+    def _run(self, program: ir.Program, value: ir.Value, images: np.ndarray) -> np.ndarray:
         for name, source in self._sources.items():
             scope.lend(source, self._scope, name, copy=name in self._written)
-        return super().fetch(images, value)
+        return super()._run(program, value, images)

@@ -8,33 +8,24 @@ stay as they are. Every replaced value can still be fetched. The values inside a
 layers are joined into one only where the caller has said which values it will fetch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import paddle
 
 from passes import ir
 from passes.ir import Operation, Program, Value
 from passes.report import Census, Report
+from plsc.backbones import native_matching as matching
+from plsc.backbones.native_matching import Layer, exists
 from plsc.kernels import build
-from plsc.step.passes import backbone_layers as matching
-from plsc.step.passes.backbone_layers import Layer, exists
-from plsc.step.passes.draft import Draft
 
 SOURCES = [build.KERNELS / "cpu/backbone/operators.cc"]
 
 Replaced = list[tuple[Value, Value]]
 
 
-def use_native_layers(draft: Draft) -> Iterator[Report]:
-    if draft.plan.native_backbone:
-        try:
-            yield native_backbone_pass(draft.program, draft.fetchable)
-        except build.KernelsUnavailable as error:
-            draft.plan = draft.plan.without_native_backbone(str(error))
-
-
 def native_backbone_pass(program: Program, fetchable: Sequence[Value] | None = None) -> Report:
-    """Rewrite a CPU program in place, after its backward pass has been built.
+    """Rewrite a CPU program in place, after its backward pass, if it has one, has been built.
 
     Raises `KernelsUnavailable`, with the program unchanged, if the kernels are needed and cannot be built.
     """

@@ -34,6 +34,7 @@ VIT_SIZES = {"tiny": (256, 12), "small": (512, 12), "base": (512, 24), "large": 
 _BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "SmallNet": ("small:SmallNet", {}),
     "SmallResNet": ("small:SmallResNet", {}),
+    "GlyphNet": ("small:GlyphNet", {}),
     **{f"FresResNet{depth}": ("iresnet:IResNet", {"units": n}) for depth, n in IRESNET_UNITS.items()},
     **{
         f"FresResNet{n}_SE": ("iresnet:IResNet", {"units": IRESNET_UNITS[n], "squeezes": True})

@@ -47,3 +47,12 @@ class SmallResNet(ConvBackbone):
         for inputs, outputs in pairwise(widths):
             body += [_pooled_stage(inputs, outputs, data_format), _Residual(outputs, data_format)]
         super().__init__(body, widths[-1] * final_area(image_size), embedding_size, dropout, data_format)
+
+
+class GlyphNet(ConvBackbone):
+    """For characters and words: a strided 5x5 convolution and two stages. It keeps a finer grid."""
+
+    def __init__(self, embedding_size: int, image_size: Size, dropout: float, data_format: str) -> None:
+        body = [nn.Sequential(ConvNorm(3, 32, 5, data_format, stride=2), nn.ReLU())]
+        body += [_pooled_stage(32, 64, data_format), _pooled_stage(64, 128, data_format)]
+        super().__init__(body, 128 * final_area(image_size, 3), embedding_size, dropout, data_format)

@@ -20,7 +20,7 @@ def paddle_step(kernels: str, batch: int, image_size: int) -> Callable[[], None]
     import paddle
 
     from plsc.backbones import build_backbone
-    from plsc.step.passes.native_backbone import native_backbone_pass
+    from plsc.backbones.native import native_backbone_pass
 
     feed = dict(zip(("images", "targets"), _batch(batch, image_size), strict=True))
     main, startup = paddle.static.Program(), paddle.static.Program()

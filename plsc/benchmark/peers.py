@@ -41,7 +41,7 @@ class RowsHead:
         self._update = torch.compile(_momentum_step) if compiled else _momentum_step
 
     def step(self, features: torch.Tensor, labels: torch.Tensor) -> None:
-        index, target = _draw(len(self._centers), labels, self._sample)
+        index, target = draw(len(self._centers), labels, self._sample)
         sampled = self._centers[index].requires_grad_()
         self._loss(features, sampled, target).backward()
         with torch.no_grad():
@@ -58,7 +58,7 @@ def adamw(classes: int, dim: int, batch: int, sample: int, device: str = "cpu") 
     settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
     def step() -> None:
-        index, target = _draw(classes, _labels(classes, batch, device), sample)
+        index, target = draw(classes, _labels(classes, batch, device), sample)
         sampled, first, second = (table[index] for table in tables)
         _loss(features, sampled.requires_grad_(), target).backward()
         with torch.no_grad():
@@ -78,7 +78,7 @@ def dense(classes: int, dim: int, batch: int, sample: int, device: str = "cpu") 
     )
 
     def step() -> None:
-        index, target = _draw(classes, _labels(classes, batch, device), sample)
+        index, target = draw(classes, _labels(classes, batch, device), sample)
         optimizer.zero_grad()
         _loss(features, centers[index], target).backward()
         optimizer.step()
@@ -136,7 +136,7 @@ def _momentum_step(
     momentum[index] = velocity
 
 
-def _draw(classes: int, labels: torch.Tensor, sample: int) -> tuple[torch.Tensor, torch.Tensor]:
+def draw(classes: int, labels: torch.Tensor, sample: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The classes with the highest random scores, the positives on top."""
     scores = torch.rand(classes, device=labels.device)
     scores[labels] = 2

@@ -15,7 +15,7 @@ from plsc.benchmark.cases import Case
 from plsc.device.cpu import Cpu
 
 # glibc then keeps freed memory, which more than doubles the peers' speed. plsc.init does the same by itself.
-_PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
+PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def measure(case: Case, seconds: float) -> Result:
         return Result(case, note="needs a checkout, for examples/")
     if case.options.get("bfloat16_products") and not Cpu().has_bfloat16_products:
         return Result(case, note="needs a processor with AVX-512 BF16")
-    peer = _PEER_ENVIRONMENT if case.uses_torch else {}
+    peer = PEER_ENVIRONMENT if case.uses_torch else {}
     environment = {**launcher.child_environment(), **peer, "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"

@@ -1,9 +1,11 @@
-"""`plsc dataset inspect` and `plsc dataset pack`."""
+"""`plsc dataset`: inspect or pack a set, or draw one from fonts."""
 
 import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from plsc.commands.model_flags import add_landmarks_flag
 from plsc.commands.parser import Parser, add_setting, path
@@ -16,13 +18,15 @@ from plsc.data.opening import as_paths
 from plsc.data.packing import pack_dataset, pack_pairs
 from plsc.data.pairs import holds_pairs, read_pairs
 from plsc.errors import UserError
+from plsc.glyphs.packages import PROBES, Typeface
+from plsc.glyphs.sets import KINDS, write_set
 from plsc.options import default
 
 _PRINTED_BROKEN = 20
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("plsc dataset", "Look into a training or verification set, or pack it.")
+    parser = Parser("plsc dataset", "Look into a training or verification set, pack it, or draw one.")
     actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
     inspect = actions.add_parser("inspect", help="count images and classes, and find broken images")
     pack = actions.add_parser("pack", help="write a training set as train.rec, or a pair list as a .bin")
@@ -46,7 +50,10 @@ def main(arguments: Sequence[str]) -> None:
         default=default("max_broken_share"),
         help="share of broken images to leave out before giving up (default: %(default)s)",
     )
+    _add_drawing(actions)
     options = parser.parse_args(arguments)
+    if options.action in KINDS:
+        return _draw(options)
     source = _open(options)
     if options.landmarks:
         faces = Landmarks(as_paths(options.landmarks)).aligned(source.images)
@@ -56,6 +63,38 @@ def main(arguments: Sequence[str]) -> None:
             source.images = faces
     warn_of_whole_photos(source.images)
     (_inspect if options.action == "inspect" else _pack)(source, options)
+
+
+def _add_drawing(actions: Any) -> None:
+    for name, meaning in (
+        ("glyphs", "draw a set of 40,000 Han and Hangul characters from the installed fonts"),
+        ("words", "draw a set of a million words from the installed fonts and word lists"),
+    ):
+        add = actions.add_parser(name, help=meaning).add_argument
+        add("--output_dir", type=path, required=True)
+        add(
+            "--probe_fonts",
+            type=path,
+            nargs="+",
+            metavar="FONT",
+            help="font files to draw the probes in, instead of the three usual ones",
+        )
+        add(
+            "--root",
+            type=path,
+            default=Path("/"),
+            help="the folder that the Debian packages were unpacked in, if they are not installed",
+        )
+
+
+def _draw(options: argparse.Namespace) -> None:
+    for font in options.probe_fonts or ():
+        if not font.is_file():
+            raise UserError(f"--probe_fonts: {font} is not a file")
+    probes = [Typeface("", (str(font.absolute()),)) for font in options.probe_fonts or ()] or PROBES
+    for folder, text in write_set(KINDS[options.action], options.root, probes, options.output_dir).items():
+        place = options.output_dir / folder
+        print(f"Wrote {len(text.images):,} images of {len(text.labels):,} classes to {place}")
 
 
 def _open(options: argparse.Namespace) -> StoredDataset | PairSet:

@@ -10,6 +10,9 @@ from plsc.data.decoding import resize
 from plsc.options import check_fields, default
 
 _LOWEST_RESOLUTION = 0.2
+_KNOT_SPACES = 4  # along the shorter side
+_STEPS = 64
+_NEIGHBOURS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -26,6 +29,8 @@ class Augmentation:
     shear_jitter: float = default("shear_jitter")
     shift_jitter: float = default("shift_jitter")
     jitter_fill: int | None = default("jitter_fill")
+    elastic_jitter: float = default("elastic_jitter")
+    stroke_jitter: float = default("stroke_jitter")
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -33,21 +38,31 @@ class Augmentation:
     def apply(self, pixels: np.ndarray, key: np.uint64, positions: np.ndarray) -> None:
         """Change RGB uint8 `[n, height, width, 3]` in place; image i's draw follows from `positions[i]`."""
         height, width = pixels.shape[1:3]
-        mirror, blur, geometry, color = np.split(hashing.uniform(key, positions, 17), [1, 3, 14], axis=1)
+        draws = hashing.uniform(key, positions, 18)
+        mirror, blur, geometry, color, stroke = np.split(draws, [1, 3, 14, 17], axis=1)
+        border = cv2.BORDER_REPLICATE if self.jitter_fill is None else cv2.BORDER_CONSTANT
+        fill = (self.jitter_fill or 0,) * 3
         if self.random_mirror:
             for row in np.flatnonzero(mirror < 0).tolist():
                 image = pixels[row]
                 cv2.flip(image, 1, image)
-        if (
+        if self.stroke_jitter:
+            for image, amount in zip(pixels, (self.stroke_jitter * stroke[:, 0]).tolist(), strict=True):
+                changed = (cv2.dilate if amount > 0 else cv2.erode)(image, _NEIGHBOURS)
+                cv2.addWeighted(image, 1 - abs(amount), changed, abs(amount), 0, image)
+        warps = self._warps(geometry, np.array([width, height]))
+        if self.elastic_jitter:
+            for image, sources in zip(pixels, self._bent(warps, key, positions, height, width), strict=True):
+                image[...] = cv2.remap(image, *sources, cv2.INTER_LINEAR, None, border, fill)
+        elif (
             self.random_crop
             or self.rotation_jitter
             or self.scale_jitter
             or self.shear_jitter
             or self.shift_jitter
         ):
-            border = cv2.BORDER_REPLICATE if self.jitter_fill is None else cv2.BORDER_CONSTANT
-            flags, fill = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (self.jitter_fill or 0,) * 3
-            for image, matrix in zip(pixels, self._warps(geometry, np.array([width, height])), strict=True):
+            flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+            for image, matrix in zip(pixels, warps, strict=True):
                 image[...] = cv2.warpAffine(image, matrix, (width, height), None, flags, border, fill)
         if self.color_jitter:
             for image, factors in zip(pixels, 1 + self.color_jitter * color, strict=True):
@@ -78,6 +93,29 @@ class Augmentation:
         centre = (size - 1) / 2
         source_centre = centre + size * (self.shift_jitter * shift + (1 - kept) / 2 * place)
         return np.concatenate([linear, (source_centre - _times(linear, centre))[:, :, None]], axis=2)
+
+    def _bent(
+        self, warps: np.ndarray, key: np.uint64, positions: np.ndarray, height: int, width: int
+    ) -> np.ndarray:
+        """The source of each pixel, `[n, 2, height, width]`: the warp, with each knot of a grid moved."""
+        side = min(height, width)
+        downs, acrosses = (
+            np.linspace(0, length - 1, round(_KNOT_SPACES * length / side) + 1) for length in (height, width)
+        )
+        knots = np.stack(np.broadcast_arrays(acrosses, downs[:, None], 1.0))
+        moves = hashing.uniform(hashing.scramble(key, np.arange(1))[0], positions, 2 * knots[0].size)
+        sources = np.einsum("nij,jyx->niyx", warps, knots)
+        sources += self.elastic_jitter * side * moves.reshape(sources.shape)
+        # Rounded, so that the products are exact whatever the BLAS and its threads.
+        sources = np.rint(_STEPS * sources) / _STEPS
+        return (_interpolation(downs) @ sources @ _interpolation(acrosses).T).astype(np.float32)
+
+
+def _interpolation(knots: np.ndarray) -> np.ndarray:
+    """`[pixels, knots]`: the weights of linear interpolation."""
+    places = np.arange(knots[-1] + 1)
+    before = np.stack([np.interp(places, knots, row) for row in np.triu(np.ones((len(knots),) * 2))], axis=1)
+    return -np.diff(np.rint(_STEPS**2 * before) / _STEPS**2, append=0)
 
 
 def _times(matrices: np.ndarray, point: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from plsc.data.augmentation import Augmentation
-from plsc.data.batches import BatchMaker, BrokenTally
+from plsc.data.batches import BatchMaker, BrokenTally, Visits
 from plsc.data.dataset import Dataset, StoredDataset
 from plsc.data.decoding import preprocess
 from plsc.data.workers import InProcess, WorkerPool
@@ -47,6 +47,7 @@ class Loader:
         augmentation: Augmentation | None = None,
         num_workers: int = 0,
         max_broken_share: float = default("max_broken_share"),
+        visits: Visits | None = None,
     ) -> None:
         if min(batch_size, *sides(image_size)) < 1 or num_workers < 0:
             raise UserError("batch_size and image_size must be 1 or more, and num_workers 0 or more")
@@ -63,7 +64,9 @@ class Loader:
         self._pending: deque[tuple[int, int]] = deque()
         cache_bytes = len(dataset) * (3 * math.prod(sides(image_size)) + 256) * max(num_workers, 1)
         keep_decoded = isinstance(dataset, StoredDataset) and cache_bytes <= DECODED_CACHE_BYTES
-        maker = BatchMaker(dataset.images, seed, augmentation or Augmentation(), keep_decoded)
+        maker = BatchMaker(
+            dataset.images, seed, augmentation or Augmentation(), keep_decoded, visits or Visits()
+        )
         shape = (batch_size, *sides(image_size), 3)
         self._pool = WorkerPool(maker, shape, num_workers) if num_workers else InProcess(maker, shape)
 

@@ -9,6 +9,7 @@ from plsc.data.dataset import StoredDataset, join
 from plsc.data.files import ImageFiles, Tree, open_folder_tree
 from plsc.data.label_list import ListedImages, open_label_list
 from plsc.data.record_set import open_record_set
+from plsc.data.rendered import MARKER, open_rendered
 from plsc.data.shards import ShardImages
 from plsc.data.table import LIST_SUFFIXES
 from plsc.data.tar_shards import TAR_SUFFIXES, open_tar_shards
@@ -103,6 +104,8 @@ def _open(
         raise UserError(f"data_dir {root} is not a folder, a label list, or a .rec, .tar or .parquet file")
     if label_file:
         return open_label_list(root, label_file, is_bin, label_column)
+    if (root / MARKER).is_file():
+        return open_rendered(root)
     records = sorted(path for path in root.glob("[!.]*.rec") if path.is_file())
     if root / "train.rec" in records:
         return open_record_set(root / "train.rec")

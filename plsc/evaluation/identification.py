@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from plsc.data import open_dataset
+from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import resampling
-from plsc.evaluation.embedding import Embedded, embed_all, embed_share, gather_rows, unit_rows
+from plsc.evaluation.embedding import embed_all, gather_rows
 from plsc.evaluation.protocol import Embedder, Options, Result
-from plsc.evaluation.roc import TIE, threshold_of, too_few, warn_if_too_few
+from plsc.evaluation.roc import threshold_of, too_few, warn_if_too_few
+from plsc.evaluation.searching import ranks_and_best
 
-_SCORES_AT_ONCE = 2**24
 _USUAL_FARS = (1e-3, 1e-2, 1e-1)
 
 
@@ -33,20 +34,16 @@ class IdentificationTarget:
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         gallery = embed_all(embedder, self._gallery.images, options)
-        # A data set keeps its images in the order of their classes.
-        class_starts = np.append(0, self._gallery.class_ends[:-1])
-        answers, found = np.searchsorted(self._gallery.class_ids, self._answers), [np.empty((0, 2))]
-
-        def search(batch: Embedded) -> None:
-            found.append(_ranks_and_best(unit_rows(batch.raw), answers[batch.indices], gallery, class_starts))
-
-        embed_share(embedder, self._probe.images, options, search)
-        (ranks, best), known = gather_rows(found).T, self._answers >= 0
+        answers = np.searchsorted(self._gallery.class_ids, self._answers)
+        probes = embed_all(embedder, self._probe.images, options)
+        share = np.array_split(np.arange(len(probes)), job.world_size())[job.rank()]
+        found = ranks_and_best(probes[share], answers[share], gallery, self._gallery.class_ends)
+        (ranks, best), known = gather_rows([found]).T, self._answers >= 0
         rates = {f"rank{k}": float(np.mean(ranks[known] <= k)) for k in options.top_k}
         summary: dict[str, float | None] = {
             **rates,
             "probes": int(known.sum()),
-            "identities": len(class_starts),
+            "identities": len(self._gallery.class_ends),
         }
         if known.all():
             return Result(summary)
@@ -85,21 +82,3 @@ def _open_set(
         ):
             figures |= {f"{name}@{far:g}": float(value), f"std_{name}@{far:g}": float(np.std(spread))}
     return figures
-
-
-def _ranks_and_best(
-    probes: np.ndarray, answers: np.ndarray, gallery: np.ndarray, class_starts: np.ndarray
-) -> np.ndarray:
-    """Each probe's place for its own class, from 1, and its highest cosine.
-
-    A class scores as its nearest image.
-    A tie counts against the probe, so a model that gives every image one embedding does not score 100%.
-    """
-    found, rows = [], max(1, _SCORES_AT_ONCE // len(gallery))
-    for start in range(0, len(probes), rows):
-        part = probes[start : start + rows].astype(float)
-        pieces = [part @ gallery[at : at + 4096].astype(float).T for at in range(0, len(gallery), 4096)]
-        scores = np.maximum.reduceat(np.concatenate(pieces, axis=1), class_starts, axis=1)
-        own = np.take_along_axis(scores, answers[start : start + rows, None], axis=1)
-        found.append(np.stack([np.count_nonzero(scores >= own - TIE, axis=1), scores.max(axis=1)], axis=1))
-    return np.concatenate(found)

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from plsc.evaluation.roc import TIE
+
 _QUERIES_AT_ONCE, _IMAGES_AT_ONCE = 1024, 2048
 # Float32 picks the candidates and float64 orders them, so a few more are kept for near ties.
 _SPARE = 2
@@ -27,6 +29,39 @@ def nearest_identities(
             yield sorted(found, key=lambda match: -match[2])[:top_k]
 
 
+def ranks_and_best(
+    probes: np.ndarray, answers: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray
+) -> np.ndarray:
+    """Each probe's place for its own class, from 1, and its highest cosine, in float64.
+
+    A class scores as its nearest image.
+    A tie counts against the probe, so a model that gives every image one embedding does not score 100%.
+    """
+    bounds, probes = np.append(0, class_ends), probes.astype(float)
+    own = [
+        (gallery[bounds[k] : bounds[k + 1]] @ probe).max() for probe, k in zip(probes, answers, strict=True)
+    ]
+    least = np.array(own) - TIE
+    ranks, best = np.zeros(len(probes)), np.full(len(probes), -np.inf)
+    for first, end in _tiles(bounds):
+        tile = gallery[bounds[first] : bounds[end]].astype(float)
+        for start in range(0, len(probes), _QUERIES_AT_ONCE):
+            block = slice(start, start + _QUERIES_AT_ONCE)
+            scores = probes[block] @ tile.T
+            highest = scores.max(axis=1)
+            best[block] = np.maximum(best[block], highest)
+            rows = np.flatnonzero(highest >= least[block])
+            of_classes = np.maximum.reduceat(scores[rows], bounds[first:end] - bounds[first], axis=1)
+            ranks[start + rows] += np.count_nonzero(of_classes >= least[start + rows, None], axis=1)
+    return np.stack([ranks, best], axis=1)
+
+
+def _tiles(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Runs of whole identities with about `_IMAGES_AT_ONCE` images each."""
+    starts = np.searchsorted(bounds, np.arange(0, bounds[-1], _IMAGES_AT_ONCE))
+    return pairwise(np.unique(np.append(starts, len(bounds) - 1)).tolist())
+
+
 def _candidates(queries: np.ndarray, gallery: np.ndarray, starts: np.ndarray, count: int) -> np.ndarray:
     count = min(count, len(starts))
     best, identities = (
@@ -34,11 +69,7 @@ def _candidates(queries: np.ndarray, gallery: np.ndarray, starts: np.ndarray, co
         np.zeros((len(queries), count), int),
     )
     bounds = np.append(starts, len(gallery))
-    # Tiles end where identities do.
-    cuts = np.unique(
-        np.append(np.searchsorted(bounds, np.arange(0, len(gallery), _IMAGES_AT_ONCE)), len(starts))
-    )
-    for first, end in pairwise(cuts):
+    for first, end in _tiles(bounds):
         scores = queries @ gallery[bounds[first] : bounds[end]].T
         # After the first few tiles, hardly any query finds something better.
         active = np.flatnonzero(scores.max(axis=1) > best.min(axis=1))

@@ -190,6 +190,12 @@ class DataSettings(_Group):
     use_synthetic_dataset: bool = _setting(False, "Train on num_classes generated identities.")
     dataset: str | None = _setting(None, "A name for the log.")
     batch_size: Int = _setting(64, "Images in a batch, on each rank.", ge=1)
+    images_per_visit: Int = _setting(
+        1,
+        "Images of a class that come in consecutive steps. Raise it if each class is seen only a few times.",
+        ge=1,
+        le=1024,
+    )
     num_workers: Int = _setting(8, "Decoding processes of each rank; 0 decodes in the trainer.", ge=0, le=256)
     max_broken_share: float = _setting(0.01, "Stop when more of the images than this are broken.", ge=0, le=1)
     seed: Int = _setting(0, "Fixes start values, data order, augmentation and sampling.", ge=0, lt=2**31)
@@ -210,6 +216,12 @@ class AugmentationSettings(_Group):
     scale_jitter: float = _setting(0.0, "Width and height are multiplied by 1 +- this.", ge=0, le=0.9)
     shear_jitter: float = _setting(0.0, "Most shear, in degrees.", ge=0, le=60)
     shift_jitter: float = _setting(0.0, "Most shift, as a share of the side.", ge=0, le=0.5)
+    elastic_jitter: float = _setting(
+        0.0, "Largest local distortion of the image, as a share of its shorter side.", ge=0, le=0.125
+    )
+    stroke_jitter: float = _setting(
+        0.0, "Largest thickening or thinning of strokes, in pixels on each side.", ge=0, le=1
+    )
     jitter_fill: Int | None = _setting(
         None, "Grey level of what jitter uncovers, if not the edge repeated.", ge=0, le=255
     )

@@ -46,8 +46,6 @@ class Settings(
             raise UserError("use_synthetic_dataset needs num_classes")
         if not self.use_synthetic_dataset and not self.data_dir:
             raise UserError("there is no data: give --data_dir, or try --config_file quickstart")
-        if self.center_init == "mean" and not self.pretrained and self.architecture.is_built_in:
-            raise UserError("center_init: mean needs a trained backbone: give its weights as --pretrained")
         if self.holdout_share and self.use_synthetic_dataset:
             raise UserError("holdout_share needs real data; generated data has `val_targets: generated`")
         self._check_lengths()

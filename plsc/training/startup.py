@@ -13,6 +13,7 @@ from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import Progress
 from plsc.data import Dataset, Loader
 from plsc.data.alignment import warn_of_whole_photos
+from plsc.data.batches import Visits
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.settings import Settings
@@ -84,6 +85,7 @@ def _loader(settings: Settings, dataset: Dataset) -> Loader:
         settings.augmentation(),
         settings.num_workers,
         settings.max_broken_share,
+        Visits(settings.images_per_visit, settings.batch_size * job.world_size() * settings.accumulate_steps),
     )
 
 

@@ -20,7 +20,7 @@ class Twin:
         self.network: bytes | None = None  # for checkpoints, of a user's Layer
         self.obstacle: str | None = None  # why a user's Layer has none
         self._embedder: ScopeEmbedder | None = None
-        self._names = model.backbone_variables
+        self._names, self._native = model.backbone_variables, model.plan.native_backbone
         if architecture.is_built_in:
             return
         works = False
@@ -39,5 +39,5 @@ class Twin:
             return self._built()(images)
 
     def _built(self) -> ScopeEmbedder:
-        self._embedder = self._embedder or ScopeEmbedder(self._architecture, self._names)
+        self._embedder = self._embedder or ScopeEmbedder(self._architecture, self._names, self._native)
         return self._embedder

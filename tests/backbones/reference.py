@@ -58,6 +58,10 @@ def small_resnet(net, x):
     return net.embed(x)
 
 
+def glyph_net(net, x):
+    return net.embed(pooled_stage(net, pooled_stage(net, np.maximum(net.conv_norm(x, 2), 0))))
+
+
 def iresnet18(net, x):
     x = net.prelu(net.conv_norm(x))
     for stride in (2, 1) * 4:
@@ -89,6 +93,7 @@ def vit_tiny(net, x):
 FORWARD = {
     "SmallNet": small_net,
     "SmallResNet": small_resnet,
+    "GlyphNet": glyph_net,
     "FresResNet18": iresnet18,
     "MobileFaceNet": mobilefacenet,
     "ViT_tiny": vit_tiny,

@@ -83,3 +83,17 @@ def test_low_resolution_blurs_its_share():
 def test_out_of_range(setting):
     with pytest.raises(UserError, match=f"{next(iter(setting))} must be (a whole number, )?from 0"):
         Augmentation(**setting)
+
+
+def test_elastic_jitter_moves_pixels_smoothly_and_by_its_share():
+    rows, columns = np.mgrid[:33, :65]
+    ramps = np.dstack([3 * columns, 3 * rows, rows]).astype(np.uint8)
+    moves = (augmented(ramps, elastic_jitter=0.1).astype(float) - ramps)[:, 4:-4, 4:-4, :2] / 3
+    assert_spans(moves, -3.3, 3.3)
+    assert np.abs(np.diff(moves, axis=2)).max() < 1.3 and moves.std(axis=(1, 2)).min() > 0.5
+
+
+def test_stroke_jitter_thickens_and_thins():
+    bar = np.zeros((16, 16, 3), np.uint8)
+    bar[:, 6:10] = 255
+    assert_spans(augmented(bar, stroke_jitter=0.5)[:, 8, :, 0].sum(axis=1) / 255, 3, 5)

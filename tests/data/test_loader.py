@@ -19,11 +19,12 @@ from plsc.data import (
     open_dataset,
     preprocess,
 )
+from plsc.data.batches import Visits
 from plsc.errors import UserError
 from tests.data.samples import encode, noise, write_rec, write_tree
 from tests.launching import environment
 
-EVERYTHING = Augmentation(True, 0.2, 0.2, 0.5, 10, 0.1, 10, 0.1, 255)
+EVERYTHING = Augmentation(True, 0.2, 0.2, 0.5, 10, 0.1, 10, 0.1, 255, 0.05, 0.5)
 
 
 def take(dataset, count, batch_size=4, start=(), **options):
@@ -183,3 +184,20 @@ def test_workers_do_not_outlive_a_killed_rank():
                     time.sleep(0.05)
         finally:
             os.killpg(rank.pid, signal.SIGKILL)
+
+
+def test_a_class_comes_in_consecutive_steps_on_any_number_of_ranks():
+    data, visits = GeneratedIdentities(18, images_per_class=4), Visits(length=4, width=6)
+    batches = take(data, 24, 6, visits=visits)
+    labels = np.array([batch.labels for batch in batches]).reshape(2, 3, 4, 6)
+    assert (labels == labels[:, :, :1]).all() and (labels[0] != labels[1]).any()
+    assert sorted(np.concatenate([batch.indices for batch in batches[:12]])) == list(range(72))
+    halves = [take(data, 24, 3, visits=visits, rank=rank, world_size=2) for rank in range(2)]
+    for whole, *parts in zip(batches, *halves, strict=True):
+        np.testing.assert_array_equal(whole.images, np.concatenate([part.images for part in parts]))
+
+
+@pytest.mark.parametrize(("size", "length", "width"), [(100, 4, 7), (99, 3, 50), (101, 4, 8), (3, 8, 2)])
+def test_visits_leave_out_less_than_one_run(size, length, width):
+    indices = Visits(length, width).indices(hashing.stream(0), np.arange(size), size)
+    assert 0 <= indices.min() <= indices.max() < size and len(set(indices)) >= size - -size % length

@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 
 from plsc.errors import UserError
-from plsc.evaluation import Options, identification, open_target
+from plsc.evaluation import Options, open_target, searching
 from tests.evaluation import direct
 from tests.evaluation.sets import write_identification
 
 
-@pytest.mark.parametrize("scores_at_once", [2**24, 100])
-def test_ranks_against_sorting(tmp_path, monkeypatch, scores_at_once):
-    monkeypatch.setattr(identification, "_SCORES_AT_ONCE", scores_at_once)
+@pytest.mark.parametrize("at_once", [2048, 7])
+def test_ranks_against_sorting(tmp_path, monkeypatch, at_once):
+    monkeypatch.setattr(searching, "_IMAGES_AT_ONCE", at_once)
+    monkeypatch.setattr(searching, "_QUERIES_AT_ONCE", at_once)
     gallery, probes = write_identification(tmp_path / "who")
     model, ranks = direct.Projection(), []
     for answer, probe in probes:

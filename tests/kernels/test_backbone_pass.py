@@ -12,8 +12,8 @@ import plsc
 from passes import ir
 from plsc import scope
 from plsc.backbones import build_backbone
+from plsc.backbones.native import native_backbone_pass
 from plsc.kernels import build
-from plsc.step.passes.native_backbone import native_backbone_pass
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

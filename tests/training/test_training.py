@@ -151,7 +151,11 @@ def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
     published = read_settings(["--config_file", recipe, "--data_dir", "unused"])
     reduced = {"use_synthetic_dataset": True, "train_unit": "step", "train_num": 2, "warmup_num": 0}
     arguments = flags(
-        tmp_path, config_file=recipe, **reduced, sample_ratio=published.sample_ratio, lr=published.lr
+        tmp_path,
+        config_file=recipe,
+        **reduced,
+        sample_ratio=max(published.sample_ratio, 0.1),
+        lr=published.lr,
     )
     assert run("train", arguments) == 0
     assert all(np.isfinite(record["loss"]) and not record["skipped_steps"] for record in metrics(tmp_path))
@@ -188,3 +192,13 @@ def test_the_log_keeps_what_was_printed_and_the_passes_reports(tmp_path, capsys)
     train(tmp_path, train_num=3, resume=True, verbose=True)
     assert "lazy_momentum_pass" in capsys.readouterr().out
     assert (tmp_path / "train.log").read_text().startswith(log)
+
+
+def test_steps_and_validation_batches_do_not_print_their_programs(tmp_path, printed_programs):
+    def printings(name, **settings):
+        printed_programs.clear()
+        train(tmp_path / name, do_validation_while_train=True, **settings)
+        return len(printed_programs)
+
+    printings("first", train_num=1)
+    assert printings("long", train_num=12, batch_size=4) == printings("short", train_num=2, batch_size=100)

@@ -1,0 +1,1 @@
+"""Training sets with very many classes, drawn from Debian's CJK fonts and word lists."""
