@@ -2,7 +2,7 @@
 
 Paddle prints the whole program in every run, to find it in the executor's cache. That takes 20 ms for a large
 network, and a GPU has nothing to do meanwhile. Here the text is kept until any program is edited. On a CPU,
-Paddle also copies each array that is fed. Here the program reads a large array itself, unless it writes to it.
+Paddle also copies each array that is fed. Here a large one is shared, unless the program writes to it.
 """
 
 from __future__ import annotations
