@@ -52,8 +52,8 @@ class Augmentation:
                 cv2.addWeighted(image, 1 - abs(amount), changed, abs(amount), 0, image)
         warps = self._warps(geometry, np.array([width, height]))
         if self.elastic_jitter:
-            for image, sources in zip(pixels, self._bent(warps, key, positions, height, width), strict=True):
-                image[...] = cv2.remap(image, *sources, cv2.INTER_LINEAR, None, border, fill)
+            for image, (x, y) in zip(pixels, self._bent(warps, key, positions, height, width), strict=True):
+                image[...] = cv2.remap(image, x, y, cv2.INTER_LINEAR, None, border, fill)
         elif (
             self.random_crop
             or self.rotation_jitter

@@ -107,7 +107,7 @@ def _rendered(
 ) -> RenderedText:
     """`shown[text, typeface]` says which images there are."""
     text_of, typeface_of = np.nonzero(shown)
-    images, glyphs = np.empty((len(text_of), code_points.shape[1]), np.int32), []
+    images, glyphs = np.empty((len(text_of), code_points.shape[1]), np.int32), list[np.ndarray]()
     for number, typeface in enumerate(typefaces):
         own = _glyph_numbers(typeface)[code_points[text_of[typeface_of == number]]]
         used, cells = np.unique(own, return_inverse=True)
