@@ -22,7 +22,7 @@ import simplejpeg
 from PIL import Image
 
 from plsc.data import Augmentation, Dataset, GeneratedIdentities, Loader, open_dataset, recordio
-from plsc.data.batches import BatchMaker
+from plsc.data.loading.batches import BatchMaker
 
 IMAGES_PER_CLASS = 20
 BATCH = 128

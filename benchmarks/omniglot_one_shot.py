@@ -18,11 +18,12 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import plsc
+from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import open_checkpoint
 from plsc.commands.parser import Parser
 from plsc.data import ImageFiles, find_images
 from plsc.errors import UserError
-from plsc.evaluation import Options, WeightsEmbedder, embed_all
+from plsc.evaluation import Options, embed_all
 
 WAYS = 20
 

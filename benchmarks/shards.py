@@ -19,7 +19,7 @@ import pyarrow.parquet
 import simplejpeg
 
 from plsc.data import Augmentation, GeneratedIdentities, open_dataset, recordio
-from plsc.data.batches import BatchMaker
+from plsc.data.loading.batches import BatchMaker
 
 BATCH, IMAGES_PER_FILE = 128, 5000
 Samples = list[tuple[int, bytes]]

@@ -56,7 +56,12 @@ def main() -> None:
         flags += ["--validation_interval_step=100000"]
         starts = {"tuned": [f"--pretrained={options.pretrained}"]}
         if not options.no_scratch:
-            starts["from scratch"] = [*network, "--center_init=random", "--backbone_lr_scale=1"]
+            starts["from scratch"] = [
+                *network,
+                "--center_init=random",
+                "--backbone_lr_scale=1",
+                "--validate_first=True",
+            ]
         print(f"{'':<22}", *(f"{name:>10}" for name in FIGURES))
         for name, start in starts.items():
             runs = np.array(

@@ -4,7 +4,6 @@
 
 fit_to_data: true
 center_init: mean
-pretrained_centers: false
 
 loss: CosFace
 margin3: 0.3
@@ -22,4 +21,3 @@ num_workers: 2
 
 holdout_share: 0.2
 val_targets: []
-validate_first: true

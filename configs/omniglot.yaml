@@ -4,6 +4,7 @@
 #       --config_file configs/omniglot.yaml --data_dir omniglot/background
 
 dataset: Omniglot
+class_depth: 2  # ALPHABET/character01, as the set is published.
 image_size: 32
 batch_size: 32
 num_workers: 1

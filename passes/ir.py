@@ -276,10 +276,12 @@ def read_program(file: str) -> Program:
     return program
 
 
-def input_shape_of_program_desc(content: bytes) -> list[int]:
+def input_of_program_desc(content: bytes) -> tuple[list[int], list[str]]:
+    """The shape of the first feed, and the kinds of the ops that read it."""
     block = core.ProgramDesc(content).block(0)
-    feed = next(op for op in map(block.op, range(block.op_size())) if op.type() == "feed")
-    return block.find_var(feed.output("Out")[0].encode()).shape()
+    every = list(map(block.op, range(block.op_size())))
+    name = next(op for op in every if op.type() == "feed").output("Out")[0]
+    return block.find_var(name.encode()).shape(), [op.type() for op in every if name in op.input_arg_names()]
 
 
 def note_clones(program: Program) -> None:

@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from plsc.distributed.job import init as init
+    from plsc.distributed.joining import init as init
     from plsc.distributed.shuffle import batch_shuffle as batch_shuffle
     from plsc.distributed.shuffle import batch_unshuffle as batch_unshuffle
     from plsc.head.classifier import LargeScaleClassifier as LargeScaleClassifier
@@ -21,7 +21,7 @@ _HOMES = {
     "batch_shuffle": "distributed.shuffle",
     "batch_unshuffle": "distributed.shuffle",
     "distributed_partial_fc_sample": "head.sampler",
-    "init": "distributed.job",
+    "init": "distributed.joining",
     "minimize": "step.minimize",
 }
 __all__ = list(_HOMES)

@@ -40,6 +40,15 @@ def threads_asked() -> int | None:
     return asked if asked > 1 or ("OMP_NUM_THREADS" in psutil.Process().environ() and ranks() == 1) else None
 
 
+def default_threads() -> int:
+    cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+    return threads_asked() or max(1, cores // ranks_on_this_host())
+
+
+def device_number(family: str = "gpu") -> int:
+    return int(os.environ.get(f"FLAGS_selected_{family}s", "0").split(",")[0])
+
+
 def child_environment() -> dict[str, str]:
     """For a new interpreter that imports what this one does, and belongs to no job."""
     dropped = ("PADDLE_TRAINER",) if threads_asked() else ("PADDLE_TRAINER", "OMP_NUM_THREADS")

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from plsc.distributed import job
+from plsc import device
 from plsc.errors import UserError
 
 
@@ -16,13 +16,15 @@ def read(name: str) -> np.ndarray:
 
 
 def write(name: str, array: np.ndarray) -> None:
-    paddle.static.global_scope().var(name).get_tensor().set(_untyped(array), job.place())
+    paddle.static.global_scope().var(name).get_tensor().set(_untyped(array), device.current().place)
 
 
 def lend(name: str, other: Any, other_name: str, copy: bool) -> None:
     """Let the scope `other` use this variable's memory, or a copy that it may change."""
     tensor = _tensor(name)
-    other.var(other_name).get_tensor()._share_data_with(tensor._copy(job.place()) if copy else tensor)
+    other.var(other_name).get_tensor()._share_data_with(
+        tensor._copy(device.current().place) if copy else tensor
+    )
 
 
 def read_rows(name: str, start: int, stop: int) -> np.ndarray:
@@ -53,7 +55,7 @@ def write_rows(name: str, start: int, rows: np.ndarray) -> None:
         ctypes.memmove(target._ptr(), rows.ctypes.data, rows.nbytes)
     else:
         # A slice shares the variable's memory, and `set` reuses memory that is large enough.
-        target.set(_untyped(rows), job.place())
+        target.set(_untyped(rows), device.current().place)
 
 
 def _tensor(name: str) -> Any:

@@ -62,3 +62,8 @@ def printed_programs(monkeypatch):
     printed, as_text = [], paddle.pir.Program.__str__
     monkeypatch.setattr(paddle.pir.Program, "__str__", lambda program: printed.append(1) or as_text(program))
     return printed
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

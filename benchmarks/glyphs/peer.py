@@ -22,7 +22,7 @@ from plsc.benchmark.peers import draw
 from plsc.checkpoint.manifest import Progress
 from plsc.commands.train import read_settings
 from plsc.data import Dataset, Loader, open_dataset
-from plsc.data.batches import Visits
+from plsc.data.loading.batches import Visits
 from plsc.options.values import sides
 from plsc.settings import Settings
 from plsc.training.schedule import Schedule

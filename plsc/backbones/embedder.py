@@ -12,7 +12,6 @@ from plsc import device, scope
 from plsc.backbones.graph import INPUT_NAME, Graph
 from plsc.backbones.native import native_backbone_pass
 from plsc.backbones.registry import Architecture
-from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.kernels.build import KernelsUnavailable
 
@@ -25,7 +24,7 @@ class _BackboneEmbedder:
         self.embedding_size = architecture.embedding_size
         self.graph, self._native = graph, native
         self._scope = paddle.static.Scope()
-        self._executor = paddle.static.Executor(job.place())
+        self._executor = paddle.static.Executor(device.current().place)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         return self._run(*self._fast, images)

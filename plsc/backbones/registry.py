@@ -4,15 +4,14 @@ import difflib
 import inspect
 import pkgutil
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from plsc.errors import UserError
 from plsc.importing import import_own
 from plsc.options import default
 from plsc.options.values import Size
+from plsc.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     import paddle
@@ -81,10 +80,20 @@ class Architecture:
     def is_built_in(self) -> bool:
         return self.backbone in _BUILT_IN
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """As far as the network fixes it."""
+        levels = {name: getattr(self, name) for name in ("channel_order", "input_mean", "input_std")}
+        return Preprocessing(self.image_size, **levels)
+
+    def taking(self, preprocessing: Preprocessing) -> "Architecture":
+        names = ("image_size", "channel_order", "input_mean", "input_std")
+        return replace(self, **{name: getattr(preprocessing, name) for name in names})
+
     def build(self, dropout: float = 0.0, data_format: str = "NCHW") -> "paddle.nn.Layer":
         """Whatever the network's own input is, the Layer takes RGB from -1 to 1, as the loader gives it."""
         layer = build_backbone(self.backbone, self.embedding_size, self.image_size, dropout, data_format)
-        if self != Architecture(self.backbone, self.embedding_size, self.image_size):
+        if not self.preprocessing.is_standard:
             layer.register_forward_pre_hook(lambda _, inputs: self._own_input(*inputs))
         return layer
 
@@ -93,9 +102,7 @@ class Architecture:
 
         if self.channel_order == "BGR":
             images = paddle.concat(paddle.split(images, 3, axis=1)[::-1], axis=1)
-        (grey,) = default("input_mean")
-        mean, std = (np.array(each).reshape(1, -1, 1, 1) for each in (self.input_mean, self.input_std))
-        factor, shift = (paddle.assign(each.astype(np.float32)) for each in (grey / std, (grey - mean) / std))
+        factor, shift = map(paddle.assign, self.preprocessing.factor_and_shift())
         return images * factor + shift
 
 

@@ -48,6 +48,7 @@ def _plsc(case: Case, seconds: float) -> Figures:
     plsc.init("cpu")
     import paddle
 
+    from plsc import device
     from plsc.distributed import job
 
     batch = case.batch // job.world_size()
@@ -61,7 +62,7 @@ def _plsc(case: Case, seconds: float) -> Figures:
     loss = head(features, paddle.static.data("labels", [batch], "int64"))
     plsc.minimize(optimizer, loss, **of_step)
     runs = of_step.get("accumulate_steps", 1)
-    executor, random = paddle.static.Executor(job.place()), np.random.default_rng(job.rank())
+    executor, random = paddle.static.Executor(device.current().place), np.random.default_rng(job.rank())
     executor.run(paddle.static.default_startup_program())
 
     def step() -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from plsc import precision, reference, scope
-from plsc.distributed import job
+from plsc import device, precision, reference, scope
+from plsc.distributed import job, joining
 from plsc.head.classifier import LargeScaleClassifier
 from plsc.options.groups import MARGINS
 from plsc.step.minimize import minimize
@@ -44,7 +44,7 @@ class Scenario:
     tolerance: float = TOLERANCE
 
     def build(self) -> "Scenario":
-        job.init()
+        joining.init()
         ranks = job.world_size()
         uneven = max(101, 25 * ranks + 1)
         self.options = {
@@ -71,7 +71,7 @@ class Scenario:
         """Train both, and return the largest errors: of the loss, and of each parameter's movement."""
         self.build()
         with paddle.static.scope_guard(paddle.static.Scope()):
-            executor = paddle.static.Executor(job.place())
+            executor = paddle.static.Executor(device.current().place)
             executor.run(self.startup)
             self.start = self._state()
             self.expected = [array.astype(float) for array in self.start]

@@ -1,7 +1,6 @@
 """Checkpoints, in the format of docs/checkpoints.md. Reading one does not import Paddle."""
 
 from plsc.checkpoint.files import DamagedCheckpoint
-from plsc.checkpoint.manifest import Preprocessing
 from plsc.checkpoint.reading import Checkpoint, open_checkpoint
 
-__all__ = ["Checkpoint", "DamagedCheckpoint", "Preprocessing", "open_checkpoint"]
+__all__ = ["Checkpoint", "DamagedCheckpoint", "open_checkpoint"]

@@ -3,6 +3,7 @@
 import re
 import shutil
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,20 +38,32 @@ def publish(staged: Path, step: int) -> Path:
 
 
 def best(output: Path) -> tuple[Path, dict[str, float]] | None:
-    """The checkpoint of highest mean accuracy, the earliest of equals, and its scores."""
+    """The latest checkpoint whose scores cannot be told from the highest, and those scores."""
+    scored = _scored(output)
+    floor = _floor(scored)
+    return next(((path, each.scores) for path, each in scored if sum(each.scores.values()) >= floor), None)
+
+
+def score_floor(output: Path, names: Iterable[str]) -> float:
+    """What the scores on these sets must add up to, for a new checkpoint to become the best."""
+    return _floor([entry for entry in _scored(output) if entry[1].scores.keys() == set(names)])
+
+
+def _scored(output: Path) -> list[tuple[Path, Manifest]]:
     scored = []
     for path in newest_first(output):
         with suppress(UserError):
-            if scores := Manifest.read(path).scores:
-                scored.append((path, scores))
+            if (manifest := Manifest.read(path)).scores:
+                scored.append((path, manifest))
     # Scores from before a change of val_targets do not compare with those after it.
-    comparable = [entry for entry in scored if entry[1].keys() == scored[0][1].keys()]
-    return max(reversed(comparable), key=lambda entry: sum(entry[1].values()), default=None)
+    return [entry for entry in scored if entry[1].scores.keys() == scored[0][1].scores.keys()]
 
 
-def would_be_best(output: Path, scores: dict[str, float]) -> bool:
-    _, to_beat = best(output) or (None, {})
-    return scores.keys() != to_beat.keys() or sum(scores.values()) > sum(to_beat.values())
+def _floor(scored: list[tuple[Path, Manifest]]) -> float:
+    floors = (
+        sum(each.scores.values()) if each.score_floor is None else each.score_floor for _, each in scored
+    )
+    return max(floors, default=0.0)
 
 
 def tidy(output: Path, keep_last: int | None = None) -> None:

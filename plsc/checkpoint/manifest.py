@@ -2,26 +2,39 @@
 
 import json
 import zlib
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from plsc.backbones import Architecture
 from plsc.checkpoint.files import DamagedCheckpoint, TensorFile, read_bytes, write_synced
 from plsc.errors import UserError
+from plsc.preprocessing import MIDDLE_GREY, Preprocessing
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
-class Preprocessing(BaseModel, frozen=True):
-    """An embedder or an exported model takes (pixel - mean) / std, channels first."""
+class StandardInput(BaseModel, frozen=True):
+    """What an embedder or an exported model is fed: (pixel - mean) / std, channels first."""
 
     color: Literal["RGB"] = "RGB"
-    mean: float = 127.5
-    std: float = 127.5
+    mean: float = MIDDLE_GREY
+    std: float = MIDDLE_GREY
     mirror: bool  # The run trained on mirrored images too, so a mirror image keeps its class.
+    resize_filter: Literal["area", "bilinear", "bicubic"] = "area"  # Formats 1 and 2 had no other.
+
+    @classmethod
+    def of(cls, preprocessing: Preprocessing) -> "StandardInput":
+        return cls.model_validate(
+            {"mirror": preprocessing.mirror, "resize_filter": preprocessing.resize_filter}
+        )
+
+    def into(self, architecture: Architecture) -> Preprocessing:
+        return replace(architecture.preprocessing, mirror=self.mirror, resize_filter=self.resize_filter)
 
 
 class Progress(BaseModel):
@@ -42,14 +55,25 @@ class Description(BaseModel):
     """What the writer of a checkpoint says about it."""
 
     architecture: Architecture
-    preprocessing: Preprocessing
+    preprocessing: StandardInput
     progress: Progress = Progress()
     num_classes: int = 0
     data_fingerprint: str = ""
     data_marks: dict[str, str] = {}
+    # Runs that began in format 1 or 2 go on reading their data as they did: see `Hints.earlier_rules`.
+    earlier_data_rules: bool = True
     network_obstacle: str | None = None  # Why a user's Layer could not be stored.
     settings: dict[str, Any] = {}
     scores: dict[str, float] = {}  # Accuracy by validation set, if this step was validated.
+    score_floor: float | None = None  # The sum that a later checkpoint needs, to become the best.
+
+
+class Lineage(NamedTuple):
+    """What the weights have been trained on, beyond the names of this run's classes."""
+
+    held_out: np.ndarray  # The ids of this run's classes that it did not train on.
+    earlier_names: np.ndarray  # `ClassNames.hashes` of the classes that the pretrained weights trained on.
+    checksums: np.ndarray  # `Dataset.checksums` of a sample. The pretrained weights' have the class id -1.
 
 
 class Part(BaseModel):
@@ -75,6 +99,7 @@ class Manifest(Description):
     state: TensorFile
     classes: TensorFile | None
     network: TensorFile | None = None
+    lineage: TensorFile | None = None
     shards: list[Shard]
 
     def write(self, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Reading a checkpoint, on any number of ranks or none."""
 
+import logging
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,12 +10,14 @@ import numpy as np
 
 from plsc.checkpoint import folder
 from plsc.checkpoint.files import DamagedCheckpoint, Tensors
-from plsc.checkpoint.manifest import MANIFEST, Manifest, Part, Shard
+from plsc.checkpoint.manifest import MANIFEST, Lineage, Manifest, Part, Shard
 from plsc.data import ClassNames
 from plsc.errors import UserError
 
 if TYPE_CHECKING:
     from plsc.backbones.embedder import WeightsEmbedder
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -26,7 +28,7 @@ class Checkpoint:
         self.manifest = Manifest.read(path)
         self.step = self.manifest.progress.step
         self.architecture = self.manifest.architecture
-        self.preprocessing = self.manifest.preprocessing
+        self.preprocessing = self.manifest.preprocessing.into(self.architecture)
         self.num_classes = self.manifest.num_classes
         self.settings = self.manifest.settings
 
@@ -34,12 +36,30 @@ class Checkpoint:
         """The backbone's tensors, by their keys in its `state_dict()`."""
         return self.manifest.backbone.read(self.path)
 
-    def embedder(self) -> "WeightsEmbedder":
-        """The backbone, ready to run. A user's Layer is imported only if the checkpoint does not hold it."""
+    def embedder(self, backbone: str | None = None) -> "WeightsEmbedder":
+        """The backbone, ready to run.
+
+        A Layer that the checkpoint does not hold must be named, to be imported.
+        """
         from plsc.backbones.embedder import WeightsEmbedder
 
+        if not self.manifest.network:
+            self.require_named(backbone)
         network = self.manifest.network.checked_bytes(self.path) if self.manifest.network else None
         return WeightsEmbedder(self.architecture, self.backbone_weights(), network)
+
+    def require_named(self, backbone: str | None) -> None:
+        """Importing a module runs it, so a checkpoint alone is never reason enough."""
+        own, obstacle = self.architecture.backbone, self.manifest.network_obstacle
+        if not self.architecture.is_built_in and backbone != own:
+            why = f", because it does not hold its network ({obstacle:.300})" if obstacle else ""
+            raise UserError(
+                f"{self.path} needs the Python code {own}{why}. If you trust it, give --backbone {own}"
+            )
+
+    def lineage(self) -> Lineage | None:
+        """Formats 1 and 2 have none, nor have converted weights."""
+        return Lineage(**self.manifest.lineage.read(self.path)) if self.manifest.lineage else None
 
     def class_names(self) -> ClassNames:
         """The label that each class id had in the training data."""
@@ -80,7 +100,8 @@ class Checkpoint:
 
     def check(self, classes: range) -> Iterator[None]:
         """Check every file that a rank holding `classes` would read, yielding after each."""
-        files = [self.manifest.backbone, self.manifest.state, self.manifest.classes, self.manifest.network]
+        manifest = self.manifest
+        files = [manifest.backbone, manifest.state, manifest.classes, manifest.network, manifest.lineage]
         for shard, parts in self._covering(classes):
             files += [shard.shared, *(part.file for part in parts)]
         for file in filter(None, files):
@@ -118,7 +139,7 @@ def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
             damaged.append(damage)
             continue
         for passed_over in damaged:
-            print(f"{passed_over}; using {path}", file=sys.stderr)
+            log.warning(f"{passed_over}; using {path}")
         return checkpoint
     if damaged:
         raise damaged[0]

@@ -11,7 +11,7 @@ import numpy as np
 from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.files import TensorFile, Tensors
-from plsc.checkpoint.manifest import Description, Manifest, Part, Shard
+from plsc.checkpoint.manifest import Description, Lineage, Manifest, Part, Shard
 from plsc.data import ClassNames
 from plsc.distributed import job
 from plsc.errors import UserError
@@ -45,6 +45,7 @@ def save_checkpoint(
     state: Mapping[str, np.ndarray] | None = None,
     class_names: ClassNames | None = None,
     network: bytes | None = None,
+    lineage: Lineage | None = None,
     store: Rows | None = None,
     keep_last: int | None = None,
     heartbeat: Callable[[], None] = lambda: None,
@@ -65,6 +66,7 @@ def save_checkpoint(
             state=TensorFile.write(staged, "state", state or {}),
             classes=None if class_names is None else _write_names(staged, class_names),
             network=TensorFile.write_bytes(staged, "network", network, "json") if network else None,
+            lineage=TensorFile.write(staged, "lineage", lineage._asdict()) if lineage else None,
             shards=[shard for shard in shards if shard],
         )
         manifest.write(staged)

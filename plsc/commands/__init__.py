@@ -1,10 +1,10 @@
 """The command line: `plsc NAME` and `tools/NAME.py` both run `main` of the module NAME here."""
 
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
+from plsc import logs
 from plsc.errors import UserError
 
 COMMANDS = (
@@ -14,6 +14,7 @@ COMMANDS = (
     "export",
     "inference",
     "search",
+    "gallery",
     "dataset",
     "benchmark",
     "check",
@@ -22,8 +23,7 @@ COMMANDS = (
 
 def run(name: str, arguments: Sequence[str]) -> int:
     """Run one command and return its exit status; a user's mistake is one line and status 2."""
-    # Paddle's import has the root logger print INFO, at which matplotlib reports on its fonts.
-    logging.getLogger("matplotlib").setLevel(logging.WARNING)
+    logs.print_warnings(f"plsc {name}")
     try:
         return importlib.import_module(f"plsc.commands.{name}").main(arguments) or 0
     except UserError as error:

@@ -9,8 +9,9 @@ from plsc.benchmark import report
 from plsc.benchmark.cases import SUITES, Case
 from plsc.benchmark.runner import Result, measure
 from plsc.commands.parser import Parser
-from plsc.device.cpu import Cpu, default_threads
+from plsc.device.cpu import Cpu
 from plsc.errors import UserError
+from plsc.launcher import default_threads
 
 
 def main(arguments: Sequence[str]) -> int:

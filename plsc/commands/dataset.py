@@ -2,25 +2,28 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plsc.commands.model_flags import add_landmarks_flag
+from plsc.commands.model_flags import add_hint_flags, add_landmarks_flag, hints_of, landmarks_of
 from plsc.commands.parser import Parser, add_setting, path
 from plsc.data import PairSet, open_dataset
-from plsc.data.alignment import warn_of_whole_photos
 from plsc.data.dataset import StoredDataset
+from plsc.data.formats.pairs import holds_pairs, read_pairs
+from plsc.data.images.alignment import warn_of_whole_photos
 from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
-from plsc.data.landmarks import Landmarks
-from plsc.data.opening import as_paths
+from plsc.data.opening import refuse_unused, why_not_for_training
 from plsc.data.packing import pack_dataset, pack_pairs
-from plsc.data.pairs import holds_pairs, read_pairs
 from plsc.errors import UserError
 from plsc.glyphs.packages import PROBES, Typeface
 from plsc.glyphs.sets import KINDS, write_set
 from plsc.options import default
+from plsc.options.values import as_paths
+
+log = logging.getLogger(__name__)
 
 _PRINTED_BROKEN = 20
 
@@ -35,9 +38,11 @@ def main(arguments: Sequence[str]) -> None:
         action.add_argument(
             "--label_file", action="append", help="the label list: one name, or once per PATH"
         )
-        add_setting(action, "label_column")
-        add_setting(action, "class_depth")
+        add_hint_flags(action)
         add_landmarks_flag(action)
+        add_setting(
+            action, "image_size", help="with --landmarks, the size of the aligned faces (default: 112)"
+        )
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     inspect.add_argument("--sample", type=int, metavar="N", help="decode only N images, evenly spread")
     inspect.add_argument(
@@ -55,8 +60,8 @@ def main(arguments: Sequence[str]) -> None:
     if options.action in KINDS:
         return _draw(options)
     source = _open(options)
-    if options.landmarks:
-        faces = Landmarks(as_paths(options.landmarks)).aligned(source.images)
+    if landmarks := landmarks_of(options):
+        faces = landmarks.aligned(source.images, options.image_size)
         if isinstance(source, PairSet):
             source = replace(source, images=faces)
         else:
@@ -102,12 +107,14 @@ def _open(options: argparse.Namespace) -> StoredDataset | PairSet:
     paths = [part for text in options.paths for part in ([text] if path(text).exists() else text.split(","))]
     pair_files = list(filter(holds_pairs, as_paths(paths)))
     if not pair_files:
-        return open_dataset(
-            paths, options.label_file, label_column=options.label_column, class_depth=options.class_depth
-        )
+        dataset = open_dataset(paths, options.label_file, hints=hints_of(options))
+        refuse_unused(hints_of(options), dataset)
+        if problem := why_not_for_training(dataset):
+            log.warning(problem)
+        return dataset
     if len(paths) > 1:
         raise UserError(f"{pair_files[0]} is a verification set; give it alone")
-    return read_pairs(pair_files[0], pair_files[0].stem)
+    return read_pairs(pair_files[0], pair_files[0].stem, column=options.label_column)
 
 
 def _inspect(source: StoredDataset | PairSet, options: argparse.Namespace) -> None:
@@ -123,6 +130,7 @@ def _inspect(source: StoredDataset | PairSet, options: argparse.Namespace) -> No
         print(json.dumps(report))
         return
     broken = report.pop("broken_images")
+    report.pop("left_out", None)  # A warning has said it.
     for name, value in report.items():
         parts = (
             [f"{key}: {count:,}" for key, count in value.items()]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import plsc
 from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint, say_which
 from plsc.commands.parser import Parser, path
+from plsc.convert.record import Record
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     from plsc.export import TOLERANCE, ParityError, export_checkpoint
 
     try:
-        export = export_checkpoint(checkpoint, flags.export_type, flags.output_dir)
+        export = export_checkpoint(checkpoint, flags.export_type, flags.output_dir, flags.backbone)
     except ParityError as error:
         print(f"plsc export: {error}", file=sys.stderr)
         return 1
@@ -31,5 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     print(f"  {found}; within the tolerance of {TOLERANCE:.0e}")
     for file in export.files:
         print(f"Wrote {file}")
+    fed = Record.of(checkpoint).fed
+    print(f"The model takes {fed.describe()}; see docs/export.md")
     say_which(checkpoint)
     return 0

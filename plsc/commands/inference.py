@@ -4,11 +4,15 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from plsc.commands.model_flags import add_model_flags, open_model
-from plsc.commands.output_files import check_writable, replacing
+from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
+from plsc.commands.output_files import check_writable
 from plsc.commands.parser import Parser, path
 from plsc.data import ImageFiles, find_images
+from plsc.distributed import job
 from plsc.errors import UserError
+from plsc.evaluation import embed_all
+from plsc.search.compatibility import alignment_of, origin_of
+from plsc.search.gallery_file import write_embeddings
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -16,24 +20,22 @@ def main(arguments: Sequence[str]) -> None:
     paths = _image_paths(flags)
     if flags.output:
         check_writable(flags.output, ".npz")
-    model = open_model(flags)
-    from plsc.distributed import job
-    from plsc.evaluation import embed_all, saved
-
-    embeddings = embed_all(model.embedder, ImageFiles.of(paths), model.options)
-    signature = saved.signature(model.embedder, model.mirror) if flags.output else None
+    landmarks, model = landmarks_of(flags), open_model(flags)
+    images = model.options(landmarks=landmarks).seen(ImageFiles.of(paths), model.embedder)
+    embeddings = embed_all(model.embedder, images, model.options(progress=True))
     if job.rank() > 0:
         return
-    if signature is not None:
-        with replacing(flags.output) as scratch:
-            saved.write_embeddings(scratch, paths, embeddings, str(model.source), model.mirror, signature)
-        mirrored = ", mirror images added" if model.mirror else ""
+    if flags.output:
+        origin = origin_of(model, alignment_of(images, model.embedder.image_size))
+        root = flags.image_path if flags.image_path.is_dir() else flags.image_path.parent
+        write_embeddings(flags.output, paths, embeddings, origin, root=str(root))
+        mirrored = ", mirror images added" if origin.mirror else ""
         print(f"Wrote {flags.output}: {len(paths)} x {embeddings.shape[1]} normalised embeddings{mirrored}")
     if flags.compare:
         print(f"cosine similarity {embeddings[0] @ embeddings[1]:.6f}")
     elif not flags.output:
         print(" ".join(f"{value:.7f}" for value in embeddings[0]))
-    model.say_which()
+    say_which(model)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -47,7 +49,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def _image_paths(flags: argparse.Namespace) -> list[Path]:
+def _image_paths(flags: argparse.Namespace) -> list[str]:
     given = [flags.image_path, flags.compare] if flags.compare else [flags.image_path]
     for folder in filter(Path.is_dir, given):
         if flags.compare:
@@ -57,10 +59,10 @@ def _image_paths(flags: argparse.Namespace) -> list[Path]:
     return [found for each in given for found in image_paths("--image_path", each)]
 
 
-def image_paths(flag: str, given: Path) -> list[Path]:
+def image_paths(flag: str, given: Path) -> list[str]:
     """The file itself, or the images at any depth of a folder."""
     if not given.exists():
         raise UserError(f"{given} does not exist")
     if not (found := find_images(given) if given.is_dir() else [given]):
         raise UserError(f"{flag} {given} has no images")
-    return found
+    return list(map(str, found))

@@ -1,10 +1,10 @@
-"""The flags by which validation, export and inference name a model, and opening it."""
+"""The flags by which commands name a model and describe its images, and opening that model."""
 
 import argparse
 import sys
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from pydantic import Field
 
@@ -12,38 +12,55 @@ import plsc
 from plsc import launcher
 from plsc.checkpoint import Checkpoint, folder, open_checkpoint
 from plsc.commands.parser import Parser, add_setting, path, typed
-from plsc.data.landmarks import Landmarks
-from plsc.data.opening import as_paths
+from plsc.data import Hints
+from plsc.data.formats.landmarks import Landmarks
 from plsc.errors import UserError
-from plsc.options.values import Deviations, Levels, Paths
-
-if TYPE_CHECKING:
-    from plsc.evaluation import Embedder, Options
-    from plsc.export.feeding import Feeding
+from plsc.models import loading
+from plsc.models.model import Model
+from plsc.options.values import Paths, as_paths
+from plsc.preprocessing import INPUT_SETTINGS
 
 # A batch of 112x112 images takes 150 MB per thousand, before any layer of the network.
 MAX_BATCH_SIZE = 4096
 
 
-@dataclass(frozen=True)
-class Model:
-    embedder: "Embedder"
-    mirror: bool
-    checkpoint: Checkpoint | None
-    source: Path
-    options: "Options"
-
-    def say_which(self) -> None:
-        if self.checkpoint:
-            say_which(self.checkpoint)
-
-
-def say_which(checkpoint: Checkpoint) -> None:
+def say_which(model: Model | Checkpoint) -> None:
     """A run's folder stands for its newest checkpoint, which need not be its best."""
-    best, _ = folder.best(checkpoint.path.parent) or (checkpoint.path, None)
-    other = "" if best.samefile(checkpoint.path) else f"; the run's best is {best}"
-    if launcher.rank() == 0:
+    checkpoint = model.checkpoint if isinstance(model, Model) else model
+    if launcher.rank() > 0:
+        return
+    if checkpoint:
+        best, _ = folder.best(checkpoint.path.parent) or (checkpoint.path, None)
+        other = "" if best.samefile(checkpoint.path) else f"; the run's best is {best}"
         print(f"Used the checkpoint {checkpoint.path}{other}", file=sys.stderr)
+    elif isinstance(model, Model) and not model.backbone:
+        print(f"Gave the model {model.preprocessing.describe()}", file=sys.stderr)
+
+
+def add_hint_flags(parser: argparse.ArgumentParser) -> None:
+    for name in ("label_column", "class_depth"):
+        add_setting(parser, name)
+
+
+def hints_of(flags: argparse.Namespace) -> Hints:
+    return Hints(flags.label_column, flags.class_depth)
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "input of a model from elsewhere", "Only needed if its files do not show it."
+    )
+    for name in INPUT_SETTINGS:
+        add_setting(group, name, default=None)
+
+
+def given_input(flags: argparse.Namespace) -> dict[str, Any]:
+    names = (*INPUT_SETTINGS, "mirror")
+    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
+
+
+def landmarks_of(flags: argparse.Namespace) -> Landmarks | None:
+    return Landmarks(as_paths(flags.landmarks)) if flags.landmarks else None
 
 
 def add_landmarks_flag(parser: argparse.ArgumentParser) -> None:
@@ -62,18 +79,16 @@ def add_checkpoint_flags(parser: Parser) -> None:
 def add_model_flags(parser: Parser) -> None:
     add_checkpoint_flags(parser)
     add = parser.add_argument
+    add("--model", type=path, help="any model: a run, a checkpoint, an export, or another trainer's weights")
     add("--model_file", type=path, help="an exported Paddle model, with --params_file")
     add("--params_file", type=path)
     add("--onnx_file", type=path, help="an exported ONNX model")
     add("--export_type", choices=("paddle", "onnx"), help="which to use, if both kinds of file are given")
-    own = "of a model from elsewhere, which takes (pixel - mean) / std with pixels from 0 to 255"
-    add("--input_mean", type=typed(Levels), help=f"{own} (default: 127.5, or 0 if it normalises by itself)")
-    add("--input_std", type=typed(Deviations), help="likewise (default: 127.5, or 1)")
-    add("--channel_order", type=str.upper, choices=("RGB", "BGR"), help="likewise (default: RGB)")
     add("--mirror", type=typed(bool), help="add the mirror image's embedding (default: as the run trained)")
     add_setting(parser, "batch_size", Field(le=MAX_BATCH_SIZE))
     add_setting(parser, "device")
     add_landmarks_flag(parser)
+    add_input_flags(parser)
 
 
 def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:
@@ -82,54 +97,27 @@ def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:
     checkpoint = open_checkpoint(flags.checkpoint_dir)
     architecture = checkpoint.architecture
     _check_old_flags(flags, checkpoint.path, architecture.backbone, architecture.embedding_size)
-    if checkpoint.manifest.network_obstacle and not flags.backbone:
-        raise UserError(
-            f"{checkpoint.path} does not hold its network ({checkpoint.manifest.network_obstacle:.300}). "
-            f"If you trust that code, run it with --backbone {architecture.backbone}"
-        )
+    if not checkpoint.manifest.network:
+        checkpoint.require_named(flags.backbone)
     return checkpoint
 
 
 def open_model(flags: argparse.Namespace) -> Model:
     """Join the launcher's job, if any, and load the one model that the flags name."""
-    kind = _kind(flags)
+    kind, given = _kind(flags), given_input(flags)
     checkpoint = checked_checkpoint(flags) if kind == "checkpoint" else None
-    landmarks = Landmarks(as_paths(flags.landmarks)) if flags.landmarks else None
-    plsc.init(flags.device)
-    from plsc.evaluation import Options
-    from plsc.export import OnnxEmbedder, PaddleEmbedder
-    from plsc.export.feeding import Feeding
-
-    def model(embedder: "Embedder", source: Path, trained_with_mirror: bool) -> Model:
-        mirror = trained_with_mirror if flags.mirror is None else flags.mirror
-        return Model(
-            embedder,
-            mirror,
-            checkpoint,
-            source,
-            Options(mirror, flags.batch_size, progress=True, landmarks=landmarks),
-        )
-
-    feeding = Feeding(flags.input_mean, flags.input_std, flags.channel_order)
+    if launcher.ranks() > 1 or flags.device == "gpu":
+        plsc.init(flags.device)
     if checkpoint:
-        _refuse_feeding(feeding, checkpoint.path)
-        return model(checkpoint.embedder(), checkpoint.path, checkpoint.preprocessing.mirror)
-    file = flags.onnx_file if kind == "onnx" else flags.model_file
-    exported = (
-        OnnxEmbedder(file, feeding) if kind == "onnx" else PaddleEmbedder(file, flags.params_file, feeding)
-    )
-    if record := exported.record:
-        _refuse_feeding(feeding, file)
-    _check_old_flags(flags, file, record.architecture.backbone if record else None, exported.embedding_size)
-    # A model from elsewhere is taken for a face model, which the protocols mirror.
-    return model(exported, file, record.preprocessing.mirror if record else True)
-
-
-def _refuse_feeding(feeding: "Feeding", source: Path) -> None:
-    for name in (name for name, value in vars(feeding).items() if value):
-        raise UserError(
-            f"--{name} is for a model from elsewhere, and {source} records its own; leave the flag out"
-        )
+        model = loading.from_checkpoint(checkpoint, given, flags.device, flags.backbone)
+    elif kind == "onnx":
+        model = loading.from_onnx(flags.onnx_file, given, flags.device)
+    elif kind == "paddle":
+        model = loading.from_paddle(flags.model_file, flags.params_file, given, flags.device)
+    else:
+        model = loading.load(flags.model, device=flags.device, backbone=flags.backbone, **given)
+    _check_old_flags(flags, model.source, model.backbone, model.embedding_size)
+    return replace(model, batch_size=flags.batch_size)
 
 
 def _kind(flags: argparse.Namespace) -> str:
@@ -137,6 +125,7 @@ def _kind(flags: argparse.Namespace) -> str:
         "checkpoint": flags.checkpoint_dir,
         "paddle": flags.model_file or flags.params_file,
         "onnx": flags.onnx_file,
+        "any": flags.model,
     }
     kinds = [kind for kind, file in given.items() if file]
     if flags.export_type and not flags.checkpoint_dir:
@@ -146,7 +135,7 @@ def _kind(flags: argparse.Namespace) -> str:
         kinds = [flags.export_type]
     if len(kinds) != 1:
         raise UserError(
-            "give one model: --checkpoint_dir, or --model_file with --params_file, or --onnx_file"
+            "give one model: --model, --checkpoint_dir, or --model_file with --params_file, or --onnx_file"
         )
     if kinds == ["paddle"] and not (flags.model_file and flags.params_file):
         raise UserError("a Paddle model needs both --model_file and --params_file")

@@ -1,9 +1,7 @@
-"""A command's output file: refused before the long work if it cannot be written, and never half written."""
+"""A command's output file: refused before the long work if it cannot be written."""
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from plsc.errors import UserError
@@ -24,14 +22,3 @@ def check_writable_folder(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"cannot write in {folder}: {error.strerror}") from None
-
-
-@contextmanager
-def replacing(file: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `file` if all goes well."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as scratch:
-            yield Path(scratch, file.name)
-            Path(scratch, file.name).replace(file)
-    except OSError as error:
-        raise UserError(f"cannot write {file}: {error.strerror or error}") from None

@@ -33,11 +33,14 @@ def typed(annotation: Any) -> Callable[[str], Any]:
     return convert
 
 
-def add_setting(parser: Any, name: str, *limits: Any, **shown: str) -> None:
+def add_setting(parser: Any, name: str, *limits: Any, **shown: Any) -> None:
     """A flag with the type, the default and the meaning of the trainer's setting of that name."""
-    field, shown = FIELDS[name], {"help": meaning(FIELDS[name]), **shown}
+    field, shown = (
+        FIELDS[name],
+        {"help": meaning(FIELDS[name]).replace("%", "%%"), "default": FIELDS[name].default, **shown},
+    )
     declared: Any = Annotated[(field.annotation, field, *limits)]
-    parser.add_argument(f"--{name}", type=typed(declared), default=field.default, **shown)
+    parser.add_argument(f"--{name}", type=typed(declared), **shown)
 
 
 def path(text: str) -> Path:

@@ -52,7 +52,7 @@ def _parser() -> Parser:
         section = parser.add_argument_group(group.__doc__)
         for name, field in group.model_fields.items():
             is_list = get_origin(field.annotation) is list
-            is_switch = field.annotation is bool
+            is_switch = field.annotation in (bool, bool | None)
             shown = shown_default(field) and f" Default: {shown_default(field)}."
             section.add_argument(
                 f"--{name}",

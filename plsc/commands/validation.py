@@ -12,11 +12,22 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from plsc.commands.model_flags import add_model_flags, open_model
-from plsc.commands.output_files import check_writable, replacing
+from plsc.commands.model_flags import (
+    add_hint_flags,
+    add_model_flags,
+    hints_of,
+    landmarks_of,
+    open_model,
+    say_which,
+)
+from plsc.commands.output_files import check_writable
 from plsc.commands.parser import Parser, add_setting, path, typed
 from plsc.data import open_dataset
+from plsc.distributed import job
+from plsc.drafts import replacing
 from plsc.errors import UserError
+from plsc.evaluation import open_target
+from plsc.evaluation.mislabelled import find_suspects, write_report
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -27,8 +38,6 @@ def main(arguments: Sequence[str]) -> None:
         return
     with _silenced_stdout():
         summary = command(flags)
-    from plsc.distributed import job
-
     if job.rank() == 0:
         print(json.dumps(summary))
 
@@ -48,17 +57,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--mislabelled_report", type=path, metavar="OUT.csv", help="write this report instead of scoring")
     add("--max_angle", type=typed(Annotated[float, Field(gt=0, le=180)]), default=75.0, help="in degrees")
     add("--label_file", type=path)
-    for name in ("is_bin", "label_column", "class_depth"):
-        add_setting(parser, name)
+    add_setting(parser, "is_bin", help=argparse.SUPPRESS)
+    add_hint_flags(parser)
     return parser.parse_args(arguments)
 
 
 def _score(flags: argparse.Namespace) -> dict[str, Any]:
     model = open_model(flags)
-    from plsc.distributed import job
-    from plsc.evaluation import open_target
-
-    targets = {name: open_target(flags.data_dir, name, flags.class_depth) for name in flags.val_targets}
+    targets = {name: open_target(flags.data_dir, name, hints_of(flags)) for name in flags.val_targets}
     if flags.plot_dir:
         from plsc.evaluation.plots import plot_file, save_plots
 
@@ -66,13 +72,14 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
             check_writable(plot_file(flags.plot_dir, name, kind), ".png")
     if flags.report:
         check_writable(flags.report, ".html")
-    options, results = replace(model.options, fars=tuple(flags.fars), top_k=tuple(flags.top_k)), {}
+    asked = {"fars": tuple(flags.fars), "top_k": tuple(flags.top_k), "landmarks": landmarks_of(flags)}
+    options, results = model.options(progress=True, **asked), {}
     for name, target in targets.items():
         result = results[name] = target.evaluate(model.embedder, options)
         if job.rank() == 0:
-            print(f"{name}: {result.describe()}", flush=True)
-            if flags.plot_dir and result.evidence:
-                save_plots(result.evidence, name, flags.plot_dir)
+            print(f"{name}:\n{result.describe()}", flush=True)
+            if flags.plot_dir and result.details:
+                save_plots(result.details, name, flags.plot_dir)
     if flags.report and job.rank() == 0:
         from plsc.evaluation.report import render
 
@@ -80,7 +87,7 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
             page = render(str(model.source), model.embedder.image_size, results)
             scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
         print(f"Wrote {flags.report}")
-    model.say_which()
+    say_which(model)
     return {name: result.summary for name, result in results.items()}
 
 
@@ -91,25 +98,18 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
         raise UserError("--mislabelled_report needs --checkpoint_dir: an exported model has no class centres")
     model = open_model(flags)
     assert model.checkpoint
-    from plsc.distributed import job
-    from plsc.evaluation.mislabelled import find_suspects, write_report
-
-    dataset = open_dataset(
-        flags.data_dir,
-        flags.label_file,
-        flags.is_bin,
-        label_column=flags.label_column,
-        class_depth=flags.class_depth,
-    )
+    hints = replace(hints_of(flags), earlier_rules=model.checkpoint.manifest.earlier_data_rules)
+    dataset = open_dataset(flags.data_dir, flags.label_file, hints=hints)
+    options = model.options(progress=True, landmarks=landmarks_of(flags))
     file = flags.mislabelled_report
     check_writable(file, ".csv")
-    suspects = find_suspects(model.checkpoint, dataset, model.embedder, model.options, flags.max_angle)
+    suspects = find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
     if job.rank() > 0:
         return {}
     with replacing(file) as scratch:
         count = write_report(suspects, dataset, scratch)
     print(f"Wrote {file}: {count} of {len(dataset)} images are suspect")
-    model.say_which()
+    say_which(model)
     return {"images": len(dataset), "suspects": count}
 
 

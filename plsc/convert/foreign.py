@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from plsc.backbones import Architecture
-from plsc.checkpoint import Preprocessing
 from plsc.checkpoint.files import Tensors
-from plsc.checkpoint.manifest import Description
+from plsc.checkpoint.manifest import Description, StandardInput
 from plsc.convert.parts import Parts, fill
 from plsc.data import ClassNames
 from plsc.errors import UserError
+from plsc.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class Foreign:
     tensors: Tensors  # by their names there
     parts: Parts
     ranks: Sequence[RankCenters] = ()
-    is_bgr: bool = False
     check: Callable[["Foreign", Tensors], None] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    # Such models are mostly of faces, which the protocols mirror.
+    input: StandardInput = field(default_factory=lambda: StandardInput(mirror=True))
 
     def __post_init__(self) -> None:
         for number, rank in enumerate(self.ranks):
@@ -48,17 +49,24 @@ class Foreign:
         self.num_classes = self._bounds[-1]
         self._held: tuple[int, np.ndarray] | None = None
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.input.into(self.architecture)
+
+    def take(self, preprocessing: Preprocessing) -> None:
+        self.architecture, self.input = (
+            self.architecture.taking(preprocessing),
+            StandardInput.of(preprocessing),
+        )
+
     def backbone_weights(self) -> Tensors:
-        """By our keys. The first convolution of a BGR model is turned round, so that it takes RGB."""
+        """By our keys."""
         try:
             weights = fill(self.architecture, self.parts, self.tensors)
         except UserError as error:
             raise UserError(
                 f"{self.path}, read as {self.family}'s {self.architecture.backbone}: {error}"
             ) from None
-        if self.is_bgr:
-            first = next(key for key, values in weights.items() if values.ndim == 4)
-            weights[first] = np.ascontiguousarray(weights[first][:, ::-1])
         if self.check:
             self.check(self, weights)
         return weights
@@ -86,8 +94,9 @@ class Foreign:
 
         description = Description(
             architecture=self.architecture,
-            preprocessing=Preprocessing(mirror=True),
+            preprocessing=self.input,
             num_classes=self.num_classes,
+            earlier_data_rules=False,
         )
         if not self.ranks:
             return save_checkpoint(output, description, self.backbone_weights())

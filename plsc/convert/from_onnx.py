@@ -1,53 +1,41 @@
 """ONNX models of the known families. Names mean little there, so the result is run beside the original."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from plsc.backbones import Architecture
 from plsc.checkpoint.files import Tensors
 from plsc.convert import recognising
 from plsc.convert.foreign import Foreign
-from plsc.convert.onnx_layers import Layer, constants_of, layers_of
+from plsc.convert.onnx_files import load_onnx, open_session
+from plsc.convert.onnx_input import OnnxInput
+from plsc.convert.onnx_layers import Layer, layers_of
 from plsc.convert.parts import Part, Slot
-from plsc.data.decoding import MIDDLE_GREY
+from plsc.data.images.decoding import preprocess
 from plsc.errors import UserError
-from plsc.options.values import image_size_of, sides
+from plsc.options.values import sides
 
 # Of an element of a unit embedding. Another network differs by a hundred times as much.
 _TOLERANCE = 1e-3
 
 
-def open_onnx(path: Path) -> Foreign:
+def open_onnx(path: Path, given: Mapping[str, Any]) -> Foreign:
+    model = load_onnx(path)
+    image = OnnxInput.of(model, path, given)
     try:
-        model = onnx.load(path)
-        layers, tensors = layers_of(model)
+        layers, tensors = layers_of(model, image.normalisation.nodes)
         architecture = _recognise(layers, tensors)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    except Exception as error:  # Those of protobuf and onnx have no narrower base.
-        raise UserError(f"{path} is not an ONNX model, or it is damaged ({error!s:.120})") from None
-    image = next(
-        each for each in model.graph.input if each.name not in {held.name for held in model.graph.initializer}
-    )
-    size = [each.dim_value for each in image.type.tensor_type.shape.dim[2:]]
-    if len(size) == 2 and all(size):
-        architecture = replace(architecture, image_size=image_size_of(size))
-    levels: dict[str, Any] = _own_normalisation(model, image.name)
-    architecture, check = replace(architecture, **levels), partial(_check, image.name, bool(levels))
-    is_adaface = architecture.backbone.startswith("Fres") and any(
-        node.op_type == "MaxPool" for node in model.graph.node
-    )
-    parts = partial(_parts, layers, tensors)
-    return Foreign(
-        path, "AdaFace" if is_adaface else "ONNX", architecture, tensors, parts, (), is_adaface, check
-    )
+    foreign = Foreign(path, "ONNX", architecture, tensors, partial(_parts, layers, tensors))
+    foreign.take(image.of_the_network(architecture.image_size))
+    foreign.check = partial(_check, image)
+    return foreign
 
 
 def _recognise(layers: list[Layer], tensors: Tensors) -> Architecture:
@@ -75,22 +63,6 @@ def _recognise(layers: list[Layer], tensors: Tensors) -> Architecture:
     return recognising.iresnet(prelus - 1, features, embedding_size, squeezes)
 
 
-def _own_normalisation(model: onnx.ModelProto, image: str) -> dict[str, tuple[float, ...]]:
-    """A model that comes from MXNet takes raw pixels, subtracts their mean, and multiplies."""
-    constants, found = constants_of(model), {}
-    for node in model.graph.node:
-        if node.input[:1] != [image]:
-            continue
-        if node.op_type in ("Sub", "Mul", "Div") and node.input[1] in constants:
-            values = constants[node.input[1]].astype(np.float64).ravel()
-            name = "input_mean" if node.op_type == "Sub" else "input_std"
-            found[name] = tuple((1 / values if node.op_type == "Mul" else values).tolist())
-        elif node.op_type not in ("Identity", "Cast"):
-            break
-        image = node.output[0]
-    return found if len(found) == 2 else {}
-
-
 def _parts(layers: list[Layer], tensors: Tensors, slots: Sequence[Slot]) -> Iterator[Part]:
     pending, previous = deque(layers), ""
     for slot in slots:
@@ -112,32 +84,19 @@ def _parts(layers: list[Layer], tensors: Tensors, slots: Sequence[Slot]) -> Iter
             raise UserError(f"the {slot.kind} for our {slot.key} is missing: the model has {found} there")
 
 
-def _check(image: str, normalises: bool, model: Foreign, weights: Tensors) -> None:
-    import onnxruntime
-
+def _check(image: OnnxInput, model: Foreign, weights: Tensors) -> None:
     from plsc import device
     from plsc.backbones.embedder import WeightsEmbedder
 
     architecture = model.architecture
-    images = (
-        np.random.default_rng(0).uniform(-1, 1, (1, 3, *sides(architecture.image_size))).astype(np.float32)
-    )
+    pixels = np.random.default_rng(0).integers(0, 256, (1, *sides(architecture.image_size), 3), np.uint8)
+    images = preprocess(pixels)
     with device.current().true_float32():
         ours = WeightsEmbedder(architecture, weights)(images)[0]
-    is_bgr = model.is_bgr or architecture.channel_order == "BGR"
-    pixels = (images[:, ::-1] if is_bgr else images) * MIDDLE_GREY + MIDDLE_GREY
-    mean, std = (np.reshape(each, (-1, 1, 1)) for each in (architecture.input_mean, architecture.input_std))
     is_half = any(each.dtype == np.float16 for each in model.tensors.values())
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(model.path, options, ["CPUExecutionProvider"])
-        declared = session.get_inputs()[0]
-        fed = (pixels if normalises else (pixels - mean) / std).astype(
-            "f2" if "16" in declared.type else "f4"
-        )
-        batch = declared.shape[0] if isinstance(declared.shape[0], int) else 1
-        theirs = session.run(None, {image: fed.repeat(batch, 0)})[0][0].astype(np.float32).ravel()
+        fed = image.feed(images.repeat(image.batch or 1, 0))
+        theirs = open_session(model.path).run(None, fed)[0][0].astype(np.float32).ravel()
     except Exception as error:  # onnxruntime's errors have no narrower base.
         raise UserError(
             f"{model.path} does not run, so its conversion cannot be checked: {error!s:.300}"

@@ -1,9 +1,9 @@
-"""arcface_paddle's checkpoints: a folder with a pickle for each tensor, named by Paddle's counters."""
+"""arcface_paddle's checkpoints, which are folders with a pickle for each tensor, and PLSC 2.4's .pdparams."""
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from plsc.convert import recognising
 from plsc.convert.foreign import Foreign, RankCenters, in_rank_order
 from plsc.convert.parts import Part, Parts, Slot
 from plsc.convert.recognising import count, shape_of
-from plsc.data.pickles import PlainUnpickler, as_array, check_lengths
+from plsc.convert.torch_names import TORCH_ATTRIBUTES
+from plsc.data.formats.pickles import PlainUnpickler, as_array, check_lengths
 from plsc.errors import UserError
 
 _CENTERS = re.compile(r"dist@fc@rank@(\d+)\.w(_0)?")
@@ -29,7 +30,7 @@ class _Unpickler(PlainUnpickler):
             return lambda _, names: names["data"]
         if module in ("builtins", "__builtin__") and name == "tuple":  # tuple((name, array))
             return lambda pair: pair[1]
-        return super().find_class(module, name)
+        return OrderedDict if name == "OrderedDict" else super().find_class(module, name)
 
 
 def open_paddle(folder: Path) -> Foreign:
@@ -50,16 +51,40 @@ def open_paddle(folder: Path) -> Foreign:
     return model
 
 
+def read_pdparams(file: Path) -> Tensors:
+    """In PyTorch's names and layout, in which PLSC 2.4's networks are those of arcface_torch."""
+    tensors = {}
+    for name, values in _load(file, _arrays).items():
+        layer, dot, attribute = name.rpartition(".")
+        if layer != "head":  # One rank's centres.
+            is_matrix = attribute == "weight" and values.ndim == 2
+            tensors[layer + dot + TORCH_ATTRIBUTES.get(attribute, attribute)] = (
+                values.T if is_matrix else values
+            )
+    return tensors
+
+
+def _arrays(saved: Any) -> Tensors:
+    return {name: _array(value) for name, value in saved.items() if not name.endswith("@@")}
+
+
+def _array(saved: Any) -> np.ndarray:
+    return as_array(saved[1] if isinstance(saved, tuple) else saved)
+
+
 def _read(file: Path) -> np.ndarray:
+    return _load(file, _array)
+
+
+def _load(file: Path, take: Callable[[Any], Any]) -> Any:
     with open(file, "rb") as stream:
         try:
             check_lengths(stream, file.stat().st_size)
             stream.seek(0)
-            saved = _Unpickler(stream).load()
-            return as_array(saved[1] if isinstance(saved, tuple) else saved)
+            return take(_Unpickler(stream).load())
         except Exception as error:  # Unpickling damaged data can raise nearly anything.
             raise UserError(
-                f"{file} is not a tensor of paddle.save, or it is damaged ({error!s:.120})"
+                f"{file} is not a file of paddle.save, or it is damaged ({error!s:.120})"
             ) from None
 
 

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +31,21 @@ _CENTER_FILES = (
 )
 
 
-def open_torch(path: Path) -> Foreign:
-    saved = _read(path)
+def open_torch(path: Path, saved: Any, knows_channel_order: bool) -> Foreign:
     try:
         everything = _state_dict(saved)
         kernel = everything.pop("head.kernel", None)
         family, tensors = _without_prefix(everything)
         if family == "AdaFace":
-            architecture, parts = torch_names.recognise_adaface(tensors), torch_names.adaface_parts
+            if not knows_channel_order and any(
+                name.split(".body.")[0].endswith("net") for name in everything
+            ):
+                raise UserError(
+                    "it has CVLface's names, and no model.yaml or config.json beside it says whether it "
+                    "takes RGB or BGR; give --channel_order"
+                )
+            architecture = replace(torch_names.recognise_adaface(tensors), channel_order="BGR")
+            parts = torch_names.adaface_parts
         else:
             architecture, parts = (
                 torch_names.recognise_arcface_torch(tensors),
@@ -50,10 +59,12 @@ def open_torch(path: Path) -> Foreign:
         ranks = [RankCenters(kernel.T.shape, kernel.transpose)]
     else:
         ranks = _centers_beside(path, saved, everything) if family == "arcface_torch" else []
-    return Foreign(path, family, architecture, tensors, parts, ranks, is_bgr=family == "AdaFace")
+    return Foreign(
+        path, "PLSC 2.4" if path.suffix == ".pdparams" else family, architecture, tensors, parts, ranks
+    )
 
 
-def _read(path: Path) -> Any:
+def read_weights(path: Path) -> Any:
     if path.suffix.lower() != ".safetensors":
         return read_torch(path)
     try:
@@ -62,19 +73,40 @@ def _read(path: Path) -> Any:
         raise UserError(f"{path} is not a safetensors file, or it is damaged ({error})") from None
 
 
+def _state_dicts(saved: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Each dict of tensors in the file, with the keys that lead to it."""
+    entries = {str(name): value for name, value in saved.items()} if isinstance(saved, dict) else {}
+    if held := {
+        name: value for name, value in entries.items() if isinstance(value, StoredTensor | np.ndarray)
+    }:
+        yield keys, held
+    for name, value in entries.items() if len(keys) < 3 else ():
+        yield from _state_dicts(value, (*keys, name))
+
+
 def _state_dict(saved: Any) -> Tensors:
-    for key in _CONTAINERS:
-        if isinstance(saved, dict) and isinstance(saved.get(key), dict):
-            return _state_dict(saved[key])
-    entries = saved.items() if isinstance(saved, dict) else ()
-    held = {str(name): value for name, value in entries if isinstance(value, StoredTensor | np.ndarray)}
-    if not held:
+    """The one that holds a network.
+
+    Of several, such as a model and its running average, that of a usual key.
+    """
+    found = dict(_state_dicts(saved))
+    if not found:
         raise UserError("it holds no state dict; of a whole pickled model, save model.state_dict() instead")
+    networks = [keys for keys, held in found.items() if any(map(_family_of, held))]
+    networks = [keys for keys in networks if set(keys) <= set(_CONTAINERS)] or networks
+    if len(networks) > 1:
+        names = " and ".join(repr(".".join(keys)) for keys in networks)
+        raise UserError(f"it holds several networks, under {names}; save the one that you want by itself")
+    held = found[networks[0]] if networks else max(found.values(), key=len)
     return {
         name: value.read() if isinstance(value, StoredTensor) else value
         for name, value in held.items()
         if not _OF_NO_USE.fullmatch(name)
     }
+
+
+def _family_of(name: str) -> str | None:
+    return next((family for family, pattern in _FAMILIES.items() if pattern.match(name)), None)
 
 
 def _without_prefix(tensors: Tensors) -> tuple[str, Tensors]:

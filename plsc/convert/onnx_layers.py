@@ -1,6 +1,6 @@
 """The layers of an ONNX model that have weights, in the order of our slots."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from plsc.checkpoint.files import Tensors
 from plsc.convert.parts import EPSILON
+from plsc.errors import UserError
 
 # Each op's kind of slot, and the attribute that each of its inputs after the first stands for.
 _LAYERS = {
@@ -33,11 +34,13 @@ class Layer:
     epsilon: float = EPSILON
 
 
-def layers_of(model: onnx.ModelProto) -> tuple[list[Layer], Tensors]:
+def layers_of(model: onnx.ModelProto, skipped: Sequence[onnx.NodeProto]) -> tuple[list[Layer], Tensors]:
     constants, layers = constants_of(model), list[Layer]()
     ends: set[str] = set()  # names of the last layer's result
     for node in _in_order(model.graph, constants):
-        # Single numbers are epsilons and scales, and three are the input's mean. The final check covers them.
+        if node in skipped:
+            continue
+        # Single numbers are epsilons and scales. The final check covers them.
         weights = [name for name in node.input if name in constants and _is_weight(constants[name], node)]
         follows = any(name in ends for name in node.input)
         settings: dict[str, Any] = {
@@ -95,4 +98,4 @@ def _in_order(graph: onnx.GraphProto, constants: Tensors) -> Iterator[onnx.NodeP
             done.add(pending[-1])
             yield nodes[pending.pop()]
         if len(pending) > len(nodes):
-            raise ValueError("its nodes form a circle")
+            raise UserError("its nodes form a circle")

@@ -1,38 +1,57 @@
 """Recognise whose weights a path holds."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from plsc.convert.config_files import read_config_beside
 from plsc.convert.foreign import Foreign
-from plsc.convert.from_paddle import open_paddle
-from plsc.convert.from_torch import open_torch
+from plsc.convert.from_paddle import open_paddle, read_pdparams
+from plsc.convert.from_torch import open_torch, read_weights
 from plsc.errors import UserError
 from plsc.importing import require_extra
 
 _USUAL_NAMES = ("checkpoint_gpu_0.pt", "model.pt", "backbone.pth", "last.ckpt")
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".onnx")
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".pdparams")
 
 
-def open_foreign(path: Path) -> Foreign:
-    """A file, or a folder that a trainer wrote."""
+def open_foreign(path: Path, **given: Any) -> Foreign:
+    """A file, or a folder that a trainer wrote.
+
+    `given` are fields of `Preprocessing` that the user has set.
+    """
+    path = _weights_in(path)
+    if path.suffix.lower() == ".onnx":
+        require_extra("onnx", "onnx", "onnxruntime")
+        from plsc.convert.from_onnx import open_onnx
+
+        return open_onnx(path, given)
+    known = read_config_beside(path) | given
+    if path.is_dir():
+        model = open_paddle(path)
+    else:
+        saved = read_pdparams(path) if path.suffix.lower() == ".pdparams" else read_weights(path)
+        model = open_torch(path, saved, "channel_order" in known)
+    model.take(replace(model.preprocessing, **known))
+    return model
+
+
+def _weights_in(path: Path) -> Path:
+    """A file, or a folder of arcface_paddle's."""
     if not path.exists():
         raise UserError(f"{path} does not exist")
     if path.suffix == ".pdparam":
-        return open_paddle(path.parent)
+        return path.parent
     if path.is_dir():
         epochs = [each for each in path.iterdir() if each.name.isdecimal() and each.is_dir()]
         for folder in (path, *sorted(epochs, key=lambda each: -int(each.name))):
             if any(folder.glob("*.pdparam")):
-                return open_paddle(folder)
+                return folder
         path = _file_in(path)
     with open(path, "rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise UserError(f"{path} is a pointer of Git LFS, and not the weights: run `git lfs pull`")
-    if path.suffix.lower() != ".onnx":
-        return open_torch(path)
-    require_extra("onnx", "onnx", "onnxruntime")
-    from plsc.convert.from_onnx import open_onnx
-
-    return open_onnx(path)
+    return path
 
 
 def _file_in(folder: Path) -> Path:

@@ -10,8 +10,8 @@ from plsc.checkpoint.files import Tensors
 from plsc.convert.parts import EPSILON, slots_of
 from plsc.convert.torch_files import write_state_dict
 from plsc.convert.torch_names import arcface_torch_parts
-from plsc.data.decoding import MIDDLE_GREY
 from plsc.errors import UserError
+from plsc.preprocessing import MIDDLE_GREY
 
 _THEIR_NETWORKS = re.compile(r"FresResNet(18|34|50|100|200|2060)|mbf|mbf_large|ViT_\w+")
 

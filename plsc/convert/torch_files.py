@@ -15,9 +15,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from plsc.data.pickles import BadPickle, PlainUnpickler, check_lengths
+from plsc.data.formats.pickles import BadPickle, PlainUnpickler, check_lengths
 from plsc.errors import UserError
 
+_MARK = "model/exported_by_plsc"
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPES = {
     **{"Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": ml_dtypes.bfloat16},
@@ -163,3 +164,11 @@ def write_state_dict(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
         content = pickle.PROTO + b"\2" + empty + pickle.MARK + b"".join(items) + pickle.SETITEMS + pickle.STOP
         for name, data in (("data.pkl", content), ("byteorder", b"little"), ("version", b"3\n")):
             archive.writestr(f"model/{name}", data)
+        archive.writestr(_MARK, b"")
+
+
+def is_written_here(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return _MARK in archive.namelist()

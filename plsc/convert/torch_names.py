@@ -9,7 +9,7 @@ from plsc.convert import recognising
 from plsc.convert.parts import Part, Slot
 from plsc.convert.recognising import count, shape_of
 
-_ATTRIBUTES = {"_mean": "running_mean", "_variance": "running_var", "_weight": "weight"}
+TORCH_ATTRIBUTES = {"_mean": "running_mean", "_variance": "running_var", "_weight": "weight"}
 _UNIT = re.compile(r"body\.(\d+)\.(\d+)\.(.*)")
 
 # Inside a unit of an IResNet: our name, arcface_torch's and AdaFace's.
@@ -94,14 +94,14 @@ def adaface_parts(slots: Sequence[Slot]) -> Iterator[Part]:
             )  # a window of one pixel, which has no tensors
             yield Part() if pools else _part(slot, f"body.{number}.{_UNIT_LAYERS[unit[3]][1]}")
         elif slot.key == "norm":  # without scale or bias
-            yield Part({own: f"output_layer.4.{_ATTRIBUTES[own]}" for own in ("_mean", "_variance")})
+            yield Part({own: f"output_layer.4.{TORCH_ATTRIBUTES[own]}" for own in ("_mean", "_variance")})
         else:
             yield _part(slot, _END_LAYERS[slot.key][1], "bias" if slot.key == "linear" else "")
 
 
 def _part(slot: Slot, name: str, extra: str = "", **more: float) -> Part:
     attributes = filter(None, (*slot.shapes, extra))
-    return Part({own: f"{name}.{_ATTRIBUTES.get(own, own)}" for own in attributes}, True, **more)
+    return Part({own: f"{name}.{TORCH_ATTRIBUTES.get(own, own)}" for own in attributes}, True, **more)
 
 
 def _vit_parts(slots: Sequence[Slot]) -> Iterator[Part]:

@@ -5,20 +5,31 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from plsc.data import hashing
-from plsc.data.decoding import BrokenImage
+from plsc.data import hashing, index_cache
+from plsc.data.images.decoding import BrokenImage
+from plsc.data.images.sources import ImageSource, JoinedImages
 from plsc.data.names import ClassNames, as_array
-from plsc.data.sources import ImageSource, JoinedImages
 from plsc.errors import UserError
 
 _FINGERPRINT_IMAGES = 8
 # How much of a set is read to know it again.
 _CONTENT_IMAGES, _CONTENT_BYTES = 20_000, 256 << 20
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about files that could be read in several ways."""
+
+    label_column: str | None = None
+    class_depth: int | None = None
+    # To resume a checkpoint of format 1 or 2: each innermost folder is a class, even in a split, a list's
+    # column of splits is ignored, and a parquet file's labels stay numbers.
+    earlier_rules: bool = False
 
 
 class Dataset(ABC):
@@ -50,6 +61,15 @@ class Dataset(ABC):
         rows = np.repeat(np.arange(len(classes)), counts)
         places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
         return starts[rows] + places * (ends - starts)[rows] // counts[rows]
+
+    def checksums(self, class_ids: np.ndarray, most: int) -> np.ndarray:
+        """Rows of a class id and a checksum, for up to `most` images of each of these classes."""
+        indices, rows = self.some_images_of(class_ids, most), []
+        for index, class_id in zip(indices.tolist(), self.labels_of(indices).tolist(), strict=True):
+            with suppress(BrokenImage):
+                digest = hashlib.sha1(self.images.read(index), usedforsecurity=False).digest()
+                rows.append((class_id, int.from_bytes(digest[:7], "little")))
+        return np.array(rows, np.int64).reshape(-1, 2)
 
     def _first_images(self, classes: np.ndarray) -> np.ndarray:
         """By bisection, since a set need not hold its labels."""
@@ -88,11 +108,18 @@ class StoredDataset(Dataset):
         class_names: ClassNames,
         class_ends: np.ndarray,
         class_ids: np.ndarray | None = None,
+        left_out: Sequence[str] = (),  # what is stored beside the images and not used, in words
     ) -> None:
-        self.images = images
-        self.class_names = class_names
-        self.class_ends = class_ends
+        self.images, self.class_names, self.class_ends = images, class_names, class_ends
+        self.left_out, self.sources = list(left_out), [images]
         self.class_ids = np.arange(len(class_ends)) if class_ids is None else class_ids
+
+    @classmethod
+    def of_index(
+        cls, images: ImageSource, name: str, index: index_cache.Arrays, left_out: Sequence[str] = ()
+    ) -> "StoredDataset":
+        names = ClassNames.of(name, index["labels"])
+        return cls(images, names, index["class_ends"], None, [*left_out, *index["left_out"].tolist()])
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(self.class_ids[np.searchsorted(self.class_ends, indices, side="right")])
@@ -119,17 +146,14 @@ class StoredDataset(Dataset):
             if read > _CONTENT_BYTES:
                 break
         listing = self.images.listing(np.append(0, self.class_ends[:-1])) if unread else {}
-        sums = {
-            kind: f"{zlib.crc32(np.ascontiguousarray(values).data):08x}" for kind, values in listing.items()
-        }
+        sums = {kind: f"{zlib.crc32(np.ascontiguousarray(each).data):08x}" for kind, each in listing.items()}
         return {"images": content.hexdigest(), **sums}
 
     def marked(self) -> "StoredDataset":
         """With a mark in its class names, by which they are told from those of a set with the same name."""
         if len(self.class_names.sets) == 1:
-            self.class_names = replace(
-                self.class_names, marks=(f"{zlib.crc32(b''.join(self._some_images())):08x}",)
-            )
+            mark = zlib.crc32(b"".join(self._some_images()))
+            self.class_names = replace(self.class_names, marks=(f"{mark:08x}",))
         return self
 
     def _some_images(self) -> Iterator[bytes]:
@@ -146,8 +170,8 @@ class StoredDataset(Dataset):
                     f"num_classes is {num_classes} but the data has {self.num_classes} classes; "
                     "leave num_classes out to use them all"
                 )
-            names = replace(self.class_names, unused=num_classes - self.num_classes)
-            return StoredDataset(self.images, names, self.class_ends, self.class_ids)
+            self.class_names = replace(self.class_names, unused=num_classes - self.num_classes)
+            return self
         labels = as_array(numbers)[self.class_ids]
         if labels[-1] >= num_classes:
             first = int(np.searchsorted(labels, num_classes))
@@ -157,7 +181,8 @@ class StoredDataset(Dataset):
                 "or leave it out to have the labels renumbered"
             )
         names = replace(self.class_names, sets=((self.class_names.sets[0][0], range(num_classes)),), unused=0)
-        return StoredDataset(self.images, names, self.class_ends, labels)
+        self.class_names, self.class_ids = names, labels
+        return self
 
 
 def join(datasets: Sequence[StoredDataset]) -> StoredDataset:
@@ -172,8 +197,11 @@ def join(datasets: Sequence[StoredDataset]) -> StoredDataset:
         classes_before += dataset.num_classes
     sets = tuple(part for dataset in datasets for part in dataset.class_names.sets)
     names = ClassNames(sets, marks=tuple(mark for each in datasets for mark in each.class_names.set_marks()))
-    images = JoinedImages([dataset.images for dataset in datasets])
-    return StoredDataset(images, names, np.concatenate(ends), np.concatenate(ids))
+    sources = [each.images for each in datasets]
+    left_out = [note for each in datasets for note in each.left_out]
+    joined = StoredDataset(JoinedImages(sources), names, np.concatenate(ends), np.concatenate(ids), left_out)
+    joined.sources = sources
+    return joined
 
 
 def group_by_class(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

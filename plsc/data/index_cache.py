@@ -15,14 +15,17 @@ import numpy as np
 from filelock import FileLock
 
 from plsc.cache import cache_folder
+from plsc.drafts import draft_folder
+from plsc.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
+Build = Callable[[Path | None], Arrays]
 
 # Smaller files are indexed in a moment, and would only litter the cache.
 MIN_CACHED_BYTES = 1 << 20
-_VERSION = 2
+_VERSION = 3
 
 _writes = True
 
@@ -38,37 +41,31 @@ def read_only() -> Iterator[None]:
 
 
 def load_or_build(
-    kind: str, build: Callable[[], Arrays], *, lists: Sequence[Path] = (), data: Sequence[Path] = ()
+    kind: str, build: Build, *, lists: Sequence[Path] = (), data: Sequence[Path] = (), always: bool = False
 ) -> Arrays:
-    """`build()`, remembered until a file changes. A list is known by its content.
+    """`build(folder)`, remembered until a file changes. A list is known by its content.
 
-    `data` is too large for that, so it is known by the time of its last change, which no program can set
-    back.
+    `data` is too large for that, so it is known by its ctime, which no program can set back. The folder is
+    None if the index is not kept. With `always`, it is kept, and NAME.raw there becomes an array too.
     """
     files = [*data, *lists]
-    if sum(file.stat().st_size for file in lists or data) < MIN_CACHED_BYTES:
-        return build()
-    states = [
-        (file.name, (state := file.stat()).st_size, state.st_mtime_ns, state.st_ctime_ns) for file in data
-    ]
+    if not always and sum(file.stat().st_size for file in lists or data) < MIN_CACHED_BYTES:
+        return build(None)
+    states = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in data]
     home = cache_folder().absolute() / "indexes" / _digest(kind, files[0].resolve())
     entry = home / _digest(_VERSION, states, *map(_content, lists))
-    arrays = _load(entry)
-    if arrays is not None or not _writes:
-        return arrays or build()
+    if (arrays := _load(entry)) or not (_writes or always):
+        return arrays or build(None)
     try:
         home.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(home.with_suffix(".lock")):  # One rank builds while the others wait.
-            arrays = _load(entry)
-            if arrays is None:
-                arrays = build()
-                _store(arrays, entry)
-            return _load(entry) or arrays
+            return _load(entry) or _store(build, entry)
     except OSError as error:
-        log.warning(
-            "cannot keep the index of %s (%s); set PLSC_CACHE_DIR to a writable folder", files[0], error
-        )
-        return arrays or build()
+        problem = f"cannot keep the index of {files[0]} ({error}); set PLSC_CACHE_DIR to a writable folder"
+        if always:
+            raise UserError(problem) from None
+        log.warning("%s", problem)
+        return build(None)
 
 
 def _digest(*parts: object) -> str:
@@ -83,22 +80,26 @@ def _content(file: Path) -> bytes:
     return digest.digest()
 
 
-def _load(entry: Path) -> Arrays | None:
+def _load(entry: Path) -> Arrays:
     try:
-        names = (entry / "arrays").read_text().split()
-        return {name: np.load(entry / f"{name}.npy", mmap_mode="r") for name in names} or None
+        files = [entry / name for name in (entry / "arrays").read_text().split()]
+        return {
+            file.stem: np.memmap(file, mode="r") if file.suffix == ".raw" else np.load(file, mmap_mode="r")
+            for file in files
+        }
     except (OSError, ValueError, EOFError):
-        return None
+        return {}
 
 
-def _store(arrays: Arrays, entry: Path) -> None:
+def _store(build: Build, entry: Path) -> Arrays:
     shutil.rmtree(entry.parent, ignore_errors=True)  # Indexes of the file's earlier versions.
-    draft = entry.with_suffix(".partial")
-    draft.mkdir(parents=True)
-    for name, array in arrays.items():
-        with open(draft / f"{name}.npy", "wb") as file:
-            np.save(file, array)
-            file.flush()
-            os.fsync(file.fileno())
-    (draft / "arrays").write_text(" ".join(arrays))
-    draft.rename(entry)
+    entry.parent.mkdir(mode=0o700)  # It may hold copies of the images.
+    with draft_folder(entry.parent) as draft:
+        for name, array in build(draft).items():
+            np.save(draft / f"{name}.npy", array)
+        for file in (files := list(draft.iterdir())):
+            with open(file, "rb") as written:
+                os.fsync(written.fileno())
+        (draft / "arrays").write_text(" ".join(file.name for file in files))
+        draft.rename(entry)
+    return _load(entry)

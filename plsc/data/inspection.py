@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from plsc.data.dataset import StoredDataset
-from plsc.data.decoding import BrokenImage
-from plsc.data.pairs import PairSet
-from plsc.data.sources import ImageSource
+from plsc.data.formats.pairs import PairSet
+from plsc.data.images.decoding import BrokenImage
+from plsc.data.images.sources import ImageSource
 from plsc.errors import UserError
+from plsc.progress import progress
 
 _LISTED_SIZES = 8
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL = 16, 10, 80
@@ -31,6 +31,7 @@ def inspect_dataset(dataset: StoredDataset, sample: int | None) -> Report:
             "median": float(np.median(counts)),
             "max": int(counts.max()),
         },
+        "left_out": dataset.left_out,
         **_check_images(dataset.images, sample),
     }
 
@@ -78,7 +79,7 @@ def _check_images(images: ImageSource, sample: int | None) -> Report:
     checked = min(sample or len(images), len(images))
     sizes: Counter[tuple[int, ...]] = Counter()
     broken = []
-    for index in tqdm(_spread(len(images), checked), "Checking", checked, unit=" images", delay=1):
+    for index in progress(_spread(len(images), checked), "Checking", "images", checked):
         try:
             sizes[images.read_checked(index)[1]] += 1
         except BrokenImage as error:

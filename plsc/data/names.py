@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,14 @@ class ClassNames:
         labels = self.sets[0][1]
         return labels if len(self.sets) == 1 and _are_numbers(labels) else None
 
+    def texts(self) -> np.ndarray:
+        """Each class's label in the one spelling by which it is known in any set."""
+        unused = np.zeros(self.unused, np.bytes_)
+        return np.concatenate([*(without_padding(as_array(labels)) for _, labels in self.sets), unused])
+
+    def hashes(self) -> np.ndarray:
+        return np.fromiter(map(zlib.crc32, self.texts().tolist()), np.uint32)
+
     def positions_in(self, other: "ClassNames") -> np.ndarray:
         """For each class here, the id of the class with the same label in `other`, or -1.
 
@@ -61,15 +70,15 @@ class ClassNames:
         positions = np.full(len(self), -1, np.int64)
         theirs = list(other._placed_sets())
         for number, (labels, start) in enumerate(self._placed_sets()):
-            if (twin := self._twin(number, other)) is not None:
-                found = _find(labels, theirs[twin][0])
-                positions[start : start + len(labels)] = np.where(found < 0, -1, found + theirs[twin][1])
+            if (same := self._counterpart(number, other)) is not None:
+                found = _find(labels, theirs[same][0])
+                positions[start : start + len(labels)] = np.where(found < 0, -1, found + theirs[same][1])
         return positions
 
     def set_marks(self) -> tuple[str, ...]:
         return self.marks or ("",) * len(self.sets)
 
-    def _twin(self, number: int, other: "ClassNames") -> int | None:
+    def _counterpart(self, number: int, other: "ClassNames") -> int | None:
         """The number of the set in `other` that this one stands for."""
         ours, theirs = ([name for name, _ in each.sets] for each in (self, other))
         marks, their_marks = self.set_marks(), other.set_marks()
@@ -100,10 +109,8 @@ class ClassNames:
             for number, (_, labels) in enumerate(self.sets)
             if isinstance(labels, np.ndarray)
         }
-        layout: dict[str, object] = {
-            "sets": [[name, len(labels)] for name, labels in self.sets],
-            "unused": self.unused,
-        }
+        sets = [[name, len(labels)] for name, labels in self.sets]
+        layout: dict[str, object] = {"sets": sets, "unused": self.unused}
         layout |= {"marks": self.marks} if self.marks else {}
         Path(path).write_bytes(save(arrays, {"class_names": json.dumps(layout)}))
 
@@ -146,11 +153,17 @@ def _are_numbers(labels: Labels) -> bool:
     return isinstance(labels, range) or labels.dtype.kind == "i"
 
 
+def without_padding(labels: np.ndarray) -> np.ndarray:
+    """As text, and with numbers in one spelling: 0998 is 998."""
+    text = labels.astype(np.bytes_)
+    short = np.char.lstrip(text, b"0")
+    return np.where(np.char.isdigit(text), np.where(short == b"", b"0", short), text)
+
+
 def _find(wanted: Labels, known: Labels) -> np.ndarray:
-    wanted, known, order = as_array(wanted), as_array(known), None
-    if _are_numbers(wanted) != _are_numbers(known):
-        wanted, known = wanted.astype(np.bytes_), known.astype(np.bytes_)
-        order = np.argsort(known)
-    places = np.searchsorted(known, wanted, sorter=order).clip(max=len(known) - 1)
-    places = places if order is None else order[places]
+    wanted, known = as_array(wanted), as_array(known)
+    if not (_are_numbers(wanted) and _are_numbers(known)):
+        wanted, known = without_padding(wanted), without_padding(known)
+    order = np.argsort(known)
+    places = order[np.searchsorted(known, wanted, sorter=order).clip(max=len(known) - 1)]
     return np.where(known[places] == wanted, places, -1)

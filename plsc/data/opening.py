@@ -1,36 +1,53 @@
-"""Recognise what kind of training set a path holds."""
+"""Recognise what kind of set a path holds, and check what its reader hands over."""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 
-from plsc.data.dataset import StoredDataset, join
-from plsc.data.files import ImageFiles, Tree, open_folder_tree
-from plsc.data.label_list import ListedImages, open_label_list
-from plsc.data.record_set import open_record_set
-from plsc.data.rendered import MARKER, open_rendered
-from plsc.data.shards import ShardImages
-from plsc.data.table import LIST_SUFFIXES
-from plsc.data.tar_shards import TAR_SUFFIXES, open_tar_shards
+from plsc.data.dataset import Hints, StoredDataset, join
+from plsc.data.formats.folders import Tree, open_folder_tree
+from plsc.data.formats.label_list import ListedImages, open_label_list
+from plsc.data.formats.record_set import open_record_set
+from plsc.data.formats.rendered import MARKER, open_rendered
+from plsc.data.formats.shards import ShardImages
+from plsc.data.formats.tar import TAR_SUFFIXES, open_tar_shards
+from plsc.data.formats.text_table import LIST_SUFFIXES
+from plsc.data.images.sources import ImageFiles
 from plsc.errors import UserError
 from plsc.importing import require_extra
+from plsc.options.values import PathNames, as_paths
 
 log = logging.getLogger(__name__)
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+def _open_parquet(root: Path, files: list[Path], hints: Hints) -> StoredDataset:
+    require_extra("parquet", "pyarrow")
+    from plsc.data.formats.parquet import open_parquet
+
+    return open_parquet(root, files, hints)
+
+
+# The signatures: a file's ending, or a file's name in a folder. Any other folder holds shards or classes.
+_READERS: dict[tuple[str, ...], Callable[[Path, Hints], StoredDataset]] = {
+    (".rec",): lambda file, _: open_record_set(file),
+    LIST_SUFFIXES: lambda file, hints: open_label_list(file.parent, file, hints),
+    TAR_SUFFIXES: lambda file, hints: open_tar_shards(file.parent, [file], hints),
+    (".parquet",): lambda file, hints: _open_parquet(file.parent, [file], hints),
+    (MARKER,): lambda file, _: open_rendered(file.parent),
+}
+_USUAL_NAMES = (MARKER, "train.rec", "label.txt")
+SET_SUFFIXES = sum(_READERS, ())
 
 
 def open_dataset(
-    data_dirs: Paths,
-    label_file: Paths | None = None,
-    is_bin: bool = False,
+    data_dirs: PathNames,
+    label_file: PathNames | None = None,
     num_classes: int | None = None,
-    *,
-    label_column: str | None = None,
-    class_depth: int | None = None,
+    hints: Hints = Hints(),
 ) -> StoredDataset:
-    """Open RecordIO sets, label lists, shards and class-per-folder trees as one training set.
+    """Open RecordIO sets, label lists, shards and class-per-folder trees as one set.
 
     `label_file` is one list for each of `data_dirs`, or one name to look for in each of them.
     """
@@ -40,44 +57,45 @@ def open_dataset(
         raise UserError("data_dir is not set")
     if len(lists) not in (1, len(roots)):
         raise UserError(f"label_file names {len(lists)} lists for {len(roots)} folders in data_dir")
-    if len(lists) == 1:
-        lists *= len(roots)
     try:
-        sets = [
-            (root.resolve(), file and _find_list(root, file)) for root, file in zip(roots, lists, strict=True)
-        ]
-        if len(set(sets)) < len(sets):
-            raise UserError(
-                "data_dir names one set twice, which would make two classes of each of its classes"
-            )
-        parts = [
-            _open(root, file, is_bin, label_column, class_depth).marked()
-            for root, (_, file) in zip(roots, sets, strict=True)
-        ]
+        sets = [(root, file and _find_list(root, file)) for root, file in zip(roots, cycle(lists))]
+        if len({(root.resolve(), file) for root, file in sets}) < len(sets):
+            raise UserError("data_dir names one set twice, which would make two classes of each class")
+        parts = [_open(root, file, hints).marked() for root, file in sets]
     except OSError as error:
         raise UserError(f"{error.filename or 'data_dir'}: {error.strerror}") from None
-    _refuse_unused(parts, label_column, class_depth)
-    dataset = join(parts)
-    if len(dataset.class_ends) == 1:
+    for root, part in zip(roots, parts, strict=True):
+        if part.left_out:
+            log.warning("%s: left out %s", root, "; ".join(part.left_out))
+    dataset = join(parts).with_num_classes(num_classes) if num_classes else join(parts)
+    if num_classes and num_classes > len(dataset.class_ends):
         log.warning(
-            "all images in %s are of one class; if a list labels them, give it as label_file", roots[0]
-        )
-    if num_classes is None:
-        return dataset
-    dataset = dataset.with_num_classes(num_classes)
-    if num_classes > len(dataset.class_ends):
-        log.warning(
-            "num_classes is %s, but the data has images of %s classes; the others cost time and "
-            "memory and are "
-            "never a target. Leave num_classes out to take the data's",
-            *(f"{count:,}" for count in (num_classes, len(dataset.class_ends))),
+            f"num_classes is {num_classes:,}, but the data has images of {len(dataset.class_ends):,} "
+            "classes; the others cost time and memory and are never a target. Leave num_classes out to take "
+            "the data's"
         )
     return dataset
 
 
-def as_paths(paths: Paths | None) -> list[Path]:
-    several = [paths] if isinstance(paths, str | os.PathLike) else paths or []
-    return [Path(os.path.expanduser(path)) for path in several if path != ""]
+def refuse_unused(hints: Hints, dataset: StoredDataset) -> None:
+    has_columns = any(isinstance(each, ListedImages | ShardImages) for each in dataset.sources)
+    if hints.label_column and not has_columns:
+        raise UserError("label_column is set, but the data is neither a label list nor shards")
+    if hints.class_depth and ImageFiles not in map(type, dataset.sources):
+        raise UserError("class_depth is set, but the data is not a folder per class")
+
+
+def why_not_for_training(dataset: StoredDataset) -> str | None:
+    """Labels that cannot be what the user meant."""
+    example = f"{dataset.describe(0)} has the label {dataset.class_names[int(dataset.class_ids[0])]!r}"
+    if len(dataset.class_ends) == 1:
+        return f"all images are of one class ({example}); if a list labels them, give it as --label_file"
+    if len(dataset.class_ends) == len(dataset):
+        return (
+            f"every class has only one image ({example}). Give the right --label_column or --class_depth, "
+            f"or --num_classes {dataset.num_classes} if that is what you mean"
+        )
+    return None
 
 
 def _find_list(root: Path, label_file: Path) -> Path:
@@ -89,54 +107,29 @@ def _find_list(root: Path, label_file: Path) -> Path:
     return found[0]
 
 
-def _open(
-    root: Path, label_file: Path | None, is_bin: bool, label_column: str | None, class_depth: int | None
-) -> StoredDataset:
+def _open(root: Path, label_file: Path | None, hints: Hints) -> StoredDataset:
     if not root.exists():
         raise UserError(f"data_dir {root} does not exist")
     if root.is_file():
-        if root.suffix.lower() in LIST_SUFFIXES:
-            return open_label_list(root.parent, root, is_bin, label_column)
-        if root.suffix.lower() == ".rec":
-            return open_record_set(root)
-        if root.name.lower().endswith((*TAR_SUFFIXES, ".parquet")):
-            return _open_shards(root.parent, [root], label_column)
+        for suffixes, reader in _READERS.items():
+            if root.name.lower().endswith(suffixes):
+                return reader(root, hints)
         raise UserError(f"data_dir {root} is not a folder, a label list, or a .rec, .tar or .parquet file")
     if label_file:
-        return open_label_list(root, label_file, is_bin, label_column)
-    if (root / MARKER).is_file():
-        return open_rendered(root)
-    records = sorted(path for path in root.glob("[!.]*.rec") if path.is_file())
-    if root / "train.rec" in records:
-        return open_record_set(root / "train.rec")
-    if (root / "label.txt").is_file():
-        return open_label_list(root, root / "label.txt", is_bin, label_column)
-    if len(records) > 1:
+        return open_label_list(root, label_file, hints)
+    files = [root / name for name in _USUAL_NAMES if (root / name).is_file()][:1]
+    files = files or [path for path in root.glob("[!.]*.rec") if path.is_file()]
+    if len(files) > 1:
         raise UserError(f"data_dir {root} has several .rec files and no train.rec; name the files themselves")
-    if records:
-        return open_record_set(records[0])
+    if files:
+        return _open(files[0], None, hints)
     tree = Tree(root)
-    # One folder of pictures beside shards illustrates them. Class folders beside an archive were unpacked
-    # from it.
-    if tree.shards and len(tree.listings.keys() - {""}) < 2:
-        return _open_shards(root, tree.shards, label_column)
-    return open_folder_tree(tree, class_depth)
-
-
-def _open_shards(root: Path, files: list[Path], label_column: str | None) -> StoredDataset:
-    tables = [file for file in files if file.suffix.lower() == ".parquet"]
-    if not tables:
-        return open_tar_shards(root, files, label_column)
-    if len(tables) < len(files):
+    tars, tables = tree.files(TAR_SUFFIXES), tree.files((".parquet",))
+    # img2dataset writes a table of notes beside each tar file or folder of images.
+    notes = [table for table in tables if table.with_name(f"{table.stem}_stats.json").exists()]
+    # Class folders beside an archive were unpacked from it. One folder of pictures only illustrates it.
+    if not notes and (not tars + tables or len(tree.listings.keys() - {""}) > 1):
+        return open_folder_tree(tree, hints)
+    if tars and any(table.with_suffix(".tar") not in tars for table in tables):
         raise UserError(f"data_dir {root} has both tar and parquet files; keep them in separate folders")
-    require_extra("parquet", "pyarrow")
-    from plsc.data.parquet_shards import open_parquet
-
-    return open_parquet(root, files, label_column)
-
-
-def _refuse_unused(sets: list[StoredDataset], label_column: str | None, class_depth: int | None) -> None:
-    if label_column and not any(isinstance(each.images, ListedImages | ShardImages) for each in sets):
-        raise UserError("label_column is set, but the data is neither a label list nor shards")
-    if class_depth and not any(type(each.images) is ImageFiles for each in sets):
-        raise UserError("class_depth is set, but the data is not a folder per class")
+    return open_tar_shards(root, tars, hints) if tars else _open_parquet(root, tables, hints)

@@ -4,9 +4,7 @@ Images are copied as they are and in the order they were opened in, so the resul
 exactly as its source does.
 """
 
-import logging
 import pickle
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,18 +12,17 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from plsc.data import recordio
-from plsc.data.batches import BrokenTally
 from plsc.data.dataset import StoredDataset
-from plsc.data.decoding import BrokenImage
-from plsc.data.lfw_pairs import FOLDS
-from plsc.data.pairs import PairSet
-from plsc.data.record_set import NAMES_SUFFIX
+from plsc.data.formats import recordio
+from plsc.data.formats.lfw_pairs import FOLDS
+from plsc.data.formats.pairs import PairSet
+from plsc.data.formats.record_set import NAMES_SUFFIX
+from plsc.data.images.decoding import BrokenImage
+from plsc.data.loading.batches import BrokenTally
+from plsc.drafts import draft_folder
 from plsc.errors import UserError
-
-log = logging.getLogger(__name__)
+from plsc.progress import progress
 
 _NAMES_FILE = f"train{NAMES_SUFFIX}"
 
@@ -48,26 +45,23 @@ def pack_dataset(dataset: StoredDataset, output_dir: Path, max_broken_share: flo
             raise UserError("every image is broken, so there is nothing to pack")
         height, width, _ = sizes.most_common(1)[0][0]
         (draft / "property").write_text(f"{dataset.num_classes},{height},{width}\n")
-        if (
-            broken.indices
-            or not isinstance(dataset.class_names.numbers(), range)
-            or _has_empty_class(dataset)
-        ):
+        has_gaps = broken.indices or len(dataset.class_ids) < dataset.num_classes
+        if has_gaps or not isinstance(dataset.class_names.numbers(), range):
             dataset.class_names.save(draft / _NAMES_FILE)
     return sizes.total()
 
 
 def pack_pairs(pair_set: PairSet, output_dir: Path) -> Path:
-    name = f"{pair_set.name}.bin"
+    name, images = f"{pair_set.name}.bin", pair_set.images
+    if pair_set.folds != FOLDS:
+        raise UserError(
+            f"the list has {pair_set.folds} folds, but a .bin is always scored in {FOLDS}; use the list"
+        )
     with _publishing(output_dir, (name,)) as draft:
-        encoded = []
-        for index in tqdm(range(len(pair_set.images)), "Packing", unit=" images", delay=1):
-            encoded.append(pair_set.images.read_checked(index)[0])
+        encoded = [images.read_checked(at)[0] for at in progress(range(len(images)), "Packing", "images")]
         content = ([encoded[index] for index in pair_set.pairs.ravel()], pair_set.same.tolist())
         with open(draft / name, "wb") as file:
             pickle.dump(content, file, protocol=4)
-    if pair_set.folds != FOLDS:
-        log.warning("the list has %d folds, but a .bin is always scored in %d", pair_set.folds, FOLDS)
     return output_dir / name
 
 
@@ -77,10 +71,10 @@ def _records(
     """Images from key 1, then a record of key bounds for each class, then the header at key 0."""
     key, start = 1, 0
     bounds = np.ones(len(dataset.class_ends) + 1, np.int64)
-    with tqdm(desc="Packing", total=len(dataset), unit=" images", delay=1) as progress:
+    with progress(None, "Packing", "images", len(dataset)) as bar:
         for row, (label, end) in enumerate(zip(dataset.class_ids, dataset.class_ends, strict=True)):
             for index in range(start, end):
-                progress.update()
+                bar.update()
                 try:
                     image, shape = dataset.images.read_checked(index)
                 except BrokenImage as error:
@@ -98,10 +92,6 @@ def _records(
     yield 0, recordio.metadata_payload(0, (first_identity, key))
 
 
-def _has_empty_class(dataset: StoredDataset) -> bool:
-    return len(dataset.class_ids) < dataset.num_classes
-
-
 @contextmanager
 def _publishing(output_dir: Path, names: Sequence[str]) -> Iterator[Path]:
     """A folder to write `names` in. They move to `output_dir`, in that order, only if all goes well."""
@@ -109,11 +99,10 @@ def _publishing(output_dir: Path, names: Sequence[str]) -> Iterator[Path]:
         for name in reversed(names):
             if (output_dir / name).exists():
                 raise UserError(f"{output_dir / name} exists already; remove it or choose another output_dir")
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".packing-", dir=output_dir) as draft:
-            yield Path(draft)
+        with draft_folder(output_dir) as draft:
+            yield draft
             for name in names:
-                if Path(draft, name).exists():
-                    Path(draft, name).rename(output_dir / name)
+                if (draft / name).exists():
+                    (draft / name).rename(output_dir / name)
     except OSError as error:
         raise UserError(f"cannot write to output_dir {output_dir}: {error.strerror}") from None

@@ -76,7 +76,3 @@ class Device(ABC):
 
     def configure_predictor(self, config: Any) -> None:  # noqa: B027
         """Point a `paddle.inference.Config` at this device."""
-
-    def onnx_providers(self) -> list[tuple[str, dict[str, Any]]]:
-        """ONNX Runtime's providers for this device, beside the CPU's."""
-        return []

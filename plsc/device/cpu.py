@@ -28,7 +28,7 @@ class Cpu(Device):
     def set_up(self, threads: int | None, side_streams: bool) -> None:
         paddle.set_device("cpu")
         _unlock_mkl()
-        threads = threads or default_threads()
+        threads = threads or launcher.default_threads()
         paddle.set_flags({"FLAGS_paddle_num_threads": threads})
         core.set_num_threads(threads)
         if platform.libc_ver()[0] == "glibc":
@@ -60,11 +60,6 @@ class Cpu(Device):
 
     def load_head(self) -> str:
         return build.load([build.KERNELS / "cpu/head/operators.cc"])
-
-
-def default_threads() -> int:
-    cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
-    return launcher.threads_asked() or max(1, cores // launcher.ranks_on_this_host())
 
 
 def _processor() -> dict[str, str]:

@@ -62,6 +62,3 @@ class Cuda(Gpu):
 
     def configure_predictor(self, config: Any) -> None:
         config.enable_use_gpu(256, self.number)  # fluid/pybind/inference_api.cc
-
-    def onnx_providers(self) -> list[tuple[str, dict[str, Any]]]:
-        return [("CUDAExecutionProvider", {"device_id": self.number})]

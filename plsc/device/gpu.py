@@ -9,6 +9,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Operation, Value
+from plsc import launcher
 from plsc.device.base import Device
 
 _SIDE_STREAM = "plsc_side"
@@ -22,7 +23,7 @@ class Gpu(Device):
     family: str  # Paddle's name for the device
 
     def __init__(self) -> None:
-        self.number = int(os.environ.get(f"FLAGS_selected_{self.family}s", "0").split(",")[0])
+        self.number = launcher.device_number(self.family)
 
     @staticmethod
     @abstractmethod

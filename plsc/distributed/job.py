@@ -1,90 +1,44 @@
-"""Joining the launcher's job, and exchanges between ranks outside the training program."""
+"""This process's place in the job, and exchanges between ranks outside the training program."""
 
 import json
-import logging
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import numpy as np
-import paddle
-from paddle.distributed import fleet
 
-from passes import ir
-from plsc import device as devices
-from plsc import launcher
-from plsc.errors import UserError
-from plsc.launcher import ranks_on_this_host as ranks_on_this_host
-
-_joined = False
-_rank, _world_size = 0, 1
+_joined = (0, 1)
+_is_alone = ContextVar("is_alone", default=False)
 
 
-def init(device: str = "auto", threads: int | None = None, side_streams: bool = True) -> None:
-    """Enter static mode, and join the launcher's job if there is one. Later calls change nothing.
-
-    `device` is `auto`, `cpu` or `gpu`. `threads` is this rank's number of compute threads; by default
-    OMP_NUM_THREADS, or an equal share of this host's cores. `side_streams=False` keeps a GPU to one stream.
-    """
-    global _joined, _rank, _world_size
-    chosen = devices.find(device)
-    if _joined:
-        paddle.enable_static()
-        return
-    chosen.set_up(threads, side_streams)
-    devices.use(chosen)
-    # This order is the only one that works on three ranks or more.
-    if launcher.ranks() > 1:
-        os.environ["PADDLE_DISTRI_BACKEND"] = chosen.backend
-        paddle.disable_static()
-        paddle.distributed.init_parallel_env()
-        chosen.connect()
-    paddle.enable_static()
-    if launcher.ranks() > 1:
-        fleet.init(is_collective=True, log_level="WARNING")
-        _rank, _world_size = fleet.worker_index(), fleet.worker_num()
-    _joined = True
-    logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)
-    # Ops run in program order on the calling thread. On a CPU they then share one pool of OpenMP threads;
-    # the executor's own workers would each start a pool, and the pools would spin against each other.
-    paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
-    # A CUDA build would otherwise write a Linear as `linear_v2`, which paddle2onnx does not know. With this,
-    # both builds make the same program.
-    paddle.set_flags({"FLAGS_use_legacy_linear": True})
+def join(rank: int, world_size: int) -> None:
+    global _joined
+    _joined = (rank, world_size)
 
 
 def rank() -> int:
-    return _rank
+    return 0 if _is_alone.get() else _joined[0]
 
 
 def world_size() -> int:
-    return _world_size
+    return 1 if _is_alone.get() else _joined[1]
 
 
-def place() -> Any:
-    return devices.current().place
-
-
-def on_gpu() -> bool:
-    return devices.current().kind == "GPU"
-
-
-def require_joined() -> None:
-    """Refuse to build a one-rank program inside a job of several."""
-    if not _joined and launcher.ranks() > 1:
-        raise UserError("call plsc.init() before building a program under the launcher")
-    if paddle.in_dynamic_mode():
-        raise UserError("plsc builds static programs: call plsc.init() first")
-
-
-def barrier() -> None:
-    if _world_size > 1:
-        _all_gather_bytes(np.zeros(8, np.uint8))
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, this thread does all the work itself, and waits for no other rank."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def all_gather_array(array: np.ndarray) -> list[np.ndarray]:
     """Every rank's array, in rank order. The arrays may differ in their first dimension only."""
-    if _world_size == 1:
+    if world_size() == 1:
         return [array]
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     sizes = _all_gather_bytes(np.array([data.size, len(array)], np.int64).view(np.uint8)).view(np.int64)
@@ -104,12 +58,17 @@ def all_gather_json(value: Any) -> list[Any]:
 def _all_gather_bytes(data: np.ndarray) -> np.ndarray:
     executor, program, scope, gathered = _exchange()
     (result,) = executor.run(program, {"words": data.view(np.int64)}, [gathered], scope=scope)
-    return result.view(np.uint8).reshape(_world_size, -1)
+    return result.view(np.uint8).reshape(world_size(), -1)
 
 
 @cache
 def _exchange() -> tuple[Any, Any, Any, Any]:
+    import paddle
+
+    from passes import ir
+    from plsc import device
+
     program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()):
-        gathered = ir.all_gather(paddle.static.data("words", [-1], "int64"), _world_size)
-    return paddle.static.Executor(place()), program, paddle.static.Scope(), gathered
+        gathered = ir.all_gather(paddle.static.data("words", [-1], "int64"), world_size())
+    return paddle.static.Executor(device.current().place), program, paddle.static.Scope(), gathered

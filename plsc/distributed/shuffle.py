@@ -3,7 +3,7 @@
 import paddle
 
 from passes.ir import Value
-from plsc.distributed import collectives, hashing, job
+from plsc.distributed import collectives, hashing, joining
 
 
 def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
@@ -11,7 +11,7 @@ def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
 
     The order is a function of `seed` and the step, so all ranks agree on it. No gradient passes.
     """
-    job.require_joined()
+    joining.require_joined()
     everything = collectives.all_gather(collectives.of_equal_batch(x.detach()))
     step = hashing.count_run(hashing.create_counter("shuffle_step"))
     key = hashing.hashed(hashing.integer(hashing.stream(seed, hashing.Purpose.SHUFFLING)), step)
@@ -22,7 +22,7 @@ def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
 
 def batch_unshuffle(x: Value, idx_unshuffle: Value) -> Value:
     """This rank's own samples again, in their first order, from anything computed per shuffled sample."""
-    job.require_joined()
+    joining.require_joined()
     return _rows(collectives.all_gather(collectives.of_equal_batch(x.detach())), idx_unshuffle)
 
 

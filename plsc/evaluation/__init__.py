@@ -1,6 +1,5 @@
 """Scoring an embedder on verification, identification and IJB sets, with the work spread over the ranks."""
 
-from plsc.backbones.embedder import ScopeEmbedder, WeightsEmbedder
 from plsc.evaluation.all_pairs import AllPairsTarget
 from plsc.evaluation.embedding import embed_all
 from plsc.evaluation.protocol import Embedder, Options, Result, Target
@@ -13,9 +12,7 @@ __all__ = [
     "Options",
     "PairTarget",
     "Result",
-    "ScopeEmbedder",
     "Target",
-    "WeightsEmbedder",
     "embed_all",
     "open_target",
 ]

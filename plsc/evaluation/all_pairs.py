@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from plsc.data import ImageSource
 from plsc.data.dataset import StoredDataset
 from plsc.errors import UserError
-from plsc.evaluation import resampling
+from plsc.evaluation import uncertainty
+from plsc.evaluation.details import Curves, Details
 from plsc.evaluation.embedding import embed_all
-from plsc.evaluation.evidence import Curves, Evidence
 from plsc.evaluation.pair_sweep import Sweep, count_pairs, sweep
 from plsc.evaluation.protocol import Embedder, Options, Result
-from plsc.evaluation.roc import warn_if_too_few
+from plsc.evaluation.roc import DIFFERENT_PAIRS, allowed_accepts, too_few
 
 _USUAL_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 
@@ -30,9 +31,11 @@ class AllPairsTarget:
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         embeddings = embed_all(embedder, self.dataset.images, options)
         summary, found = score_all_pairs(embeddings, self.dataset.class_ends, options.fars, options.top_k)
-        return Result(summary, evidence=self._evidence(found, summary, options))
+        return Result(
+            summary, details=self._details(found, summary, options.seen(self.dataset.images, embedder))
+        )
 
-    def _evidence(self, found: Sweep, summary: dict[str, float | None], options: Options) -> Evidence:
+    def _details(self, found: Sweep, summary: dict[str, float | None], seen: ImageSource) -> Details:
         images, rows = np.arange(len(self.dataset)), found.rows
         has_twin = rows["twins"] > 0
         strays = has_twin & (rows["nearest_other_score"] > rows["nearest_twin_score"])
@@ -41,12 +44,12 @@ class AllPairsTarget:
             kept: np.ndarray, partner: str, worst_first: np.ndarray, distinct: bool = True
         ) -> list[tuple[int, int, float]]:
             order = images[kept][np.argsort(worst_first[kept], kind="stable")]
-            return Evidence.first(order, rows[partner][order], rows[f"{partner}_score"][order], distinct)
+            return Details.first(order, rows[partner][order], rows[f"{partner}_score"][order], distinct)
 
-        return Evidence(
+        return Details(
             Curves(found.edges, found.genuine.sum(0) / 2, found.impostor.sum(0) / 2),
-            options.seen(self.dataset.images),
-            Evidence.working_point(summary),
+            seen,
+            Details.working_point(summary),
             pairs(images >= 0, "nearest_other", -rows["nearest_other_score"]),
             pairs(has_twin, "farthest_twin", rows["farthest_twin_score"]),
             pairs(
@@ -66,22 +69,27 @@ def score_all_pairs(
 ) -> tuple[dict[str, float | None], Sweep]:
     """Of unit embeddings in the order of their classes. Call it on every rank."""
     genuine, impostors = count_pairs(class_ends)
-    warn_if_too_few(fars, impostors)
+    too_few(fars, impostors, DIFFERENT_PAIRS, True)
     fars = fars or tuple(far for far in _USUAL_FARS if far * impostors >= 1) or _USUAL_FARS[-1:]
     found = sweep(embeddings, class_ends, fars)
-    weights = resampling.weights(len(found.genuine))
+    weights = uncertainty.weights(len(found.genuine))
     summary: dict[str, float | None] = {}
+    people = int(np.count_nonzero(np.diff(class_ends, prepend=0) > 1))
     for far, threshold, accepted in zip(fars, found.thresholds, found.accepted, strict=True):
-        tars, thresholds = resampling.at_far(weights, found.edges, found.genuine, found.impostor, far)
-        summary |= {f"tar@{far:g}": accepted / genuine, f"std_tar@{far:g}": float(tars.std())}
+        if not allowed_accepts(far, impostors):
+            summary |= {f"tar@{far:g}": None, f"threshold@{far:g}": None}
+            continue
+        tars, thresholds = uncertainty.at_far(weights, found.edges, found.genuine, found.impostor, far)
+        summary |= uncertainty.rate_figures(f"tar@{far:g}", accepted / genuine, float(tars.std()), people)
         summary |= {f"threshold@{far:g}": threshold, f"std_threshold@{far:g}": float(thresholds.std())}
-    queries = found.rows[found.rows["twins"] > 0]
+    has_twin, identities = (
+        found.rows["twins"] > 0,
+        np.searchsorted(class_ends, np.arange(len(embeddings)), "right"),
+    )
+    queries = found.rows[has_twin]
     figures = {f"rank{k}": queries["rank"] <= k for k in sorted({1, *top_k})} | {"map": queries["precision"]}
     for name, values in figures.items():
-        summary |= {
-            name: float(values.mean()),
-            f"std_{name}": resampling.std_of_mean(values, queries["group"]),
-        }
+        summary |= uncertainty.mean_figures(name, values, identities[has_twin])
     counts = {
         "pairs": genuine + impostors,
         "same_pairs": genuine,

@@ -1,21 +1,19 @@
 """From images to embeddings, each rank taking one contiguous share."""
 
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm import tqdm
 
 from plsc.checkpoint.agreement import on_every_rank
 from plsc.data import ImageSource, preprocess
-from plsc.data.alignment import warn_of_whole_photos
+from plsc.data.images.alignment import warn_of_whole_photos
+from plsc.data.images.sources import SelectedImages
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation.protocol import Embedder, Options
-
-_SECONDS_BETWEEN_LOGGED_BARS = 20
+from plsc.progress import progress
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,20 @@ def embed_share(
     embedder: Embedder, images: ImageSource, options: Options, consume: Callable[[Embedded], None]
 ) -> None:
     """Pass this rank's batches to `consume`, in order. A broken image on one rank is raised on all."""
-    images = options.seen(images)
-    warn_of_whole_photos(images, embedder.image_size)
+    images = options.seen(images, embedder)
+    if options.progress:
+        warn_of_whole_photos(images, embedder.image_size)
     share = np.array_split(np.arange(len(images)), job.world_size())[job.rank()]
     batches = [share[at : at + options.batch_size] for at in range(0, len(share), options.batch_size)]
 
     def load(indices: np.ndarray) -> np.ndarray:
-        return preprocess(images.load(indices, embedder.image_size))
+        return preprocess(images.load(indices, embedder.image_size, options.resize_filter))
 
     def work() -> None:
-        with ThreadPoolExecutor(1) as decoder, _progress_bar(len(share), options.progress) as bar:
+        with (
+            ThreadPoolExecutor(1) as decoder,
+            progress(None, "Embedding", "images", len(share), options.progress) as bar,
+        ):
             ahead = [decoder.submit(load, indices) for indices in batches[:1]]
             for number, indices in enumerate(batches, 1):
                 pixels = ahead.pop().result()
@@ -96,9 +98,20 @@ def _lengths(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
 
 
-def _progress_bar(total: int, wanted: bool) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
-    disable = not wanted or job.rank() > 0
-    return tqdm(
-        total=total, unit=" images", leave=False, delay=interval, mininterval=interval, disable=disable
-    )
+class ForgivingImages(SelectedImages):
+    """Broken images are noted and replaced by black ones, for work that lists them instead of stopping."""
+
+    def __init__(self, images: ImageSource) -> None:
+        super().__init__(images, np.arange(len(images)))
+        self._problems: list[tuple[int, str]] = []
+
+    def fill(self, indices: np.ndarray, out: np.ndarray, resize_filter: str = "area") -> dict[int, str]:
+        for row, message in self._source.fill(indices, out, resize_filter).items():
+            index = int(indices[row])
+            self._problems.append((index, message.removeprefix(f"{self.describe(index)}: ")))
+            out[row] = 0
+        return {}
+
+    def problems(self) -> dict[int, str]:
+        """Those of all ranks, by image."""
+        return {index: why for found in job.all_gather_json(self._problems) for index, why in found}

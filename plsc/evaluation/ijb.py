@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from plsc.data import ImageFiles
-from plsc.data.alignment import AlignedFaces
+from plsc.data.images.alignment import AlignedFaces
 from plsc.distributed import job
 from plsc.evaluation import ijb_files
+from plsc.evaluation.details import Details
 from plsc.evaluation.embedding import Embedded, embed_share, gather_rows, unit_rows
-from plsc.evaluation.evidence import Evidence
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import Roc
 
@@ -31,7 +31,9 @@ class IjbTarget:
         self._pairs, self._same = ijb_files.read_pairs(
             meta / f"{prefix}_template_pair_label.txt", template_ids
         )
-        self._faces = AlignedFaces(ImageFiles.of(faces["image"], pictures), faces["landmarks"].copy())
+        self._faces = AlignedFaces(
+            ImageFiles.of(faces["image"], pictures), faces["landmarks"].copy().__getitem__
+        )
         # A mean within each media and a sum over the media is one weighted sum, which needs no stored image.
         self._weights = faces["score"] / _images_in_own_media(membership)
 
@@ -40,7 +42,7 @@ class IjbTarget:
         counts = {"pairs": len(self._pairs), "templates": self._templates}
         summary, notes = roc.figures(options.fars, _USUAL_FARS)
         return Result(
-            summary | counts, roc, Evidence(roc.curves(), None, Evidence.working_point(summary)), notes
+            summary | counts, roc, Details(roc.curves(), None, Details.working_point(summary)), notes
         )
 
     def _pool(self, embedder: Embedder, options: Options) -> np.ndarray:

@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from plsc.checkpoint import Checkpoint
-from plsc.data import Dataset, ImageSource
-from plsc.data.sources import WrappedImages
-from plsc.distributed import job
+from plsc.data import Dataset, ImageSource, holdout
+from plsc.data.dataset import StoredDataset
 from plsc.errors import UserError
-from plsc.evaluation.embedding import Embedded, embed_share, gather_rows, unit_rows
+from plsc.evaluation.embedding import Embedded, ForgivingImages, embed_share, gather_rows, unit_rows
 from plsc.evaluation.protocol import Embedder, Options
 from plsc.evaluation.spreadsheet import write_table
 
@@ -34,15 +33,15 @@ class Suspect:
 
 
 def find_suspects(
-    checkpoint: Checkpoint, dataset: Dataset, embedder: Embedder, options: Options, max_angle: float
+    checkpoint: Checkpoint, dataset: StoredDataset, embedder: Embedder, options: Options, max_angle: float
 ) -> Iterator[Suspect]:
     """Unreadable images, then the suspects from the farthest to the nearest. Call it on every rank."""
     class_ids = _checkpoint_class_ids(checkpoint, dataset)
-    images = _ForgivingImages(options.seen(dataset.images))
+    images = ForgivingImages(options.seen(dataset.images, embedder))
     options = replace(options, landmarks=None)
     cosines = _own_class_cosines(checkpoint, class_ids, images, embedder, options)
-    unreadable = {index: why for found in job.all_gather_json(images.unreadable) for index, why in found}
-    readable = np.ones(len(dataset), bool)
+    unreadable = images.problems()
+    readable = ~np.isin(class_ids, _held_out(checkpoint, dataset))  # Their centres were never trained.
     readable[list(unreadable)] = False
 
     nearest = cosines.argmax(axis=1)
@@ -91,6 +90,18 @@ def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarra
     return class_ids
 
 
+def _held_out(checkpoint: Checkpoint, dataset: StoredDataset) -> np.ndarray:
+    lineage, share = checkpoint.lineage(), checkpoint.settings.get("holdout_share")
+    if lineage or not share:
+        return lineage.held_out if lineage else np.empty(0, np.int64)
+    ids = holdout.chosen_by_seed(dataset, share, checkpoint.settings["seed"])
+    if holdout.hold_out(dataset, ids).fingerprint != checkpoint.manifest.data_fingerprint:
+        raise UserError(
+            f"{checkpoint.path} held some classes out, and only its whole training set shows which"
+        )
+    return ids
+
+
 def _own_class_cosines(
     checkpoint: Checkpoint, class_ids: np.ndarray, images: ImageSource, embedder: Embedder, options: Options
 ) -> np.ndarray:
@@ -111,18 +122,3 @@ def _own_class_cosines(
 
     embed_share(embedder, images, options, compare)
     return gather_rows(cosines)
-
-
-class _ForgivingImages(WrappedImages):
-    """Training passes over a few broken images, so the report lists them instead of stopping."""
-
-    def __init__(self, images: ImageSource) -> None:
-        super().__init__(images)
-        self.unreadable: list[tuple[int, str]] = []
-
-    def fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
-        for row, message in self._inner.fill(indices, out).items():
-            index = int(indices[row])
-            self.unreadable.append((index, message.removeprefix(f"{self.describe(index)}: ")))
-            out[row] = 0
-        return {}

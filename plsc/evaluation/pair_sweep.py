@@ -16,9 +16,9 @@ import numpy as np
 
 from plsc.distributed import job
 from plsc.evaluation import thresholds
-from plsc.evaluation.resampling import GROUPS
 from plsc.evaluation.roc import TIE
 from plsc.evaluation.thresholds import PAIR, Band
+from plsc.evaluation.uncertainty import GROUPS
 
 SCORES_AT_ONCE = 1 << 25
 _SAMPLED_SHARE, _LEAST_SAMPLE = 1e-3, 200_000
@@ -31,7 +31,7 @@ _COMMON = 0.02
 # What is found for each image.
 ROW = np.dtype(
     [
-        *((name, np.int64) for name in ("group", "twins", "rank", "nearest_other", "farthest_twin")),
+        *((name, np.int64) for name in ("twins", "rank", "nearest_other", "farthest_twin")),
         *((f"{name}_score", float) for name in ("nearest_other", "nearest_twin", "farthest_twin")),
         ("precision", float),
     ]
@@ -199,9 +199,9 @@ class _Sweeper:
 
     def _rank(self, image: int, twins: np.ndarray, row: np.ndarray, top: np.ndarray) -> tuple[Any, ...]:
         """Its entry of ROW. `top` are its highest scores with other classes. Ties count against it."""
-        group, nearest = self._groups[image], row.argmax()
+        nearest = row.argmax()
         if not len(twins):
-            return group, 0, 0, nearest, 0, row[nearest], 0, 0, 0
+            return 0, 0, nearest, 0, row[nearest], 0, 0, 0
         rising = np.sort(twins)
         upper = (rising + self._error).astype(np.float32)
         low, high = top.searchsorted((rising - self._error).astype(np.float32)), top.searchsorted(upper)
@@ -215,7 +215,7 @@ class _Sweeper:
         found, farthest = len(twins) - rising.searchsorted(rising - TIE), self._starts[image] + twins.argmin()
         precision = (found / (found + ahead)).sum() / len(twins)
         places = ahead[-1] + 1, nearest, farthest + (farthest >= image)
-        return group, len(twins), *places, row[nearest], rising[-1], rising[0], precision
+        return len(twins), *places, row[nearest], rising[-1], rising[0], precision
 
     def _scores(self, first: np.ndarray, second: np.ndarray, dtype: type = float) -> np.ndarray:
         scores: np.ndarray = np.empty(len(first), dtype)

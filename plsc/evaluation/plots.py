@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from plsc.evaluation.evidence import Curves, Evidence
+from plsc.evaluation.details import Curves, Details
 from plsc.evaluation.roc import Roc
 
 _BARS = 60
@@ -17,26 +17,26 @@ def plot_file(folder: Path, name: str, kind: str) -> Path:
     return folder / f"{name.replace('/', '_')}_{kind}.png"
 
 
-def save_plots(result: Roc | Evidence, name: str, folder: Path) -> None:
+def save_plots(result: Roc | Details, name: str, folder: Path) -> None:
     """Write NAME_scores.png and, where there are pairs of both kinds, NAME_roc.png."""
-    for kind, figure in figures(Evidence(result.curves()) if isinstance(result, Roc) else result, name):
+    for kind, figure in figures(Details(result.curves()) if isinstance(result, Roc) else result, name):
         figure.savefig(plot_file(folder, name, kind))
 
 
-def figures(evidence: Evidence, title: str = "") -> Iterator[tuple[str, Figure]]:
-    curves = evidence.curves
+def figures(details: Details, title: str = "") -> Iterator[tuple[str, Figure]]:
+    curves = details.curves
     has_both = curves.genuine[0] and curves.impostor[0]
     for kind, draw in {"scores": _draw_histograms, **({"roc": _draw_curve} if has_both else {})}.items():
         figure = Figure(figsize=(6, 4), dpi=130, layout="constrained")
         axes = figure.subplots()
         draw(axes, curves)
-        if evidence.threshold:
-            far, cosine = evidence.threshold
+        if details.threshold:
+            far, cosine = details.threshold
             label = f"threshold {cosine:.3f}, at FAR {far:g}"
             axes.axvline(
                 cosine if kind == "scores" else far, color="black", linestyle="--", linewidth=1, label=label
             )
-        if kind == "scores" or evidence.threshold:
+        if kind == "scores" or details.threshold:
             axes.legend()
         axes.set_title(title, parse_math=False)
         axes.grid(alpha=0.3)

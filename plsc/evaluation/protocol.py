@@ -1,5 +1,6 @@
 """What every kind of validation set is given, and what it gives back."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,8 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from plsc.data import ImageSource
-from plsc.data.landmarks import Landmarks
-from plsc.evaluation.evidence import Evidence
+from plsc.data.formats.landmarks import Landmarks
+from plsc.evaluation.details import Details
 from plsc.evaluation.roc import Roc
 from plsc.options import default
 from plsc.options.values import Size
@@ -34,36 +35,49 @@ class Options:
     top_k: tuple[int, ...] = tuple(default("top_k"))
     progress: bool = False
     landmarks: Landmarks | None = None
+    resize_filter: str = default("resize_filter")
 
-    def seen(self, images: ImageSource) -> ImageSource:
+    def seen(self, images: ImageSource, embedder: Embedder) -> ImageSource:
         """The images as the model is to get them."""
-        return self.landmarks.aligned(images) if self.landmarks else images
+        return self.landmarks.aligned(images, embedder.image_size) if self.landmarks else images
 
 
 @dataclass(frozen=True)
 class Result:
     summary: dict[str, float | None]
     roc: Roc | None = None
-    evidence: Evidence | None = None
+    details: Details | None = None
     notes: Sequence[str] = ()
 
-    def shown(self) -> Iterator[tuple[str, str]]:
-        """Each figure in words, with its uncertainty if it has one."""
+    def shown(self) -> Iterator[tuple[str, str, str]]:
+        """Each figure's name, its value with as many digits as it supports, and its 95% interval if it has
+        one.
+        """
         for name, value in self.summary.items():
-            if not name.startswith("std_"):
-                spread = self.summary.get(f"std_{name}")
-                yield name, _format(value) + ("" if spread is None else f" +- {spread:.4f}")
+            if name.startswith(("std_", "low_", "high_")):
+                continue
+            low, high = (self.summary.get(f"{end}_{name}") for end in ("low", "high"))
+            if value is None or isinstance(value, int):
+                yield name, "n/a" if value is None else str(value), ""
+            elif low is not None and high is not None:
+                digits = max(2, math.ceil(0.7 - math.log10(high - low)))
+                yield name, f"{value:.{digits}f}", f"{low:.{digits}f} to {high:.{digits}f}"
+            elif "threshold" in name:  # Rounded up, so that the printed one keeps to its FAR.
+                yield name, f"{math.ceil(value * 1e4) / 1e4:.4f}", ""
+            else:
+                yield name, f"{value:.4f}", ""
 
     def describe(self) -> str:
-        return "\n  ".join(["  ".join(map(" ".join, self.shown())), *self.notes])
+        """A table, on lines of its own."""
+        rows = list(self.shown())
+        width = 2 + max(len(name) for name, *_ in rows)
+        lines = [
+            f"{name:>{width}} {value:<8}{reach and f' 95% interval {reach}'}".rstrip()
+            for name, value, reach in rows
+        ]
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
 class Target(Protocol):
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         """Every rank must call this; each embeds its share of the images and all get the same result."""
-
-
-def _format(value: float | None) -> str:
-    if value is None:
-        return "n/a"
-    return str(value) if isinstance(value, int) else f"{value:.5f}"

@@ -8,7 +8,7 @@ from html import escape
 from PIL import Image
 
 from plsc.data import ImageSource
-from plsc.evaluation.evidence import Evidence, Pair
+from plsc.evaluation.details import Details, Pair
 from plsc.evaluation.plots import figures
 from plsc.evaluation.protocol import Result
 from plsc.options.values import Size, sides
@@ -40,13 +40,13 @@ def render(model: str, image_size: Size, results: Mapping[str, Result]) -> str:
             *_table(result),
             *(f"<p>{escape(note)}</p>" for note in result.notes),
         ]
-        if result.evidence:
-            parts += _evidence(result.evidence, image_size)
+        if result.details:
+            parts += _details(result.details, image_size)
     return "\n".join(parts)
 
 
 def _table(result: Result) -> Iterator[str]:
-    shown = dict(result.shown())
+    shown = {name: f"{value} ({reach})" if reach else value for name, value, reach in result.shown()}
     fars = [key.removeprefix("tar@") for key in shown if key.startswith("tar@")]
     if fars:
         yield "<table><tr><th>False-accept rate<th>True-accept rate<th>Accept a pair above the cosine"
@@ -59,36 +59,36 @@ def _table(result: Result) -> Iterator[str]:
     yield "</table>"
 
 
-def _evidence(evidence: Evidence, image_size: Size) -> Iterator[str]:
-    for kind, figure in figures(evidence):
+def _details(details: Details, image_size: Size) -> Iterator[str]:
+    for kind, figure in figures(details):
         figure.savefig(buffer := io.BytesIO(), format="png")
         yield _picture(
             buffer, "png", "The ROC curve" if kind == "roc" else "The two kinds of pairs by score", "plot"
         )
-    if not evidence.images or not evidence.threshold:
+    if not details.images or not details.threshold:
         return
-    far, threshold = evidence.threshold
+    far, threshold = details.threshold
     at = f"the threshold of {threshold:.3f} (FAR {far:g})"
     sections = (
         (
             "Worst false accepts",
             f"Different identities above {at}.",
-            [p for p in evidence.nearest_impostors if p[2] > threshold],
+            [p for p in details.nearest_impostors if p[2] > threshold],
         ),
         (
             "Worst false rejects",
             f"One identity, and not above {at}.",
-            [p for p in evidence.farthest_twins if p[2] <= threshold],
+            [p for p in details.farthest_twins if p[2] <= threshold],
         ),
         (
             "Likely wrong labels",
             "The left image is nearer to the right one than to any of its own class.",
-            evidence.strays,
+            details.strays,
         ),
     )
-    for title, meaning, pairs in sections if evidence.strays is not None else sections[:2]:
+    for title, meaning, pairs in sections if details.strays is not None else sections[:2]:
         yield f"<h3>{title}</h3><p>{meaning}{'' if pairs else ' There are none.'}</p>"
-        yield f'<div class="pairs">{"".join(_pairs(evidence.images, pairs or (), image_size))}</div>'
+        yield f'<div class="pairs">{"".join(_pairs(details.images, pairs or (), image_size))}</div>'
 
 
 def _pairs(images: ImageSource, pairs: Sequence[Pair], image_size: Size) -> Iterator[str]:

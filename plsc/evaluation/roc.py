@@ -8,12 +8,13 @@ from fractions import Fraction
 import numpy as np
 
 from plsc.distributed import job
-from plsc.evaluation.evidence import Curves
+from plsc.evaluation.details import Curves
 
 log = logging.getLogger(__name__)
 
 # Float64 cosines this close are equal: they differ by the order of a sum.
 TIE = 1e-12
+DIFFERENT_PAIRS = "pairs of different identities"
 
 
 class Roc:
@@ -42,19 +43,20 @@ class Roc:
         return accepted / count, (len(self.genuine) - missed) / len(self.genuine)
 
     def summary(self, fars: tuple[float, ...]) -> dict[str, float | None]:
-        """`tar@FAR` for each FAR; None where the pairs are all of one kind."""
-        return {f"tar@{far:g}": self.nearest_point(far)[1] if self.defined else None for far in fars}
+        """`tar@FAR` for each FAR; None where the pairs cannot measure it."""
+        measured = [far for far in fars if self.defined and allowed_accepts(far, len(self.impostor))]
+        return {f"tar@{far:g}": self.nearest_point(far)[1] if far in measured else None for far in fars}
 
     def figures(
         self, asked: tuple[float, ...], usual: tuple[float, ...]
     ) -> tuple[dict[str, float | None], list[str]]:
-        """The summary with `threshold@FAR`, and a note if a usual FAR cannot be measured."""
+        """The summary with `threshold@FAR`, and a note if a FAR cannot be measured."""
         fars, count = asked or usual, len(self.impostor)
-        warn_if_too_few(asked, count)
         thresholds = {
-            f"threshold@{far:g}": threshold_of(self.impostor, far) if count else None for far in fars
+            f"threshold@{far:g}": threshold_of(self.impostor, far) if allowed_accepts(far, count) else None
+            for far in fars
         }
-        return self.summary(fars) | thresholds, [] if asked else too_few(usual, count)
+        return self.summary(fars) | thresholds, too_few(fars, count, DIFFERENT_PAIRS, bool(asked))
 
     def curves(self) -> Curves:
         both = [each for each in (self.genuine, self.impostor) if len(each)]
@@ -78,14 +80,15 @@ def threshold_of(impostors: np.ndarray, far: float) -> float:
     return float(impostors[-1 - allowed_accepts(far, len(impostors))]) + TIE
 
 
-def too_few(fars: tuple[float, ...], count: int, what: str = "pairs of different identities") -> list[str]:
+def too_few(fars: tuple[float, ...], count: int, what: str, were_asked_for: bool) -> list[str]:
+    """A note on the FARs that have no figure. Those that the user asked for also draw a warning."""
     unmeasured = " or ".join(f"{far:g}" for far in fars if count and not allowed_accepts(far, count))
-    note = f"{count:,} {what} are too few for a FAR of {unmeasured}: its figures are those at no false accept"
-    return [note] if unmeasured else []
+    notes = [f"{count:,} {what} are too few to measure a FAR of {unmeasured}"] if unmeasured else []
+    if notes and were_asked_for and job.rank() == 0:
+        _warn_once(notes[0])
+    return [] if were_asked_for else notes
 
 
 @functools.cache
-def warn_if_too_few(fars: tuple[float, ...], count: int, *what: str) -> None:
-    """Once, however often a run validates."""
-    for note in too_few(fars, count, *what) if job.rank() == 0 else ():
-        log.warning(note)
+def _warn_once(note: str) -> None:
+    log.warning(note)

@@ -3,36 +3,37 @@
 import os
 from pathlib import Path
 
-from plsc.data import open_dataset, open_pairs
-from plsc.data.generated import GENERATED
-from plsc.data.opening import Paths, as_paths
-from plsc.data.pairs import find_pairs
+from plsc.data import Hints, open_dataset, open_pairs
+from plsc.data.formats.generated import GENERATED
+from plsc.data.formats.pairs import find_pairs, folders_of
+from plsc.data.opening import SET_SUFFIXES
 from plsc.errors import UserError
 from plsc.evaluation.all_pairs import AllPairsTarget
 from plsc.evaluation.identification import IdentificationTarget
 from plsc.evaluation.ijb import IjbTarget
 from plsc.evaluation.protocol import Target
 from plsc.evaluation.verification import PairTarget
+from plsc.options.values import PathNames, as_paths
 
 
-def open_target(data_dir: Paths | None, name: str, class_depth: int | None = None) -> Target:
+def open_target(data_dir: PathNames | None, name: str, hints: Hints = Hints()) -> Target:
     """The set `name` in `data_dir` (one folder or several), with its lists read and checked."""
-    folders = as_paths(data_dir)
+    folders = folders_of(data_dir)
     if (prefix := name.lower().replace("-", "")) in ("ijbb", "ijbc"):
         return _open_ijb(folders, name, prefix)
-    places = [
-        place for place in (*(folder / name for folder in folders), *as_paths(name)) if os.path.isdir(place)
-    ]
+    named = [*(folder / name for folder in folders), *as_paths(name)]
+    places = list(filter(os.path.isdir, named))
     places = places or [folder for folder in folders if folder.is_dir() and folder.resolve().name == name]
     for place in places:
-        gallery, probe = (_labelled_set(place, part) for part in ("gallery", "probe"))
+        gallery, probe = (_labelled_set(place / part) for part in ("gallery", "probe"))
         if gallery and probe:
-            return IdentificationTarget(gallery, probe, class_depth)
+            return IdentificationTarget(open_dataset(gallery, hints=hints), open_dataset(probe, hints=hints))
         if gallery:
             raise UserError(f"val_targets: {place} has a gallery but no `probe` folder or probe.txt")
+    places += filter(None, map(_labelled_set, named))
     if places and name != GENERATED and not find_pairs(data_dir, name):
-        return AllPairsTarget(open_dataset(places[0], class_depth=class_depth))
-    return PairTarget(open_pairs(data_dir, name))
+        return AllPairsTarget(open_dataset(places[0], hints=hints))
+    return PairTarget(open_pairs(data_dir, name, hints.label_column))
 
 
 def _open_ijb(folders: list[Path], name: str, prefix: str) -> Target:
@@ -46,5 +47,5 @@ def _open_ijb(folders: list[Path], name: str, prefix: str) -> Target:
     )
 
 
-def _labelled_set(folder: Path, part: str) -> Path | None:
-    return next((path for path in (folder / f"{part}.txt", folder / part) if path.exists()), None)
+def _labelled_set(stem: Path) -> Path | None:
+    return next((Path(path) for end in (*SET_SUFFIXES, "") if os.path.exists(path := f"{stem}{end}")), None)

@@ -1,18 +1,15 @@
 """Same identity or not: the ten-fold protocol of LFW, as InsightFace computes it."""
 
-import logging
 from dataclasses import dataclass
 
 import numpy as np
 
 from plsc.data import PairSet
-from plsc.distributed import job
+from plsc.evaluation import uncertainty
+from plsc.evaluation.details import Details
 from plsc.evaluation.embedding import embed_with_norms
-from plsc.evaluation.evidence import Evidence
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import Roc
-
-log = logging.getLogger(__name__)
 
 THRESHOLDS = np.arange(0, 4, 0.01)
 _USUAL_FARS = (1e-3, 1e-2, 1e-1)
@@ -22,18 +19,6 @@ _PAIRS_AT_ONCE = 4096
 @dataclass(frozen=True)
 class PairTarget:
     pair_set: PairSet
-
-    def __post_init__(self) -> None:
-        same, folds = self.pair_set.same, self.pair_set.folds
-        one_sided = sum(len(part) >= 10 and part.all() == part.any() for part in np.array_split(same, folds))
-        if one_sided > folds / 2 and same.all() != same.any() and job.rank() == 0:
-            log.warning(
-                "%s: %d of its %d folds hold one kind of pair only, which makes the accuracy too low; "
-                "list same and different pairs in turn",
-                self.pair_set.name,
-                one_sided,
-                folds,
-            )
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         pairs, same = self.pair_set.pairs, self.pair_set.same
@@ -47,8 +32,10 @@ class PairTarget:
         scores = np.concatenate(cosines)
         roc = Roc(scores, same)
         rates, notes = roc.figures(options.fars, _USUAL_FARS)
+        accuracy = float(accuracies.mean())
+        spread = float(np.sqrt(accuracy * (1 - accuracy) / len(pairs)))
         summary = {
-            "accuracy": float(accuracies.mean()),
+            **uncertainty.rate_figures("accuracy", accuracy, spread, len(pairs)),
             "std": float(accuracies.std()),
             "cosine_threshold": float(1 - thresholds.mean() / 2),
             "xnorm": float(norms[pairs].mean()),
@@ -57,14 +44,14 @@ class PairTarget:
         }
         order = np.argsort(scores, kind="stable")
         worst = (
-            Evidence.first(pairs[each, 0], pairs[each, 1], scores[each])
+            Details.first(pairs[each, 0], pairs[each, 1], scores[each])
             for each in (order[~same[order]][::-1], order[same[order]])
         )
-        images = options.seen(self.pair_set.images)
+        images = options.seen(self.pair_set.images, embedder)
         return Result(
             summary,
             roc,
-            Evidence(roc.curves(), images, Evidence.working_point(rates), next(worst), next(worst)),
+            Details(roc.curves(), images, Details.working_point(rates), next(worst), next(worst)),
             notes,
         )
 

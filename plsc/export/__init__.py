@@ -1,6 +1,5 @@
-"""Writing a checkpoint's backbone as a Paddle inference or ONNX model, and running such models."""
+"""Writing a checkpoint's backbone as a Paddle inference model, as ONNX, or for arcface_torch."""
 
 from plsc.export.exporting import TOLERANCE, Export, ParityError, export_checkpoint
-from plsc.export.runtimes import OnnxEmbedder, PaddleEmbedder
 
-__all__ = ["TOLERANCE", "Export", "OnnxEmbedder", "PaddleEmbedder", "ParityError", "export_checkpoint"]
+__all__ = ["TOLERANCE", "Export", "ParityError", "export_checkpoint"]

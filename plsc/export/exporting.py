@@ -1,7 +1,7 @@
 """Export into a scratch folder, compare with the checkpoint, and only then put the files in place."""
 
 import re
-import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,13 +11,15 @@ import numpy as np
 from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import Checkpoint
 from plsc.convert import open_foreign
+from plsc.convert.record import KEY, Record
 from plsc.convert.to_torch import write_arcface_torch
+from plsc.convert.torch_files import is_written_here
+from plsc.drafts import draft_folder
 from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
 from plsc.evaluation.protocol import Embedder
-from plsc.export.record import Record
-from plsc.export.runtimes import OnnxEmbedder, PaddleEmbedder
 from plsc.importing import require_extra
+from plsc.models.paddle_runtime import PaddleEmbedder
 from plsc.options.values import sides
 
 TOLERANCE = 1e-4
@@ -36,17 +38,19 @@ class Export:
 
 
 def export_checkpoint(
-    checkpoint: Checkpoint, kind: Literal["paddle", "onnx", "arcface_torch"], output_dir: Path
+    checkpoint: Checkpoint,
+    kind: Literal["paddle", "onnx", "arcface_torch"],
+    output_dir: Path,
+    backbone: str | None = None,
 ) -> Export:
     if kind == "onnx":
         require_extra("onnx", "paddle2onnx", "onnx", "onnxruntime")
     architecture = checkpoint.architecture
-    record = Record(architecture=architecture, preprocessing=checkpoint.preprocessing, step=checkpoint.step)
-    original = checkpoint.embedder()
+    record = Record.of(checkpoint)
+    original = checkpoint.embedder(backbone)
     name = re.split("[.:]", architecture.backbone)[-1]
     try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=output_dir) as scratch:
+        with draft_folder(output_dir) as scratch:
             if kind == "arcface_torch":
                 files, exported = _write_state_dict(checkpoint, Path(scratch, "model.pt"))
             else:
@@ -58,9 +62,26 @@ def export_checkpoint(
                     f"{np.max(list(differences.values())):.1e}, above the tolerance of {TOLERANCE:.0e}; "
                     "nothing was written"
                 )
+            for file in (output_dir / each.name for each in files):
+                if file.exists() and not _is_an_export(file):
+                    raise UserError(f"{file} exists, and no export wrote it; choose another --output_dir")
             return Export([file.replace(output_dir / file.name) for file in files], differences)
     except OSError as error:
         raise UserError(f"cannot write to output_dir {output_dir}: {error.strerror or error}") from error
+
+
+def _is_an_export(file: Path) -> bool:
+    with suppress(UserError, FileNotFoundError):
+        if file.suffix == ".onnx":
+            from plsc.convert.onnx_files import load_onnx
+
+            return any(entry.key == KEY for entry in load_onnx(file).metadata_props)
+        return (
+            is_written_here(file)
+            if file.suffix == ".pt"
+            else bool(Record.of_paddle_model(file.with_suffix(".json")))
+        )
+    return False
 
 
 def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -> tuple[list[Path], Embedder]:
@@ -68,12 +89,13 @@ def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -
     model_file, params_file = prefix.with_suffix(".json"), prefix.with_suffix(".pdiparams")
     if kind == "paddle":
         record.add_to_paddle_model(model_file)
-        return [model_file, params_file], PaddleEmbedder(model_file, params_file)
+        return [model_file, params_file], PaddleEmbedder(model_file, params_file, {})
     from plsc.export.onnx_model import convert
+    from plsc.models.onnx_runtime import OnnxEmbedder
 
     onnx_file = prefix.with_suffix(".onnx")
     convert(model_file, params_file, onnx_file, record)
-    return [onnx_file], OnnxEmbedder(onnx_file)
+    return [onnx_file], OnnxEmbedder(onnx_file, {}, "cpu")
 
 
 def _write_state_dict(checkpoint: Checkpoint, file: Path) -> tuple[list[Path], Embedder]:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from plsc.convert.record import KEY, Record
 from plsc.errors import UserError
-from plsc.export.record import KEY, Record
 
 OPSET = 13
 OUTPUT_NAME = "embedding"

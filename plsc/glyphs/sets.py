@@ -6,7 +6,6 @@ OUTPUT/unseen/probe     the left-out classes, in the left-out typefaces
 """
 
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -15,13 +14,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from plsc.data import hashing
-from plsc.data.rendered import RenderedText
+from plsc.data.formats.rendered import RenderedText
+from plsc.drafts import draft_folder
 from plsc.errors import UserError
 from plsc.glyphs.drawing import SIDE, Drawn, draw
 from plsc.glyphs.packages import GALLERY, TRAINING, WORD_LISTS, Typeface, require_installed
+from plsc.progress import progress
 
 _LEAST_TYPEFACES = 5
 
@@ -42,8 +42,7 @@ def write_set(kind: Kind, root: Path, probes: Sequence[Typeface], output: Path) 
     require_installed(root, (*TRAINING, *probes, *word_lists))
     if output.exists() and any(output.iterdir()):
         raise UserError(f"output_dir {output} is not empty; remove it or choose another")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".drawing-", dir=output.parent) as scratch:
+    with draft_folder(output.parent) as scratch:
         gallery = draw(root, GALLERY)
         texts = set(map(chr, gallery.code_points.tolist()))
         for each in word_lists:
@@ -51,7 +50,7 @@ def write_set(kind: Kind, root: Path, probes: Sequence[Typeface], output: Path) 
         others = [*(typeface for typeface in TRAINING if typeface != GALLERY), *probes]
         with ProcessPoolExecutor() as pool:
             work = pool.map(partial(draw, root, wanted=frozenset(gallery.code_points.tolist())), others)
-            drawn = [gallery, *tqdm(work, "Drawing", len(others), unit=" typefaces", disable=None)]
+            drawn = [gallery, *progress(work, "Drawing", "typefaces", len(others))]
         parts = split(kind, texts, drawn[: len(TRAINING)], drawn[len(TRAINING) :])
         for folder, (text, typefaces) in parts.items():
             text.save(Path(scratch, "set", folder), typefaces)

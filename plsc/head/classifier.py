@@ -9,7 +9,7 @@ import paddle
 
 from passes import fast_runs, ir
 from passes.ir import Value
-from plsc.distributed import job
+from plsc.distributed import job, joining
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph, heads_of
 from plsc.head.options import HeadOptions
@@ -29,7 +29,7 @@ class LargeScaleClassifier:
         self,
         num_classes: int,
         embedding_size: int = default("embedding_size"),
-        sample_ratio: float = default("sample_ratio"),
+        sample_ratio: float | None = default("sample_ratio"),
         loss: str | Callable[[Value, Value], Value] = default("loss"),
         **settings: Any,
     ) -> None:
@@ -44,7 +44,7 @@ class LargeScaleClassifier:
 
     def __call__(self, features: Value, labels: Value, weights: Value | None = None) -> Value:
         """The mean loss of the global batch, the same on every rank. `weights` makes it a weighted mean."""
-        job.require_joined()
+        joining.require_joined()
         options = self._options
         if self._graph is not None:
             raise UserError(

@@ -10,7 +10,7 @@ from pydantic import Field
 from plsc.errors import UserError
 from plsc.importing import import_own
 from plsc.options import checked, default
-from plsc.options.groups import MARGINS, HeadSettings
+from plsc.options.groups import MARGINS, HeadSettings, usual_sample_ratio
 
 _MARGIN_NAMES = ("margin1", "margin2", "margin3", "scale")
 _FUNCTIONS = {"loss": ("cosine", "norm"), "sampler": ("labels", "classes", "quota", "key")}
@@ -36,6 +36,8 @@ class HeadOptions(HeadSettings):
         for name, takes in _FUNCTIONS.items():
             if callable(own := values.get(name)) or ":" in str(own):
                 values[name] = _function(name, own, takes)
+        if values.get("sample_ratio") is None:
+            values["sample_ratio"] = usual_sample_ratio(values["num_classes"], bool(values.get("sampler")))
         loss = values.get("loss", default("loss"))
         usual = MARGINS[loss] if isinstance(loss, str) else (*_NO_MARGIN, MARGINS["ArcFace"][3])
         values |= {

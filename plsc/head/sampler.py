@@ -8,7 +8,7 @@ import paddle
 from passes import ir
 from passes.ir import Value
 from plsc import device
-from plsc.distributed import collectives, hashing, job
+from plsc.distributed import collectives, hashing, job, joining
 from plsc.distributed.assertion import require
 from plsc.distributed.hashing import integer
 from plsc.errors import UserError
@@ -141,7 +141,7 @@ def distributed_partial_fc_sample(
     ids that this rank sampled, among them all that it owns of any rank's `label`, and `sampled_weight` their
     rows. `mapped_label` is the place of each `label` in all ranks' `sampled_label`, joined in rank order.
     """
-    job.require_joined()
+    joining.require_joined()
     rank, sizes = job.rank(), job.all_gather_json(weight.shape[0])
     quotas = [len(shard(num_sample, other, len(sizes))) for other in range(len(sizes))]
     if any(not 1 <= quota <= size for quota, size in zip(quotas, sizes, strict=True)) or num_sample < 1:

@@ -33,6 +33,15 @@ MARGINS = {
 }
 
 
+_ENOUGH_CLASSES, _LEAST_RATIO = 8192, 0.1
+
+
+def usual_sample_ratio(num_classes: int, has_own_sampler: bool) -> float:
+    """A sampler needs classes to choose among, however few there are."""
+    enough = min(-(-_ENOUGH_CLASSES * 10**6 // num_classes) / 10**6, 1.0)
+    return _LEAST_RATIO if has_own_sampler else max(enough, _LEAST_RATIO)
+
+
 def _setting(default: Any, meaning: str, **limits: Any) -> Any:
     return Field(default, description=meaning, **limits)
 
@@ -56,6 +65,12 @@ class BackboneSettings(_Group):
     )
     embedding_size: Int = _setting(512, "Length of an embedding.", ge=1, le=65536)
     image_size: ImageSize = _setting(112, "Images are resized to a square of this side, or to HEIGHTxWIDTH.")
+    resize_filter: str = _choice(
+        "How images are resized: OpenCV's INTER_AREA, OpenCV's INTER_LINEAR, or Pillow's BICUBIC.",
+        "area",
+        "bilinear",
+        "bicubic",
+    )
     input_mean: Levels = _setting(
         [127.5],
         "The network gets (pixel - input_mean) / input_std. One number, or one for each of its channels.",
@@ -64,8 +79,10 @@ class BackboneSettings(_Group):
     channel_order: str = _choice("In which the network gets the colours.", "RGB", "BGR")
     dropout: float = _setting(0.0, "Dropout before the embedding layer.", ge=0, lt=1)
     pretrained: PathText | None = _setting(None, "A checkpoint, or another trainer's weights, to start from.")
-    pretrained_centers: bool = _setting(
-        True, "With pretrained, keep the centres of labels that both sets have."
+    pretrained_centers: bool | None = _setting(
+        None,
+        "Keep the pretrained class centres of labels that both datasets have. If not set, a centre is kept "
+        "only where a shared image shows that the class is the same.",
     )
     freeze_backbone: bool = _setting(False, "Train only the centres. Batch-norm statistics stay put too.")
     freeze_layers: Names = _setting([], "Layers that stay as they are: names, or the first share, as in 50%.")
@@ -87,7 +104,13 @@ class HeadSettings(_Group):
     margin2: float | None = _setting(None, "m2, the added angle, if not the loss's own.", ge=0)
     margin3: float | None = _setting(None, "m3, taken from the cosine, if not the loss's own.", ge=0)
     scale: float | None = _setting(None, "s, if not the loss's own.", gt=0)
-    sample_ratio: float = _setting(0.1, "Share of the classes that a step samples.", gt=0, le=1)
+    sample_ratio: float | None = _setting(
+        None,
+        "Share of the classes that each step samples. If not set, a step takes all classes up to 8,192, and "
+        "beyond that 8,192 or a tenth, whichever is more.",
+        gt=0,
+        le=1,
+    )
     sampler: Any = _choice("What offers the negatives, if not uniform.", None, or_function=True)
     sampling_correction: bool = _setting(
         False, "Weigh the sampled negatives up, so that the full softmax's probabilities are learned."
@@ -136,14 +159,18 @@ class ScheduleSettings(_Group):
     )
     fit_to_data: bool = _setting(
         False,
-        "Take the batch, sample ratio, length, warm-up and validation interval from the data, where not set.",
+        "Choose a batch size, a length and a validation interval that suit fine-tuning, where not set.",
     )
     lr_schedule: str = _choice("The decay after the warm-up.", "step", "polynomial", "cosine")
     lr_decay: float = _setting(0.1, "step: the factor at each boundary.", gt=0, le=1)
     lr_power: float = _setting(2.0, "polynomial: the power.", gt=0)
     train_unit: str = _choice("Unit of the next three, where they name none.", "step", "epoch")
-    train_num: Length = _setting(Span(180000, "step"), "Length of the run.")
-    warmup_num: Length = _setting(Span(1000, "step"), "Length of the linear warm-up from 0.")
+    train_num: Length = _setting(
+        Span(180000, "step"), "Length of the run. If not set, it is 30 epochs, from 200 steps to the default."
+    )
+    warmup_num: Length = _setting(
+        Span(1000, "step"), "Length of the linear warm-up from 0. If not set, at most a tenth of the run."
+    )
     decay_boundaries: Lengths = _setting(
         [Span(steps, "step") for steps in (100000, 140000, 160000)], "step: where the rate falls."
     )
@@ -183,9 +210,9 @@ class DataSettings(_Group):
         None, "Which column of a list or parquet file is the label, by number from 1 or by heading."
     )
     class_depth: Int | None = _setting(
-        None, "How many folders down the classes are, if not in each folder that holds images.", ge=1
+        None, "In nested folders, the level that names the class: 1 for PERSON/video/1.jpg.", ge=1
     )
-    is_bin: bool = _setting(False, "The label list names arcface_paddle's .bin files, not images.")
+    is_bin: bool = _setting(False, "Not needed: arcface_paddle's .bin images are recognised by content.")
     num_classes: Int | None = _setting(None, "Read from the data if not given.", ge=1, lt=2**31)
     use_synthetic_dataset: bool = _setting(False, "Train on num_classes generated identities.")
     dataset: str | None = _setting(None, "A name for the log.")
@@ -234,9 +261,14 @@ class ValidationSettings(_Group):
     validation_interval_step: Int = _setting(2000, "Steps between validations.", ge=1)
     val_targets: Names = _setting(["lfw", "cfp_fp", "agedb_30"], "Validation sets, or `generated`.")
     holdout_share: float = _setting(
-        0.0, "Share of the classes, 1,000 at most, that are validated on and not trained on.", ge=0, lt=1
+        0.0,
+        "Share of the images to validate on. Whole classes are held out of training, 1,000 at most.",
+        ge=0,
+        lt=1,
     )
-    validate_first: bool = _setting(False, "Also validate before the first step, and compare at the end.")
+    validate_first: bool | None = _setting(
+        None, "Also validate before the first step. If not set, this happens with pretrained weights."
+    )
     val_dir: Paths = _setting([], "Where they are, if not in data_dir.")
     fars: Shares = _setting([], "False-accept rates to report TAR at, if not those usual for the set.")
     top_k: Counts = _setting([1, 5, 10], "Ranks to report for an identification set.")

@@ -2,14 +2,17 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 MAX_SIDE = 4096
 Size = int | tuple[int, int]
+PathNames = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _SPAN = re.compile(r"(?P<count>\+?[\d.][\d._]*(?:e[+-]?\d+)?)\s*(?:(?P<unit>step|epoch)s?)?", re.IGNORECASE)
 
@@ -52,6 +55,11 @@ def split_list(value: Any) -> list[Any]:
         else:
             items.append(entry)
     return items
+
+
+def as_paths(paths: PathNames | None) -> list[Path]:
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths or []
+    return [Path(os.path.expanduser(path)) for path in several if path != ""]
 
 
 def sides(size: Size) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from plsc.data.generated import GENERATED
+from plsc.data.formats.generated import GENERATED
 from plsc.errors import UserError
 from plsc.options.values import Span
 from plsc.settings.hints import hint

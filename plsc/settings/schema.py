@@ -3,11 +3,13 @@
 from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from plsc.backbones import Architecture, check_backbone_name
 from plsc.data import Augmentation
 from plsc.errors import UserError
 from plsc.options import groups
+from plsc.preprocessing import INPUT_SETTINGS, Preprocessing
 
 
 class Settings(
@@ -28,6 +30,20 @@ class Settings(
     @property
     def architecture(self) -> Architecture:
         return Architecture(**{each.name: getattr(self, each.name) for each in fields(Architecture)})
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(
+            **{name: getattr(self, name) for name in INPUT_SETTINGS}, mirror=self.random_mirror
+        )
+
+    def with_values(self, **values: Any) -> "Settings":
+        parsed = Settings.model_validate(values)
+        return self.model_copy(update={name: getattr(parsed, name) for name in values})
+
+    def with_unset(self, **values: Any) -> "Settings":
+        """With those of these values whose settings have not been given."""
+        return self.with_values(**{name: values[name] for name in values.keys() - self.model_fields_set})
 
     def augmentation(self) -> Augmentation:
         return Augmentation(

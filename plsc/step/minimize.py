@@ -12,7 +12,7 @@ from passes import Report, fast_runs, ir
 from passes.ir import Program, Value
 from passes.runner import RESERVED
 from plsc import device
-from plsc.distributed import collectives, job
+from plsc.distributed import collectives, job, joining
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph, heads_of
 from plsc.options import checked, default
@@ -57,7 +57,7 @@ def minimize(
     `loss` is a classifier's loss or any scalar, such as that plus other terms; the step descends its mean
     over the ranks. docs/head.md describes the other arguments.
     """
-    job.require_joined()
+    joining.require_joined()
     program, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
     _check_loss(program, loss)
     heads, runs = heads_of(program), checked("accumulate_steps", accumulate_steps)

@@ -161,7 +161,7 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
     quota = options.quota(options.num_classes // shards)
     if (
         options.sampling_correction
-        and options.sample_ratio < 1
+        and options.sample_ratio != 1
         and quota <= head.batch * machine.ranks / shards
     ):
         reason = (

@@ -16,9 +16,9 @@ from plsc.head.options import HeadOptions
 from plsc.settings import Settings
 from plsc.step import machine, update
 from plsc.step.plan import Head, Plan, make_plan
+from plsc.training.backbone_memory import BackboneMemory
 from plsc.training.feeding import StagedBatch, fed
 from plsc.training.freezing import freeze
-from plsc.training.room import BackboneMemory
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
 
@@ -71,7 +71,7 @@ class Model:
         self.plan, self.reports = step.plan, step.reports
         self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
         self._fetches = [step.loss, step.skipped, step.loss_scale, step.tallies]
-        self._executor = paddle.static.Executor(job.place())
+        self._executor = paddle.static.Executor(device.current().place)
         self._executor.run(startup, backbone.startup_feed())
 
     def run(self, steps_done: int, part: int, following: Batch, signal: int) -> Outcome:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from plsc.checkpoint.folder import newest_first
 from plsc.errors import UserError
-from plsc.training.metrics import METRICS
+from plsc.training.reporting.metrics import METRICS
 
 LOCK = "run.lock"
 

@@ -2,13 +2,14 @@
 
 import os
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
 
 from plsc import launcher
-from plsc.data import Dataset, GeneratedIdentities, WorkerError, index_cache, open_dataset
-from plsc.data.holding_out import hold_out
+from plsc.data import WorkerError, index_cache
 from plsc.settings import Settings
-from plsc.training import origin, output
+from plsc.training import output
+from plsc.training.reporting.console import Console
+from plsc.training.resolving import resolve
 from plsc.training.stopping import Aborted, Watchdog
 
 # What Paddle makes of a collective whose peer has gone.
@@ -22,21 +23,24 @@ def train(settings: Settings) -> None:
     folder = settings.output_folder
     if not settings.resume:
         output.refuse_overwriting(folder)
-    if settings.dry_run:
-        with index_cache.read_only():
-            dataset = _open_data(settings)
+    with ExitStack() as stack:
+        console = stack.enter_context(closing(Console(shown=rank == 0)))
+        if settings.dry_run:
+            stack.enter_context(index_cache.read_only())
+        run = resolve(settings, console.say)
+        if settings.dry_run:
             from plsc.training.dry_run import describe
 
-            return describe(origin.settle(settings, dataset), dataset)
-    dataset = _open_data(settings)
-    with output.claim(folder, settings.resume) if rank == 0 else nullcontext():
-        settings = origin.settle(settings, dataset)
+            return describe(run, console)
+        if rank == 0:
+            stack.enter_context(output.claim(folder, settings.resume))
+            console.log_to(folder)
         from plsc.training.startup import started
 
         try:
             with (
                 Watchdog(settings.stall_timeout, f"rank {rank}") as watchdog,
-                started(settings, dataset, watchdog, parent) as trainer,
+                started(run, console, watchdog, parent) as trainer,
             ):
                 trainer.run()
         except WorkerError as error:
@@ -48,13 +52,3 @@ def train(settings: Settings) -> None:
                 f"rank {rank} lost contact with another rank while {watchdog.doing}: that rank died or "
                 "the network failed; see the ranks' logs. Restart with --resume True"
             ) from error
-
-
-def _open_data(settings: Settings) -> Dataset:
-    if settings.use_synthetic_dataset:
-        return GeneratedIdentities(settings.num_classes or 0)
-    reading = settings.model_dump(
-        include={"label_file", "is_bin", "num_classes", "label_column", "class_depth"}
-    )
-    dataset = open_dataset(settings.data_dir, **reading)
-    return hold_out(dataset, settings.holdout_share, settings.seed) if settings.holdout_share else dataset

@@ -12,15 +12,15 @@ from plsc.checkpoint import Checkpoint, folder, restoring
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import Progress
 from plsc.data import Dataset, Loader
-from plsc.data.alignment import warn_of_whole_photos
-from plsc.data.batches import Visits
+from plsc.data.loading.batches import Visits
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.settings import Settings
-from plsc.training import origin
-from plsc.training.console import Console
-from plsc.training.journal import Journal
+from plsc.training import starting_point
 from plsc.training.model import Model
+from plsc.training.reporting.console import Console
+from plsc.training.reporting.journal import Journal
+from plsc.training.resolving import ResolvedRun
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import StopRequest, Watchdog
 from plsc.training.trainer import Trainer
@@ -35,18 +35,18 @@ _STATEFUL_SETTINGS = {"fp16", "amp_dtype", "use_dynamic_loss_scaling", "loss", "
 
 @contextmanager
 def started(
-    settings: Settings, dataset: Dataset, watchdog: Watchdog, launcher: int | None
+    run: ResolvedRun, console: Console, watchdog: Watchdog, launcher: int | None
 ) -> Iterator[Trainer]:
+    settings, dataset = run.settings, run.dataset
     with ExitStack() as stack:
         watchdog.beat("waiting for the other ranks to start")
         plsc.init(settings.device, side_streams=settings.side_streams)
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         stop = stack.enter_context(StopRequest(launcher))
-        console = stack.enter_context(closing(Console(job.rank() == 0, settings.output_folder)))
         stack.push(lambda _kind, error, _trace: console.note(f"ended: {error!r}") if error else None)
         _check_ranks_agree(settings, dataset)
         loader = stack.enter_context(_loader(settings, dataset))
-        validator = Validator(settings, dataset, console, watchdog.beat)
+        validator = Validator(run, console, watchdog.beat)
 
         watchdog.beat("checking the checkpoint")
         checkpoint = _checkpoint_to_resume(settings, dataset, console, watchdog)
@@ -67,10 +67,10 @@ def started(
                 lambda: _resume(settings, model, checkpoint, console, watchdog), "load a checkpoint"
             )
         else:
-            start(settings, dataset, model, validator.embedder, console, watchdog.beat)
-        journal = stack.enter_context(closing(Journal(settings, console, progress.step)))
+            start(run, model, validator.embedder, console, watchdog.beat)
+        journal = stack.enter_context(closing(Journal(run, console, progress.step if checkpoint else -1)))
         yield Trainer(
-            settings, dataset, schedule, progress, loader, model, validator, journal, stop, watchdog
+            run, schedule, progress, bool(checkpoint), loader, model, validator, journal, stop, watchdog
         )
 
 
@@ -86,6 +86,7 @@ def _loader(settings: Settings, dataset: Dataset) -> Loader:
         settings.num_workers,
         settings.max_broken_share,
         Visits(settings.images_per_visit, settings.batch_size * job.world_size() * settings.accumulate_steps),
+        settings.resize_filter,
     )
 
 
@@ -117,14 +118,15 @@ def _checkpoint_to_resume(
     output = settings.output_folder
     if settings.checkpoint_dir and not settings.resume:
         console.say("checkpoint_dir is not used, because resume is False")
-    listed = on_first_rank(lambda: list(map(str, origin.resumable(settings))), f"list {output}")
+    listed = on_first_rank(lambda: list(map(str, starting_point.resumable(settings))), f"list {output}")
     paths = list(map(Path, listed))
     checkpoint = None
     reports: list[str] = []
     if paths:
         bounds = (dataset.num_classes * rank // job.world_size() for rank in (job.rank(), job.rank() + 1))
         checkpoint, reports = restoring.newest_whole(paths, range(*bounds), watchdog.beat)
-        origin.refuse_conflicts(settings, dataset, checkpoint)
+        starting_point.continuing(settings, checkpoint)
+        starting_point.refuse_other_data(settings, dataset, checkpoint)
     elif settings.resume:
         console.say(f"{output} holds no checkpoint yet: starting from step 0")
     for report in reports:
@@ -145,7 +147,6 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
         "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir)
     )
     console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes:,} classes")
-    warn_of_whole_photos(dataset.images, settings.image_size)
     if held := dataset.held_out:
         console.say(
             f"{len(held.class_ends):,} of the classes are held out, to validate on {len(held):,} more images"
@@ -162,7 +163,7 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
 def _resume(
     settings: Settings, model: Model, checkpoint: Checkpoint, console: Console, watchdog: Watchdog
 ) -> None:
-    changes = origin.changed_settings(settings, checkpoint)
+    changes = starting_point.changed_settings(settings, checkpoint)
     state, variables = checkpoint.manifest.state.read(checkpoint.path), model.state_variables
     if changes.keys() & _STATEFUL_SETTINGS:
         variables = {name: name for name in variables.keys() & state.keys()}

@@ -12,18 +12,18 @@ from typing import Any
 from plsc import scope
 from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_first_rank
-from plsc.checkpoint.manifest import Description, Preprocessing, Progress
+from plsc.checkpoint.manifest import Description, Progress, StandardInput
 from plsc.checkpoint.saving import save_checkpoint
-from plsc.data import Batch, Dataset, Loader, WorkerError
+from plsc.data import Batch, Loader, WorkerError
 from plsc.distributed import job
 from plsc.errors import UserError
-from plsc.settings import Settings
-from plsc.training.ending import closing_lines
-from plsc.training.health import HealthWatch
-from plsc.training.journal import Journal
 from plsc.training.model import Model
-from plsc.training.origin import recorded
+from plsc.training.reporting.closing_lines import closing_lines
+from plsc.training.reporting.health import HealthWatch
+from plsc.training.reporting.journal import Journal
+from plsc.training.resolving import ResolvedRun
 from plsc.training.schedule import Schedule
+from plsc.training.starting_point import recorded
 from plsc.training.stopping import NO_DATA, Aborted, StopRequest, Watchdog
 from plsc.training.validator import Summaries, Validator
 
@@ -39,10 +39,10 @@ class _Timing:
 
 @dataclass
 class Trainer:
-    settings: Settings
-    dataset: Dataset
+    resolved: ResolvedRun
     schedule: Schedule
     progress: Progress
+    is_resumed: bool
     loader: Loader
     model: Model
     validator: Validator
@@ -51,6 +51,7 @@ class Trainer:
     watchdog: Watchdog
 
     def __post_init__(self) -> None:
+        self.settings, self.dataset = self.resolved.settings, self.resolved.dataset
         self._console = self.journal.console
         self._timing = _Timing()
         self._loss_scale = 1.0
@@ -59,6 +60,7 @@ class Trainer:
         self._identity: dict[str, Any] = {
             "data_fingerprint": self.dataset.fingerprint,
             "data_marks": self.dataset.marks,
+            "earlier_data_rules": self.resolved.hints.earlier_rules,
         }
         self._data_failure: Exception | None = None
         self._tried_to_save = self.progress.step
@@ -82,8 +84,8 @@ class Trainer:
             self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
             return
         batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
-        if settings.validate_first and not progress.step and (summaries := self._validate()):
-            self.journal.add({"step": 0, "epoch": 0, "loss": None, "validation": summaries})
+        if not self.is_resumed:
+            self._validate_the_start()
         self._console.start_bar(progress.step, last_step)
         asked = max(job.all_gather_json(int(self.stop.pending())))
         self._staged = next(batches)
@@ -100,7 +102,7 @@ class Trainer:
                 self._log(summaries)
             scores = self.validator.scores(summaries)
             if last or self._save_is_due() or self._is_best(scores):
-                saved = self._save(scores)
+                saved = self._save(scores, self.validator.error(summaries))
         self._console.end_bar()
         self._console.say(f"finished at step {progress.step}: {saved}")
         before = self.validator.scores(self.journal.first_scores())
@@ -111,6 +113,18 @@ class Trainer:
             self._console.warn(
                 f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
             )
+
+    def _validate_the_start(self) -> None:
+        """Pretrained weights are saved with their scores, so that `best` is never worse than they are."""
+        wanted, is_pretrained = self.settings.validate_first, bool(self.resolved.pretrained)
+        if (
+            (is_pretrained if wanted is None else wanted)
+            and self.validator.targets
+            and (summaries := self._validate())
+        ):
+            self.journal.add({"step": 0, "epoch": 0, "loss": None, "validation": summaries})
+            if is_pretrained:
+                self._save(self.validator.scores(summaries))
 
     def _take(self, batches: Iterator[Batch]) -> Batch:
         self.watchdog.beat(f"in step {self.progress.step + 1}")
@@ -188,7 +202,7 @@ class Trainer:
         step = self.progress.step
         self.watchdog.beat(f"validating step {step}")
         summaries = self.validator.evaluate(self.model, step)
-        if summaries or not (self.validator.targets or self.validator.twin.obstacle):
+        if summaries or not (self.validator.targets or self.validator.copy.obstacle):
             self.journal.project(step, self.validator.projection)
         return summaries
 
@@ -222,10 +236,13 @@ class Trainer:
         return self.progress.step // interval > self._saved_step // interval
 
     def _is_best(self, scores: dict[str, float]) -> bool:
-        output = self.settings.output_folder
-        return bool(scores) and on_first_rank(lambda: folder.would_be_best(output, scores), f"read {output}")
+        return bool(scores) and sum(scores.values()) >= self._score_floor(scores)
 
-    def _save(self, scores: dict[str, float]) -> Path:
+    def _score_floor(self, scores: dict[str, float]) -> float:
+        output = self.settings.output_folder
+        return on_first_rank(lambda: folder.score_floor(output, scores), f"read {output}")
+
+    def _save(self, scores: dict[str, float], error: float = 0.0) -> Path:
         settings, model, on_first = self.settings, self.model, job.rank() == 0
         self.watchdog.beat(f"saving step {self.progress.step}")
         self._tried_to_save = self.progress.step
@@ -233,13 +250,14 @@ class Trainer:
             self.journal.sync()
         description = Description(
             architecture=settings.architecture,
-            preprocessing=Preprocessing(mirror=settings.random_mirror),
+            preprocessing=StandardInput.of(settings.preprocessing),
             progress=self.progress,
             num_classes=self.dataset.num_classes,
             **self._identity,
-            network_obstacle=self.validator.twin.obstacle,
+            network_obstacle=self.validator.copy.obstacle,
             settings=recorded(settings),
             scores=scores,
+            score_floor=max(self._score_floor(scores), sum(scores.values()) - error) if scores else None,
         )
         path = save_checkpoint(
             settings.output_folder,
@@ -247,7 +265,8 @@ class Trainer:
             {key: scope.read(name) for key, name in model.backbone_variables.items() if on_first},
             state={key: scope.read(name) for key, name in model.state_variables.items() if on_first},
             class_names=self.dataset.class_names,
-            network=self.validator.twin.network,
+            network=self.validator.copy.network,
+            lineage=self.resolved.lineage,
             store=model.head.store,
             keep_last=None if self.progress.skipped_in_a_row else settings.max_num_last_checkpoint,
             heartbeat=self.watchdog.beat,

@@ -1,19 +1,20 @@
 """Validation during training, with the weights where they lie."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plsc.data import Dataset, preprocess
+from plsc.data import preprocess
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Embedder, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
 from plsc.options.values import Size, sides
-from plsc.settings import Settings
-from plsc.training.console import Console
+from plsc.training.evaluation_copy import EvaluationCopy
 from plsc.training.model import Model
-from plsc.training.twin import Twin
+from plsc.training.reporting.console import Console
+from plsc.training.resolving import ResolvedRun
 
 Summaries = dict[str, dict[str, float | None]]
 
@@ -37,23 +38,30 @@ class _WatchedEmbedder:
 
 
 class Validator:
-    def __init__(
-        self, settings: Settings, dataset: Dataset, console: Console, heartbeat: Callable[[], None]
-    ) -> None:
-        self._settings, self._dataset, self._console, self._heartbeat = settings, dataset, console, heartbeat
-        self.targets = open_targets(settings, dataset, console)
+    def __init__(self, run: ResolvedRun, console: Console, heartbeat: Callable[[], None]) -> None:
+        self._settings, self._dataset, self._console, self._heartbeat = (
+            run.settings,
+            run.dataset,
+            console,
+            heartbeat,
+        )
+        self.targets = open_targets(run, console)
 
     def attach(self, model: Model) -> None:
         """Before the first step, so that a Layer which cannot be validated is refused then."""
-        self.twin = twin = Twin(self._settings, model, bool(self.targets), self._console)
-        self.embedder = _WatchedEmbedder(twin, self._heartbeat, twin.image_size, twin.embedding_size)
+        self.copy = copy = EvaluationCopy(self._settings, model, bool(self.targets), self._console)
+        self.embedder = _WatchedEmbedder(copy, self._heartbeat, copy.image_size, copy.embedding_size)
 
     def evaluate(self, model: Model, step: int) -> Summaries:
         """Call on every rank."""
         model.share_statistics()
         settings = self._settings
         options = Options(
-            settings.random_mirror, settings.batch_size, tuple(settings.fars), tuple(settings.top_k)
+            settings.random_mirror,
+            settings.batch_size,
+            tuple(settings.fars),
+            tuple(settings.top_k),
+            resize_filter=settings.resize_filter,
         )
         summaries = {}
         for name, target in self.targets.items():
@@ -63,7 +71,7 @@ class Validator:
                 # Raised on all ranks alike. One broken validation image should not end days of training.
                 self._console.warn(f"step {step}: {name} was not validated: {error}")
                 continue
-            self._console.say(f"step {step}: {name}  {result.describe()}")
+            self._console.say(f"step {step}: {name}\n{result.describe()}")
             summaries[name] = result.summary
         return summaries
 
@@ -72,6 +80,10 @@ class Validator:
         figures = {name: self.headline(summaries.get(name, {})) for name in self.targets}
         scores = {name: summaries[name][key] or 0.0 for name, key in figures.items() if key}
         return scores if len(scores) == len(figures) else {}
+
+    def error(self, summaries: Summaries) -> float:
+        """The standard error of the sum of `scores`."""
+        return math.hypot(*(each.get(f"std_{self.headline(each)}") or 0.0 for each in summaries.values()))
 
     @staticmethod
     def headline(summary: dict[str, float | None]) -> str | None:
@@ -85,7 +97,7 @@ class Validator:
         starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
         indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
         pixels = np.zeros((len(indices), *sides(size), 3), np.uint8)
-        broken = list(dataset.images.fill(indices, pixels))
+        broken = list(dataset.images.fill(indices, pixels, self._settings.resize_filter))
         indices, images = np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))
         embed, batch = self.embedder, self._settings.batch_size
         rows = np.concatenate([embed(images[at : at + batch]) for at in range(0, len(images), batch)])
@@ -93,16 +105,18 @@ class Validator:
         return unit_rows(np.nan_to_num(rows, posinf=0, neginf=0)), labels
 
 
-def open_targets(settings: Settings, dataset: Dataset, console: Console) -> dict[str, Target]:
+def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
+    settings, dataset = run.settings, run.dataset
     targets: dict[str, Target] = {"held_out": AllPairsTarget(dataset.held_out)} if dataset.held_out else {}
     if not settings.do_validation_while_train:
         return {}
     for name in settings.val_targets:
         try:
-            target = open_target(settings.val_dir or settings.data_dir, name, settings.class_depth)
+            target = _open_target(run, name)
             if isinstance(target, AllPairsTarget) and "val_targets" not in settings.model_fields_set:
                 raise UserError(
-                    f"val_targets: {name} is a folder without a pair list; name it to score all its pairs"
+                    f"val_targets: {name} is a set of classes without a pair list; name it to score all its "
+                    "pairs"
                 )
             targets[name] = target
         except UserError as error:
@@ -111,3 +125,14 @@ def open_targets(settings: Settings, dataset: Dataset, console: Console) -> dict
                 raise
             console.say(f"not validating on the default {error}")
     return targets
+
+
+def _open_target(run: ResolvedRun, name: str) -> Target:
+    folders = run.settings.val_dir or run.settings.data_dir
+    try:
+        return open_target(folders, name, run.hints)
+    except UserError:
+        if not run.hints.label_column:
+            raise
+        # That column may be the training set's alone.
+        return open_target(folders, name, replace(run.hints, label_column=None))

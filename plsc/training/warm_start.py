@@ -1,7 +1,6 @@
 """A fresh run before its first step: pretrained weights, and statistics and centres from the data."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -12,7 +11,6 @@ from plsc.backbones.embedder import ScopeEmbedder
 from plsc.checkpoint import restoring
 from plsc.checkpoint.agreement import on_every_rank
 from plsc.checkpoint.restoring import Heartbeat
-from plsc.convert import Foreign
 from plsc.convert.parts import EPSILON, PLACEHOLDER
 from plsc.data import Dataset, hashing, preprocess
 from plsc.distributed import job
@@ -21,29 +19,28 @@ from plsc.evaluation.embedding import unit_rows
 from plsc.head.store import CenterStore
 from plsc.options.values import sides
 from plsc.settings import Settings
-from plsc.training import origin
-from plsc.training.console import Console
 from plsc.training.model import Model
+from plsc.training.reporting.console import Console
+from plsc.training.resolving import ResolvedRun
 
 _IMAGES_FOR_NORMS = 256
 _IMAGES_A_CLASS = 10
 _CLASSES_AT_ONCE = 1024
 
 
-def start(
-    settings: Settings,
-    dataset: Dataset,
-    model: Model,
-    embed: Embedder,
-    console: Console,
-    heartbeat: Heartbeat,
-) -> None:
+def start(run: ResolvedRun, model: Model, embed: Embedder, console: Console, heartbeat: Heartbeat) -> None:
     """Call on every rank."""
-    kept = np.zeros(dataset.num_classes, bool)
-    if settings.pretrained:
-        on_every_rank(
-            lambda: _take_pretrained(settings, dataset, model, kept, console, heartbeat), "load pretrained"
-        )
+    settings, dataset, kept = run.settings, run.dataset, run.inherited_centers >= 0
+    if source := run.pretrained:
+
+        def load() -> None:
+            restoring.restore_tensors(
+                source, model.constants | source.backbone_weights(), model.backbone_variables
+            )
+            restoring.inherit_centers(source, run.inherited_centers, model.head.store, heartbeat)
+
+        on_every_rank(load, "load pretrained")
+        console.say(f"backbone from {source.path}")
         if count := _fit_placeholder_norms(settings, dataset, model.backbone_variables, heartbeat):
             console.note(f"{count} batch norms that the weights lack were fitted to the data")
     elif settings.freeze_backbone and settings.architecture.is_built_in:
@@ -53,32 +50,6 @@ def start(
         on_every_rank(
             lambda: _center_on_means(settings, dataset, embed, model.head.store, kept), "embed the data"
         )
-
-
-def _take_pretrained(
-    settings: Settings,
-    dataset: Dataset,
-    model: Model,
-    kept: np.ndarray,
-    console: Console,
-    heartbeat: Heartbeat,
-) -> None:
-    """Marks in `kept` the classes that have their centres from there."""
-    source = origin.open_pretrained(settings.pretrained or "")
-    if isinstance(source, Foreign):
-        source.architecture = replace(settings.architecture, channel_order="RGB")
-        source.is_bgr &= settings.channel_order == "RGB"
-    restoring.restore_tensors(source, model.constants | source.backbone_weights(), model.backbone_variables)
-    console.say(f"backbone from {source.path}")
-    if not settings.pretrained_centers or not any(source.stretches()):
-        return
-    if (sub_centers := source.settings.get("sub_centers", 1)) != settings.sub_centers:
-        console.say(f"its centres are not used: it has sub_centers {sub_centers}, not {settings.sub_centers}")
-        return
-    old_ids = dataset.class_names.positions_in(source.class_names())
-    restoring.inherit_centers(source, old_ids, model.head.store, heartbeat)
-    kept[:] = old_ids >= 0
-    console.say(f"centres kept for the {kept.sum():,} labels that both sets have")
 
 
 def _fit_placeholder_norms(
@@ -96,15 +67,15 @@ def _fit_placeholder_norms(
     }
     if not keys:
         return 0
-    twin = ScopeEmbedder(settings.architecture, names)
-    layers = {twin.graph.tensors[key].name: key.removesuffix("_variance") for key in keys.values()}
-    norms = [op for op in twin.graph.program.global_block().ops if ir.kind(op) == "batch_norm_"]
+    copy = ScopeEmbedder(settings.architecture, names)
+    layers = {copy.graph.tensors[key].name: key.removesuffix("_variance") for key in keys.values()}
+    norms = [op for op in copy.graph.program.global_block().ops if ir.kind(op) == "batch_norm_"]
     inputs = {
         layers[name]: op.operand_source(0)
         for op in norms
         if (name := ir.operand(op, "variance").name) in layers
     }
-    with ir.appending_to(twin.graph.program):
+    with ir.appending_to(copy.graph.program):
         powers = [(x**power).mean([0, *range(2, x.ndim)]) for x in inputs.values() for power in (1, 2)]
         moments = paddle.concat(powers)
     places = np.arange(min(_IMAGES_FOR_NORMS, len(dataset)))
@@ -113,7 +84,7 @@ def _fit_placeholder_norms(
     for part in np.array_split(indices, -(-len(indices) // settings.batch_size)):
         heartbeat()
         if len(images := _readable(dataset, part, settings)[1]):
-            found.append(twin.fetch(images, moments))
+            found.append(copy.fetch(images, moments))
             counts.append(len(images))
     means = job.all_gather_array(np.average(found, 0, counts)[None])[0][0]
     pieces = iter(np.split(means, np.cumsum([each.shape[0] for each in powers])))
@@ -152,5 +123,5 @@ def _center_on_means(
 
 def _readable(dataset: Dataset, indices: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     pixels = np.zeros((len(indices), *sides(settings.image_size), 3), np.uint8)
-    broken = list(dataset.images.fill(indices, pixels))
+    broken = list(dataset.images.fill(indices, pixels, settings.resize_filter))
     return np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))

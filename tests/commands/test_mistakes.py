@@ -113,4 +113,4 @@ def test_outputs_that_cannot_be_written(tmp_path, monkeypatch, capsys):
 
 def test_a_far_that_the_pairs_cannot_measure(caplog):
     Roc(np.arange(146.0), np.arange(146) % 2 == 0).figures((0.1, 0.01), ())
-    assert "73 pairs of different identities are too few for a FAR of 0.01:" in caplog.text
+    assert "73 pairs of different identities are too few to measure a FAR of 0.01" in caplog.text

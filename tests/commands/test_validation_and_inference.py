@@ -53,7 +53,8 @@ def command(prepared, monkeypatch, capfd):
         name, *arguments = line.split()
         assert run(name, arguments) == status
         printed = capfd.readouterr()
-        complaints = [line for line in printed.err.splitlines() if not line.startswith("Used the checkpoint")]
+        notes = ("Used the checkpoint", "Gave the model", "plsc inference: warning: out: left out")
+        complaints = [line for line in printed.err.splitlines() if not line.startswith(notes)]
         assert len(complaints) == (status != 0)
         return printed.err if status else printed.out
 
@@ -102,8 +103,8 @@ def test_a_machines_first_plot_says_nothing_of_fonts(prepared, tmp_path):
 
 def test_text_output_options_and_plots(command, tmp_path):
     flags = f"--data_dir data --val_targets toy,who --fars 1e-1,0.5 --top_k 2 --plot_dir {tmp_path}/plots"
-    pairs, identification = command(f"validation --checkpoint_dir run {flags}").splitlines()
-    assert pairs.split()[1::2] == [
+    pairs, identification = command(f"validation --checkpoint_dir run {flags}").split("who:\n")
+    assert [line.split()[0] for line in pairs.splitlines()[1:]] == [
         "accuracy",
         "std",
         "cosine_threshold",
@@ -114,7 +115,7 @@ def test_text_output_options_and_plots(command, tmp_path):
         "threshold@0.5",
         "pairs",
     ]
-    assert identification.split()[1::2] == ["rank2", "probes", "identities"]
+    assert [line.split()[0] for line in identification.splitlines()] == ["rank2", "probes", "identities"]
     assert sorted(file.name for file in (tmp_path / "plots").iterdir()) == ["toy_roc.png", "toy_scores.png"]
 
 
@@ -201,7 +202,7 @@ ONE_IMAGE = "--image_path data/p0/0.png"
         (f"inference {ONE_IMAGE} --export_type onnx {MODELS['paddle']}", "needs --onnx_file"),
         (f"inference {ONE_IMAGE} --onnx_file out", "is a folder"),
         (f"inference {ONE_IMAGE} --onnx_file absent.onnx", "absent.onnx does not exist"),
-        (f"inference {ONE_IMAGE} --onnx_file out/SmallNet.json", "does not run as an ONNX model"),
+        (f"inference {ONE_IMAGE} --onnx_file out/SmallNet.json", "is not an ONNX model"),
         (
             f"inference {ONE_IMAGE} --model_file out/SmallNet.pdiparams --params_file out/SmallNet.json",
             "is not a",

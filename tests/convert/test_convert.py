@@ -1,14 +1,8 @@
-"""Other trainers' weights, against the embeddings that their own code gives.
+"""Other trainers' weights, against the embeddings that their own code gives."""
 
-The files' descriptions lie in `weights`, beside the folder that PLSC_TEST_DATA names.
-"""
-
-import json
 import os
 import pickle
-import runpy
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,48 +12,21 @@ import safetensors.numpy
 
 import plsc
 from plsc.backbones import Architecture
+from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
 from plsc.convert import open_foreign
+from plsc.convert.from_torch import open_torch
 from plsc.convert.torch_files import read_torch, write_state_dict
-from plsc.data import preprocess
 from plsc.errors import UserError
-from plsc.evaluation import WeightsEmbedder
 from tests.backbones.weights import random_images
+from tests.convert.cases import Case
 from tests.evaluation import direct
 from tests.export.checkpoints import write_checkpoint
 from tests.training.runs import metrics, train
 
 TORCH = ("arcface_torch_r18", "arcface_torch_mbf", "arcface_torch_vit_t", "adaface_ir_18")
 PADDLE = ("arcface_paddle_mobilefacenet", "arcface_paddle_r50_dynamic", "arcface_paddle_r50_static")
-
-
-class Case:
-    def __init__(self, name):
-        folder = Path(os.environ.get("PLSC_TEST_DATA", "absent")).resolve().with_name("weights")
-        if not (folder / f"{name}.json").exists():
-            pytest.skip("set PLSC_TEST_DATA to the folder of test archives, with `weights` beside it")
-        self.make, self.described = (
-            runpy.run_path(folder / "make.py"),
-            json.loads((folder / f"{name}.json").read_text()),
-        )
-        seed = self.described["seed"]
-        self.arrays = {
-            row[0]: self.make["draw"](seed, at, row) for at, row in enumerate(self.described["tensors"])
-        }
-        self.images = preprocess(self.make["pictures"](seed))
-
-    def write(self, folder):
-        path = folder / self.described["file"]
-        if self.described["format"] == "paddle":
-            self.make["write_paddle"](path, self.described["layout"], self.arrays)
-        else:
-            write_state_dict(path, self.arrays)
-        return path
-
-    def check(self, checkpoint, tolerance=1e-5):
-        found = [direct.unit(row) for row in checkpoint.embedder()(self.images)]
-        np.testing.assert_allclose(found, self.described["embeddings"], rtol=0, atol=tolerance)
 
 
 def convert(weights, output, *flags):
@@ -207,6 +174,43 @@ def test_each_channels_level_stays_with_its_channel(tmp_path):
     pixels = case.images * np.array([60, 70, 80])[:, None, None] + np.array([120, 127.5, 135])[:, None, None]
     case.images = (pixels[:, ::-1] / 127.5 - 1).astype("float32")
     case.check(checkpoint)
+
+
+@pytest.mark.parametrize("name", ["arcface_torch_r18", "arcface_torch_vit_t"])
+def test_pdparams_of_plsc_2_4(name, tmp_path):
+    case, saved = Case(name), {"StructuredToParameterName@@": {}}
+    for key, values in case.arrays.items():
+        key = (
+            key.replace("running_mean", "_mean")
+            .replace("running_var", "_variance")
+            .replace("prelu.w", "prelu._w")
+        )
+        saved |= {} if "tracked" in key else {key: values.T if values.ndim == 2 else values}
+    (tmp_path / "model.pdparams").write_bytes(pickle.dumps(saved, 4))
+    case.check(convert(tmp_path / "model.pdparams", tmp_path / "run"))
+
+
+def test_cvlfaces_colour_order_is_read_or_asked_for(tmp_path):
+    arrays = Case("adaface_ir_18").arrays
+    named = {key.replace("model.", "net."): each for key, each in arrays.items() if key.startswith("model.")}
+    safetensors.numpy.save_file(named, file := tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="--channel_order"):
+        open_foreign(file)
+    assert open_foreign(file, channel_order="BGR").architecture.channel_order == "BGR"
+    (tmp_path / "model.yaml").write_text("input_size: [3, 112, 112]\ncolor_space: RGB\n")
+    assert open_foreign(file).architecture.channel_order == "RGB"
+
+
+def test_a_state_dict_is_found_under_any_key(tmp_path):
+    state = Case("arcface_torch_mbf").arrays
+    saved = {
+        "epoch": 7,
+        "run": {"net_state_dict": state},
+        "optimizer": {"state": {0: {"buffer": np.ones(3)}}},
+    }
+    assert open_torch(tmp_path / "7.ckpt", saved, False).architecture.backbone == "mbf"
+    with pytest.raises(UserError, match=r"'run\.net_state_dict' and 'ema'"):
+        open_torch(tmp_path / "7.ckpt", {**saved, "ema": state}, False)
 
 
 class MakesAFolder:

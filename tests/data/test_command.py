@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from plsc.commands import run
-from plsc.data import decode_image, open_dataset
+from plsc.data import open_dataset
 from plsc.data.dataset import StoredDataset
+from plsc.data.images.decoding import resize
 from plsc.data.names import ClassNames
 from plsc.data.packing import pack_dataset
 from plsc.errors import UserError
@@ -28,6 +29,7 @@ def test_inspect(tmp_path, capsys):
         "images": 13,
         "classes": 3,
         "images_per_class": {"min": 4, "median": 4, "max": 5},
+        "left_out": [],
         "checked": 13,
         "sizes": {"8x8": 11, "8x5": 1},
         "broken": 1,
@@ -35,7 +37,7 @@ def test_inspect(tmp_path, capsys):
     }
     sheet = np.asarray(Image.open(tmp_path / "sheet.png"))
     assert sheet.shape == (240, 400, 3) and (sheet[1:79, 81:159] == (255, 0, 0)).all()
-    np.testing.assert_array_equal(sheet[81:159, 1:79], decode_image(encode(noise(4)), 78))
+    np.testing.assert_array_equal(sheet[81:159, 1:79], resize(noise(4), 78))
     assert dataset_command("inspect", tree, "--sample", 7) == 0
     text = capsys.readouterr().out
     assert "checked           7" in text and "01.png: not an image" in text
@@ -112,6 +114,6 @@ def test_mistakes_are_one_line_and_lose_nothing(tmp_path, capsys):
         (("pack", taken, "--output_dir", tmp_path / "out"), "nothing to pack"),
     ]:
         assert dataset_command(*arguments) == 2
-        (line,) = capsys.readouterr().err.splitlines()
+        (line,) = (line for line in capsys.readouterr().err.splitlines() if ": warning: " not in line)
         assert message in line
     assert (taken / "train.rec").read_bytes() == record(1, 0, b"precious")

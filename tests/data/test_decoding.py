@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from plsc.data import BrokenImage, decode_image, preprocess
+from plsc.data.images.decoding import resize
 from tests.data.samples import encode, noise
 
 ROWS, COLUMNS = np.mgrid[:24, :32]
@@ -65,7 +66,7 @@ def test_exif_rotation(format, orientation, turns):
 def test_shrinking_averages_even_when_the_other_side_grows():
     stripes = np.zeros((4, 96, 3), np.uint8)
     stripes[:, ::3] = 255
-    assert distance(decode_image(encode(stripes), 8), np.full((8, 8, 3), 85)) == 0
+    assert distance(resize(decode_image(encode(stripes)), 8), np.full((8, 8, 3), 85)) == 0
 
 
 def test_preprocess():
@@ -106,7 +107,7 @@ def test_damage_gives_pixels_or_a_broken_image(format, place, patch):
     whole = encode(PICTURE, format)
     place %= len(whole)
     try:
-        pixels = decode_image(whole[:place] + (patch and patch + whole[place + len(patch) :]), 8)
+        pixels = resize(decode_image(whole[:place] + (patch and patch + whole[place + len(patch) :])), 8)
     except BrokenImage as error:
         assert str(error)
     else:

@@ -55,7 +55,6 @@ FORMS = {
     "padded with zeros": lines("{} {:05}"),
     "label first": lines("{1},{0}"),
     "named columns": ",path,age,label\n" + lines("7,{},40,{}"),
-    "scores": lines("{} {} 0.9"),
     "mixed separators": lines("{}\t{}").replace("\t1000", "   1000"),
 }
 
@@ -72,7 +71,7 @@ def test_names_and_awkward_paths(listed, separator):
         ("Bush, George/4.png", "311"),
         ("#tag/5.png", normalize("NFD", "Zoë\xa0Q")),
     ]
-    dataset = listed("\n".join(map(separator.join, rows)))
+    dataset = listed("\n".join(map(separator.join, [("path", "label"), *rows])))
     assert contents(dataset) == [
         ("311", encode(noise(3))),
         ("Zoë Q", encode(noise(0))),
@@ -172,11 +171,7 @@ def test_is_bin(listed, tmp_path):
     for seed, protocol in enumerate((2, 4)):
         value = pickle.dumps(encode(noise(seed)), protocol)
         (tmp_path / f"{seed}.bin").write_bytes(struct.pack("<I3sI", 3, b"key", len(value)) + value)
-    for is_bin in (True, False):
-        dataset = listed("0.bin\t0\n1.bin\t1\n", is_bin=is_bin)
-        assert contents(dataset) == [("0", encode(noise(0))), ("1", encode(noise(1)))]
-    with pytest.raises(UserError, match="ordinary image"):
-        listed(FORMS["tab"], is_bin=True)
+    assert contents(listed("0.bin\t0\n1.bin\t1\n")) == [("0", encode(noise(0))), ("1", encode(noise(1)))]
 
 
 def test_insightface_sample(real_data, tmp_path):

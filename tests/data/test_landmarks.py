@@ -4,7 +4,7 @@ import pytest
 
 from plsc.commands import run
 from plsc.data import ImageFiles, open_dataset
-from plsc.data.landmarks import Landmarks
+from plsc.data.formats.landmarks import Landmarks
 from plsc.errors import UserError
 from tests.data.samples import write_files
 from tests.evaluation import direct
@@ -80,8 +80,8 @@ def test_packing_keeps_the_aligned_pixels_and_whole_photos_draw_a_warning(photos
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f"n1/a.png {words(LANDMARKS)}", "n2/a.png has no landmarks"),
-        (f"a.png {words(LANDMARKS)}", "fit both"),
+        (f"n1/a.png {words(LANDMARKS / 14)}", "n2/a.png: it has no landmarks"),
+        (f"a.png {words(LANDMARKS / 14)}", "those of .a. belong to .*n1/a.png"),
         (f"n1/a.png {words(LANDMARKS)}\nn2/a.png 1 2 3", "line 2: expected an image and ten numbers"),
         (f"n1/a.png {words(LANDMARKS / 112)}", "give them in pixels"),
         (f"n1/a.png {words(range(10))}", "no one reading"),
@@ -93,4 +93,6 @@ def test_packing_keeps_the_aligned_pixels_and_whole_photos_draw_a_warning(photos
 def test_refusals(text, message, tmp_path):
     (write_files(tmp_path, ["n1/a.png", "n2/a.png"]) / "list").write_text(text)
     with pytest.raises(UserError, match=message):
-        Landmarks([tmp_path / "list"]).aligned(ImageFiles.of(["n1/a.png", "n2/a.png"], tmp_path)).load([0], 8)
+        Landmarks([tmp_path / "list"]).aligned(ImageFiles.of(["n1/a.png", "n2/a.png"], tmp_path)).load(
+            [0, 1], 8
+        )

@@ -19,7 +19,7 @@ from plsc.data import (
     open_dataset,
     preprocess,
 )
-from plsc.data.batches import Visits
+from plsc.data.loading.batches import Visits
 from plsc.errors import UserError
 from tests.data.samples import encode, noise, write_rec, write_tree
 from tests.launching import environment
@@ -100,7 +100,7 @@ def test_batches_do_not_depend_on_workers_caches_or_the_start(tmp_path, cached_i
             resumed = loader.batches(expected[done - 1].epoch, expected[done - 1].next_position)
             assert_same(islice(resumed, 20 - done), expected[done:])
         assert next(earlier, None) is None
-    monkeypatch.setattr("plsc.data.loader.DECODED_CACHE_BYTES", 0)
+    monkeypatch.setattr("plsc.data.loading.loader.DECODED_CACHE_BYTES", 0)
     assert_same(take(dataset, 20), expected)
 
 
@@ -142,7 +142,7 @@ def test_workers_ignore_stop_signals_and_a_dead_or_stalled_one_is_an_error(monke
             worker.send_signal(signal.SIGINT)
             worker.send_signal(signal.SIGTERM)
             assert len(list(islice(batches, 10))) == 10
-        monkeypatch.setattr("plsc.data.workers.STALL_SECONDS", 0.1)
+        monkeypatch.setattr("plsc.data.loading.workers.STALL_SECONDS", 0.1)
         worker.suspend()
         with pytest.raises(WorkerError, match=f"{worker.pid} made no batch"):
             list(islice(batches, 10))

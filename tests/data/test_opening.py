@@ -7,7 +7,7 @@ from unicodedata import normalize
 import numpy as np
 import pytest
 
-from plsc.data import BrokenImage, ClassNames, GeneratedIdentities, find_images, open_dataset
+from plsc.data import BrokenImage, ClassNames, GeneratedIdentities, Hints, find_images, open_dataset
 from plsc.errors import UserError
 from tests.data.samples import contents, encode, noise, write_files, write_rec, write_tree
 from tests.launching import ROOT
@@ -21,8 +21,9 @@ def test_nested_folders_with_strays_and_links(tmp_path, caplog):
     (root / "Latin/loop").symlink_to(root)
     (root / "linked").symlink_to(write_files(tmp_path / "elsewhere", ["1.png"]))
     expected = [("Greek/alpha", 2), ("Greek/alpha", 1), ("Greek/beta", 0), ("Latin/alpha", 3), ("linked", 0)]
-    assert contents(open_dataset(root)) == [(name, encode(noise(seed))) for name, seed in expected]
-    assert "passed over 1 image" in caplog.text
+    found = open_dataset(root, hints=Hints(class_depth=2))
+    assert contents(found) == [(name, encode(noise(seed))) for name, seed in expected]
+    assert "left out 1 image" in caplog.text
     assert find_images(root) == sorted(root / path for path in [*images, "cover.png", "linked/1.png"])
 
 
@@ -30,7 +31,7 @@ def test_nested_folders_with_strays_and_links(tmp_path, caplog):
     ("folders", "names", "labels"),
     [
         (["10", "2", "0"], ["0", "2", "10"], [0, 1, 2]),
-        (["7", "007"], ["007", "7"], [0, 1]),
+        (["7", "007"], ["007"], [0, 0]),
         (["Zoë", "Zoe", normalize("NFD", "Zoë")], ["Zoe", "Zoë"], [0, 1, 1]),
         ([os.fsdecode(b"Jos\xe9"), "a\nb"], ["Jos\ufffd", "a\nb"], [0, 1]),
     ],
@@ -66,11 +67,6 @@ def test_sets_with_the_same_labels_are_kept_apart(tmp_path):
     assert dataset.describe(3) == f"{second}/train.rec key 2"
 
 
-def test_one_class_draws_a_warning(tmp_path, caplog):
-    assert open_dataset(write_tree(tmp_path, classes=1)).num_classes == 1
-    assert "one class" in caplog.text
-
-
 def test_mistakes(tmp_path):
     tree = write_tree(tmp_path / "tree")
     (tmp_path / "empty").mkdir()
@@ -81,7 +77,7 @@ def test_mistakes(tmp_path):
         ((tree / "person00",), "has images but no labels"),
         ((tree / "person00/00.png",), "is not a folder"),
         (([tree, tree / "../tree"],), "one set twice"),
-        ((tree, None, False, 3), "num_classes is 3 but the data has 4"),
+        ((tree, None, 3), "num_classes is 3 but the data has 4"),
     ]:
         with pytest.raises(UserError, match=message):
             open_dataset(*arguments)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from plsc.data import BrokenImage, dataset, decode_image, open_dataset, open_pairs
+from plsc.data import BrokenImage, Hints, dataset, decode_image, open_dataset, open_pairs
+from plsc.data.opening import refuse_unused
 from plsc.errors import UserError
 from tests.data.samples import contents, encode, noise, write_files, write_rec, write_tree
 
@@ -19,7 +20,7 @@ ROWS = [("n1/a.png", 1), ("n2/b.png", 2), ("n1/c.png", 1), ("n2/d.png", 2), ("n2
 def listed(root, line, name="list.txt", **options):
     write_files(root, [path for path, _ in ROWS])
     (root / name).write_text("".join(line.format(*row, n=n, odd=n // 3) + "\n" for n, row in enumerate(ROWS)))
-    return open_dataset(root / name, **options)
+    return open_dataset(root / name, hints=Hints(**options))
 
 
 def grouping(found):
@@ -55,7 +56,7 @@ def test_lists_without_a_header(tmp_path, line, gap):
         ("{0}\t{odd}\t{1}", 3),
         ("{1},{odd},{0}", 1),
         ("{0} {n} {1}", 3),
-        ("{0} {n} c{1}", 3),
+        ("{} {} 0.9", 2),
     ],
 )
 def test_two_readings_name_the_flag_that_decides(tmp_path, line, column):
@@ -64,8 +65,11 @@ def test_two_readings_name_the_flag_that_decides(tmp_path, line, column):
     assert grouping(listed(tmp_path, line, label_column=str(column))) == GROUPS
 
 
-def test_a_name_that_ends_in_a_number_stays_a_name(tmp_path):
-    assert list(listed(tmp_path, "{} Person {}").class_names) == ["Person 1", "Person 2"]
+def test_a_name_with_a_space_needs_quotes_or_another_separator(tmp_path):
+    with pytest.raises(UserError, match="needs quotes"):
+        listed(tmp_path, "{} Person {}")
+    for line in ('{} "Person {}"', "{}\tPerson {}"):
+        assert list(listed(tmp_path, line).class_names) == ["Person 1", "Person 2"]
 
 
 def test_the_whole_list_decides_whether_a_column_is_an_id(tmp_path):
@@ -76,12 +80,12 @@ def test_the_whole_list_decides_whether_a_column_is_an_id(tmp_path):
 
 
 def test_settings_that_cannot_act_are_refused(tmp_path):
-    with pytest.raises(UserError, match="no label in column 5"):
+    with pytest.raises(UserError, match="column 5 has no label"):
         listed(tmp_path / "a", "{}\t{}", label_column="5")
     with pytest.raises(UserError, match="class_depth is set"):
-        listed(tmp_path / "a", "{}\t{}", class_depth=1)
+        refuse_unused(Hints(class_depth=1), listed(tmp_path / "a", "{}\t{}"))
     with pytest.raises(UserError, match="label_column is set"):
-        open_dataset(write_tree(tmp_path / "b"), label_column="2")
+        refuse_unused(Hints(label_column="2"), open_dataset(write_tree(tmp_path / "b")))
 
 
 def test_a_list_apart_from_its_images(tmp_path):
@@ -142,12 +146,11 @@ def test_people_with_sub_folders(tmp_path, caplog):
     write_files(
         tmp_path, ["al/v1/1.png", "al/v2/1.png", "al/3.png", "al b/1.png", "bo/v1/1.png", "bo/raw.CR2"]
     )
-    assert open_dataset(tmp_path).num_classes == 5
-    assert "--class_depth 1 if 'al' is one class" in caplog.text and "1 .cr2" in caplog.text
-    caplog.clear()
-    grouped = open_dataset(tmp_path, class_depth=1)
+    with pytest.raises(UserError, match="--class_depth 1 if 'al' is one class"):
+        open_dataset(tmp_path)
+    grouped = open_dataset(tmp_path, hints=Hints(class_depth=1))
     assert (list(grouped.class_names), grouped.labels.tolist()) == (["al", "al b", "bo"], [0, 0, 0, 1, 2])
-    assert "class_depth" not in caplog.text
+    assert "1 .cr2" in caplog.text
 
 
 def test_sets_in_folders_of_one_name_are_told_apart(tmp_path):

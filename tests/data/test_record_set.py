@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plsc.data import open_dataset, record_set, recordio
+from plsc.data import open_dataset
+from plsc.data.formats import record_set, recordio
 from plsc.errors import UserError
 from tests.data.samples import MAGIC, contents, record, write_rec
 
@@ -157,7 +158,7 @@ def test_damaged_and_incomplete_idx(tmp_path, caplog):
             open_dataset(tmp_path)
     idx.write_text("1\t0\n")
     assert len(open_dataset(tmp_path)) == 1
-    assert "leaves out 36 bytes" in caplog.text
+    assert "left out 36 bytes" in caplog.text
 
 
 def test_offsets_past_4_gib(tmp_path):

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from plsc.data import BrokenImage, Loader, open_dataset
+from plsc.data import BrokenImage, Hints, Loader, open_dataset
 from plsc.errors import UserError
 from tests.data.samples import contents, encode, noise, write_files
 
@@ -82,20 +82,20 @@ def test_parquet(tmp_path, compression, how):
 
 def test_the_label_column_can_be_named(tmp_path):
     root = write_parquet(tmp_path / "p", lambda label, image: {"age": 3, "jpg": image, "who": label})
-    with pytest.raises(UserError, match="give one of age, who as label_column"):
+    with pytest.raises(UserError, match="give one of age, who as --label_column"):
         open_dataset(root)
-    assert contents(open_dataset(root, label_column="who")) == EXPECTED
+    assert contents(open_dataset(root, hints=Hints("who"))) == EXPECTED
     root = write_tars(tmp_path / "t", lambda value: ("who", str(value)))
-    with pytest.raises(UserError, match="give label_column"):
+    with pytest.raises(UserError, match="give --label_column"):
         open_dataset(root)
-    assert contents(open_dataset(root, label_column="who")) == EXPECTED
+    assert contents(open_dataset(root, hints=Hints("who"))) == EXPECTED
 
 
 def test_a_repository_with_other_splits_and_a_picture(tmp_path, caplog):
     data = write_parquet(write_files(tmp_path, ["assets/example.png"]) / "data")
     (data / "test-00000-of-00001.parquet").write_bytes(b"")
     assert contents(open_dataset(tmp_path)) == EXPECTED
-    assert "other splits" in caplog.text
+    assert "of the split test" in caplog.text
     (data / "train-00001-of-00002.parquet").rename(data / "train-00001-of-00003.parquet")
     open_dataset(tmp_path)
     assert "only 1 of these files" in caplog.text

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import plsc
-from plsc import scope
+from plsc import device, scope
 from plsc.check.cases import scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
 from plsc.distributed import job
@@ -22,7 +22,7 @@ import paddle  # isort: skip
 
 
 def started():
-    executor = paddle.static.Executor(job.place())
+    executor = paddle.static.Executor(device.current().place)
     executor.run(paddle.static.default_startup_program())
     return executor
 

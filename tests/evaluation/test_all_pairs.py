@@ -39,7 +39,7 @@ def plainly(embeddings, labels, fars):
     upper = np.triu(np.ones_like(same), 1)
     genuine, impostor = scores[upper & same], np.sort(scores[upper & ~same])[::-1]
     figures = {"pairs": upper.sum()}
-    for far in fars:
+    for far in (far for far in fars if far * len(impostor) >= 1):
         threshold = impostor[math.floor(round(far * len(impostor), 6))]
         figures |= {f"tar@{far:g}": np.mean(genuine > threshold), f"threshold@{far:g}": threshold}
     firsts, precisions = [], []
@@ -64,7 +64,8 @@ def test_every_figure_equals_float64(kind, samples, monkeypatch):
     expected, impostor = plainly(embeddings, labels, FARS)
     found, _ = score_all_pairs(embeddings, ends, FARS)
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=0, abs=1e-11)
-    for far in FARS:
+    assert found["tar@1e-07"] is found["threshold@1e-07"] is None
+    for far in (far for far in FARS if far * len(impostor) >= 1):
         assert np.mean(impostor > found[f"threshold@{far:g}"]) <= far
 
 
@@ -99,8 +100,8 @@ def test_a_folder_is_found_by_name_or_by_path(tmp_path):
 def test_a_pair_lists_threshold_keeps_its_far():
     scores = np.array([0.9, 0.8, 0.5, 0.7, 0.7, 0.3, 0.2, 0.1])
     figures, notes = Roc(scores, np.arange(8) < 3).figures((), (0.1, 0.2, 0.4))
-    assert [figures[f"threshold@{far}"] for far in (0.1, 0.2, 0.4)] == pytest.approx([0.7, 0.7, 0.3])
-    assert "too few for a FAR of 0.1:" in notes[0]
+    assert [figures[f"threshold@{far}"] for far in (0.1, 0.2, 0.4)] == pytest.approx([None, 0.7, 0.3])
+    assert "too few to measure a FAR of 0.1" in notes[0]
 
 
 def test_open_set_identification(tmp_path):

@@ -21,7 +21,7 @@ def test_ranks_against_sorting(tmp_path, monkeypatch, at_once):
         ranks.append(sorted(best, key=best.get, reverse=True).index(answer) + 1)
     summary = open_target(tmp_path, "who").evaluate(model, Options(False, 5, top_k=(1, 3, 99))).summary
     rates = {f"rank{k}": np.mean(np.array(ranks) <= k) for k in (1, 3, 99)}
-    assert summary == {**rates, "probes": 20, "identities": 20}
+    assert summary.items() >= {**rates, "probes": 20, "identities": 20}.items()
     assert 0 < summary["rank1"] < summary["rank3"] < summary["rank99"] == 1
 
 

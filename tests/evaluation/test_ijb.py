@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from plsc.data.alignment import similarity_transform
+from plsc.data.images.alignment import similarity_transform
 from plsc.errors import UserError
 from plsc.evaluation import Options, ijb_files, open_target
 from tests.evaluation import direct
@@ -51,7 +51,8 @@ def test_against_the_direct_computation(tmp_path, monkeypatch, name, folder):
         f"threshold@{far}": pytest.approx(highest[int(float(far) * len(highest))], abs=1e-6)
         for far in (key[4:] for key in tars)
     }
-    assert result.summary == {**tars, **thresholds, "pairs": 153, "templates": 18}
+    figures = {key: value for key, value in (tars | thresholds).items() if key.endswith(("@0.01", "@0.1"))}
+    assert result.summary == {**dict.fromkeys(tars | thresholds), **figures, "pairs": 153, "templates": 18}
 
 
 def test_memory_for_pairs_is_a_few_bytes_each(tmp_path):

@@ -7,8 +7,7 @@ import pytest
 
 import plsc
 from plsc.backbones import Architecture
-from plsc.checkpoint import Preprocessing
-from plsc.checkpoint.manifest import Description, Progress
+from plsc.checkpoint.manifest import Description, Progress, StandardInput
 from plsc.checkpoint.saving import save_checkpoint
 from plsc.commands import run
 from plsc.data import open_dataset
@@ -32,7 +31,7 @@ def save_with_centers(output, weights, class_names, centers):
         head.store.assign(0, {"centers": np.float32(centers)})
         description = Description(
             architecture=ARCHITECTURE,
-            preprocessing=Preprocessing(mirror=False),
+            preprocessing=StandardInput(mirror=False),
             progress=Progress(step=1),
             num_classes=len(centers),
         )

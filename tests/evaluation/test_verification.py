@@ -99,13 +99,3 @@ def test_zero_embeddings_score_chance_and_non_finite_ones_are_refused(tmp_path):
     model.matrix[0, 0] = np.nan
     with pytest.raises(UserError, match=r"embedding of .*p0/0.png is not finite"):
         target.evaluate(model, Options(True))
-
-
-def test_a_list_sorted_by_answer_draws_a_warning(tmp_path, caplog):
-    direct.write_pair_list(tmp_path, "toy", direct.noisy_views(50, 2, 8))
-    open_target(tmp_path, "toy")
-    assert not caplog.text
-    lines = (tmp_path / "toy.txt").read_text().splitlines()
-    (tmp_path / "toy.txt").write_text("\n".join(lines[::2] + lines[1::2]))
-    open_target(tmp_path, "toy")
-    assert "toy: 10 of its 10 folds hold one kind of pair only" in caplog.text

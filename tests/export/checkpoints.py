@@ -1,5 +1,4 @@
-from plsc.checkpoint import Preprocessing
-from plsc.checkpoint.manifest import Description, Progress
+from plsc.checkpoint.manifest import Description, Progress, StandardInput
 from plsc.checkpoint.saving import save_checkpoint
 from tests.backbones.weights import random_weights
 
@@ -8,7 +7,7 @@ def write_checkpoint(run, architecture, mirror=False):
     """A checkpoint of a backbone with random weights; returns them."""
     weights = random_weights(architecture)
     description = Description(
-        architecture=architecture, preprocessing=Preprocessing(mirror=mirror), progress=Progress(step=3)
+        architecture=architecture, preprocessing=StandardInput(mirror=mirror), progress=Progress(step=3)
     )
     save_checkpoint(run, description, weights)
     return weights

@@ -12,7 +12,7 @@ import pytest
 from plsc.backbones import Architecture
 from plsc.commands import run
 from plsc.export import exporting
-from plsc.export.runtimes import PaddleEmbedder
+from plsc.models.paddle_runtime import PaddleEmbedder
 from tests.backbones import reference
 from tests.backbones.weights import random_images
 from tests.evaluation.direct import unit
@@ -87,7 +87,7 @@ def own_layers(tmp_path, monkeypatch):
 
 def test_onnx_has_the_shape_that_insightface_expects(tmp_path, own_layers):
     write_checkpoint(tmp_path / "run", Architecture("own_layers:Scaled", 6, 112), mirror=True)
-    assert export(tmp_path, "onnx") == 0
+    assert export(tmp_path, "onnx", "--backbone", "own_layers:Scaled") == 0
     model = onnx.load(tmp_path / "out/Scaled.onnx")
     onnx.checker.check_model(model, full_check=True)
 
@@ -113,7 +113,7 @@ def test_onnx_has_the_shape_that_insightface_expects(tmp_path, own_layers):
 
 def test_an_operator_that_onnx_lacks_is_one_line(tmp_path, own_layers, capfd):
     write_checkpoint(tmp_path / "run", Architecture("own_layers:Exotic", 6, 8))
-    assert export(tmp_path, "onnx") == 2
+    assert export(tmp_path, "onnx", "--backbone", "own_layers:Exotic") == 2
     (line,) = capfd.readouterr().err.splitlines()
     assert "unsupported operators" in line and not list((tmp_path / "out").iterdir())
 
@@ -157,7 +157,7 @@ def test_a_channels_last_program_does_not_disturb_a_paddle_model(tmp_path, fresh
     weights = write_checkpoint(tmp_path / "run", Architecture("ViT_tiny", 10, 21))
     images = random_images(7, 21, seed=5)
     assert export(tmp_path, "paddle") == 0
-    embedder = PaddleEmbedder(tmp_path / "out/ViT_tiny.json", tmp_path / "out/ViT_tiny.pdiparams")
+    embedder = PaddleEmbedder(tmp_path / "out/ViT_tiny.json", tmp_path / "out/ViT_tiny.pdiparams", {})
     pooled = paddle.nn.functional.max_pool2d(paddle.ones([1, 4, 4, 3]), 2, data_format="NHWC")
     executor = paddle.static.Executor()
     executor.run(fetch_list=[pooled])
@@ -166,7 +166,7 @@ def test_a_channels_last_program_does_not_disturb_a_paddle_model(tmp_path, fresh
 
 def test_an_own_backbone_with_channels_last_layers_is_exported(tmp_path, own_layers):
     weights = write_checkpoint(tmp_path / "run", Architecture("own_layers:ChannelsLast", 6, 16))
-    assert export(tmp_path, "paddle") == 0
+    assert export(tmp_path, "paddle", "--backbone", "own_layers:ChannelsLast") == 0
     images = random_images(7, 16)
     windows = np.lib.stride_tricks.sliding_window_view(images.astype("float64"), (3, 3), axis=(2, 3))
     expected = np.einsum("ncij,ocij->no", windows.mean((2, 3)), weights["conv.weight"]) + weights["conv.bias"]

@@ -5,7 +5,7 @@ import paddle
 
 import passes
 import plsc
-from plsc import scope
+from plsc import device, scope
 from plsc.distributed import job
 
 
@@ -23,7 +23,7 @@ def top_k(classes=41, k=25, **options):
         loss = head(paddle.static.data("x", [4, 6]), paddle.static.data("y", [4], "int64"))
         plsc.minimize(paddle.optimizer.AdamW(0.01, weight_decay=0.1), loss)
 
-    (main, startup, _), executor = _built(training), paddle.static.Executor(job.place())
+    (main, startup, _), executor = _built(training), paddle.static.Executor(device.current().place)
     predicting, _, prediction = _built(lambda: head.top_k(paddle.static.data("x", [-1, 6]), k))
     executor.run(startup)
     for _ in range(5):
@@ -83,7 +83,7 @@ def input_table(optimizer="AdamW", with_head=True, fewest=0, **minimize):
                 assert not report.left, report
                 lines = [line for line in str(main).splitlines() if "5000x8" in line]
                 assert not [line for line in lines if '_grad"' in line or "all_" in line]
-            executor, losses = paddle.static.Executor(job.place()), []
+            executor, losses = paddle.static.Executor(device.current().place), []
             executor.run(startup)
             for step in range(12):
                 feed = {"ids": random.integers(50, size=(4, 3)), "y": random.integers(60, size=4)}

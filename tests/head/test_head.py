@@ -39,7 +39,7 @@ def test_training_far_past_convergence_stays_finite(kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_sample_of_the_target_alone(kernels):
-    assert Bare(classes=10, kernels=kernels).run([7, 7, 7, 7]) == 0
+    assert Bare(classes=10, sample_ratio=0.1, kernels=kernels).run([7, 7, 7, 7]) == 0
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -131,7 +131,7 @@ def test_a_label_out_of_range_raises_and_moves_nothing(label, kernels):
         ({"loss": "arcface"}, "loss must be one of ArcFace"),
         ({"sample_ratio": 0}, "sample_ratio must be above 0"),
         ({"sample_ratio": float("nan")}, "sample_ratio must be above 0"),
-        ({"classes": 6}, "raise it to 0.167"),
+        ({"classes": 6, "sample_ratio": 0.1}, "raise it to 0.167"),
         ({"classes": 0}, "num_classes must be a whole number"),
         ({"center_update": "eager"}, "center_update must be one of"),
         ({"center_dtype": "bfloat16", "center_update": "dense"}, "needs center_update: lazy or sampled"),

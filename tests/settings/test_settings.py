@@ -19,7 +19,7 @@ ARCFACE_PADDLE_FLAGS = {
     "classifier": ("LargeScaleClassifier", "LargeScaleClassifier", "LargeScaleClassifier"),
     "embedding_size": (512, "128", 128),
     "model_parallel": (True, "False", False),
-    "sample_ratio": (0.1, "1.0", 1.0),
+    "sample_ratio": (None, "1.0", 1.0),
     "loss": ("ArcFace", "SphereFace", "SphereFace"),
     "dropout": (0.0, "0.4", 0.4),
     "fp16": (True, "False", False),

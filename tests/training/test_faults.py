@@ -166,3 +166,24 @@ def test_two_hosts_lose_each_other_and_restart(hosts, tmp_path):
     alone = train(tmp_path / "alone", **same_on_any_ranks, batch_size=24, train_num=last_step)
     assert [step for step, *_ in history(output)] == list(range(1, last_step + 1))
     assert_same_weights(output, alone, 1e-4)
+
+
+def test_a_job_on_the_loopback_interface_accepts_no_other_host(hosts, tmp_path):
+    launcher = (
+        "-m paddle.distributed.launch --master 127.0.0.1:6170 --host 127.0.0.1 --nproc_per_node 2 --log_dir"
+    )
+    inside = ["ip", "netns", "exec", hosts[0], sys.executable]
+
+    def accepts(host, address, port):
+        script = f"import socket; socket.create_connection(({address!r}, {port}), 2)"
+        return not subprocess.run(
+            [*inside[:3], host, sys.executable, "-c", script], capture_output=True
+        ).returncode
+
+    arguments = flags(tmp_path / "run", **{**ENDLESS, "num_workers": 0})
+    with running([*inside, *launcher.split(), tmp_path / "logs", TRAIN, *arguments], tmp_path / "log") as job:
+        wait_for_steps(tmp_path / "run", 2, job)
+        sockets = subprocess.check_output([*inside[:4], "ss", "-Hltnp"], text=True).splitlines()
+        own = [line for line in sockets if any(f"pid={rank.pid}," in line for rank in job.family)]
+        ports = {int(line.split()[3].rpartition(":")[2]) for line in own}
+        assert ports and not any(accepts(hosts[1], "10.77.0.1", port) for port in ports)

@@ -6,11 +6,9 @@ import plsc
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
 from plsc.commands.train import read_settings
-from plsc.data import GeneratedIdentities, open_dataset, preprocess
-from plsc.data.holding_out import hold_out
+from plsc.data import GeneratedIdentities, preprocess
 from plsc.errors import UserError
-from plsc.training.fitting import fitted
-from tests.data.samples import contents, write_tree
+from plsc.training.data_defaults import with_data_defaults
 from tests.evaluation import direct
 from tests.training.runs import metrics, train, weights
 
@@ -69,28 +67,18 @@ def test_new_centres_start_at_their_means_and_known_ones_stay(pretrained, tmp_pa
     )
 
 
-def test_held_out_classes_are_never_trained_on(tmp_path):
-    whole = open_dataset(write_tree(tmp_path, 10, 3))
-    rest = hold_out(whole, 0.3, seed=0)
-    trained, held = contents(rest), contents(rest.held_out)
-    assert sorted(trained + held) == sorted(contents(whole)) and len(held) == 9
-    assert not {name for name, _ in trained} & {name for name, _ in held}
-    with pytest.raises(UserError, match="--holdout_share 0"):
-        hold_out(open_dataset(write_tree(tmp_path / "few", 3, 2)), 0.3, 0)
-
-
 @pytest.mark.parametrize(
     ("classes", "given", "expected"),
     [
         (3, [], (8, 1, 200)),
         (40, [], (64, 1, 200)),
-        (40_000, [], (64, 0.2, 25_000)),
-        (40_000, ["--batch_size=800"], (800, 0.2, 10_000)),
+        (40_000, [], (64, 0.2048, 25_000)),
+        (40_000, ["--batch_size=800"], (800, 0.2048, 10_000)),
     ],
 )
 def test_the_recipe_fits_the_data(classes, given, expected):
     settings = read_settings(["--config_file=finetune", "--pretrained=x", "--data_dir=y", *given])
-    settings = fitted(settings, GeneratedIdentities(classes))
+    settings = with_data_defaults(settings, GeneratedIdentities(classes))
     assert (settings.batch_size, settings.sample_ratio, settings.train_num.count) == expected
 
 

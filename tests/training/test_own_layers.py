@@ -92,7 +92,7 @@ def test_a_layer_that_cannot_be_stored_is_run_only_when_named(tmp_path, capfd):
     train(tmp_path, backbone=named("CallsPython"), train_num=1)
     flags = [f"--checkpoint_dir={tmp_path}", "--val_targets=generated", "--batch_size=1200", "--json"]
     assert run("validation", flags) == 2
-    assert f"run it with --backbone {named('CallsPython')}" in capfd.readouterr().err
+    assert f"give --backbone {named('CallsPython')}" in capfd.readouterr().err
     assert run("validation", [*flags, f"--backbone={named('CallsPython')}"]) == 0
     assert json.loads(capfd.readouterr().out)["generated"]["pairs"] == 1200
 

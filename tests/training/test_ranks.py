@@ -82,13 +82,14 @@ def test_a_run_moved_between_ranks_ends_as_one_that_stayed(runs, tmp_path):
 
 
 def test_validation_on_two_ranks_scores_the_weights_that_are_saved(runs):
-    from plsc.evaluation import Options, WeightsEmbedder, open_target
+    from plsc.backbones.embedder import WeightsEmbedder
+    from plsc.evaluation import Options, open_target
 
     checkpoint = open_checkpoint(runs[0] / "validated")
     embedder = WeightsEmbedder(checkpoint.architecture, checkpoint.backbone_weights())
     alone = open_target(None, "generated").evaluate(embedder, Options(mirror=True)).summary
     logged = metrics(runs[0] / "validated")[-1]["validation"]["generated"]
-    assert logged == pytest.approx(alone, rel=1e-5)
+    assert logged == {key: value and pytest.approx(value, rel=1e-5) for key, value in alone.items()}
 
 
 def test_ranks_that_differ_in_storage_or_settings_are_refused(runs):

@@ -44,7 +44,7 @@ def output(finished, tmp_path):
 
 
 def error_line(capsys):
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if ": warning: " not in line)
     return line
 
 

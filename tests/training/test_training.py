@@ -126,7 +126,7 @@ def test_fine_tuning_keeps_shared_centres_and_a_frozen_backbone(tmp_path, monkey
     train(tmp_path / "wider", 2, **data, embedding_size=16)
     train(old, 2, **people(tmp_path / "others", "abcdefghij"), resume=True)
     wider, others = capsys.readouterr().err.splitlines()
-    assert "embedding_size is 16, but pretrained" in wider
+    assert "pretrained: embedding_size is 16, but checkpoint" in wider
     assert "data_dir holds other images or labels" in others
 
 

@@ -1,0 +1,101 @@
+"""Enrol identities in a gallery file, remove them, or list them."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from unicodedata import normalize
+
+import numpy as np
+
+from plsc.commands.inference import image_paths
+from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
+from plsc.commands.output_files import check_writable
+from plsc.commands.parser import Parser, add_setting, path
+from plsc.data import ImageFiles
+from plsc.data.formats.landmarks import Landmarks
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.evaluation import embed_all
+from plsc.search.compatibility import alignment_of
+from plsc.search.gallery import Gallery
+from plsc.search.gallery_file import locked, read_gallery, write_gallery
+from plsc.search.rows import Rows, identities_from_paths
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("plsc gallery", __doc__)
+    actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
+    add = actions.add_parser("add", help="enrol images; the gallery is created if it does not exist")
+    remove = actions.add_parser("remove", help="remove identities with all their embeddings")
+    for action in (add, remove, actions.add_parser("list", help="print each identity's name, one a line")):
+        action.add_argument("--gallery", type=path, required=True, metavar="GALLERY.npz")
+        add_gallery_flags(action)
+    add_model_flags(add)
+    add.add_argument(
+        "--image_path", type=path, required=True, metavar="FOLDER", help="has a folder for each identity"
+    )
+    add.add_argument("--identity", metavar="NAME", help="enrol all of --image_path under this name instead")
+    remove.add_argument("--identity", action="append", required=True, metavar="NAME", help="may be repeated")
+    flags = parser.parse_args(arguments)
+    {"add": _add, "remove": _remove, "list": _list}[flags.action](flags)
+
+
+def add_gallery_flags(parser: argparse.ArgumentParser) -> None:
+    add_setting(parser, "class_depth")
+    meaning = "accept a .npz file whose model or alignment is not recorded and cannot be verified"
+    parser.add_argument("--trust_gallery", action="store_true", help=meaning)
+
+
+def enrol_folder(
+    gallery: Gallery,
+    given: Path,
+    class_depth: int | None,
+    landmarks: Landmarks | None,
+    identity: str | None = None,
+) -> Rows:
+    model, paths = gallery.model, image_paths("the gallery", given)
+    root = str(given if given.is_dir() else given.parent)
+    names = (
+        [normalize("NFC", identity)] * len(paths)
+        if identity
+        else identities_from_paths(paths, root, class_depth)
+    )
+    images = model.options(landmarks=landmarks).seen(ImageFiles.of(paths), model.embedder)
+    rows = Rows.of(names, paths, embed_all(model.embedder, gallery.fit(images), model.options(progress=True)))
+    gallery.add_rows(rows, alignment_of(images, model.embedder.image_size))
+    return rows
+
+
+def _add(flags: argparse.Namespace) -> None:
+    check_writable(flags.gallery, ".npz")
+    landmarks, model = landmarks_of(flags), open_model(flags)
+    reading = {"class_depth": flags.class_depth, "trust": flags.trust_gallery}
+    gallery = Gallery.load(flags.gallery, model, missing_ok=True, **reading)
+    rows = enrol_folder(gallery, flags.image_path, flags.class_depth, landmarks, flags.identity)
+    if job.rank() == 0:
+        gallery.save(flags.gallery)
+        total = len(gallery.identities)
+        print(
+            f"Added {len(rows):,} image(s) of {len(rows.ends):,} identities; {flags.gallery} now has "
+            f"{total:,}"
+        )
+        say_which(model)
+
+
+def _remove(flags: argparse.Namespace) -> None:
+    names = [normalize("NFC", name) for name in flags.identity]
+    with locked(flags.gallery):
+        rows, origin = read_gallery(flags.gallery, flags.class_depth)
+        for name in set(names).difference(rows.identities.tolist()):
+            raise UserError(f"{flags.gallery} has no identity {name!r}")
+        kept = rows[~np.isin(rows.identities, names)]
+        write_gallery(flags.gallery, kept, origin)
+    print(
+        f"Removed {len(rows) - len(kept):,} image(s); {flags.gallery} now has {len(kept.ends):,} identities"
+    )
+
+
+def _list(flags: argparse.Namespace) -> None:
+    rows, _ = read_gallery(flags.gallery, flags.class_depth)
+    for name in rows.identities[rows.ends - 1].tolist():
+        print(name if name.isprintable() else ascii(name))

@@ -1,0 +1,78 @@
+"""What an exported model says about itself: a key of ONNX's metadata, or of a Paddle model's JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from plsc.backbones import Architecture
+from plsc.checkpoint import Checkpoint
+from plsc.checkpoint.manifest import StandardInput
+from plsc.errors import UserError
+from plsc.preprocessing import MIDDLE_GREY, Preprocessing
+
+KEY = "plsc"
+
+
+class Record(BaseModel, frozen=True):
+    architecture: Architecture
+    preprocessing: StandardInput
+    step: int
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Record":
+        manifest = checkpoint.manifest
+        return cls(
+            architecture=manifest.architecture, preprocessing=manifest.preprocessing, step=checkpoint.step
+        )
+
+    @classmethod
+    def parse(cls, text: str, source: Path) -> "Record":
+        try:
+            record = cls.model_validate_json(text)
+        except ValidationError as error:
+            entry = ".".join(map(str, error.errors()[0]["loc"])) or "content"
+            raise UserError(f"{source}: its record `{KEY}` has a missing or wrong {entry}") from None
+        if {record.preprocessing.mean, record.preprocessing.std} != {MIDDLE_GREY}:
+            raise UserError(f"{source}: its record `{KEY}` has a mean or std other than 127.5")
+        return record
+
+    @property
+    def fed(self) -> Preprocessing:
+        """What the exported graph takes. It makes the network's own input from that."""
+        return self.preprocessing.into(self.architecture.taking(Preprocessing(self.architecture.image_size)))
+
+    def text(self) -> str:
+        """The architecture's entries that have their usual value are left out."""
+        usual = self.model_dump(mode="json", exclude_defaults=True)["architecture"]
+        return json.dumps({**self.model_dump(mode="json"), "architecture": usual})
+
+    def add_to_paddle_model(self, model_file: Path) -> None:
+        """Paddle passes over a key that it does not know, so the two files of a model are all it takes."""
+        model = json.loads(model_file.read_bytes())
+        model_file.write_text(json.dumps({**model, KEY: json.loads(self.text())}), encoding="utf-8")
+
+    @classmethod
+    def of_paddle_model(cls, model_file: Path) -> "Record | None":
+        if model_file.suffix == ".pdmodel":
+            return None
+        try:
+            model = json.loads(model_file.read_bytes())
+        except ValueError:
+            model = None
+        if not isinstance(model, dict) or "program" not in model:
+            raise UserError(f"{model_file} is not a Paddle model's .json or .pdmodel file")
+        return cls.parse(json.dumps(model[KEY]), model_file) if KEY in model else None
+
+
+def beyond_the_record(given: Mapping[str, Any], recorded: Architecture, source: Path) -> dict[str, Any]:
+    """Those of the user's fields of `Preprocessing` that a model's record leaves open. Others must agree."""
+    fixed = ("input_mean", "input_std", "channel_order", "image_size")
+    asked = replace(recorded.preprocessing, **given)
+    for name in fixed:
+        if getattr(asked, name) != getattr(recorded.preprocessing, name):
+            raise UserError(f"--{name} is for a model from elsewhere, and {source} records its own")
+    return {name: value for name, value in given.items() if name not in fixed}

@@ -1,0 +1,1 @@
+"""From a set to batches, in order and in worker processes."""

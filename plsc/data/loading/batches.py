@@ -1,0 +1,109 @@
+"""The pixels at a place in an epoch, as a pure function of the seed and that place."""
+
+import logging
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from plsc.data import hashing
+from plsc.data.images.augmentation import Augmentation
+from plsc.data.images.sources import ImageSource
+from plsc.errors import UserError
+from plsc.options import checked
+
+log = logging.getLogger(__name__)
+
+# So many broken images are allowed beside the share, which means little early in a run or in a tiny set.
+_BROKEN_ALLOWANCE = 10
+_REPLACEMENT_ATTEMPTS = 50
+
+# The indices of the images in a batch, and a message for each broken image met on the way.
+Outcome = tuple[np.ndarray, dict[int, str]]
+
+
+@dataclass(frozen=True)
+class Visits:
+    """The order of an epoch: shuffled runs of `length` neighbouring images, which are mostly of one class.
+
+    `width` runs are under way at once, and give one image each in turn. With the images of a step as the
+    width, a class's images come in consecutive steps, and each meets a centre that was just updated.
+    """
+
+    length: int = 1
+    width: int = 1
+
+    def indices(self, key: np.uint64, positions: np.ndarray, size: int) -> np.ndarray:
+        runs = -(-size // self.length)
+        group, within = np.divmod(positions, self.width * self.length)
+        turn, place = np.divmod(within, np.minimum(self.width, runs - group * self.width))
+        run = hashing.shuffled(key, group * self.width + place, runs)
+        first = (hashing.scramble(key, run) % self.length).astype(np.int64)
+        return (run * self.length + (first + turn) % self.length) % size
+
+
+@dataclass
+class BatchMaker:
+    images: ImageSource
+    seed: int
+    augmentation: Augmentation
+    keep_decoded: bool = False
+    visits: Visits = field(default_factory=Visits)
+    resize_filter: str = "area"
+    _decoded: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def make(self, epoch: int, start: int, out: np.ndarray) -> Outcome:
+        """Fill `out` with the epoch's images from position `start` on."""
+        positions = np.arange(start, start + len(out))
+        indices = self.visits.indices(hashing.stream("order", self.seed, epoch), positions, len(self.images))
+        broken = {}
+        for row, message in self._fill(indices, out).items():
+            broken[int(indices[row])] = message
+            indices[row] = self._replace(epoch, start + row, out[row : row + 1], broken)
+        self.augmentation.apply(out, hashing.stream("augmentation", self.seed, epoch), positions)
+        return indices, broken
+
+    def _fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
+        if not self.keep_decoded:
+            return self.images.fill(indices, out, self.resize_filter)
+        failures = {}
+        for row, index in enumerate(indices.tolist()):
+            if index in self._decoded:
+                out[row] = self._decoded[index]
+            elif failure := self.images.fill(indices[row : row + 1], out[row : row + 1], self.resize_filter):
+                failures[row] = failure[0]
+            else:
+                self._decoded[index] = out[row].copy()
+        return failures
+
+    def _replace(self, epoch: int, position: int, out: np.ndarray, broken: dict[int, str]) -> int:
+        key = hashing.stream("replacement", self.seed, epoch, position)
+        for index in (hashing.scramble(key, np.arange(_REPLACEMENT_ATTEMPTS)) % len(self.images)).tolist():
+            failure = self._fill(np.array([index]), out)
+            if not failure:
+                return index
+            broken[index] = failure[0]
+        raise UserError(f"{_REPLACEMENT_ATTEMPTS} images in a row are broken, such as {failure[0]}")
+
+
+class BrokenTally:
+    """Names each broken image once, and stops when they exceed a share of the images read."""
+
+    def __init__(self, dataset_size: int, max_share: float) -> None:
+        self.indices: set[int] = set()
+        self._dataset_size = dataset_size
+        self._max_share = checked("max_broken_share", max_share)
+        self._read = 0
+
+    def add(self, read: int, broken: dict[int, str]) -> None:
+        self._read = min(self._read + read, self._dataset_size)
+        allowed = self._max_share and _BROKEN_ALLOWANCE + self._max_share * self._read
+        for index, message in broken.items():
+            if index in self.indices:
+                continue
+            self.indices.add(index)
+            if len(self.indices) > allowed:
+                raise UserError(
+                    f"{message}; with {len(self.indices)} broken among {self._read} images read, that is "
+                    f"above max_broken_share ({self._max_share:g}). `plsc dataset inspect` lists them all"
+                )
+            log.warning("skipped broken image %d: %s", len(self.indices), message)

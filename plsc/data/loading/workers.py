@@ -1,0 +1,200 @@
+"""Processes that make batches for a rank.
+
+A worker is a fresh interpreter. Forking would copy the locks of Paddle's, gloo's and OpenMP's threads, and
+multiprocessing's spawn would import the user's main script, and with it Paddle, in every worker. Indexes
+and pixels are shared through unnamed files, which leave nothing behind when a process is killed.
+"""
+
+import io
+import math
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, BinaryIO
+
+import cv2
+import numpy as np
+
+from plsc import launcher
+from plsc.data.loading.batches import BatchMaker, Outcome
+from plsc.errors import UserError
+
+STALL_SECONDS = 600
+_BATCHES_PER_WORKER = 3
+_ORPHAN_CHECK_SECONDS = 0.5
+
+
+class WorkerError(RuntimeError):
+    """A data worker died or stopped answering."""
+
+
+class InProcess:
+    """`WorkerPool` without workers: a batch is made when it is taken."""
+
+    capacity = 1
+
+    def __init__(self, maker: BatchMaker, shape: tuple[int, ...]) -> None:
+        self._maker = maker
+        self._pixels = np.empty(shape, np.uint8)
+
+    def submit(self, epoch: int, start: int) -> None:
+        self._request = (epoch, start)
+
+    def take(self) -> tuple[np.ndarray, Outcome]:
+        return self._pixels, self._maker.make(*self._request, self._pixels)
+
+    def discard(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class WorkerPool:
+    """Hands requests to the workers in turn, at most `capacity` at once, and returns results in order."""
+
+    def __init__(self, maker: BatchMaker, shape: tuple[int, ...], count: int) -> None:
+        self.capacity = count * _BATCHES_PER_WORKER
+        self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        self._busy_slots: deque[int] = deque()
+        self._next_slot = 0
+        self.close = weakref.finalize(self, _stop, self._workers)
+        with _unnamed_file() as shared:
+            slots_shape = (self.capacity, *shape)
+            shared.seek(math.prod(slots_shape))
+            setup = io.BytesIO()
+            _SharingPickler(setup, shared).dump((maker, slots_shape))
+            setup_offset = shared.tell()
+            shared.write(setup.getvalue())
+            shared.flush()
+            self._slots: np.ndarray = np.ndarray(slots_shape, np.uint8, mmap.mmap(shared.fileno(), 0))
+            for _ in range(count):
+                self._workers.append(_start(shared.fileno(), setup_offset))
+
+    def submit(self, epoch: int, start: int) -> None:
+        slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self.capacity
+        self._busy_slots.append(slot)
+        with suppress(OSError):  # `take` reports a dead worker.
+            self._workers[slot % len(self._workers)][1].send((slot, epoch, start))
+
+    def take(self) -> tuple[np.ndarray, Outcome]:
+        """The oldest request's result. Its pixels are valid until the next `submit`."""
+        slot, reply = self._receive()
+        if isinstance(reply, UserError):
+            raise reply
+        return self._slots[slot], reply
+
+    def discard(self) -> None:
+        while self._busy_slots:
+            self._receive()
+
+    def _receive(self) -> tuple[int, Outcome | UserError]:
+        slot = self._busy_slots[0]
+        process, connection = self._workers[slot % len(self._workers)]
+        try:
+            if not connection.poll(STALL_SECONDS):
+                raise WorkerError(
+                    f"data worker {process.pid} made no batch in {STALL_SECONDS} s; check the storage"
+                )
+            reply = connection.recv()
+        except (EOFError, OSError):
+            status = process.wait()
+            cause = (
+                f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+            )
+            raise WorkerError(f"data worker {process.pid} {cause}") from None
+        return self._busy_slots.popleft(), reply
+
+
+def _unnamed_file() -> BinaryIO:
+    if hasattr(os, "memfd_create"):  # Unlike /dev/shm, not capped at 64 MiB in a container.
+        return open(os.memfd_create("plsc-data"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _start(shared: int, setup_offset: int) -> tuple["subprocess.Popen[bytes]", Connection]:
+    ours, theirs = Pipe()
+    arguments = (os.getpid(), theirs.fileno(), shared, setup_offset)
+    command = [sys.executable, "-c", f"from plsc.data.loading.workers import serve; serve{arguments}"]
+    environment = {**launcher.child_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # The rank decides when to stop. A worker inherits this mask, so it is deaf from its first instruction.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        with theirs:
+            descriptors = (theirs.fileno(), shared)
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors
+            ), ours
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _stop(workers: list[tuple["subprocess.Popen[bytes]", Connection]]) -> None:
+    for process, connection in workers:
+        process.kill()
+        connection.close()
+    for process, _ in workers:
+        with suppress(subprocess.TimeoutExpired):  # Stuck in a read from storage that has gone away.
+            process.wait(timeout=5)
+
+
+class _SharingPickler(pickle.Pickler):
+    """Leaves arrays out of the pickle: one that maps a file is named, and any other goes into `shared`."""
+
+    def __init__(self, out: BinaryIO, shared: BinaryIO) -> None:
+        super().__init__(out)
+        self._shared = shared
+
+    def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
+        if not isinstance(item, np.ndarray):
+            return None
+        if isinstance(item, np.memmap) and isinstance(item.base, mmap.mmap):
+            return item.filename, item.offset, item.dtype.str, item.shape
+        offset = self._shared.seek(-self._shared.tell() % 64, os.SEEK_CUR)
+        self._shared.write(np.ascontiguousarray(item).data)
+        return None, offset, item.dtype.str, item.shape
+
+
+class _SharingUnpickler(pickle.Unpickler):
+    def __init__(self, shared: mmap.mmap, setup_offset: int) -> None:
+        super().__init__(io.BytesIO(shared[setup_offset:]))
+        self._shared = shared
+
+    def persistent_load(self, place: Any) -> np.ndarray:
+        filename, offset, dtype, shape = place
+        if filename:
+            return np.memmap(filename, dtype, "r", offset, shape)
+        return np.ndarray(shape, dtype, self._shared, offset)
+
+
+def serve(parent: int, channel: int, shared_file: int, setup_offset: int) -> None:
+    """A worker's whole life."""
+    threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
+    cv2.setNumThreads(0)
+    shared = mmap.mmap(shared_file, 0)
+    maker, slots_shape = _SharingUnpickler(shared, setup_offset).load()
+    slots: np.ndarray = np.ndarray(slots_shape, np.uint8, shared)
+    with Connection(channel) as connection, suppress(EOFError, ConnectionError):
+        while True:
+            slot, epoch, start = connection.recv()
+            try:
+                connection.send(maker.make(epoch, start, slots[slot]))
+            except UserError as error:
+                connection.send(error)
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    """A closed connection is not enough: the worker may be busy, or a fork of the rank may hold it open."""
+    while os.getppid() == parent:
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+    os._exit(0)

@@ -1,0 +1,56 @@
+"""Joining the launcher's job."""
+
+import logging
+import os
+
+import paddle
+from paddle.distributed import fleet
+
+from plsc import device as devices
+from plsc import launcher
+from plsc.distributed import job, loopback
+from plsc.errors import UserError
+
+_joined = False
+
+
+def init(device: str = "auto", threads: int | None = None, side_streams: bool = True) -> None:
+    """Enter static mode, and join the launcher's job if there is one. Later calls change nothing.
+
+    `device` is `auto`, `cpu` or `gpu`. `threads` is this rank's number of compute threads; by default
+    OMP_NUM_THREADS, or an equal share of this host's cores. `side_streams=False` keeps a GPU to one stream.
+    """
+    global _joined
+    chosen = devices.find(device)
+    if _joined:
+        paddle.enable_static()
+        return
+    chosen.set_up(threads, side_streams)
+    devices.use(chosen)
+    # This order is the only one that works on three ranks or more.
+    if launcher.ranks() > 1:
+        os.environ["PADDLE_DISTRI_BACKEND"] = chosen.backend
+        paddle.disable_static()
+        loopback.keep_job_on_it()
+        paddle.distributed.init_parallel_env()
+        chosen.connect()
+    paddle.enable_static()
+    if launcher.ranks() > 1:
+        fleet.init(is_collective=True, log_level="WARNING")
+        job.join(fleet.worker_index(), fleet.worker_num())
+    _joined = True
+    logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)
+    # Ops run in program order on the calling thread. On a CPU they then share one pool of OpenMP threads;
+    # the executor's own workers would each start a pool, and the pools would spin against each other.
+    paddle.set_flags({"FLAGS_enable_pir_in_executor_trace_run": True})
+    # A CUDA build would otherwise write a Linear as `linear_v2`, which paddle2onnx does not know. With this,
+    # both builds make the same program.
+    paddle.set_flags({"FLAGS_use_legacy_linear": True})
+
+
+def require_joined() -> None:
+    """Refuse to build a one-rank program inside a job of several."""
+    if not _joined and launcher.ranks() > 1:
+        raise UserError("call plsc.init() before building a program under the launcher")
+    if paddle.in_dynamic_mode():
+        raise UserError("plsc builds static programs: call plsc.init() first")

@@ -1,0 +1,53 @@
+"""What lies behind a result's figures, for plots and the report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from plsc.data import ImageSource
+
+SHOWN_PAIRS = 12
+_USUAL_FAR = 1e-3
+
+Pair = tuple[int, int, float]  # two images and their cosine
+
+
+@dataclass(frozen=True)
+class Curves:
+    """How many pairs of each kind score at least each of the rising `edges`. The first counts all."""
+
+    edges: np.ndarray
+    genuine: np.ndarray
+    impostor: np.ndarray
+
+
+@dataclass(frozen=True)
+class Details:
+    curves: Curves
+    images: ImageSource | None = None
+    threshold: tuple[float, float] | None = None  # a FAR, and its cosine
+    # The worst first, whether or not the threshold gets them wrong.
+    nearest_impostors: Sequence[Pair] = ()
+    farthest_twins: Sequence[Pair] = ()
+    strays: Sequence[Pair] | None = None  # images nearer to another class than their own, with that nearest
+
+    @staticmethod
+    def working_point(summary: Mapping[str, float | None]) -> tuple[float, float] | None:
+        """Of the reported thresholds, the one whose FAR is nearest to the usual."""
+        points = [
+            (float(key[10:]), value)
+            for key, value in summary.items()
+            if key.startswith("threshold@") and value is not None
+        ]
+        return min(points, key=lambda point: abs(np.log(point[0] / _USUAL_FAR)), default=None)
+
+    @staticmethod
+    def first(left: np.ndarray, right: np.ndarray, scores: np.ndarray, distinct: bool = True) -> list[Pair]:
+        """The first few pairs. With `distinct`, two images count as one pair in either order."""
+        pairs: dict[object, Pair] = {}
+        for a, b, score in zip(
+            *(each[: 2 * SHOWN_PAIRS].tolist() for each in (left, right, scores)), strict=True
+        ):
+            pairs.setdefault(frozenset((a, b)) if distinct else a, (a, b, score))
+        return list(pairs.values())[:SHOWN_PAIRS]

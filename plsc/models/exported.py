@@ -1,0 +1,55 @@
+"""What the runtimes of exported models share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from plsc.convert.record import Record
+from plsc.errors import UserError
+from plsc.options.values import sides
+from plsc.preprocessing import Preprocessing
+
+
+class ExportedEmbedder(ABC):
+    """`record` is None if plsc did not export the model. `batch` is its batch size, if that is fixed."""
+
+    def __init__(self, record: Record | None, fed: Preprocessing, batch: int | None) -> None:
+        self.record, self.fed, self.image_size, self._batch = record, fed, fed.image_size, batch
+        shape = self(np.zeros((3, 3, *sides(self.image_size)), np.float32)).shape
+        if len(shape) != 2 or shape[0] != 3:
+            raise ValueError(f"3 images give an output of shape {list(shape)}")
+        self.embedding_size: int = shape[1]
+
+    @abstractmethod
+    def _run(self, images: np.ndarray) -> np.ndarray: ...
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        if self._batch is None:
+            rows = self._run(images)
+        else:
+            filled = np.resize(images, (-(-len(images) // self._batch), self._batch, *images.shape[1:]))
+            rows = np.concatenate([self._run(part) for part in filled])[: len(images)]
+        return rows[..., 0, 0] if rows.shape[2:] == (1, 1) else rows
+
+
+def require_files(*paths: Path) -> None:
+    for path in paths:
+        if not path.is_file():
+            raise UserError(
+                f"{path} {'is a folder, not a model file' if path.exists() else 'does not exist'}"
+            )
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """The errors of Paddle's C++ code and of onnxruntime have no narrower base than `Exception`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        words = " ".join(str(error).split("Error Message Summary:")[-1].split()).strip("- ")
+        raise UserError(f"{problem}: {words:.300}") from error

@@ -1,0 +1,98 @@
+"""Images that a Python caller hands over: paths, PIL images and arrays."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+from plsc.data.images.alignment import AlignedFaces
+from plsc.data.images.decoding import BrokenImage, decode_image, rgb_pixels
+from plsc.data.images.sources import ImageSource, read_file
+from plsc.errors import UserError
+from plsc.options.values import Size
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+# For each image, five (x, y) points in pixels, or None if it has no face.
+LandmarksLike = Sequence[Any] | np.ndarray
+
+
+class GivenImages(ImageSource):
+    def __init__(self, images: Iterable[ImageLike]) -> None:
+        if isinstance(images, str | os.PathLike | Image.Image | bytes) or getattr(images, "ndim", 4) < 4:
+            raise UserError("images must be a list; for one image, write [image]")
+        self._images = list(images)
+        for index, image in enumerate(self._images):
+            if not isinstance(image, str | os.PathLike | Image.Image) and not _is_rgb(image):
+                found = (
+                    f"{image.dtype} {list(image.shape)}"
+                    if isinstance(image, np.ndarray)
+                    else type(image).__name__
+                )
+                raise UserError(
+                    f"image {index} is {found}; expected a path, a PIL image, or a uint8 RGB array [height, "
+                    "width, 3]"
+                )
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def path(self, index: int) -> str:
+        """Empty if the image is not a file."""
+        return os.fspath(image) if isinstance(image := self._images[index], str | os.PathLike) else ""
+
+    def describe(self, index: int) -> str:
+        return self.path(index) or f"image {index}"
+
+    def read(self, index: int) -> bytes:
+        return cv2.imencode(".png", self.pixels(index, (0, 0))[..., ::-1])[1].tobytes()
+
+    def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:
+        image = self._images[index]
+        if isinstance(image, np.ndarray):
+            return np.ascontiguousarray(image)
+        if not isinstance(image, Image.Image):
+            return decode_image(read_file(os.path.expanduser(image)))
+        try:
+            return rgb_pixels(ImageOps.exif_transpose(image))
+        except OSError as error:
+            raise BrokenImage(f"damaged image ({error})") from None
+
+    def aligned(self, landmarks: LandmarksLike | None, size: Size) -> ImageSource:
+        if landmarks is None:
+            return self
+        if len(landmarks) != len(self):
+            raise UserError(
+                f"landmarks has {len(landmarks)} entries for {len(self)} image(s); give five points for each"
+            )
+        faces = [None if each is None else _five_points(index, each) for index, each in enumerate(landmarks)]
+
+        def face(index: int) -> np.ndarray:
+            if (points := faces[index]) is None:
+                raise BrokenImage("it has no landmarks")
+            return points
+
+        return AlignedFaces(self, face, size)
+
+
+def _is_rgb(image: object) -> bool:
+    return (
+        isinstance(image, np.ndarray)
+        and image.dtype == np.uint8
+        and image.shape[2:] == (3,)
+        and image.size > 0
+    )
+
+
+def _five_points(index: int, given: Any) -> np.ndarray:
+    try:
+        points = np.asarray(given, float)
+    except (TypeError, ValueError):
+        points = np.empty(0)
+    if points.shape not in ((5, 2), (10,)) or not np.isfinite(points).all():
+        raise UserError(f"the landmarks of image {index} must be five (x, y) points")
+    if np.ptp(points.reshape(5, 2), axis=0).max() < 2:
+        raise UserError(f"the landmarks of image {index} lie within two pixels; give them in pixels")
+    return points.reshape(5, 2)

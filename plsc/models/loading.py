@@ -1,0 +1,98 @@
+"""From a path to a `Model`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import plsc
+from plsc.checkpoint import Checkpoint, open_checkpoint
+from plsc.checkpoint.reading import candidates
+from plsc.convert import open_foreign
+from plsc.convert.record import beyond_the_record
+from plsc.errors import UserError
+from plsc.importing import require_extra
+from plsc.models.exported import ExportedEmbedder
+from plsc.models.model import Model
+from plsc.options import checked, default
+from plsc.preprocessing import INPUT_SETTINGS
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = default("device"),
+    mirror: bool | None = None,
+    batch_size: int = default("batch_size"),
+    backbone: str | None = None,
+    **preprocessing: Any,
+) -> Model:
+    """Open a run, a checkpoint, an exported model, an ONNX file, or another trainer's weights.
+
+    `mirror` adds the embedding of the mirror image; by default it follows how the model was trained.
+    `backbone` permits the import of a Layer that a checkpoint names but does not hold. A model from elsewhere
+    also takes `image_size`, `resize_filter`, `channel_order`, `input_mean` and `input_std`.
+    """
+    path, device = Path(os.path.expanduser(path)), checked("device", device)
+    for name in preprocessing.keys() - set(INPUT_SETTINGS):
+        raise TypeError(f"load() got an unexpected keyword argument {name!r}")
+    given = {name: checked(name, value) for name, value in preprocessing.items() if value is not None}
+    given |= {} if mirror is None else {"mirror": mirror}
+    if candidates(path):
+        model = from_checkpoint(open_checkpoint(path), given, device, backbone)
+    elif (file := _model_file(path)).suffix.lower() == ".onnx":
+        model = from_onnx(file, given, device)
+    elif file.suffix in (".json", ".pdmodel", ".pdiparams"):
+        program = file.with_suffix(".pdmodel" if file.with_suffix(".pdmodel").exists() else ".json")
+        model = from_paddle(program, file.with_suffix(".pdiparams"), given, device)
+    else:
+        model = _from_foreign(file, given, device)
+    return replace(model, batch_size=checked("batch_size", batch_size))
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint, given: dict[str, Any], device: str, backbone: str | None
+) -> Model:
+    given = beyond_the_record(given, checkpoint.architecture, checkpoint.path)
+    plsc.init(device)
+    preprocessing, name = replace(checkpoint.preprocessing, **given), checkpoint.architecture.backbone
+    return Model(checkpoint.embedder(backbone), preprocessing, checkpoint.path, checkpoint, name)
+
+
+def from_onnx(file: Path, given: dict[str, Any], device: str) -> Model:
+    require_extra("onnx", "onnxruntime", "onnx")
+    from plsc.models.onnx_runtime import OnnxEmbedder
+
+    return _exported(OnnxEmbedder(file, given, device), file)
+
+
+def from_paddle(model_file: Path, params_file: Path, given: dict[str, Any], device: str) -> Model:
+    plsc.init(device)
+    from plsc.models.paddle_runtime import PaddleEmbedder
+
+    return _exported(PaddleEmbedder(model_file, params_file, given), model_file)
+
+
+def _exported(embedder: ExportedEmbedder, file: Path) -> Model:
+    backbone = embedder.record.architecture.backbone if embedder.record else None
+    return Model(embedder, embedder.fed, file, backbone=backbone)
+
+
+def _from_foreign(path: Path, given: dict[str, Any], device: str) -> Model:
+    foreign = open_foreign(path, **given)
+    plsc.init(device)
+    from plsc.backbones.embedder import WeightsEmbedder
+
+    return Model(
+        WeightsEmbedder(foreign.architecture, foreign.backbone_weights()), foreign.preprocessing, path
+    )
+
+
+def _model_file(path: Path) -> Path:
+    """The model in a folder that `plsc export` wrote, or else `path` itself."""
+    onnx, paddle = (
+        sorted(path.glob(f"[!.]*{suffix}")) if path.is_dir() else [] for suffix in (".onnx", ".pdiparams")
+    )
+    if len(found := onnx + paddle) > 1:
+        raise UserError(f"{path} holds {found[0].name} and {found[1].name}: give the file itself")
+    return found[0] if found else path

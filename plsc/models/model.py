@@ -1,0 +1,64 @@
+"""What `plsc.load` returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plsc.checkpoint import Checkpoint
+from plsc.data import GeneratedIdentities
+from plsc.distributed import job
+from plsc.evaluation import Embedder, Options, embed_all
+from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
+from plsc.options import default
+from plsc.preprocessing import Preprocessing
+
+# Between the unit embeddings of one model on two runtimes. It allows for a GPU's TF32 arithmetic.
+_SAME_MODEL_DISTANCE = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A trained model. `preprocessing` says what it does to images, and `embedding_size` what it returns."""
+
+    embedder: Embedder
+    preprocessing: Preprocessing
+    source: Path
+    checkpoint: Checkpoint | None = None
+    backbone: str | None = None  # None for a model from elsewhere, which does not record its input either.
+    batch_size: int = default("batch_size")
+
+    @property
+    def embedding_size(self) -> int:
+        return self.embedder.embedding_size
+
+    def embed(self, images: Iterable[ImageLike], landmarks: LandmarksLike | None = None) -> np.ndarray:
+        """Return one float32 row of unit length for each image, as `plsc inference` does.
+
+        An image is a path, a PIL image, or a uint8 RGB array of shape `[height, width, 3]`. With `landmarks`,
+        which has five (x, y) points for each image, faces are aligned first.
+        """
+        faces = GivenImages(images).aligned(landmarks, self.embedder.image_size)
+        with job.alone():
+            return embed_all(self.embedder, faces, self.options())
+
+    def options(self, **more: Any) -> Options:
+        own = self.preprocessing
+        return Options(own.mirror, self.batch_size, resize_filter=own.resize_filter, **more)
+
+    @cached_property
+    def signature(self) -> np.ndarray:
+        """Its embeddings of some fixed pictures, which identify the model in any format and under any name.
+
+        Users' files hold these, so the pictures must never change.
+        """
+        with job.alone():
+            return embed_all(self.embedder, GeneratedIdentities(4, 1).images, self.options())
+
+
+def are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether one model can have made both arrays of unit embeddings, of the same images."""
+    return first.shape == second.shape and np.linalg.norm(first - second, axis=1).max() < _SAME_MODEL_DISTANCE

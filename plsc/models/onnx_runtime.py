@@ -1,0 +1,33 @@
+"""An ONNX model as an embedder. It needs no Paddle."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from plsc import launcher
+from plsc.convert.onnx_files import load_onnx, open_session
+from plsc.convert.onnx_input import OnnxInput
+from plsc.models.exported import ExportedEmbedder, failing_as, require_files
+
+log = logging.getLogger(__name__)
+
+_CUDA = "CUDAExecutionProvider"
+
+
+class OnnxEmbedder(ExportedEmbedder):
+    def __init__(self, file: Path, given: Mapping[str, Any], device: str) -> None:
+        require_files(file)
+        self._input = OnnxInput.of(load_onnx(file), file, given)
+        takes_gpu = device != "cpu" and _CUDA in onnxruntime.get_available_providers()
+        with failing_as(f"{file} does not run as an ONNX model of embeddings"):
+            self._session = open_session(file, [(_CUDA, {"device_id": launcher.device_number()})] * takes_gpu)
+            super().__init__(self._input.record, self._input.fed, self._input.batch)
+        if device == "gpu" and _CUDA not in self._session.get_providers():
+            log.warning(f"{file} runs on the CPU. For the GPU, replace onnxruntime with onnxruntime-gpu")
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
+        return self._session.run(None, self._input.feed(images))[0]

@@ -1,0 +1,67 @@
+"""A Paddle inference model as an embedder."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from passes import ir
+from plsc import device, launcher
+from plsc.convert.record import Record, beyond_the_record
+from plsc.errors import UserError
+from plsc.models.exported import ExportedEmbedder, failing_as, require_files
+from plsc.options.values import image_size_of
+from plsc.preprocessing import Preprocessing
+
+_ARITHMETIC = ("scale", "add", "subtract", "multiply", "divide", "elementwise_", "batch_norm")
+
+
+class PaddleEmbedder(ExportedEmbedder):
+    def __init__(self, model_file: Path, params_file: Path, given: Mapping[str, Any]) -> None:
+        require_files(model_file, params_file)
+        record = Record.of_paddle_model(model_file)
+        # oneDNN's layout is kept per thread. Any NHWC program that ran on ours would scramble this model.
+        self._thread = ThreadPoolExecutor(1)
+        with failing_as(f"{model_file} and {params_file} do not run as a Paddle model of embeddings"):
+            (batch, *_, height, width), readers = _declared_input(model_file)
+            if record:
+                given = beyond_the_record(given, record.architecture, model_file)
+            elif any(kind.startswith(_ARITHMETIC) for kind in readers) and "input_mean" not in given:
+                raise UserError(
+                    f"{model_file} scales its own input. Give --input_mean 0 --input_std 1 if it takes "
+                    "pixels from 0 to 255, or else the mean and the standard deviation that it expects"
+                )
+            size = {"image_size": image_size_of([height, width])} if min(height, width) > 0 else {}
+            fed = replace(record.fed if record else Preprocessing(mirror=True), **{**given, **size})
+            config = paddle.inference.Config(str(model_file), str(params_file))
+            config.disable_glog_info()
+            if b"NHWC" in model_file.read_bytes():  # oneDNN takes one layout a model, and images are NCHW.
+                config.disable_onednn()
+            config.set_cpu_math_library_num_threads(launcher.default_threads())
+            device.current().configure_predictor(config)
+            self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
+            super().__init__(record, fed, batch if batch > 0 else None)
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
+        return self._thread.submit(
+            self._predict, np.ascontiguousarray(self.fed.from_standard(images))
+        ).result()
+
+    def _predict(self, images: np.ndarray) -> np.ndarray:
+        predictor = self._predictor
+        predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(images)
+        predictor.run()
+        return predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+
+
+def _declared_input(model_file: Path) -> tuple[list[int], list[str]]:
+    """Its shape, and the kinds of the ops that read it."""
+    if model_file.suffix == ".pdmodel":
+        return ir.input_of_program_desc(model_file.read_bytes())
+    program = ir.read_program(str(model_file))
+    image = next(op.result(0) for op in program.global_block().ops if ir.kind(op) in ("data", "feed"))
+    return image.shape, list(map(ir.kind, ir.users(image)))

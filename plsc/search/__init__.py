@@ -1,0 +1,1 @@
+"""Galleries of enrolled identities, and searching them."""

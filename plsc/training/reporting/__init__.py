@@ -1,0 +1,1 @@
+"""What a run shows and records: the console, metrics.jsonl, VisualDL and warnings about its health."""

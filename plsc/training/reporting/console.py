@@ -1,0 +1,101 @@
+"""What rank 0 prints: notes, and a progress bar with loss, images/s and time left. train.log keeps it."""
+
+import logging
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from plsc.training.reporting.metrics import Record
+
+# A log file or the launcher's relay cannot redraw a line, so there the bar is printed this often.
+_SECONDS_BETWEEN_LINES = 5
+LOG = "train.log"
+_LAYOUT = "step {n_fmt}/{total_fmt} {percentage:3.0f}%|{bar:10}| {remaining} left{postfix}"
+
+
+class Console(logging.Handler):
+    """It also takes the warnings of the `plsc` logger into train.log."""
+
+    def __init__(self, shown: bool) -> None:
+        super().__init__(logging.WARNING)
+        self._shown, self._unwritten = shown, list[str]()
+        self._log: Path | None = None
+        self._bar: tqdm | None = None
+        logging.getLogger("plsc").addHandler(self)
+
+    def say(self, text: object) -> None:
+        self.note(text)
+        if self._shown:
+            tqdm.write(str(text), file=sys.stdout)
+            sys.stdout.flush()
+
+    def warn(self, text: str) -> None:
+        """Of something that all ranks notice alike."""
+        if self._shown:
+            logging.getLogger("plsc").warning(text)
+
+    def log_to(self, output: Path) -> None:
+        self._log = output / LOG
+        self.note("")
+
+    def note(self, text: object) -> None:
+        """For the file alone. A full disk is reported by what must be written."""
+        self._unwritten += [
+            f"{time.strftime('%F %T')} {line}\n" for line in str(text).splitlines() if self._shown
+        ]
+        if self._log:
+            lines, self._unwritten = self._unwritten, []
+            with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(lines)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.note(f"warning: {record.getMessage()}")
+
+    def start_bar(self, step: int, last_step: int) -> None:
+        self._first, self._last = step, last_step
+        self._started, self._printed = time.monotonic(), -float("inf")
+        if self._shown and sys.stdout.isatty():
+            self._bar = tqdm(initial=step, total=last_step, bar_format=_LAYOUT, smoothing=0, file=sys.stdout)
+
+    def advance(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def show(self, record: Record) -> None:
+        loss = "not finite" if record["loss"] is None else f"{record['loss']:.4g}"
+        shown = {
+            "train_accuracy": "accuracy {:.1%}",
+            "center_angle": "angle {:.1f}",
+            "embedding_norm": "norm {:.3g}",
+        }
+        health = "".join(
+            f", {form.format(record[key])}" for key, form in shown.items() if record.get(key) is not None
+        )
+        health += f", {record['skipped_steps']} skipped" if record["skipped_steps"] else ""
+        status = (
+            f"loss {loss}{health}, lr {record['lr']:.3g}, {record['images_per_second']:.0f} img/s, "
+            f"step {1000 * record['step_seconds']:.0f} ms "
+            f"+ data wait {1000 * record['data_wait_seconds']:.0f} ms"
+        )
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(status, refresh=False)
+        if now - self._printed >= _SECONDS_BETWEEN_LINES or record["step"] == self._last:
+            self._printed, place = now, (record["step"], self._last, now - self._started)
+            line = tqdm.format_meter(
+                *place, ascii=True, bar_format=_LAYOUT, postfix=status, initial=self._first
+            )
+            (self.say if self._bar is None else self.note)(line)
+
+    def end_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def close(self) -> None:
+        self.end_bar()
+        logging.getLogger("plsc").removeHandler(self)
+        super().close()

@@ -1,0 +1,116 @@
+"""From the user's settings to all that a run needs to know. It imports no Paddle, and writes nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from plsc.checkpoint import Checkpoint
+from plsc.checkpoint.manifest import Lineage
+from plsc.convert import Foreign
+from plsc.data import Dataset, GeneratedIdentities, Hints, holdout, open_dataset
+from plsc.data.dataset import StoredDataset
+from plsc.data.images.alignment import warn_of_whole_photos
+from plsc.data.opening import refuse_unused, why_not_for_training
+from plsc.errors import UserError
+from plsc.settings import Settings
+from plsc.training import starting_point
+from plsc.training.data_defaults import with_data_defaults
+from plsc.training.inheritance import Inheritance
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    settings: Settings
+    dataset: Dataset
+    hints: Hints
+    lineage: Lineage
+    resumed: Checkpoint | None
+    pretrained: Checkpoint | Foreign | None
+    inherited_centers: np.ndarray  # For each class, the pretrained class whose centre it starts from, or -1.
+
+
+def resolve(settings: Settings, say: Say) -> ResolvedRun:
+    resumed, pretrained = starting_point.newest_readable(settings), None
+    if resumed:
+        settings = starting_point.continuing(settings, resumed)
+    elif settings.pretrained:
+        settings, pretrained = starting_point.from_pretrained(settings)
+    hints = Hints(
+        settings.label_column, settings.class_depth, bool(resumed and resumed.manifest.earlier_data_rules)
+    )
+    dataset = _open_data(settings, hints, is_checked=not resumed)
+    warn_of_whole_photos(dataset.images, settings.image_size)
+    inheritance = Inheritance.of(dataset, pretrained)
+    if settings.holdout_share and isinstance(dataset, StoredDataset):
+        dataset = _without_held_out(dataset, settings, resumed, inheritance, say)
+    if resumed:
+        starting_point.refuse_other_data(settings, dataset, resumed)
+    lineage = (resumed and resumed.lineage()) or inheritance.lineage(dataset)
+    centers = _inherited_centers(settings, pretrained, inheritance, say)
+    return ResolvedRun(
+        with_data_defaults(settings, dataset), dataset, hints, lineage, resumed, pretrained, centers
+    )
+
+
+def _open_data(settings: Settings, hints: Hints, is_checked: bool) -> Dataset:
+    if settings.use_synthetic_dataset:
+        return GeneratedIdentities(settings.num_classes or 0)
+    dataset = open_dataset(settings.data_dir, settings.label_file, settings.num_classes, hints)
+    is_meant = settings.num_classes or hints.label_column or hints.class_depth
+    if is_checked and not is_meant and (problem := why_not_for_training(dataset)):
+        raise UserError(problem)
+    if not settings.val_dir and "val_targets" not in settings.model_fields_set:
+        refuse_unused(hints, dataset)
+    return dataset
+
+
+def _without_held_out(
+    dataset: StoredDataset, settings: Settings, resumed: Checkpoint | None, inheritance: Inheritance, say: Say
+) -> Dataset:
+    if not resumed:
+        ids = holdout.choose(dataset, settings.holdout_share, inheritance.is_new, inheritance.was_held_out)
+    elif lineage := resumed.lineage():
+        ids = lineage.held_out
+    else:
+        ids = holdout.chosen_by_seed(dataset, settings.holdout_share, settings.seed)
+    if len(ids) > 1:
+        return holdout.hold_out(dataset, ids)
+    if inheritance.is_new.all() and not resumed:
+        raise UserError(
+            "holdout_share needs four classes or more, and two of them with two images or more; "
+            "set it to 0 to train on all"
+        )
+    say("no class is held out: the pretrained weights have been trained on all that could be scored")
+    return dataset
+
+
+def _inherited_centers(
+    settings: Settings, pretrained: Checkpoint | Foreign | None, inheritance: Inheritance, say: Say
+) -> np.ndarray:
+    none = np.broadcast_to(-1, inheritance.namesakes.shape)
+    if not pretrained or settings.pretrained_centers is False:
+        return none
+    if not (shared := np.count_nonzero(inheritance.namesakes >= 0)):
+        return none
+    if (sub_centers := pretrained.settings.get("sub_centers", 1)) != settings.sub_centers:
+        say(
+            f"the pretrained centres are not used: they have sub_centers {sub_centers}, not "
+            f"{settings.sub_centers}"
+        )
+        return none
+    kept = (
+        inheritance.namesakes
+        if settings.pretrained_centers
+        else np.where(inheritance.is_same, inheritance.namesakes, -1)
+    )
+    if count := np.count_nonzero(kept >= 0):
+        say(f"centres kept for the {count:,} labels that both sets have")
+    if count < shared:
+        say(
+            f"{shared - count:,} labels get new centres, because nothing shows that they name the pretrained "
+            "classes of the same label; if they do, give --pretrained_centers True"
+        )
+    return kept
