@@ -24,7 +24,7 @@ lint: $(VENV)/.developer
 
 # The reference in docs/settings.md, from the declarations.
 docs: $(VENV)/.trainer
-	$(BIN)/python -m plsc.options.page docs/settings.md
+	$(BIN)/python -m plsc.declarations.page docs/settings.md
 
 # Keeps the versions that still fit pyproject.toml. Delete the file first to take the newest.
 lock:

@@ -16,7 +16,7 @@ plsc.init("cpu")
 
 import paddle  # noqa: E402
 
-from passes import fast_runs  # noqa: E402
+from passes import patches  # noqa: E402
 from plsc.checkpoint.manifest import Progress  # noqa: E402
 from plsc.data import GeneratedIdentities, Loader  # noqa: E402
 from plsc.settings import load_settings  # noqa: E402
@@ -44,7 +44,7 @@ def main() -> None:
         return 1e3 * statistics.median(times)
 
     print(f"{milliseconds():.1f} ms")
-    del fast_runs._summaries[model._program]
+    patches._notes[model._program] = patches._Notes()
     feeding.host_tensor = lambda array: paddle.base.executor._as_lodtensor(array, paddle.CPUPlace())
     print(f"{milliseconds():.1f} ms if Paddle prints the program and copies the batch")
 

@@ -4,17 +4,16 @@ Call them after `optimizer.minimize`. Each edits the program in place and return
 raises `PassError` and leaves the program as it was.
 """
 
-from passes.amp import amp_pass
-from passes.catching_up import catch_up
 from passes.comparison import Comparison, compare
 from passes.errors import PassError
-from passes.gather_optimization import gather_optimization_pass
-from passes.lazy_update import lazy_momentum_pass
-from passes.pipeline import optimize_table, optimize_tables
+from passes.lazy.owner import catch_up
+from passes.lazy.saving import load, save, save_inference_model
 from passes.report import Report
-from passes.sampled_adam import sampled_adam_pass
-from passes.sampled_momentum import sampled_momentum_pass
-from passes.saving import load, save, save_inference_model
+from passes.rewrites.amp import amp_pass
+from passes.rewrites.gather_optimization import gather_optimization_pass
+from passes.rewrites.lazy_update import lazy_momentum_pass
+from passes.rewrites.pipeline import optimize_table, optimize_tables
+from passes.rewrites.sampled import sampled_adam_pass, sampled_momentum_pass
 
 __all__ = [
     "Comparison",

@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 
 from passes import ir
-from passes.catching_up import catch_up
 from passes.errors import PassError
 from passes.ir import Program, Value
+from passes.lazy.owner import catch_up
 
 # Up to here two runs are the same but for rounding, in proportion to values above 1.
 _ROUNDING = 1e-5
@@ -68,7 +68,7 @@ def compare(
         def trained(run: _Run, values: Mapping[str, np.ndarray]) -> _Run:
             executor.run(run.startup, scope=run.scope)
             for name in set(values) & set(run.variable_names()):
-                ir.scope_tensor(run.scope, name).set(values[name], executor.place)
+                run.scope.find_var(name).get_tensor().set(values[name], executor.place)
             paddle.set_rng_state(random_state)
             run.train(executor, feeds)
             paddle.set_rng_state(random_state)
@@ -156,7 +156,7 @@ class _Run:
         return [name for name in names if ir.scope_tensor(self.scope, name) is not None]
 
     def read(self, name: str) -> np.ndarray:
-        return np.array(ir.scope_tensor(self.scope, name))
+        return np.array(self.scope.find_var(name).get_tensor())
 
     def train(self, executor: Any, feeds: list[Mapping[str, Any]]) -> None:
         with paddle.static.scope_guard(self.scope):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from unittest.mock import patch
 
 import paddle
 
@@ -26,8 +25,8 @@ def differentiate(outputs: Sequence[Value], inputs: Sequence[Value], upstream: A
         return is_forward_only(op) or all(each.stop_gradient for each in op.results() if each.initialized())
 
     with (
-        patch.object(ir_backward, "parent_total_ops", lambda _: visited),
-        patch.object(paddle.core, "is_forward_only", needs_no_gradient),
+        ir.replaced(ir_backward, "parent_total_ops", lambda _: visited),
+        ir.replaced(paddle.core, "is_forward_only", needs_no_gradient),
     ):
         found = ir_backward.grad(list(outputs), list(inputs), upstream, allow_unused=True)
     for op in block.ops[len(ops) :]:

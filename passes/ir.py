@@ -18,6 +18,8 @@ import paddle
 from paddle import _C_ops as ops
 from paddle.base import core, framework
 
+from passes.errors import PassError
+
 __all__ = ["ops"]
 
 Program = Any
@@ -35,6 +37,8 @@ _MOVABLE = re.compile(
 )
 _LEAST_SHARED_BYTES = 1 << 20
 _shared: deque[Any] = deque(maxlen=4)
+# As they are without `passes.patches`.
+_find_variable, _make_variable = core._Scope.find_var, core._Scope.var
 _STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 
@@ -133,11 +137,8 @@ def share_constants(program: Program, older: Container[int]) -> None:
     """One op for each constant among those that are not `older`. A small step costs what its ops number."""
     first: dict[str, Value] = {}
     for op in program.global_block().ops:
-        if (
-            op.id() not in older
-            and kind(op) in ("full", "full_int_array")
-            and not is_overwritten(op.result(0))
-        ):
+        is_new = op.id() not in older and kind(op) in ("full", "full_int_array")
+        if is_new and not is_overwritten(op.result(0)) and not op.result(0).has_name:
             kept: Value = first.setdefault(repr(sorted(op.attrs().items())), op.result(0))
             if not kept.is_same(op.result(0)):
                 op.result(0).replace_all_uses_with(kept)
@@ -241,12 +242,8 @@ def written_variables(program: Program) -> list[Value]:
     for op in walk(program.global_block()):
         if op.name().endswith("_") and kind(op) not in _NORMS and op.num_operands():
             written.append(op.operand_source(int(kind(op) == "assign_out_")))
-    defined = ((each, each.get_defining_op()) for each in written)
-    return list(
-        {
-            each.hash(): each for each, op in defined if op and op.name() in VARIABLES and each.persistable
-        }.values()
-    )
+    declared = (each for each in written if (op := each.get_defining_op()) and op.name() in VARIABLES)
+    return list({each.hash(): each for each in declared if each.persistable}.values())
 
 
 def running_statistics(program: Program) -> list[Value]:
@@ -284,51 +281,39 @@ def input_of_program_desc(content: bytes) -> tuple[list[int], list[str]]:
     return block.find_var(name.encode()).shape(), [op.type() for op in every if name in op.input_arg_names()]
 
 
-def note_clones(program: Program) -> None:
-    """Remember each clone that is made from now on, until `take_clones`."""
-    if "_clones" not in vars(program):
-        program.__dict__["_clones"] = []
-        _after_cloning(program, lambda twin, _: vars(program).get("_clones", []).append(twin))
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    own = getattr(owner, name)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)
 
 
-def take_clones(program: Program) -> list[Program]:
-    return program.__dict__.pop("_clones", [])
-
-
-def _after_cloning(program: Program, then: Callable[[Program, Any], None]) -> None:
-    """`then` gets each clone, and its mapping or None."""
-    plain = program.clone
-
-    def clone(*arguments: Any, **keywords: Any) -> Program:
-        twin = plain(*arguments, **keywords)
-        for name in (
-            "clone",
-            "_clones",
-        ):  # Paddle copies a program's attributes, and these are the original's.
-            vars(twin).pop(name, None)
-        then(twin, next((each for each in arguments if isinstance(each, paddle.pir.IrMapping)), None))
-        return twin
-
-    program.clone = clone
+def separate(program: Program) -> None:
+    """A Layer that is called in two programs carries its variables over. Give each program its own."""
+    own = {op.id(): op for op in walk(program.global_block())}
+    guests = [op for each in variables(program).values() for op in users(each) if op.id() not in own]
+    for op in (*own.values(), *guests):
+        for slot in op.operands():
+            source = value.get_defining_op() if (value := slot.source()).initialized() else None
+            if source is None or (source.id() in own) == (op.id() in own):
+                continue
+            home, is_variable = outermost(op).get_parent_block().program, source.name() in VARIABLES
+            name = value.name if is_variable and value.persistable else "a value of another program"
+            if (twin := variables(home).get(name)) is None:
+                twin = declare_variable(home, name, value.shape, value.dtype)
+            # Even if it is refused: Paddle aborts when it frees a value that is still in use.
+            slot.set_source(twin)
+            if not (is_variable and value.persistable):
+                twin.persistable = False
+                raise PassError(f"{op.name()} reads {name}; compute that in this one too")
 
 
 def paddles_own(name: str) -> Callable[..., Any]:
-    """A function of Paddle's for saving and loading, as it was before `intercept`."""
+    """A function of Paddle's for saving and loading, as it is without `passes.patches`."""
     return getattr(paddle.static.pir_io, name)
-
-
-def intercept(name: str, around: Callable[..., Any]) -> None:
-    """From now on Paddle calls `around(its own function, *arguments)` in place of that function."""
-    owners = {
-        "_run_pir_impl": [paddle.static.Executor],
-        "_get_strong_program_cache_key_for_new_exe": [paddle.base.executor],
-        "state_dict": [paddle.pir.Program],
-        "set_state_dict": [paddle.pir.Program],
-        "get_pir_parameters": [paddle.static.io, paddle.static.pir_io],
-    }.get(name, [paddle.static.io])
-    own = getattr(owners[0], name)
-    for owner in owners:
-        setattr(owner, name, lambda *arguments, **keywords: around(own, *arguments, **keywords))
 
 
 def give_name(value: Value, name: str) -> None:
@@ -357,20 +342,6 @@ def run_the_rest_only_if(condition: Value) -> int:
     return len(rest)
 
 
-def keep_fetchable(program: Program, replaced: Sequence[tuple[Value, Value]]) -> None:
-    """Let a caller who holds the first value of a pair fetch the second, which has taken its place.
-
-    An executor runs a clone of the program, and finds each fetch through the clone's mapping. It would
-    silently leave out one that is not there, so an erased value is paired with itself, which is an error.
-    """
-
-    def redirect(_: Program, mapping: Any) -> None:
-        for old, new in replaced if mapping else ():
-            mapping.add(old, mapping.look_up(new) if mapping.has(new) else old)
-
-    _after_cloning(program, redirect)
-
-
 def host_data(name: str, shape: Sequence[int], dtype: Any) -> Value:
     """A feed that stays on the host, wherever the program runs."""
     place = core.Place()
@@ -389,6 +360,16 @@ def create_variable(program: Program, startup: Program, name: str, initial: Valu
 def stores(program: Program) -> dict[str, Operation]:
     """The ops that put a value into the scope, by the variable's name."""
     return {op.attrs()[_STORES[op.name()]]: op for op in program.global_block().ops if op.name() in _STORES}
+
+
+def start_from_feed(store: Operation, feed: str) -> None:
+    """Let a startup program's `store` keep what is fed. If the ranks take rank 0's value, they still do."""
+    old = store.operand_source(0)
+    old = old.get_defining_op().operand_source(0) if producer(old) == "broadcast" else old
+    with inserting_before(old.get_defining_op()):
+        new = paddle.assign(paddle.static.data(feed, old.shape, old.dtype))
+    new.persistable, old.persistable = old.persistable, False
+    old.replace_all_uses_with(new)
 
 
 def remove_from_startup(startup: Program, name: str) -> None:
@@ -468,9 +449,14 @@ def reduce_scatter(x: Value, ranks: int) -> Value:
 
 
 def scope_tensor(scope: Any, name: str) -> Any:
-    """The tensor `name` of `scope`, or None if nothing has filled it yet."""
-    variable = scope.find_var(name)
+    """The tensor `name` of `scope`, or None if it is empty. A lazy table is not opened for this."""
+    variable = _find_variable(scope, name)
     return variable.get_tensor() if variable and variable.get_tensor()._is_initialized() else None
+
+
+def tensor_named(scope: Any, name: str) -> Any:
+    """The same, but it is made if there is none."""
+    return (_find_variable(scope, name) or _make_variable(scope, name)).get_tensor()
 
 
 def any_place() -> Any:

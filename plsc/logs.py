@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -21,3 +23,15 @@ def print_warnings(command: str) -> None:
     logger.propagate = False
     # Importing Paddle makes the root logger print INFO, at which matplotlib reports on its fonts.
     logging.getLogger("matplotlib").setLevel(logging.WARNING)
+
+
+@contextmanager
+def keeping_the_root_logger() -> Iterator[None]:
+    """Paddle sets it to INFO and gives it a handler, when it is imported and when ranks meet."""
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.handlers[:] = handlers

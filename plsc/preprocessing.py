@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from plsc.options import default
-from plsc.options.values import Size, shown_size
+from plsc.declarations import default
+from plsc.declarations.values import Size, shown_size
 
 # Every embedder and exported model takes the standard input: RGB, channels first, (pixel - this) / this.
 MIDDLE_GREY = 127.5

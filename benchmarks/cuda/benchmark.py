@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from head import Head, Settings
 from library import Library, build
 
-from plsc.benchmark import peers
+from plsc.timing import peers
 
 WARM_UP_STEPS = 3
 

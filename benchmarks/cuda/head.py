@@ -121,7 +121,7 @@ class Head:
         return losses.detach(), torch.autograd.grad(losses.mean(), given)[0].float()
 
     def _update(self, problem: object, table: object, upstream: object) -> None:
-        """With the sweep and the ring of passes/history.py."""
+        """With the sweep and the ring of passes/lazy/history.py."""
         s, period = self.settings, self.ring - 1
         chunk = math.ceil(s.classes / period) if s.lazy else 0
         stale = (torch.arange(chunk, device=self.library.device) + self._steps % period * chunk) % s.classes

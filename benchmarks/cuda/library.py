@@ -14,6 +14,7 @@ from plsc.cache import cache_folder
 from plsc.kernels import nvcc
 
 HERE = Path(__file__).parent
+EMULATOR = HERE.parents[1] / "tests/gpu/emulator"
 KERNELS = Path(nvcc.__file__).parent
 _PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -75,7 +76,7 @@ def build(emulated: bool, sanitized: bool = False) -> Path:
             "-std=c++17",
             "-O1",
             "-fPIC",
-            f"-I{HERE / 'emulator'}",
+            f"-I{EMULATOR}",
             f"-I{KERNELS}",
         ]
         command += [*(["-fsanitize=address"] if sanitized else []), "-x", "c++"]
@@ -83,7 +84,7 @@ def build(emulated: bool, sanitized: bool = False) -> Path:
         command = [*nvcc.command("sm_{}{}".format(*torch.cuda.get_device_capability())), "-lineinfo"]
     sources = [
         HERE / "library.cu",
-        *HERE.glob("emulator/*"),
+        *EMULATOR.glob("*"),
         *KERNELS.glob("cuda/*"),
         KERNELS / "common/math.h",
     ]

@@ -18,13 +18,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from plsc.benchmark.peers import draw
 from plsc.checkpoint.manifest import Progress
 from plsc.commands.train import read_settings
 from plsc.data import Dataset, Loader, open_dataset
 from plsc.data.loading.batches import Visits
-from plsc.options.values import sides
+from plsc.declarations.values import sides
 from plsc.settings import Settings
+from plsc.timing.peers import draw
 from plsc.training.schedule import Schedule
 
 

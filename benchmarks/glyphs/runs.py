@@ -15,11 +15,11 @@ import psutil
 import plsc
 from plsc import launcher
 from plsc.backbones.embedder import WeightsEmbedder
-from plsc.benchmark.runner import PEER_ENVIRONMENT
 from plsc.checkpoint import open_checkpoint
+from plsc.declarations.values import Size, sides
 from plsc.evaluation import Embedder, Options, open_target
-from plsc.options.values import Size, sides
 from plsc.settings import load_settings
+from plsc.timing.runner import PEER_ENVIRONMENT
 
 HERE = Path(__file__).parent
 

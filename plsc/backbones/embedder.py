@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import paddle
 
-from passes import fast_runs, ir
+from passes import ir, patches
 from plsc import device, scope
 from plsc.backbones.graph import INPUT_NAME, Graph
 from plsc.backbones.native import native_backbone_pass
@@ -40,7 +40,7 @@ class _BackboneEmbedder:
         if self._native and device.current().has_native_backbone:
             with suppress(KernelsUnavailable):
                 native_backbone_pass(program, fetchable=[])
-        fast_runs.speed_up(program)
+        patches.speed_up(program)
         return program, copies.look_up(self.graph.embedding)
 
     def _run(self, program: ir.Program, value: ir.Value, images: np.ndarray) -> np.ndarray:

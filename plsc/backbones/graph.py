@@ -13,8 +13,8 @@ from passes import ir
 from passes.ir import Program, Value
 from plsc.backbones.network import Network
 from plsc.backbones.registry import Architecture
+from plsc.declarations.values import sides
 from plsc.errors import UserError
-from plsc.options.values import sides
 
 INPUT_NAME = "image"
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from passes import ir
+from passes import ir, patches
 from passes.ir import Operation, Program, Value
 from passes.report import Census, Report
 from plsc.backbones import native_matching as matching
@@ -41,7 +41,7 @@ def native_backbone_pass(program: Program, fetchable: Sequence[Value] | None = N
         _replace_convolution(op, replaced)
     for stage in stages:
         _replace_stage(stage, replaced)
-    ir.keep_fetchable(program, replaced)
+    patches.keep_fetchable(program, replaced)
 
     stock = convolutions + [op for stage in stages for layer in stage for op in layer.ops]
     # Unlinked first, or `erase` would go on to remove a native op whose result is only ever fetched.

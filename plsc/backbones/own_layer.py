@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -116,5 +115,5 @@ def _refusing_what_cannot_fit() -> Iterator[None]:
             )
         return plain(layer, shape, *arguments, **keywords)
 
-    with patch.object(paddle.nn.Layer, "create_parameter", checked):
+    with ir.replaced(paddle.nn.Layer, "create_parameter", checked):
         yield

@@ -7,10 +7,10 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from plsc.declarations import default
+from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.importing import import_own
-from plsc.options import default
-from plsc.options.values import Size
 from plsc.preprocessing import Preprocessing
 
 if TYPE_CHECKING:

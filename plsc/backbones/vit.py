@@ -5,8 +5,8 @@ import math
 import paddle
 from paddle import nn
 
+from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
-from plsc.options.values import Size, sides
 
 _PATCH = 9
 _HEADS = 8

@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 
 from plsc import device, precision, reference, scope
+from plsc.declarations.groups import MARGINS
 from plsc.distributed import job, joining
 from plsc.head.classifier import LargeScaleClassifier
-from plsc.options.groups import MARGINS
 from plsc.step.minimize import minimize
 
 # Of the loss, and of how far each parameter has moved: float32 against float64.
@@ -158,7 +158,7 @@ class Scenario:
                     known, ratio = y[y != ignored], options["sample_ratio"]
                     samples.append(reference.sample(known, classes, ratio, options["seed"], run, shards))
                     added = reference.corrections(known, samples[-1], classes, shards)
-                    added *= options.get("sampling_correction", False)
+                    added *= options.get("sampling_correction", options.get("loss") == "Softmax")
                     true_loss, true_gradients = self._reference_run(head, x, y, samples[-1], added)
                     errors.append(abs(loss.item() - true_loss) / max(true_loss, 1))
                     gradients.append(true_gradients)

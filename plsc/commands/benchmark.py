@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from plsc.benchmark import report
-from plsc.benchmark.cases import SUITES, Case
-from plsc.benchmark.runner import Result, measure
 from plsc.commands.parser import Parser
 from plsc.device.cpu import Cpu
 from plsc.errors import UserError
 from plsc.launcher import default_threads
+from plsc.timing import report
+from plsc.timing.cases import SUITES, Case
+from plsc.timing.runner import Result, measure
 
 
 def main(arguments: Sequence[str]) -> int:

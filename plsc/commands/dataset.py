@@ -17,11 +17,11 @@ from plsc.data.images.alignment import warn_of_whole_photos
 from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
 from plsc.data.opening import refuse_unused, why_not_for_training
 from plsc.data.packing import pack_dataset, pack_pairs
+from plsc.declarations import default
+from plsc.declarations.values import as_paths
 from plsc.errors import UserError
 from plsc.glyphs.packages import PROBES, Typeface
 from plsc.glyphs.sets import KINDS, write_set
-from plsc.options import default
-from plsc.options.values import as_paths
 
 log = logging.getLogger(__name__)
 

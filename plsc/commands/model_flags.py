@@ -14,10 +14,10 @@ from plsc.checkpoint import Checkpoint, folder, open_checkpoint
 from plsc.commands.parser import Parser, add_setting, path, typed
 from plsc.data import Hints
 from plsc.data.formats.landmarks import Landmarks
+from plsc.declarations.values import Paths, as_paths
 from plsc.errors import UserError
 from plsc.models import loading
 from plsc.models.model import Model
-from plsc.options.values import Paths, as_paths
 from plsc.preprocessing import INPUT_SETTINGS
 
 # A batch of 112x112 images takes 150 MB per thousand, before any layer of the network.

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
+from plsc.declarations.checking import FIELDS
+from plsc.declarations.page import meaning
 from plsc.errors import UserError
-from plsc.options.checking import FIELDS
-from plsc.options.page import meaning
 
 
 class Parser(argparse.ArgumentParser):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import get_origin
 
 from plsc.commands.parser import Parser
+from plsc.declarations.groups import GROUPS
+from plsc.declarations.page import meaning, shown_default
 from plsc.errors import UserError
-from plsc.options.groups import GROUPS
-from plsc.options.page import meaning, shown_default
 from plsc.settings import Settings, load_settings
 from plsc.settings.recipe import Text, text_or_none
 from plsc.training.run import train

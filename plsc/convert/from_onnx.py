@@ -17,8 +17,8 @@ from plsc.convert.onnx_input import OnnxInput
 from plsc.convert.onnx_layers import Layer, layers_of
 from plsc.convert.parts import Part, Slot
 from plsc.data.images.decoding import preprocess
+from plsc.declarations.values import sides
 from plsc.errors import UserError
-from plsc.options.values import sides
 
 # Of an element of a unit embedding. Another network differs by a hundred times as much.
 _TOLERANCE = 1e-3

@@ -20,8 +20,8 @@ from plsc.convert.config_files import read_config_beside
 from plsc.convert.onnx_files import open_session
 from plsc.convert.onnx_layers import constants_of
 from plsc.convert.record import KEY, Record, beyond_the_record
+from plsc.declarations.values import Size, image_size_of, sides
 from plsc.errors import UserError
-from plsc.options.values import Size, image_size_of, sides
 from plsc.preprocessing import Preprocessing
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "BatchNormalization")

@@ -15,9 +15,9 @@ from plsc.data.formats.shards import ShardImages
 from plsc.data.formats.tar import TAR_SUFFIXES, open_tar_shards
 from plsc.data.formats.text_table import LIST_SUFFIXES
 from plsc.data.images.sources import ImageFiles
+from plsc.declarations.values import PathNames, as_paths
 from plsc.errors import UserError
 from plsc.importing import require_extra
-from plsc.options.values import PathNames, as_paths
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ class Device(ABC):
     compiler: str  # what a user installs to get the native head
     # Cosines that the native head keeps between its two sweeps. What does not fit is computed again.
     cosine_cache_bytes: int
+    workspace_bytes = 0  # that its libraries may take beside the model
     # Those in which a backbone is worth building, the fallback first.
     layouts: tuple[str, ...] = ("NCHW",)
     # The types that mixed precision can use.
@@ -54,6 +55,9 @@ class Device(ABC):
     @abstractmethod
     def load_head(self) -> str:
         """Build and register the head's native operators. Returns a name that tells builds apart."""
+
+    def prepare_for_training(self) -> None:  # noqa: B027
+        """Changes to the whole process that only training is worth."""
 
     def count(self) -> int:
         """How many ranks this host has devices for."""

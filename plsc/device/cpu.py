@@ -31,6 +31,8 @@ class Cpu(Device):
         threads = threads or launcher.default_threads()
         paddle.set_flags({"FLAGS_paddle_num_threads": threads})
         core.set_num_threads(threads)
+
+    def prepare_for_training(self) -> None:
         if platform.libc_ver()[0] == "glibc":
             # Paddle allocates every temporary afresh. Keep freed memory, or each step faults it in again.
             mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
@@ -44,11 +46,9 @@ class Cpu(Device):
         processor = _processor()
         name = processor.get("model name", platform.machine())
         # A virtual machine often hides the model from the name.
-        return (
-            f"{name} (family {processor['cpu family']}, model {processor['model']})"
-            if "model" in processor
-            else name
-        )
+        if "model" not in processor:
+            return name
+        return f"{name} (family {processor['cpu family']}, model {processor['model']})"
 
     def compiler_version(self) -> str:
         return build.version(build.cpu_compiler())

@@ -18,7 +18,7 @@ _SIDE_STREAM = "plsc_side"
 class Gpu(Device):
     kind, holders, compiler = "GPU", "GPUs", "the CUDA toolkit (nvcc)"
     layouts = ("NCHW", "NHWC")
-    cosine_cache_bytes = 2 << 30
+    cosine_cache_bytes, workspace_bytes = 2 << 30, 4000 << 20
     is_asynchronous = needs_trial = has_reduce_scatter = True
     family: str  # Paddle's name for the device
 
@@ -50,7 +50,7 @@ class Gpu(Device):
         flags = {"FLAGS_cudnn_batchnorm_spatial_persistent": True}
         if os.environ.get("FLAGS_cudnn_deterministic", "0").lower() in ("0", "false"):  # noqa: SIM112
             flags["FLAGS_cudnn_exhaustive_search"] = True  # Paddle refuses the two together
-        wanted = {**flags, "FLAGS_conv_workspace_size_limit": 4000}
+        wanted = {**flags, "FLAGS_conv_workspace_size_limit": self.workspace_bytes >> 20}
         return {name: value for name, value in wanted.items() if name not in os.environ}
 
     def connect(self) -> None:

@@ -6,14 +6,16 @@ import os
 import paddle
 from paddle.distributed import fleet
 
+from passes import patches
 from plsc import device as devices
-from plsc import launcher
+from plsc import launcher, logs
 from plsc.distributed import job, loopback
 from plsc.errors import UserError
 
 _joined = False
 
 
+@logs.keeping_the_root_logger()
 def init(device: str = "auto", threads: int | None = None, side_streams: bool = True) -> None:
     """Enter static mode, and join the launcher's job if there is one. Later calls change nothing.
 
@@ -39,6 +41,7 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
         fleet.init(is_collective=True, log_level="WARNING")
         job.join(fleet.worker_index(), fleet.worker_num())
     _joined = True
+    patches.install()
     logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)
     # Ops run in program order on the calling thread. On a CPU they then share one pool of OpenMP threads;
     # the executor's own workers would each start a pool, and the pools would spin against each other.

@@ -9,10 +9,10 @@ import numpy as np
 
 from plsc.data import ImageSource
 from plsc.data.formats.landmarks import Landmarks
+from plsc.declarations import default
+from plsc.declarations.values import Size
 from plsc.evaluation.details import Details
 from plsc.evaluation.roc import Roc
-from plsc.options import default
-from plsc.options.values import Size
 
 
 class Embedder(Protocol):

@@ -8,10 +8,10 @@ from html import escape
 from PIL import Image
 
 from plsc.data import ImageSource
+from plsc.declarations.values import Size, sides
 from plsc.evaluation.details import Details, Pair
 from plsc.evaluation.plots import figures
 from plsc.evaluation.protocol import Result
-from plsc.options.values import Size, sides
 
 _THUMBNAIL = 112
 _HEAD = """<!doctype html>

@@ -7,13 +7,13 @@ from plsc.data import Hints, open_dataset, open_pairs
 from plsc.data.formats.generated import GENERATED
 from plsc.data.formats.pairs import find_pairs, folders_of
 from plsc.data.opening import SET_SUFFIXES
+from plsc.declarations.values import PathNames, as_paths
 from plsc.errors import UserError
 from plsc.evaluation.all_pairs import AllPairsTarget
 from plsc.evaluation.identification import IdentificationTarget
 from plsc.evaluation.ijb import IjbTarget
 from plsc.evaluation.protocol import Target
 from plsc.evaluation.verification import PairTarget
-from plsc.options.values import PathNames, as_paths
 
 
 def open_target(data_dir: PathNames | None, name: str, hints: Hints = Hints()) -> Target:

@@ -14,13 +14,13 @@ from plsc.convert import open_foreign
 from plsc.convert.record import KEY, Record
 from plsc.convert.to_torch import write_arcface_torch
 from plsc.convert.torch_files import is_written_here
+from plsc.declarations.values import sides
 from plsc.drafts import draft_folder
 from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
 from plsc.evaluation.protocol import Embedder
 from plsc.importing import require_extra
 from plsc.models.paddle_runtime import PaddleEmbedder
-from plsc.options.values import sides
 
 TOLERANCE = 1e-4
 BATCH_SIZES = (1, 2, 7)

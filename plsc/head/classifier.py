@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from passes import fast_runs, ir
+from passes import ir, patches
 from passes.ir import Value
+from plsc.declarations import default
 from plsc.distributed import job, joining
 from plsc.errors import UserError
-from plsc.head.graph import HeadGraph, heads_of
+from plsc.head.graph import HeadGraph, draft_of
 from plsc.head.options import HeadOptions
 from plsc.head.prediction import Prediction, predict
 from plsc.head.store import CenterStore
-from plsc.options import default
 
 
 class LargeScaleClassifier:
@@ -33,13 +33,8 @@ class LargeScaleClassifier:
         loss: str | Callable[[Value, Value], Value] = default("loss"),
         **settings: Any,
     ) -> None:
-        self._options = HeadOptions.of(
-            num_classes=num_classes,
-            embedding_size=embedding_size,
-            sample_ratio=sample_ratio,
-            loss=loss,
-            **settings,
-        )
+        named = {"embedding_size": embedding_size, "sample_ratio": sample_ratio, "loss": loss}
+        self._options = HeadOptions.of(num_classes=num_classes, **named, **settings)
         self._graph: HeadGraph | None = None
 
     def __call__(self, features: Value, labels: Value, weights: Value | None = None) -> Value:
@@ -61,8 +56,10 @@ class LargeScaleClassifier:
         options.check_shards(job.world_size() if options.model_parallel else 1)
         with paddle.amp.auto_cast(enable=False):
             self._graph = HeadGraph(options, features, labels, weights)
-        heads_of(paddle.static.default_main_program()).append(self._graph)
-        ir.note_clones(paddle.static.default_main_program())
+        program = paddle.static.default_main_program()
+        if not (draft := draft_of(program)).heads:
+            patches.after_cloning(program, draft.note_clone)
+        draft.heads.append(self._graph)
         return self._graph.loss
 
     def health(self) -> dict[str, Value]:
@@ -95,12 +92,13 @@ class LargeScaleClassifier:
         Call it on every rank, after `plsc.minimize`, in a program that does not train.
         """
         store, program = self.store, paddle.static.default_main_program()
-        if "_plsc_minimized" in vars(program) and store.tables["centers"] in ir.variables(program):
+        if draft_of(program).is_minimized and store.tables["centers"] in ir.variables(program):
             raise UserError("call top_k in a program of its own, under paddle.static.program_guard")
         if not isinstance(k, int) or not 1 <= k <= self._options.num_classes:
             raise UserError(f"k must be a whole number from 1 to {self._options.num_classes}, not {k!r}")
         self._check_features(features)
-        fast_runs.speed_up(program)
+        ir.separate(program)
+        patches.speed_up(program)
         with paddle.amp.auto_cast(enable=False):
             return predict(store, features.astype("float32").detach(), k)
 
@@ -118,10 +116,8 @@ class LargeScaleClassifier:
 
 
 def _check_weights(weights: Value, labels: Value) -> None:
-    if not isinstance(weights, paddle.pir.Value) or weights.shape not in (
-        labels.shape[:1],
-        [labels.shape[0], 1],
-    ):
+    shapes = labels.shape[:1], [labels.shape[0], 1]
+    if not isinstance(weights, paddle.pir.Value) or weights.shape not in shapes:
         raise UserError(f"weights must be one number for each label, of shape {labels.shape[:1]}")
     if not weights.stop_gradient:
         raise UserError("no gradient flows through weights: give weights.detach()")

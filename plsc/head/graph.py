@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import paddle
 
@@ -11,7 +13,7 @@ from passes.ir import Program, Value
 from plsc import device
 from plsc.distributed import collectives, hashing, job
 from plsc.distributed.assertion import require
-from plsc.head import margin, sampler, softmax, start_values
+from plsc.head import loss, sampler, softmax, start_values
 from plsc.head.options import HeadOptions
 from plsc.head.store import CenterStore
 
@@ -29,6 +31,7 @@ class HeadGraph:
     by_statistics: Value
     by_features: Value
     by_rows: Value
+    total_weight: Value | None = None  # of the global batch, unless all examples count alike
 
     def __init__(
         self, options: HeadOptions, features: Value, labels: Value, weights: Value | None = None
@@ -50,7 +53,7 @@ class HeadGraph:
         self.features = collectives.all_gather(self.own_features) if sharded else self.own_features
         self.target = self.sample.target if sharded else collectives.own_part(self.sample.target)
         self.rows = paddle.gather(self.table, self.sample.index)
-        is_corrected = options.sampling_correction and self.sample.quota < len(self.classes)
+        is_corrected = options.is_corrected and self.sample.quota < len(self.classes)
         self.correction = self.sample.correction() if is_corrected else None
         self.softmax = softmax.LocalSoftmax(
             options, self.features, self.rows, self.target, self.correction, self.product_dtype
@@ -61,7 +64,7 @@ class HeadGraph:
             statistics = statistics.transpose([1, 0, 2]).flatten(1).unsqueeze(0)
         norm = collectives.all_gather(self._own_norm)
         self._statistics, self._cosine = statistics, statistics[:, 1].sum(0)
-        self.margin = margin.MarginLoss(options, statistics[:, 0], self._cosine, norm)
+        self.margin = loss.MarginLoss(options, statistics[:, 0], self._cosine, norm)
 
         losses = self.margin.losses
         if device.current().is_asynchronous:
@@ -82,11 +85,9 @@ class HeadGraph:
         batch = paddle.numel(labels).astype("float32") if labels.shape[0] == -1 else labels.shape[0]
         by_each = by_loss / batch if self._shares is None else by_loss * self._shares
         by_statistics, by_norm, rest = self.margin.backward(self.shard_rank, by_each)
-        self.by_statistics = (
-            by_statistics
-            if sharded
-            else collectives.own_part(by_statistics.transpose([1, 0])).transpose([1, 0])
-        )
+        if not sharded:
+            by_statistics = collectives.own_part(by_statistics.transpose([1, 0])).transpose([1, 0])
+        self.by_statistics = by_statistics
         self.by_features, self.by_rows = self.softmax.backward(self.by_statistics)
         by_own = collectives.sum_of_own_part(self.by_features) if sharded else self.by_features
         term = (self.own_features * by_own.detach()).sum()
@@ -146,7 +147,8 @@ class HeadGraph:
             if not device.current().is_asynchronous:
                 require((~(weights < 0)).all(), "no weight may be negative", weights)
             counted = counted * paddle.where(weights < 0, paddle.full_like(weights, float("nan")), weights)
-        return (counted / paddle.clip(counted.sum(), min=1e-30)).detach()
+        self.total_weight = counted.sum().detach()
+        return (counted / paddle.clip(self.total_weight, min=1e-30)).detach()
 
     def _averaged(self, values: Value) -> Value:
         return values.mean() if self._shares is None else (values * self._shares).sum()
@@ -182,13 +184,34 @@ class HeadGraph:
                 sampler.require_in_range(self._checked_labels, options.num_classes)
             self.step = hashing.count_run(counter)
             key = sampler.step_key(self.step, options.seed, self.shard_rank)
-            quota, offered = options.quota(len(self.classes)), None
-            if options.sampler:
-                with contextlib.nullcontext() if options.model_parallel else collectives.same_on_every_rank():
-                    offered = options.sampler(labels, self.classes, quota, key)
-            self.sample = sampler.draw(labels, self.classes, quota, key, offered)
+            quota = options.quota(len(self.classes))
+            if not options.sampler:
+                self.sample = sampler.draw(labels, self.classes, quota, key)
+                return
+        # The user's sampler may read any value, so it comes after them all.
+        with contextlib.nullcontext() if options.model_parallel else collectives.same_on_every_rank():
+            offered = options.sampler(labels, self.classes, quota, key)
+        self.sample = sampler.draw(labels, self.classes, quota, key, offered)
 
 
-def heads_of(program: Program) -> list[HeadGraph]:
-    """The classifiers that were called in `program`."""
-    return program.__dict__.setdefault("_plsc_heads", [])
+@dataclass
+class ProgramDraft:
+    """The classifiers that were called in a program, and the clones that were made of it since."""
+
+    heads: list[HeadGraph] = field(default_factory=list)
+    clones: list[Program] = field(default_factory=list)
+    is_minimized: bool = False
+
+    def note_clone(self, clone: Program, _mapping: Any) -> None:
+        self.clones += [] if self.is_minimized else [clone]
+
+    def finish(self) -> list[Program]:
+        clones, self.heads, self.clones, self.is_minimized = self.clones, [], [], True
+        return clones
+
+
+_drafts: WeakKeyDictionary[Program, ProgramDraft] = WeakKeyDictionary()
+
+
+def draft_of(program: Program) -> ProgramDraft:
+    return _drafts.setdefault(program, ProgramDraft())

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import Field
 
+from plsc.declarations import checked, default
+from plsc.declarations.groups import MARGINS, HeadSettings, usual_sample_ratio
 from plsc.errors import UserError
 from plsc.importing import import_own
-from plsc.options import checked, default
-from plsc.options.groups import MARGINS, HeadSettings, usual_sample_ratio
 
 _MARGIN_NAMES = ("margin1", "margin2", "margin3", "scale")
 _FUNCTIONS = {"loss": ("cosine", "norm"), "sampler": ("labels", "classes", "quota", "key")}
@@ -27,6 +27,8 @@ class HeadOptions(HeadSettings):
     # The trainer has neither: it keeps the embedding alone, and all its images have a class.
     bias: bool = False
     ignore_index: int | None = None
+    # If not set, it is on where the logits are meant as probabilities: under loss: Softmax.
+    sampling_correction: bool | None = None  # type: ignore[assignment]
 
     @classmethod
     def of(cls, **given: Any) -> "HeadOptions":
@@ -67,6 +69,11 @@ class HeadOptions(HeadSettings):
     @property
     def normalize(self) -> bool:
         return self.loss != "Softmax"
+
+    @property
+    def is_corrected(self) -> bool:
+        asked, usual = self.sampling_correction, not self.normalize and not self.sampler
+        return self.sample_ratio != 1 and (usual if asked is None else asked)
 
     @property
     def columns(self) -> int:

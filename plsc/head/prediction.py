@@ -7,6 +7,8 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
+from passes.lazy.reading import read_current_rows
+from passes.lazy.table import CurrentRows, LazyRows
 from plsc.distributed import collectives
 from plsc.distributed.hashing import integer
 from plsc.head import softmax
@@ -24,11 +26,11 @@ class Prediction(NamedTuple):
 
 
 def predict(store: CenterStore, features: Value, k: int) -> Prediction:
-    """It reads the stored table. The passes' guards catch a lazy one up before the program runs."""
     options, program, name = store.options, paddle.static.default_main_program(), store.tables["centers"]
-    count = len(store.classes)
-    table = ir.variables(program).get(name)
-    if table is None:
+    if store.lazy:  # The user's own ops may read the centres too.
+        read_current_rows(program, store.lazy)
+    count, lazy = len(store.classes), store.lazy and LazyRows(store.lazy, program)
+    if (table := ir.variables(program).get(name)) is None:
         table = ir.declare_variable(program, name, [count, options.width], options.center_dtype)
     if options.normalize:
         features = features * softmax.inverse_norms(features).unsqueeze(1)
@@ -42,7 +44,9 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
     size = max(_BLOCK_CLASSES, math.ceil(count / _MOST_BLOCKS))
     for start in range(0, count, size):
         length = min(size, count - start)
-        centers = table[start : start + length].astype("float32").reshape([-1, options.columns])
+        stop = start + length
+        rows = CurrentRows(lazy, paddle.arange(start, stop)).weights if lazy else table[start:stop]
+        centers = rows.astype("float32").reshape([-1, options.columns])
         block = paddle.matmul(features, centers, transpose_y=True)
         if options.normalize:
             block = block * softmax.inverse_norms(centers)
@@ -55,6 +59,8 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
     found = _best(k, *(paddle.concat(each, 1) for each in (logits, classes, totals)))
     if options.model_parallel:
         found = _best(k, *map(_of_all_ranks, found))
+    if lazy:
+        lazy.lazy.vouch_for(program)
     best, chosen, total = found
     return Prediction(chosen, best, paddle.exp(best - total))
 

@@ -2,7 +2,7 @@
 
 A rank boils its sample down to three statistics per image: the log-sum-exp of its negatives' logits, the
 target's cosine (0 if another rank holds it), and the largest negative logit. Only these cross the ranks.
-margin.py makes the loss of the first two, and the third tells the accuracy.
+loss.py makes the loss of the first two, and the third tells the accuracy.
 """
 
 from typing import Any

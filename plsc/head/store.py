@@ -1,31 +1,44 @@
 """A rank's centres and their optimizer state in the scope, read and written by ranges of classes."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
+import paddle
 
-from passes import history
+from passes import optimizers
+from passes.lazy import history, owner
+from passes.lazy.table import LazyTable
 from plsc import scope
 from plsc.head.options import HeadOptions
 
 Arrays = Mapping[str, np.ndarray]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def current_rows(rows: Arrays, shared: Arrays) -> dict[str, np.ndarray]:
     """Rows as stored -> their values now, in float32."""
-    tables = {
-        name: array.astype(np.float32, copy=False) for name, array in rows.items() if name != "last_step"
-    }
-    if "last_step" in rows:
-        names = sorted(tables)  # the centres, and then the state in the optimizer's order
-        stored = [tables[name] for name in names]
-        return dict(
-            zip(names, history.current_tables(stored, rows["last_step"], shared["products"]), strict=True)
-        )
-    return tables
+    tables = {name: each.astype(np.float32, copy=False) for name, each in rows.items() if name != "last_step"}
+    if "last_step" not in rows:
+        return tables
+    optimizer = optimizers.with_state(tables.keys() - {"centers"})
+    names = [name for name in ("centers", *optimizer.state.values()) if name in tables]
+    found = history.current_tables(
+        optimizer, [tables[x] for x in names], rows["last_step"], shared["products"]
+    )
+    return dict(zip(names, found, strict=True))
+
+
+def _on_stored_rows(method: Method) -> Method:
+    @functools.wraps(method)
+    def lent(store: "CenterStore", *arguments: Any, **keywords: Any) -> Any:
+        with owner.lent([store.lazy] if store.lazy else [], paddle.static.global_scope()):
+            return method(store, *arguments, **keywords)
+
+    return cast(Method, lent)
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,11 @@ class CenterStore:
     options: HeadOptions
     classes: range
     tables: Mapping[str, str]  # "centers", and the optimizer's state -> the variable's name
-    history: Mapping[str, str]  # the variables of passes.history; empty unless the table is lazy
+    lazy: LazyTable | None
+
+    @property
+    def history(self) -> Mapping[str, str]:
+        return history.variable_names(self.lazy.name) if self.lazy else {}
 
     @property
     def variable_names(self) -> set[str]:
@@ -44,8 +61,8 @@ class CenterStore:
     @property
     def layout(self) -> dict[str, Any]:
         """Stores of the same classes and layout take each other's rows bit for bit."""
-        ring, width = np.shape(self.shared().get("products", np.empty((0, history.LINEAR_WIDTH))))
-        adam = {} if width == history.LINEAR_WIDTH else {"slot": width}
+        ring, width = self.lazy.ring if self.lazy else (0, optimizers.LINEAR_WIDTH)
+        adam = {} if width == optimizers.LINEAR_WIDTH else {"slot": width}
         return {"tables": sorted(self.tables), "dtype": self.options.center_dtype, "ring": ring, **adam}
 
     def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
@@ -55,6 +72,7 @@ class CenterStore:
         lazy = {"last_step": ((), np.dtype(np.int32))} if self.history else {}
         return {**dict.fromkeys(self.tables, (entry, dtype)), **lazy}
 
+    @_on_stored_rows
     def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
         """The rows as stored. A lazy table's lag behind: see `current`."""
         first, end = self._rows(start, stop)
@@ -63,17 +81,21 @@ class CenterStore:
             for name, (entry, _) in self.specs().items()
         }
 
+    @_on_stored_rows
     def shared(self) -> dict[str, np.ndarray]:
         """What `current_rows` needs beside the rows."""
         return {field: scope.read(name) for field, name in self.history.items() if field != "last_step"}
 
+    @_on_stored_rows
     def current(self, start: int, stop: int) -> dict[str, np.ndarray]:
         return current_rows(self.read(start, stop), self.shared())
 
+    @_on_stored_rows
     def restore_shared(self, shared: Arrays) -> None:
         for field, array in shared.items():
             scope.write(self.history[field], array)
 
+    @_on_stored_rows
     def restore(self, start: int, rows: Arrays) -> None:
         """Write back what `read` gave, in a store of the same layout."""
         for name, array in rows.items():
@@ -81,6 +103,7 @@ class CenterStore:
             flat = array if name == "last_step" else array.reshape(len(array), self.options.width)
             scope.write_rows(self._variable(name), first, flat)
 
+    @_on_stored_rows
     def assign(self, start: int, values: Arrays) -> None:
         """Give classes these current values. Tables that are not given, or not held, are passed over."""
         count = len(next(iter(values.values())))

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from plsc.convert.record import Record
+from plsc.declarations.values import sides
 from plsc.errors import UserError
-from plsc.options.values import sides
 from plsc.preprocessing import Preprocessing
 
 

@@ -10,11 +10,11 @@ from plsc.checkpoint import Checkpoint, open_checkpoint
 from plsc.checkpoint.reading import candidates
 from plsc.convert import open_foreign
 from plsc.convert.record import beyond_the_record
+from plsc.declarations import checked, default
 from plsc.errors import UserError
 from plsc.importing import require_extra
 from plsc.models.exported import ExportedEmbedder
 from plsc.models.model import Model
-from plsc.options import checked, default
 from plsc.preprocessing import INPUT_SETTINGS
 
 

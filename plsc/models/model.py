@@ -10,10 +10,10 @@ import numpy as np
 
 from plsc.checkpoint import Checkpoint
 from plsc.data import GeneratedIdentities
+from plsc.declarations import default
 from plsc.distributed import job
 from plsc.evaluation import Embedder, Options, embed_all
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
-from plsc.options import default
 from plsc.preprocessing import Preprocessing
 
 # Between the unit embeddings of one model on two runtimes. It allows for a GPU's TF32 arithmetic.

@@ -12,9 +12,9 @@ import paddle
 from passes import ir
 from plsc import device, launcher
 from plsc.convert.record import Record, beyond_the_record
+from plsc.declarations.values import image_size_of
 from plsc.errors import UserError
 from plsc.models.exported import ExportedEmbedder, failing_as, require_files
-from plsc.options.values import image_size_of
 from plsc.preprocessing import Preprocessing
 
 _ARITHMETIC = ("scale", "add", "subtract", "multiply", "divide", "elementwise_", "batch_norm")

@@ -8,9 +8,9 @@ import numpy as np
 from plsc.data import BrokenImage, ImageFiles, ImageSource
 from plsc.data.images.alignment import SIZE, AlignedFaces, some_sizes
 from plsc.data.images.sources import SelectedImages
+from plsc.declarations.values import Size, shown_size, sides
 from plsc.errors import UserError
 from plsc.models.model import Model, are_alike
-from plsc.options.values import Size, shown_size, sides
 from plsc.search.gallery_file import Origin
 from plsc.search.rows import Rows
 

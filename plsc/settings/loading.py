@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from plsc.data.formats.generated import GENERATED
+from plsc.declarations.values import Span
 from plsc.errors import UserError
-from plsc.options.values import Span
 from plsc.settings.hints import hint
 from plsc.settings.recipe import BUNDLED, Entry, Text, find_recipe, read_chain
 from plsc.settings.schema import Settings

@@ -48,11 +48,6 @@ def find_recipe(config_file: str) -> Path:
     raise UserError(f"config_file {config_file} is neither a file nor a bundled recipe; {hint}")
 
 
-def read_recipe(path: Path) -> dict[str, Entry]:
-    """Its lines, over those of the recipes that it extends."""
-    return {name: entry for _, lines in read_chain(path) for name, entry in lines.items()}
-
-
 def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Entry]]]:
     """Each recipe with its own lines, from the one that extends no other down to `path`."""
     lines, chain = _read_lines(path), (*extending, path.resolve())

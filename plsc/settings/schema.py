@@ -7,8 +7,8 @@ from typing import Any
 
 from plsc.backbones import Architecture, check_backbone_name
 from plsc.data import Augmentation
+from plsc.declarations import groups
 from plsc.errors import UserError
-from plsc.options import groups
 from plsc.preprocessing import INPUT_SETTINGS, Preprocessing
 
 

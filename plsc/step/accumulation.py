@@ -14,20 +14,26 @@ from plsc.step.variables import create_scratch
 
 
 class Accumulation:
-    """A window of `runs` runs. What is not finite stays in the sums until the window ends, and skips it."""
+    """A window of `runs` runs. What is not finite stays in the sums until the window ends, and skips it.
 
-    def __init__(self, runs: int) -> None:
-        self._runs = runs
+    `weight` is the total weight of this run's examples, if runs may differ in that.
+    """
+
+    def __init__(self, runs: int, weight: Value | None) -> None:
+        self._runs, self._weight = runs, weight
         counter = create_scratch([1], "int64")
         self._position = paddle.assign(counter)
         paddle.assign(paddle.remainder(self._position + integer(1), integer(runs)), counter)
         self._is_first = self._position == integer(0)
         self.is_last = self._position == integer(runs - 1)
+        if weight is not None:
+            self._mean_weight = paddle.clip(self.add(weight.reshape([1]), [1]), min=1e-30).reshape([])
 
     def add_dense(self, gradients: Sequence[Gradient]) -> None:
         for gradient in gradients:
             if gradient.index is None:
-                gradient.value = self.add(gradient.value, gradient.dense_shape)
+                total = self.add(self._weighted(gradient.value), gradient.dense_shape)
+                gradient.value = self._unweighted(total)
 
     def add(self, value: Value, shape: Sequence[int]) -> Value:
         """The window's sum so far, over its length."""
@@ -45,8 +51,7 @@ class Accumulation:
             capacity, width = capacities[gradient.parameters[0].name], gradient.dense_shape[1]
             index, rows = gradient.index, gradient.value
             if index.shape[0] != capacity:
-                # The padding names a row that is sampled anyway, so that `center_update: sampled` moves no
-                # other.
+                # The padding names a sampled row, so that `center_update: sampled` moves no other.
                 filled = paddle.cumsum(paddle.ones_like(index)) - integer(1)
                 rows = paddle.scatter(paddle.zeros([capacity, width]), filled, rows)
                 index = paddle.scatter(paddle.tile(index[:1], [capacity]), filled, index)
@@ -54,7 +59,14 @@ class Accumulation:
             gradient.index = create_scratch([self._runs * capacity], "int64")
             gradient.value = create_scratch([self._runs * capacity, width], "float32")
             ir.put_rows(gradient.index, places, index)
-            ir.put_rows(gradient.value, places, rows / self._runs)
+            ir.put_rows(gradient.value, places, self._weighted(rows) / self._runs)
+            gradient.value = self._unweighted(gradient.value)
+
+    def _weighted(self, value: Value) -> Value:
+        return value if self._weight is None else value * ir.cast(self._weight, value.dtype)
+
+    def _unweighted(self, total: Value) -> Value:
+        return total if self._weight is None else total / ir.cast(self._mean_weight, total.dtype)
 
     def _since_start(self, total: Value) -> Value:
         return paddle.where(self._is_first.reshape([]), paddle.zeros([], total.dtype), total)

@@ -18,8 +18,8 @@ from plsc.step.gradients import Gradient, is_table
 BUCKET_BYTES = 32 << 20
 
 
-def merge_and_sum(program: Program, gradients: Sequence[Gradient]) -> list[Gradient]:
-    """Each bucket is made, and sent, right after the last of its gradients. Shards are never sent."""
+def merge(program: Program, gradients: Sequence[Gradient], sums: bool) -> list[Gradient]:
+    """Each bucket is made, and with `sums` sent, right after the last of its gradients."""
     here, order = device.current(), ir.positions(program)
     if job.world_size() == 1 and not here.is_asynchronous:
         return list(gradients)
@@ -29,11 +29,16 @@ def merge_and_sum(program: Program, gradients: Sequence[Gradient]) -> list[Gradi
         with ir.inserting_after(bucket[-1].value.get_defining_op()):
             parts = [gradient.value for gradient in bucket]
             value = paddle.concat([part.reshape([-1]) for part in parts]) if len(parts) > 1 else parts[0]
-            summed = collectives.all_sum(value)
-        if job.world_size() > 1:
+            summed = collectives.all_sum(value) if sums else value
+        if sums and job.world_size() > 1:
             here.move_aside([summed.get_defining_op()])
         merged.append(Gradient([gradient.parameters[0] for gradient in bucket], summed, bucket[0].index))
     return merged
+
+
+def sum_over_ranks(gradients: Sequence[Gradient]) -> None:
+    for gradient in gradients:
+        gradient.value = gradient.value if gradient.is_sharded else collectives.all_sum(gradient.value)
 
 
 def split(gradients: Sequence[Gradient]) -> list[tuple[ir.Value, ir.Value]]:

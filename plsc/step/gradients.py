@@ -9,7 +9,7 @@ import paddle
 from passes import ir
 from passes.gradients import differentiate
 from passes.ir import Value
-from passes.table import Lookup
+from passes.matching.table import Lookup
 from plsc import device
 from plsc.distributed import collectives, job
 from plsc.errors import UserError
@@ -90,13 +90,17 @@ def backward(
 
 
 def _ask_for_both_gradients(ops: Sequence[ir.Operation]) -> None:
-    """Two of Paddle's kernels crash on an input that needs no gradient, as in a first or frozen layer."""
+    """Some of Paddle's kernels need an input's gradient to be asked for, even in a first or frozen layer.
+
+    Without it PReLU and oneDNN's matmul crash, and a GPU's batch norm gives a wrong gradient for its scale.
+    """
     emulates_halves = not device.current().half_types
     for op in ops:
         on_onednn = ir.kind(op) == "matmul" and op.result(0).dtype == paddle.bfloat16 and emulates_halves
-        if (ir.kind(op) == "prelu" or on_onednn) and not op.result(0).stop_gradient:
+        is_norm = ir.kind(op) == "batch_norm_" and device.current().is_asynchronous
+        if (ir.kind(op) == "prelu" or on_onednn or is_norm) and not op.result(0).stop_gradient:
             for value in op.operands_source():
-                if not value.persistable:
+                if value.initialized() and not value.persistable:
                     value.stop_gradient = False
 
 

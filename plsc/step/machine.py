@@ -4,14 +4,20 @@ from plsc import device
 from plsc.device import trial
 from plsc.distributed import job
 from plsc.kernels import build
-from plsc.step import native_parts
 from plsc.step.plan import Machine
 
 
-def survey(wants_native: bool, builds: bool = True) -> Machine:
-    """Call it on every rank; all get the same. Native kernels that are wanted are loaded, if `builds`."""
+def survey(wants_native: bool, builds: bool = True, reserved: int = 0) -> Machine:
+    """Call it on every rank; all get the same. Native kernels that are wanted are loaded, if `builds`.
+
+    `reserved` is the memory that the rest of the model will take.
+    """
     here = device.current()
-    own = [wants_native and _obstacle(builds), here.free_bytes(), here.has_bfloat16_products]
+    own = [
+        wants_native and _obstacle(builds),
+        max(here.free_bytes() - reserved - here.workspace_bytes, 0),
+        here.has_bfloat16_products,
+    ]
     obstacles, free, bfloat16 = zip(*job.all_gather_json(own), strict=True)
     return Machine(
         holders=here.holders,
@@ -23,7 +29,6 @@ def survey(wants_native: bool, builds: bool = True) -> Machine:
         has_native_backbone=here.has_native_backbone,
         has_bfloat16_products=all(bfloat16),
         obstacle=next(filter(None, obstacles), None),
-        edited=native_parts.edited() if wants_native else {},
     )
 
 

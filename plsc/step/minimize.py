@@ -8,16 +8,16 @@ from typing import Any
 
 import paddle
 
-from passes import Report, fast_runs, ir
+from passes import Report, ir, patches
 from passes.ir import Program, Value
-from passes.runner import RESERVED
 from plsc import device
+from plsc.declarations import checked, default
 from plsc.distributed import collectives, job, joining
 from plsc.errors import UserError
-from plsc.head.graph import HeadGraph, heads_of
-from plsc.options import checked, default
+from plsc.head.graph import HeadGraph, draft_of
 from plsc.step import buckets, gradients, machine, update, variables
 from plsc.step.accumulation import Accumulation
+from plsc.step.backbone_memory import BackboneMemory
 from plsc.step.loss_scaling import LossScaling, adjust_scale, create_scale
 from plsc.step.passes import PASSES
 from plsc.step.passes.draft import Draft
@@ -60,18 +60,23 @@ def minimize(
     joining.require_joined()
     program, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
     _check_loss(program, loss)
-    heads, runs = heads_of(program), checked("accumulate_steps", accumulate_steps)
+    heads, runs = draft_of(program).heads, checked("accumulate_steps", accumulate_steps)
     backbone_clip = checked("backbone_grad_clip", backbone_grad_clip)
     clip = checked("grad_norm_clip", grad_norm_clip) or update.global_norm_limit(optimizer)
+    optimizing = update.describe(optimizer, [head.options for head in heads], bool(grad_norm_clip), runs)
+    backbone = BackboneMemory.of(program, optimizing.optimizer, {head.table_name for head in heads})
     plan = make_plan(
         [_asked(head, loss) for head in heads],
-        update.describe(optimizer, [head.options for head in heads], bool(grad_norm_clip), runs),
-        machine.survey(wants_native=any(head.options.kernels != "graph" for head in heads)),
+        optimizing,
+        machine.survey(any(head.options.kernels != "graph" for head in heads), reserved=backbone.total),
     )
-    program.__dict__["_plsc_minimized"] = True
-    clones = ir.take_clones(program)
+    weight = _weight_of_a_run(heads, loss) if runs > 1 else None
+    clones = draft_of(program).finish()
+    device.current().prepare_for_training()
+    ir.separate(program)
     tables = {head.table_name for head in heads}
     variables.broadcast_start_values(program, startup, skip=tables)
+    variables.record_rank_of_shards(program)
 
     with paddle.amp.auto_cast(enable=False):
         snapshot = Snapshot(program)
@@ -79,14 +84,14 @@ def minimize(
         scale_used = paddle.assign(scale)
         parameters = update.trainable_parameters(program, optimizer, heads)
         parameters += [head.table for head in heads if head.has_term_in(loss)]
-        found = buckets.merge_and_sum(program, gradients.backward(loss, scale_used, heads, parameters))
+        found = buckets.merge(program, gradients.backward(loss, scale_used, heads, parameters), runs == 1)
         remembered = [variable for head in heads for variable in head.margin.state]
         statistics = current(ir.running_statistics(program) + remembered)
         # Times zero: only whether they are finite counts.
         watched = [value.detach().astype("float32").reshape([-1]) for value in (loss, *statistics)]
         watched = (paddle.concat(watched) * 0).sum().reshape([1])
 
-        is_last, window = paddle.ones([1], "bool"), Accumulation(runs) if runs > 1 else None
+        is_last, window = paddle.ones([1], "bool"), Accumulation(runs, weight) if runs > 1 else None
         if window:
             window.add_dense(found)
         else:
@@ -98,12 +103,8 @@ def minimize(
         extra = [] if tally is None else [tally.astype("float32").reshape([-1])]
         sums = collectives.all_sum(paddle.concat([flag, *extra]))
         overflow = sums[:1] > 0
-        if backbone_clip:
-            of_backbone = [each for each in found if each.parameters[0].name not in tables]
-            gradients.clip_by_global_norm(of_backbone, backbone_clip)
-        if clip:
-            gradients.densify(found)
-            gradients.clip_by_global_norm(found, clip)
+        if not window:
+            _clip(found, tables, backbone_clip, clip)
 
         told = [overflow, scale_used, loss, sums, is_last, paddle.logical_and(is_last, ~overflow)]
         skipped, scale_used, loss, sums, is_last, applies = _on_host(told)
@@ -112,6 +113,9 @@ def minimize(
         if runs > 1:
             ir.run_the_rest_only_if(is_last)
         applies = paddle.assign(applies)
+        if window:  # once for the whole window
+            buckets.sum_over_ranks(found)
+            _clip(found, tables, backbone_clip, clip)
         gradients.densify(found)
         update.append_update(program, optimizer, buckets.split(found), heads, decoupled_decay)
 
@@ -119,9 +123,8 @@ def minimize(
         draft = Draft(program, startup, plan, heads, names, applies, skipped, snapshot, fetchable, clones)
         reports = [report for each in PASSES for report in each(draft)]
 
-    program.__dict__[RESERVED] = tables
     for each in (program, *clones):
-        fast_runs.speed_up(each)
+        patches.speed_up(each)
     for fallback in draft.plan.fallbacks:
         if fallback.warns and job.rank() == 0:
             log.warning(fallback.reason)
@@ -129,6 +132,26 @@ def minimize(
     return Step(
         skipped, scale_used, reports, variables.state_names(program, stored), loss, tallies, draft.plan
     )
+
+
+def _clip(
+    found: list[gradients.Gradient], tables: set[str], of_backbone: float | None, of_all: float | None
+) -> None:
+    if of_backbone:
+        gradients.clip_by_global_norm([x for x in found if x.parameters[0].name not in tables], of_backbone)
+    if of_all:
+        gradients.densify(found)
+        gradients.clip_by_global_norm(found, of_all)
+
+
+def _weight_of_a_run(heads: Sequence[HeadGraph], loss: Value) -> Value | None:
+    weighted = [head for head in heads if head.total_weight is not None]
+    if weighted and not loss.is_same(weighted[0].loss):
+        raise UserError(
+            "with weights or ignore_index, accumulate_steps needs the classifier's loss as it is: other "
+            "terms are averaged by another rule. Use a larger batch in place of accumulate_steps"
+        )
+    return weighted[0].total_weight if weighted else None
 
 
 def _asked(head: HeadGraph, loss: Value) -> Head:
@@ -152,7 +175,7 @@ def _check_loss(program: Program, loss: Value) -> None:
         raise UserError("plsc.minimize(optimizer, loss) needs a loss that is one number in a static program")
     if loss.get_defining_op() not in program.global_block().ops:
         raise UserError("call plsc.minimize under the program_guard in which the loss was built")
-    if "_plsc_minimized" in program.__dict__:
+    if draft_of(program).is_minimized:
         raise UserError("plsc.minimize has already been called on this program")
 
 

@@ -1,13 +1,17 @@
 """Which route a step takes, and why. Everything here is a pure function of plain values."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from passes import sparse_momentum
+from passes.optimizers import Optimizer
+from passes.optimizers.momentum import Momentum
+from passes.rewrites import sparse_momentum
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
+
+_PARTS = ("start values", "sampler", "softmax", "row update")
 
 
 @dataclass(frozen=True)
@@ -21,19 +25,23 @@ class Machine:
     has_native_backbone: bool = False
     has_bfloat16_products: bool = False
     obstacle: str | None = None  # why there are no native kernels
-    edited: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a native part -> its stock part, if that changed
 
 
 @dataclass(frozen=True)
 class Optimizing:
-    rule: str = "momentum"  # "adam" or "adagrad"; SGD is momentum 0
-    momentum: float = 0.0
+    optimizer: Optimizer
     clips_centers: str | None = None  # the setting or class that does
     runs: int = 1  # accumulated into one update
-    has_native_form: bool = True
-    has_velocity: bool = True  # False for SGD
+
+    @property
+    def has_velocity(self) -> bool:
+        return isinstance(self.optimizer, Momentum) and not self.optimizer.is_sgd
+
+    def state_tables(self, options: HeadOptions, update: str) -> int:
+        if not self.has_velocity:
+            return len(self.optimizer.used_state())
+        moves = self.optimizer.used_state() if options.center_momentum is None else options.center_momentum
+        return int(bool(moves) or update not in ("lazy", "sampled"))
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Fallback:
 class HeadPlan:
     options: HeadOptions
     update: str
-    native: frozenset[str]  # of "start values", "sampler", "softmax" and "row update"
+    native: frozenset[str]  # of _PARTS
     products: str  # the dtype of the matrix products
     bytes: int  # on each rank
     fallbacks: tuple[Fallback, ...]
@@ -135,23 +143,20 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
     options, fallbacks = head.options, []
     update = options.center_update
     not_by_rows = head.obstacle_to_rows
-    if optimizing.rule != "momentum" and update == "sparse_momentum":
-        not_by_rows = (
-            "center_update: sparse_momentum is for momentum (center_update: lazy takes every optimizer)"
-        )
+    if update == "sparse_momentum" and not isinstance(optimizing.optimizer, Momentum):
+        not_by_rows = "center_update: sparse_momentum is for momentum, and lazy takes every optimizer"
+    elif update == "lazy" and (reason := optimizing.optimizer.why_not_lazy()):
+        not_by_rows = f"idle rows cannot be caught up: {reason}"
     if not_by_rows and update != "dense":
         if update == "sampled" or options.center_dtype != "float32":
             setting = "center_update: sampled" if update == "sampled" else "center_dtype: bfloat16"
             raise UserError(f"{setting} needs an update by rows, but {not_by_rows}")
         # "lazy" and "sparse_momentum" promise the dense update's numbers, which is all that is left.
         update = "dense"
-        fallbacks.append(
-            Fallback(
-                f"every step will update all centres, as center_update: dense does, because {not_by_rows}"
-            )
-        )
+        reason = f"every step will update all centres, as center_update: dense does, because {not_by_rows}"
+        fallbacks.append(Fallback(reason))
 
-    native = set() if options.kernels == "graph" else {"start values", "sampler", "softmax", "row update"}
+    native = set() if options.kernels == "graph" else set(_PARTS)
     for parts, fallback in _hindrances(head, update, optimizing, machine):
         if native & parts:
             native -= parts
@@ -159,19 +164,14 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
 
     shards = machine.ranks if options.model_parallel else 1
     quota = options.quota(options.num_classes // shards)
-    if (
-        options.sampling_correction
-        and options.sample_ratio != 1
-        and quota <= head.batch * machine.ranks / shards
-    ):
-        reason = (
-            f"a batch's positives can fill the quota of {quota}, and leave sampling_correction no negatives"
-        )
+    if options.is_corrected and quota <= head.batch * machine.ranks / shards:
+        reason = f"a batch's positives can fill the quota of {quota}, and leave no negatives to correct"
+        if options.sampling_correction:
+            raise UserError(f"{reason}; raise sample_ratio")
         fallbacks.append(Fallback(f"{reason}; raise sample_ratio"))
 
     products = _products(head, "softmax" in native, machine)
     native_rows = "softmax" in native and not any(_against_native_rows(head, update, optimizing).values())
-    native_rows &= "row update" not in machine.edited
     if update == "sparse_momentum" and not native_rows and optimizing.has_velocity:
         fallbacks.append(Fallback(f"{sparse_momentum.SLOWER}; center_update: lazy gives the same results"))
     plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks), native_rows)
@@ -200,21 +200,11 @@ def _hindrances(
 ) -> Iterator[tuple[set[str], Fallback]]:
     """Native parts that cannot be used, each with the reason."""
     options, fused = head.options, {"row update"}
-    problems = (
-        [({"start values", "sampler", "softmax"} | fused, machine.obstacle)] if machine.obstacle else []
-    )
-    for part, stock in machine.edited.items():
-        problem = (
-            f"has a {part} that does not stand in for {stock}, which was edited; make its kernel do the same"
-        )
-        problems.append(({part} | (fused if part == "softmax" else set()), problem))
-    for parts, problem in problems:
+    if machine.obstacle:
         if options.kernels == "native":
-            raise UserError(f"kernels: native {problem}, or use kernels: graph")
-        yield (
-            parts,
-            Fallback(f"using Paddle's stock ops, which are slower, because the native head {problem}"),
-        )
+            raise UserError(f"kernels: native {machine.obstacle}, or use kernels: graph")
+        reason = f"using Paddle's stock ops, which are slower, because the native head {machine.obstacle}"
+        yield set(_PARTS), Fallback(reason)
     if options.sampler:
         yield {"sampler"}, Fallback("the sampler is your own", warns=False)
     for cause, applies in (
@@ -243,7 +233,7 @@ def _against_native_rows(head: Head, update: str, optimizing: Optimizing) -> dic
         "center_update: dense has a gradient for every row": update == "dense",
         "sparse_momentum is not SGD's op": update == "sparse_momentum" and not optimizing.has_velocity,
         "other ops read the centres": head.is_read,
-        "amsgrad, lr_ratio and betas that are tensors have no native form": not optimizing.has_native_form,
+        str(reason := optimizing.optimizer.why_not_native()): bool(reason),
     }
 
 
@@ -253,9 +243,7 @@ def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine)
     classes, batch = math.ceil(options.num_classes / shards), batch * shards
     table, sample = 4 * classes * options.width, min(max(options.quota(classes), batch), classes)
     rows, cosines = 4 * sample * options.width, 4 * sample * options.sub_centers * batch
-    momentum = optimizing.momentum if options.center_momentum is None else options.center_momentum
-    has_velocity = momentum > 0 or plan.update not in ("lazy", "sampled")
-    state = {"adam": 2, "adagrad": 1, "momentum": int(has_velocity)}[optimizing.rule]
+    state = optimizing.state_tables(options, plan.update)
     total = (
         table * (1 + state) // (2 if options.center_dtype == "bfloat16" else 1) + 4 * classes + 16 * sample
     )
@@ -271,15 +259,12 @@ def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: M
         return
     # Changes that need less, each on top of those before it, the harmless ones first.
     savings: dict[str, Any] = {"center_update": "lazy"} if plan.update != "sampled" else {}
-    savings |= {
-        "kernels": "native",
-        "center_dtype": "bfloat16",
-        **({"center_momentum": 0} if optimizing.rule == "momentum" else {}),
-    }
+    savings |= {"kernels": "native", "center_dtype": "bfloat16"}
+    savings |= {"center_momentum": 0} if optimizing.has_velocity else {}
     changes, least, options = list[str](), plan.bytes, head.options
     for name, value in savings.items():
         changed = options.model_copy(update={name: value})
-        able = replace(machine, obstacle=None, edited={}) if changed.kernels == "native" else machine
+        able = replace(machine, obstacle=None) if changed.kernels == "native" else machine
         needed = _plan_head(Head(changed, head.batch, head.features), optimizing, able).bytes
         if room < least > needed:
             changes, least, options = [*changes, f"{name}: {value}"], needed, changed

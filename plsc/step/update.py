@@ -6,33 +6,21 @@ from typing import Any
 
 import paddle
 
-from passes import ir
-from passes.adaptive_update import adam_constants, own_decay
+from passes import ir, optimizers
 from passes.ir import Operation, Program, Value
-from passes.row_gradient import DenseGradient
-from passes.row_update import decoupled_decay, l2_coefficient
-from passes.table import Table
+from passes.matching.row_gradient import DenseGradient
+from passes.matching.table import Table
+from passes.rewrites.row_update import decoupled_decay
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph
 from plsc.head.options import HeadOptions
 from plsc.step.plan import Optimizing
 
-# The optimizer's inputs that have a row for each class, and what a checkpoint calls them.
-_ROW_STATE = {
-    "velocity": "momentum",
-    "moment": "squares",
-    "moment1": "moment1",
-    "moment2": "moment2",
-    "moment2_max": "moment2_max",
-}
-_RULES = {"Momentum": "momentum", "SGD": "momentum", "Adam": "adam", "AdamW": "adam", "Adagrad": "adagrad"}
-
 
 def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool, runs: int) -> Optimizing:
     """What the plan needs to know. An optimizer that cannot do as the heads ask is refused."""
-    rules = (rule for name, rule in _RULES.items() if isinstance(optimizer, getattr(paddle.optimizer, name)))
-    if (rule := next(rules, None)) is None:
-        raise UserError(f"plsc.minimize takes {', '.join(_RULES)}, not {type(optimizer).__name__}")
+    if (known := optimizers.of_python(optimizer)) is None:
+        raise UserError(f"plsc.minimize takes {optimizers.class_names()}, not {type(optimizer).__name__}")
     if any(isinstance(entry, dict) for entry in optimizer._param_groups or ()):
         raise UserError(
             "a static program ignores parameter groups: set rates and decay with paddle.ParamAttr"
@@ -41,15 +29,8 @@ def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool,
         allowed = (None, 0) if isinstance(optimizer, paddle.optimizer.SGD) else (None,)
         if not isinstance(optimizer, paddle.optimizer.Momentum) and head.center_momentum not in allowed:
             raise UserError(f"center_momentum needs the Momentum optimizer, not {type(optimizer).__name__}")
-    clips = (
-        "grad_norm_clip" if grad_norm_clip else optimizer._grad_clip and type(optimizer._grad_clip).__name__
-    )
-    settings = [getattr(optimizer, name, None) for name in ("_beta1", "_beta2", "_epsilon")]
-    unusual = getattr(optimizer, "_amsgrad", False) or getattr(optimizer, "_lr_ratio", None)
-    unusual = unusual or any(isinstance(each, paddle.pir.Value) for each in settings)
-    return Optimizing(
-        rule, getattr(optimizer, "_momentum", 0.0), clips, runs, not unusual, hasattr(optimizer, "_momentum")
-    )
+    own_clip = optimizer._grad_clip and type(optimizer._grad_clip).__name__
+    return Optimizing(known, "grad_norm_clip" if grad_norm_clip else own_clip, runs)
 
 
 def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadGraph]) -> list[Value]:
@@ -100,13 +81,7 @@ def _decay_before(update: Operation, decay: float) -> None:
 
 def _replace_momentum(op: Operation, mu: float) -> None:
     settings = op.attrs()
-    kept = (
-        "use_nesterov",
-        "regularization_method",
-        "regularization_coeff",
-        "multi_precision",
-        "rescale_grad",
-    )
+    kept = "use_nesterov", "regularization_method", "regularization_coeff", "multi_precision", "rescale_grad"
     with ir.inserting_before(op):
         ir.ops.momentum_(*op.operands_source()[:4], None, mu, *(settings[name] for name in kept))
     ir.erase([op])
@@ -114,12 +89,9 @@ def _replace_momentum(op: Operation, mu: float) -> None:
 
 def row_state(program: Program, head: HeadGraph) -> dict[str, str]:
     """The variables that hold a row for each class, before the passes drop any."""
-    op = Table.find(program, head.table_name).update_op()
-    inputs = {key: ir.operand(op, name) for name, key in _ROW_STATE.items()}
-    return {
-        "centers": head.table_name,
-        **{key: value.name for key, value in inputs.items() if value is not None},
-    }
+    table = Table.find(program, head.table_name)
+    inputs = {key: ir.operand(table.update_op(), name) for name, key in table.optimizer().state.items()}
+    return {"centers": table.name} | {key: value.name for key, value in inputs.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -142,19 +114,14 @@ class Rule:
     def of(cls, program: Program, head: HeadGraph) -> "Rule":
         table = Table.find(program, head.table_name)
         op = table.update_op()
-        decay, settings = decoupled_decay(table, op), op.attrs()
-        shared = (
-            ir.operand(op, "learning_rate"),
-            None if decay is None else decay.operand_source(1),
-            l2_coefficient(op) + DenseGradient.trace(table, op).decay,
+        decay, optimizer = (
+            decoupled_decay(table, op),
+            table.optimizer(l2=DenseGradient.trace(table, op).decay),
         )
-        if ir.kind(op) in ("momentum_", "sgd_"):
-            return cls(0, *shared, settings.get("use_nesterov", False), settings.get("mu", 0.0))
-        if ir.kind(op) == "adagrad_":
-            return cls(2, *shared, epsilon=settings["epsilon"])
-        powers = ir.operand(op, "beta1_pow"), ir.operand(op, "beta2_pow")
-        beta1, beta2, epsilon = adam_constants(op).values()
-        return cls(1, *shared, False, beta1, beta2, epsilon, own_decay(op), *powers)
+        keep = None if decay is None else decay.operand_source(1)
+        return cls(
+            lr=ir.operand(op, "learning_rate"), keep=keep, l2=optimizer.l2, **optimizer.kernel_rule(op)
+        )
 
     def count_step(self) -> None:
         """What the optimizer's own op does beside the rows."""

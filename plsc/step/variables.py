@@ -7,6 +7,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Program, Value
+from passes.lazy.owner import SHARD
 from plsc.distributed import collectives, job
 
 SCRATCH = "scratch@"
@@ -29,6 +30,12 @@ def state_names(program: Program, others: set[str]) -> list[str]:
     parameters = {parameter.name for parameter in program.global_block().all_parameters()}
     names = set(ir.variables(program)) - parameters - others
     return sorted(name for name in names if not name.startswith((SCRATCH, "learning_rate")))
+
+
+def record_rank_of_shards(program: Program) -> None:
+    """As a parameter, which every saver writes beside the shards. Loading another rank's is then an error."""
+    if job.world_size() > 1 and any(each.is_distributed for each in program.global_block().all_parameters()):
+        ir.create_parameter(SHARD, [1], lambda *_: paddle.full([1], job.rank()), "float32", trainable=False)
 
 
 def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -> None:

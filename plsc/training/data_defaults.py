@@ -2,9 +2,9 @@
 
 from plsc import launcher
 from plsc.data import Dataset
-from plsc.options import default
-from plsc.options.groups import usual_sample_ratio
-from plsc.options.values import Span
+from plsc.declarations import default
+from plsc.declarations.groups import usual_sample_ratio
+from plsc.declarations.values import Span
 from plsc.settings import Settings
 
 # A resumed run keeps what these were, even if a later release or other ranks would choose otherwise.

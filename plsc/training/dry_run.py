@@ -7,7 +7,6 @@ from plsc.checkpoint.manifest import Progress
 from plsc.data import Loader
 from plsc.distributed import job
 from plsc.training import model
-from plsc.training.backbone_memory import BackboneMemory
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
 from plsc.training.schedule import Schedule
@@ -29,9 +28,7 @@ def describe(run: ResolvedRun, console: Console) -> None:
 
     program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()), paddle.utils.unique_name.guard():
-        plan = model.plan(settings, dataset.num_classes)
+        plan, memory = model.plan(settings, dataset.num_classes)
     console.say(plan)
-    memory = BackboneMemory.of(program, settings)
-    memory.require(plan.machine.free_bytes)
     console.say(memory)
     console.say("dry run: nothing was written")

@@ -4,8 +4,8 @@ import numpy as np
 
 from plsc.backbones.embedder import ScopeEmbedder
 from plsc.backbones.own_layer import blaming
+from plsc.declarations.values import sides
 from plsc.errors import UserError
-from plsc.options.values import sides
 from plsc.settings import Settings
 from plsc.training.model import Model
 from plsc.training.reporting.console import Console

@@ -9,7 +9,7 @@ from passes import ir
 from passes.ir import Value, host_tensor
 from plsc import device, scope
 from plsc.data import Batch
-from plsc.options.values import Size, sides
+from plsc.declarations.values import Size, sides
 from plsc.preprocessing import MIDDLE_GREY
 from plsc.step.variables import create_scratch
 

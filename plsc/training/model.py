@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 import plsc
+from passes import optimizers
 from passes.ir import dtype_name, host_tensor
 from plsc import device, precision, scope
 from plsc.backbones.network import Network
@@ -15,8 +16,8 @@ from plsc.distributed import job
 from plsc.head.options import HeadOptions
 from plsc.settings import Settings
 from plsc.step import machine, update
+from plsc.step.backbone_memory import BackboneMemory
 from plsc.step.plan import Head, Plan, make_plan
-from plsc.training.backbone_memory import BackboneMemory
 from plsc.training.feeding import StagedBatch, fed
 from plsc.training.freezing import freeze
 from plsc.training.schedule import Schedule
@@ -54,9 +55,7 @@ class Model:
             self.head = plsc.LargeScaleClassifier(**_head_arguments(settings, num_classes))
             self.batch = StagedBatch(settings.batch_size, settings.image_size)
             features = _features(settings, backbone, self.batch.images)
-            BackboneMemory.of(self._program, settings).require(
-                min(job.all_gather_json(device.current().free_bytes()))
-            )
+            _memory(settings)
             loss = self.head(features, self.batch.labels)
             self.batch.receive_next()
             health = self.head.health()
@@ -118,18 +117,27 @@ def _features(settings: Settings, backbone: Network, images: Any) -> Any:
     )
 
 
-def plan(settings: Settings, num_classes: int) -> Plan:
+def _memory(settings: Settings) -> BackboneMemory:
+    """Of the backbone in the current program, which is refused if it cannot fit."""
+    optimizer = update.describe(_optimizer(settings, 0.0), [], False, 1).optimizer
+    memory = BackboneMemory.of(paddle.static.default_main_program(), optimizer)
+    memory.require(min(job.all_gather_json(device.current().free_bytes())))
+    return memory
+
+
+def plan(settings: Settings, num_classes: int) -> tuple[Plan, BackboneMemory]:
     """The one that a run would have. The backbone alone is built, in the current program."""
-    features = _features(
-        settings, _backbone(settings), StagedBatch(settings.batch_size, settings.image_size).images
-    )
+    images = StagedBatch(settings.batch_size, settings.image_size).images
+    features, memory = _features(settings, _backbone(settings), images), _memory(settings)
     options = HeadOptions.of(**_head_arguments(settings, num_classes))
     options.check_shards(job.world_size() if options.model_parallel else 1)
     optimizing = update.describe(
         _optimizer(settings, 0.0), [options], bool(settings.grad_norm_clip), settings.accumulate_steps
     )
-    found = machine.survey(wants_native=settings.kernels != "graph", builds=False)
-    return make_plan([Head(options, settings.batch_size, dtype_name(features.dtype))], optimizing, found)
+    found = machine.survey(settings.kernels != "graph", builds=False, reserved=memory.total)
+    return make_plan(
+        [Head(options, settings.batch_size, dtype_name(features.dtype))], optimizing, found
+    ), memory
 
 
 def _head_arguments(settings: Settings, num_classes: int) -> dict[str, Any]:
@@ -143,13 +151,14 @@ def _head_arguments(settings: Settings, num_classes: int) -> dict[str, Any]:
     }
 
 
+def _decays_beside_the_optimizer(settings: Settings) -> bool:
+    return settings.optimizer == "sgdw" or not optimizers.by_name()[settings.optimizer].takes_decay
+
+
 def _optimizer(settings: Settings, rate: Any) -> Any:
-    if settings.optimizer == "adamw":
-        betas = settings.adam_beta1, settings.adam_beta2
-        return paddle.optimizer.AdamW(rate, *betas, settings.adam_epsilon, weight_decay=settings.weight_decay)
-    decay = None if settings.optimizer == "sgdw" else settings.weight_decay
-    return paddle.optimizer.Momentum(
-        rate, settings.momentum, use_nesterov=settings.use_nesterov, weight_decay=decay
+    kind = optimizers.by_name()["momentum" if settings.optimizer == "sgdw" else settings.optimizer]
+    return kind.create(
+        rate, None if _decays_beside_the_optimizer(settings) else settings.weight_decay, settings
     )
 
 
@@ -163,6 +172,6 @@ def _minimize(settings: Settings, rate: _Rate, loss: Any, tally: Any) -> Any:
         backbone_grad_clip=settings.backbone_grad_clip,
         tally=tally,
         accumulate_steps=settings.accumulate_steps,
-        decoupled_decay=settings.weight_decay if settings.optimizer == "sgdw" else 0.0,
+        decoupled_decay=settings.weight_decay if _decays_beside_the_optimizer(settings) else 0.0,
         fetchable=[],
     )

@@ -4,8 +4,8 @@ import math
 from bisect import bisect_right
 
 from plsc.checkpoint.manifest import Progress
+from plsc.declarations.values import Span
 from plsc.errors import UserError
-from plsc.options.values import Span
 from plsc.settings import Settings
 
 

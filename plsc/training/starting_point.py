@@ -10,8 +10,8 @@ from plsc.checkpoint.folder import newest_first
 from plsc.checkpoint.reading import candidates
 from plsc.convert import Foreign, open_foreign
 from plsc.data import Dataset
+from plsc.declarations.values import Span
 from plsc.errors import UserError
-from plsc.options.values import Span
 from plsc.preprocessing import INPUT_SETTINGS
 from plsc.settings import Settings
 from plsc.training.data_defaults import FITTED_FOR_TUNING, FOLLOW_THE_DATA

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from plsc.data import preprocess
+from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Embedder, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
-from plsc.options.values import Size, sides
 from plsc.training.evaluation_copy import EvaluationCopy
 from plsc.training.model import Model
 from plsc.training.reporting.console import Console

@@ -13,11 +13,11 @@ from plsc.checkpoint.agreement import on_every_rank
 from plsc.checkpoint.restoring import Heartbeat
 from plsc.convert.parts import EPSILON, PLACEHOLDER
 from plsc.data import Dataset, hashing, preprocess
+from plsc.declarations.values import sides
 from plsc.distributed import job
 from plsc.evaluation import Embedder
 from plsc.evaluation.embedding import unit_rows
 from plsc.head.store import CenterStore
-from plsc.options.values import sides
 from plsc.settings import Settings
 from plsc.training.model import Model
 from plsc.training.reporting.console import Console

@@ -1,6 +1,8 @@
 """What test_ranks.py runs on each rank: `on_ranks.py NAME...`, of scenarios or of the checks below."""
 
+import shutil
 import sys
+import tempfile
 from unittest.mock import patch
 
 import numpy as np
@@ -19,6 +21,7 @@ from tests.evaluation import test_all_pairs
 from tests.head import beyond_faces, own_parts
 
 import paddle  # isort: skip
+from passes import PassError  # isort: skip
 
 
 def started():
@@ -123,6 +126,25 @@ def top_k():
 def input_tables():
     beyond_faces.input_table(grad_norm_clip=0.5)
     beyond_faces.input_table("Momentum", with_head=False)
+
+
+def own_shards_only():
+    head = plsc.LargeScaleClassifier(100, 4, kernels="graph")
+    loss = head(paddle.static.data("x", [2, 4]), paddle.static.data("y", [2], "int64"))
+    plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9), loss)
+    main, folder = paddle.static.default_main_program(), job.all_gather_json(tempfile.mkdtemp())
+    started()
+    paddle.static.save(main, f"{folder[job.rank()]}/model")
+    before, others = head.centers(), f"{job.all_gather_json(folder)[0][job.rank() - 1]}/model"
+    with pytest.raises(PassError, match="load its own file"):
+        paddle.static.load(main, others)
+    np.testing.assert_array_equal(head.centers(), before)
+    paddle.static.set_program_state(main, paddle.static.load_program_state(others))
+    with pytest.raises(PassError, match="load its own file"):
+        head.centers()
+    paddle.static.set_program_state(main, paddle.static.load_program_state(f"{folder[job.rank()]}/model"))
+    np.testing.assert_array_equal(head.centers(), before)
+    shutil.rmtree(job.all_gather_json(folder)[0][job.rank()])
 
 
 if __name__ == "__main__":

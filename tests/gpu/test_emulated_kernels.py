@@ -1,4 +1,4 @@
-"""The CUDA kernels' own source, run on the CPU by benchmarks/cuda/emulator."""
+"""The CUDA kernels' own source, run on the CPU by tests/gpu/emulator."""
 
 import subprocess
 import sys

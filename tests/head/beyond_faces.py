@@ -63,7 +63,7 @@ def input_table(optimizer="AdamW", with_head=True, fewest=0, **minimize):
         features = table(ids).sum(1) * paddle.static.data("size", [1]) + table(more).sum(0)
         rule = getattr(paddle.optimizer, optimizer)(0.02, weight_decay=0.05)
         if with_head:
-            head = plsc.LargeScaleClassifier(60, 8, 0.3, loss="Softmax")
+            head = plsc.LargeScaleClassifier(60, 8, 0.3, loss="Softmax", sampling_correction=False)
             loss = head(features, paddle.static.data("y", [4], "int64"))
             plsc.minimize(rule, loss, **minimize)
             return loss

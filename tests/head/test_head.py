@@ -7,8 +7,8 @@ import pytest
 import plsc
 from passes import ir
 from plsc import reference, scope
+from plsc.declarations.groups import MARGINS
 from plsc.errors import UserError
-from plsc.options.groups import MARGINS
 from tests.head.bare import Bare
 
 KERNELS = ["graph", "native"]
@@ -66,9 +66,8 @@ def test_no_op_of_a_step_is_as_large_as_the_table(kernels, update, dtype):
 
 def test_the_pipeline_reports_each_pass():
     names = [report.name for report in Bare(minimize={"loss_scaling": plsc.LossScaling()}).step.reports]
-    assert names[:5] == [
+    assert names[:4] == [
         "amp_pass",
-        "gather_optimization_pass",
         "lazy_momentum_pass",
         "native_head_pass",
         "skip_on_overflow_pass",

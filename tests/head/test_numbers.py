@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import plsc
-from passes import history
+from passes.lazy import history
 from plsc import device, reference
 from plsc.check.cases import low_precision_scenarios, scenarios
 from plsc.check.scenario import TOLERANCE, Scenario

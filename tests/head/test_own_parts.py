@@ -1,4 +1,4 @@
-"""A user's margin and sampler, and edits to the stock parts."""
+"""A user's margin and sampler."""
 
 import re
 
@@ -6,19 +6,15 @@ import numpy as np
 import paddle
 import pytest
 
-from passes import ir, row_update
+from passes import ir
 from plsc import reference, scope
-from plsc.check.scenario import Scenario
-from plsc.distributed import hashing
 from plsc.errors import UserError
-from plsc.head import sampler, softmax
-from plsc.step import native_parts
 from tests.head import own_parts
 from tests.head.bare import Bare
 from tests.launching import ROOT
 
 KERNELS = ["graph", "native"]
-ALL_PARTS = set(native_parts.STANDS_IN_FOR)
+ALL_PARTS = {"start values", "sampler", "softmax", "row update"}
 pytestmark = pytest.mark.usefixtures("fresh_program")
 
 
@@ -100,48 +96,6 @@ def test_a_samplers_offers_follow_the_positives_without_repeats(ratio, sample, k
     assert model.run(labels) == pytest.approx(loss, rel=1e-5)
     np.testing.assert_allclose(before - model.head.centers(), 0.01 * by_centers[:, 0], atol=1e-4)
     assert ("row update" in model.step.plan.heads[0].native) == (kernels == "native")
-
-
-def test_the_native_parts_stand_in_for_the_stock_code_as_it_is():
-    assert native_parts.edited() == {}, "mend the kernels, then see plsc/step/native_parts.py"
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "edit", "stock"),
-    [
-        (sampler, "_SHUFFLE_ROUNDS", 4, {"sampler"}),
-        (hashing, "_MIX_1", 3, {"sampler", "start values", "row update"}),
-        (
-            softmax,
-            "inverse_norms",
-            lambda rows: paddle.rsqrt(paddle.dot(rows, rows) + 1),
-            {"softmax", "row update"},
-        ),
-        (row_update.MomentumUpdate, "apply", lambda self, current: None, {"row update"}),
-    ],
-)
-def test_an_edited_stock_part_takes_effect_under_auto(owner, name, edit, stock, monkeypatch, caplog):
-    plain = trained()
-    monkeypatch.setattr(owner, name, edit)
-    edited = trained(kernels="graph")
-    assert abs(edited[2] - plain[2]).max() > 1e-3
-    for found, expected in zip(trained(), edited, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
-    assert "which was edited" in caplog.text
-    assert Scenario().build().step.plan.heads[0].native == ALL_PARTS - stock
-    with pytest.raises(UserError, match=r"kernels: native .* which was edited"):
-        trained(kernels="native")
-
-
-def test_a_fingerprint_passes_over_comments_but_not_over_code(tmp_path, monkeypatch):
-    plain = "def part(x):\n    if x:\n        x += 1\n        x *= 2\n    return x\n"
-    versions = [plain, plain.replace(":\n    if", ':\n    """Says."""\n\n    if').replace("1", "1  # one")]
-    versions.append(plain.replace("        x *=", "    x *="))
-    monkeypatch.syspath_prepend(tmp_path)
-    for number, text in enumerate(versions):
-        (tmp_path / f"version{number}.py").write_text(text)
-    first, commented, dedented = (native_parts.fingerprint(f"version{number}:part") for number in range(3))
-    assert first == commented != dedented
 
 
 def test_the_architecture_pages_examples_train():

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from passes import adam_law
+from passes.optimizers import adamw
 from plsc import reference
 from plsc.kernels import build
 from tests.launching import launch
@@ -59,7 +59,7 @@ def test_kernels_equal_float64_and_touch_nothing_else(driver):
             np.testing.assert_allclose(actual.ravel(), expected.ravel(), atol=2e-5 * abs(expected).max())
 
         before, first, after = (each.reshape(classes, width)[index] for each in (before, velocity, after))
-        weights, *moments = adam_law.in_numpy([before, first, first**2], slot)
+        weights, *moments = adamw.AdamW.caught_up([before, first, first**2], slot)
         gradient = by_rows.reshape(-1, width)
         first, second = 0.9 * moments[0] + 0.1 * gradient, 0.999 * moments[1] + 0.001 * gradient**2
         expected = weights * 0.999 - 0.01 * (first / 0.5) / (np.sqrt(second / 0.5) + 1e-3)

@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from passes import history
+from passes.lazy import history
 
 
 @pytest.fixture(autouse=True)

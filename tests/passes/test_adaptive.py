@@ -6,7 +6,8 @@ import pytest
 from paddle import static
 
 import passes
-from passes import adam_law, history
+from passes.lazy import history
+from passes.optimizers import adamw
 from tests.passes.programs import building, minimize, read, table_sized_ops
 
 ROWS, LR = 300, 0.01
@@ -85,7 +86,7 @@ def test_long_gaps_a_schedule_overflows_and_a_resume(kind, settings, period, tmp
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999), (0.5, 0.9), (0.95, 0.98)])
 @pytest.mark.parametrize("start", [1, 3, 7, 300])
 def test_the_stated_bound_holds_for_any_second_moment_and_a_rough_schedule(betas, start):
-    series, (beta1, beta2) = adam_law.Series.shortest(*betas, 1e-8), betas
+    series, (beta1, beta2) = adamw.Series.shortest(*betas, 1e-8), betas
     with building() as (main, _):
         products = static.data("products", [1, series.width], "float64")
         lr, *powers = (static.data(name, [1], "float64") for name in ("lr", "first", "second"))
@@ -102,5 +103,5 @@ def test_the_stated_bound_holds_for_any_second_moment_and_a_rough_schedule(betas
         if age:
             move = beta1**age / (1 - beta1**step) / (roots * np.sqrt(beta2**age / (1 - beta2**step)) + 1e-8)
             moved, farthest = moved + lr * move, farthest + move
-            worst = np.maximum(worst, abs(adam_law.in_numpy([0, 1, roots**2], slot[0])[0] + moved))
-    assert (worst / farthest).max() <= adam_law.ERROR_BOUND
+            worst = np.maximum(worst, abs(adamw.AdamW.caught_up([0, 1, roots**2], slot[0])[0] + moved))
+    assert (worst / farthest).max() <= adamw.ERROR_BOUND

@@ -6,7 +6,10 @@ import pytest
 from paddle import _C_ops, static
 
 import passes
-from passes import history
+from passes import ir
+from passes.lazy import history, owner
+from passes.lazy.table import LazyTable
+from passes.optimizers.momentum import Momentum
 from tests.passes.programs import building, op_names, read, table_sized_ops
 
 ROWS, WIDTH, SCALE, KEEP = 40, 3, 8.0, 0.99
@@ -90,7 +93,7 @@ def test_momentum_and_sgd(update, mu, nesterov, keep, other_index, short_history
         np.testing.assert_allclose(read("table_velocity_0"), velocity, atol=1e-5)
     if update != "sparse_momentum":
         assert table_sized_ops(main, START.shape) == {"gather", "scatter_"}
-        assert ("velocity" in str(main), "velocity" in str(startup)) == (bool(mu), bool(mu))
+        assert ("table_velocity_0" in ir.variables(main), "velocity" in str(startup)) == (bool(mu), bool(mu))
     assert ("argsort" in op_names(main)) == other_index
 
 
@@ -125,11 +128,11 @@ def test_stored_rows_lag_and_numpy_brings_them_up_to_date():
     passes.optimize_table(main, "table", startup)
     step, velocity = momentum_in_numpy(0.9, 0.02, False, False, sampled=False)
     expected = train(main, startup, step, 130)
-    assert np.abs(read("table") - expected).max() > 0.1
-    state = {field: read(name) for field, name in history.variable_names("table").items()}
-    current = history.current_rows(
-        read("table"), read("table_velocity_0"), state["last_step"], state["products"]
-    )
+    with owner.lent(LazyTable.all_in(main), paddle.static.global_scope()):
+        stored = [read("table"), read("table_velocity_0")]
+        state = {field: read(name) for field, name in history.variable_names("table").items()}
+    assert np.abs(stored[0] - expected).max() > 0.1
+    current = history.current_tables(Momentum, stored, state["last_step"], state["products"])
     np.testing.assert_allclose(current, [expected, velocity], atol=1e-5)
     assert state["steps"] == 130
     assert state["products"].shape == (ROWS + 1, 4)

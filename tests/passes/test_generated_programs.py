@@ -12,7 +12,9 @@ import pytest
 from paddle import static
 
 import passes
-from passes import history, ir, runner
+from passes import ir
+from passes.lazy import history
+from passes.rewrites import runner
 from tests.passes.programs import Case, read, table_sized_ops
 
 SEEDS, STEPS = range(40), 16

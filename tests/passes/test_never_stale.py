@@ -8,6 +8,8 @@ import pytest
 from paddle import nn, static
 
 import passes
+from passes.lazy import owner
+from passes.lazy.table import LazyTable
 from tests.passes.programs import building, read
 
 ROWS = 60
@@ -75,7 +77,8 @@ def test_either_program_goes_on_from_what_the_other_saved(optimizer, module, sav
 def test_a_file_with_rows_that_lag_loads_only_with_its_history(tmp_path):
     """As `paddle.static.save` wrote it before it caught tables up."""
     first, path = Model("momentum", steps=12), str(tmp_path / "half")
-    state = {each.name: first(read, each.name) for each in first.main.list_vars() if each.persistable}
+    with owner.lent(LazyTable.all_in(first.main), first.scope):
+        state = {each.name: first(read, each.name) for each in first.main.list_vars() if each.persistable}
     (tmp_path / "half.pdparams").write_bytes(pickle.dumps({"table": state.pop("table")}))
     (tmp_path / "half.pdopt").write_bytes(pickle.dumps(state))
     second, plain = Model("momentum", steps=3), Model("momentum", lazy=False)
@@ -87,7 +90,9 @@ def test_a_file_with_rows_that_lag_loads_only_with_its_history(tmp_path):
 
 def test_state_dicts():
     model = Model(steps=24)
-    assert abs(model.stored() - Model(lazy=False, steps=24).stored()).max() > 0.01
+    with owner.lent(LazyTable.all_in(model.main), model.scope):
+        lagging = model.stored()
+    assert abs(lagging - Model(lazy=False, steps=24).stored()).max() > 0.01
     assert_dense(np.array(model.main.state_dict(scope=model.scope)["table"]))
     model.train(FEEDS[:3])
     model(static.set_program_state, model.main, {"table": START})

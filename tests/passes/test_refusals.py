@@ -77,7 +77,7 @@ NEAR_MISSES = {
     "Adam with L2 decay": ({"optimizer": lambda: Adam(0.1, weight_decay=0.1)}, "L2 decay.*use AdamW"),
     "Adagrad with L2 decay": ({"optimizer": lambda: Adagrad(0.1, weight_decay=0.1)}, "L2 decay"),
     "amsgrad": ({"optimizer": lambda: Adam(0.1, amsgrad=True)}, 'amsgrad.*update="sampled"'),
-    "equal betas": ({"optimizer": lambda: Adam(0.1, 0.9, 0.9)}, "beta1 0.9 and beta2 0.9;"),
+    "equal betas": ({"optimizer": lambda: Adam(0.1, 0.9, 0.9)}, "beta1 0.9 and beta2 0.9 the error"),
     "no epsilon": ({"optimizer": lambda: Adam(0.1, epsilon=0.0)}, "epsilon is 0"),
     "rescale_grad": ({"optimizer": lambda: Momentum(0.1, rescale_grad=0.5)}, "rescale_grad"),
     "two updates": (
@@ -111,12 +111,8 @@ def test_a_reader_of_the_whole_table_stops_only_the_lazy_pass():
         assert "gather_grad" not in op_names(main)
 
 
-def test_passes_in_the_wrong_order_or_with_wrong_arguments():
+def test_passes_with_wrong_arguments():
     main, startup = program()
-    refused(
-        main, startup, "gather_optimization_pass", lambda: passes.lazy_momentum_pass(main, "table", startup)
-    )
-    refused(main, startup, "takes adam_", lambda: passes.sampled_adam_pass(main, "table"))
     refused(
         main, startup, "one of: lazy", lambda: passes.optimize_table(main, "table", startup, update="lzy")
     )

@@ -9,6 +9,7 @@ from paddle import _C_ops, nn, static
 
 import passes
 from examples import recommendation
+from passes import ir
 from tests.passes.programs import ROWS, WIDTH, Case, building, op_names, read, table_sized_ops
 
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -47,7 +48,7 @@ def test_structure_and_reports():
     assert gather.removed.keys() >= {"gather_grad", "momentum_"} and gather.added["sparse_momentum"] == 1
     assert str(gather).startswith("gather_optimization_pass(table_0): removed")
     assert "slower than the dense update; call lazy_momentum_pass next" in str(gather)
-    assert "368 bytes" in str(gather) and "catch_up" in str(last)
+    assert "368 bytes" in str(gather) and last.added
 
     results = [value for op in built.main.global_block().ops for value in op.results() if value.initialized()]
     assert all(-1 not in value.shape for value in results if value.is_dense_tensor_type())
@@ -80,7 +81,7 @@ def test_passes_take_effect_in_the_middle_of_training():
         if step in (8, 15):
             lazy(built.main, built.startup)
         executor.run(built.main, feed=feed, fetch_list=[built.loss])
-    assert read("table_0@steps") == 12
+    assert np.array(ir.scope_tensor(static.global_scope(), "table_0@steps@stored")) == 5
     assert passes.catch_up(built.main) == ["table_0"]
     np.testing.assert_allclose(read("table_0"), dense_result(case, feeds), atol=2e-6)
 
@@ -256,4 +257,4 @@ def test_the_example_in_the_docs():
     with paddle.utils.unique_name.guard():
         exec(page.split("```python")[1].split("```")[0], names)
     assert names["check"].largest < 1e-6
-    assert read("items@steps") == 10
+    assert np.array(ir.scope_tensor(static.global_scope(), "items@steps@stored")) == 10

@@ -5,9 +5,9 @@ import pytest
 
 from plsc.commands import run
 from plsc.commands.train import read_settings
+from plsc.declarations.page import with_reference
+from plsc.declarations.values import Span
 from plsc.errors import UserError
-from plsc.options.page import with_reference
-from plsc.options.values import Span
 from plsc.settings import Settings
 from plsc.settings.recipe import MAX_RECIPE_BYTES
 from tests.launching import ROOT

@@ -4,6 +4,8 @@ from dataclasses import FrozenInstanceError, replace
 
 import pytest
 
+from passes.optimizers.adamw import AdamW
+from passes.optimizers.momentum import Momentum
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
 from plsc.step.plan import Head, Machine, Optimizing, make_plan
@@ -12,7 +14,8 @@ CPU = Machine(cosine_cache_bytes=256 << 20, has_native_backbone=True)
 T4 = Machine(
     holders="GPUs", ranks=8, cosine_cache_bytes=2 << 30, half_types=("float16",), is_asynchronous=True
 )
-MOMENTUM = Optimizing(momentum=0.9)
+MOMENTUM = Optimizing(Momentum(mu=0.9))
+ADAM = AdamW(constants=(0.9, 0.999, 1e-8))
 
 
 def plan(optimizing=MOMENTUM, machine=CPU, features="float32", **options):
@@ -34,12 +37,14 @@ def test_the_usual_plan_is_native_fused_and_frozen():
     ("given", "update", "reason", "warns"),
     [
         (
-            {"optimizing": Optimizing("adam"), "center_update": "sparse_momentum"},
+            {"optimizing": Optimizing(ADAM), "center_update": "sparse_momentum"},
             "dense",
             "is for momentum",
             True,
         ),
-        ({"optimizing": Optimizing("adam", has_native_form=False)}, "lazy", "no native form", False),
+        ({"optimizing": Optimizing(replace(ADAM, amsgrad=True))}, "dense", "amsgrad", True),
+        ({"optimizing": Optimizing(replace(ADAM, constants=(0.95, 0.95, 1e-8)))}, "dense", "beta1", True),
+        ({"optimizing": Optimizing(replace(ADAM, l2=0.1))}, "dense", "L2 decay", True),
         ({"optimizing": replace(MOMENTUM, runs=2)}, "lazy", "accumulate_steps", False),
         (
             {"optimizing": replace(MOMENTUM, clips_centers="grad_norm_clip")},
@@ -107,4 +112,4 @@ def test_a_program_that_needs_the_whole_table_gets_a_new_plan_or_a_refusal():
 
 def test_adam_that_does_not_fit_is_told_what_would():
     with pytest.raises(UserError, match=r"which has 5\.5 GiB: it would fit with center_dtype: bfloat16 \("):
-        plan(Optimizing("adam"), replace(CPU, free_bytes=11 << 29))
+        plan(Optimizing(ADAM), replace(CPU, free_bytes=11 << 29))

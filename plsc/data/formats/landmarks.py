@@ -14,8 +14,8 @@ from plsc.data.formats.text_table import read_lines
 from plsc.data.images.alignment import SIZE, AlignedFaces, misfit
 from plsc.data.images.decoding import IMAGE_SUFFIXES, BrokenImage
 from plsc.data.images.sources import ImageFiles, ImageSource
+from plsc.declarations.values import Size
 from plsc.errors import UserError
-from plsc.options.values import Size
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _NAME = re.compile(

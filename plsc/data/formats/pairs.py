@@ -16,8 +16,8 @@ from plsc.data.formats.pickles import MAX_PICKLE_BYTES, BadPickle, as_image_byte
 from plsc.data.formats.text_table import LIST_SUFFIXES, Table, count_paths
 from plsc.data.images.sources import ImageFiles, ImageSource
 from plsc.data.labels import label_column
+from plsc.declarations.values import PathNames, as_paths
 from plsc.errors import UserError
-from plsc.options.values import PathNames, as_paths
 
 _GENERATED_IDENTITIES = 600
 _SAME = re.compile(r"true|same|yes|\+?1([.,]0*)?(e[+-]?0+)?", re.IGNORECASE)

@@ -7,7 +7,7 @@ import numpy as np
 
 from plsc.data import hashing
 from plsc.data.images.decoding import resize
-from plsc.options import check_fields, default
+from plsc.declarations import check_fields, default
 
 _LOWEST_RESOLUTION = 0.2
 _KNOT_SPACES = 4  # along the shorter side

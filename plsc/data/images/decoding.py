@@ -10,8 +10,8 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps
 
+from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
-from plsc.options.values import Size, sides
 from plsc.preprocessing import MIDDLE_GREY
 
 MAX_IMAGE_BYTES = 128 << 20

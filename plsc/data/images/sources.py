@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from plsc.data.images.decoding import MAX_IMAGE_BYTES, BrokenImage, decode_image, resize
-from plsc.options.values import Size, sides
+from plsc.declarations.values import Size, sides
 
 
 class ImageSource(ABC):

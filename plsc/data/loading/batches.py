@@ -8,8 +8,8 @@ import numpy as np
 from plsc.data import hashing
 from plsc.data.images.augmentation import Augmentation
 from plsc.data.images.sources import ImageSource
+from plsc.declarations import checked
 from plsc.errors import UserError
-from plsc.options import checked
 
 log = logging.getLogger(__name__)
 

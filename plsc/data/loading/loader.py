@@ -12,9 +12,9 @@ from plsc.data.images.augmentation import Augmentation
 from plsc.data.images.decoding import preprocess
 from plsc.data.loading.batches import BatchMaker, BrokenTally, Visits
 from plsc.data.loading.workers import InProcess, WorkerPool
+from plsc.declarations import default
+from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
-from plsc.options import default
-from plsc.options.values import Size, sides
 
 # A set is decoded only once if a copy for each of a rank's workers fits in this.
 DECODED_CACHE_BYTES = 512 << 20

@@ -1,6 +1,6 @@
 """The trainer's own passes, and the one list in which all passes run."""
 
-from plsc.step.passes import clones, merging, native_backbone, native_head, rows, skipping, storage
+from plsc.step.passes import merged_updates, native_backbone, native_head, rows, skipping, storage
 
 # Each asks the plan whether it has anything to do.
 PASSES = (
@@ -8,8 +8,8 @@ PASSES = (
     native_head.use_native_parts,
     storage.store_in_bfloat16,
     storage.replace_start_values,
-    clones.keep_clones_current,
-    merging.merge_updates,
+    rows.record_tables,
+    merged_updates.merge_updates,
     skipping.skip_on_overflow,
     native_backbone.use_native_layers,
 )

@@ -24,6 +24,7 @@ class Draft:
     fetchable: Sequence[Value] | None  # inner values that must stay; None for all
     clones: Sequence[Program]  # made after a head was called, such as for evaluation
     rules: dict[str, Rule] = field(default_factory=dict)  # of each native update, by its table's name
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # optimizer state that a table does not need
 
     def laid_out_heads(self) -> Iterator[tuple[HeadGraph, HeadPlan, CenterStore]]:
         for head, plan in zip(self.heads, self.plan.heads, strict=True):

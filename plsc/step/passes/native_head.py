@@ -14,10 +14,11 @@ from typing import Any
 
 import paddle
 
-from passes import ir, sparse_momentum
-from passes.history import History
+from passes import ir
 from passes.ir import Operation, Value
+from passes.lazy.history import History
 from passes.report import Census, Report
+from passes.rewrites import sparse_momentum
 from plsc import device
 from plsc.head.graph import HeadGraph
 from plsc.head.store import CenterStore
@@ -43,12 +44,8 @@ def use_native_parts(draft: Draft) -> Iterator[Report]:
             _work_in_the_table(draft, head, store, arguments, "row update" in plan.native)
         elif "softmax" in plan.native:
             _write_gradient_out(head, _sweep(head, {**arguments, "table": head.rows}))
-            ir.erase(
-                [
-                    value.get_defining_op()
-                    for value in (head.softmax.statistics, head.by_features, head.by_rows)
-                ]
-            )
+            replaced = head.softmax.statistics, head.by_features, head.by_rows
+            ir.erase([value.get_defining_op() for value in replaced])
         if "sampler" in plan.native:
             stock = head.sample.index, head.sample.target
             for old, new in zip(stock, _draw(head), strict=True):
@@ -80,11 +77,8 @@ def _write_gradient_out(head: HeadGraph, upstream: dict[str, Any]) -> None:
 def _work_in_the_table(
     draft: Draft, head: HeadGraph, store: CenterStore, arguments: dict[str, Any], fused: bool
 ) -> None:
-    variables, order, rule = (
-        ir.variables(draft.program),
-        ir.positions(draft.program),
-        draft.rules[head.table_name],
-    )
+    variables, order = ir.variables(draft.program), ir.positions(draft.program)
+    rule = draft.rules[head.table_name]
     lazy = {key: variables[name] for key, name in store.history.items()}
     table = dict(zip(("table", "first", "second"), map(variables.get, store.tables.values()), strict=False))
     table["last_step"] = lazy.get("last_step")
@@ -103,11 +97,8 @@ def _work_in_the_table(
             rows = sparse_momentum.gradient_of(writes[-1])
             given = {**table, "index": rows.index, "gradient": rows.rows}
         else:
-            given = {
-                **table,
-                "index": writes[-1].operand_source(1),
-                "gradient": _gradient(stock_users, order),
-            }
+            gradient = _gradient(stock_users, order)
+            given = {**table, "index": writes[-1].operand_source(1), "gradient": gradient}
     with ir.inserting_before(writes[0]):
         sweeping = {"steps": lazy["steps"], "stale": History(**lazy).sweep_rows()} if lazy else {}
         call(

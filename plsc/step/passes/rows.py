@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import passes
-from passes import history, ir
+from passes import ir
+from passes.lazy import owner
+from passes.lazy.reading import read_current_rows
+from passes.lazy.table import LazyTable
+from passes.matching.table import RESERVED, Table
+from plsc.errors import UserError
 from plsc.head.store import CenterStore
 from plsc.step.passes.draft import Draft
 from plsc.step.update import Rule, row_state
@@ -26,9 +31,23 @@ def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
         except passes.PassError as error:  # Only the program could tell.
             draft.plan = draft.plan.without_rows(number, str(error))
         held = ir.variables(program)
-        head.store = CenterStore(
-            head.options,
-            head.classes,
-            tables={key: each for key, each in tables.items() if each in held},
-            history={key: each for key, each in history.variable_names(name).items() if each in held},
-        )
+        lazy = next((each for each in LazyTable.all_in(program) if each.name == name), None)
+        lazy = lazy and replace(lazy, dtypes=(head.options.center_dtype,) * len(lazy.dtypes))
+        draft.dropped[name] = [each for each in tables.values() if each not in held]
+        kept = {key: each for key, each in tables.items() if each in held}
+        head.store = CenterStore(head.options, head.classes, kept, lazy)
+
+
+def record_tables(draft: Draft) -> list[passes.Report]:
+    """Once the ops on the centres are final. Clones from before `minimize` get to read current rows too."""
+    for head, _, store in draft.laid_out_heads():
+        Table(draft.program, head.table_name, head.table).set_mark(RESERVED, draft.dropped[head.table_name])
+        if store.lazy:
+            store.lazy.vouch_for(draft.program)
+            owner.refreshing(store.lazy)
+        for clone in draft.clones:
+            if store.lazy:
+                read_current_rows(clone, store.lazy)
+            elif head.options.center_dtype != "float32" and head.table_name in ir.variables(clone):
+                raise UserError("a clone can read bfloat16 centres only with center_update: lazy")
+    return []

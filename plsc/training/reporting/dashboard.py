@@ -5,7 +5,6 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -27,8 +26,12 @@ _TAGS = {
 class Dashboard:
     def __init__(self, logdir: Path, output: Path, earlier: Iterable[Record]) -> None:
         # Importing it takes a second, which only rank 0 should spend, and writes to the home folder.
-        with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home):
-            from visualdl import LogWriter
+        with tempfile.TemporaryDirectory() as folder:
+            home, os.environ["HOME"] = os.path.expanduser("~"), folder
+            try:
+                from visualdl import LogWriter
+            finally:
+                os.environ["HOME"] = home
 
         # VisualDL reads one file of a folder and cannot take steps back, so a resume writes it anew.
         # The name keeps it apart from the files of other runs that share `logdir`.

@@ -13,7 +13,7 @@ from tests.gpu.stand_in.building import COMPILE, HERE, sources_digest
 from tests.launching import ROOT
 
 PLUGIN = f"{os.environ['CUSTOM_DEVICE_ROOT']}/libstandin.so"
-EMULATOR = ROOT / "benchmarks/cuda/emulator"
+EMULATOR = ROOT / "tests/gpu/emulator"
 # A call before each load and store, which cuda/cuda_runtime.h defines.
 WATCHED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
 WATCHED += ["--param=asan-stack=0", "--param=asan-globals=0"]

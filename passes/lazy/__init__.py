@@ -1,0 +1,1 @@
+"""Tables whose rows catch up on missed steps when they are read."""

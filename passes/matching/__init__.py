@@ -1,0 +1,1 @@
+"""Finding tables, their lookups and their gradients in a program."""

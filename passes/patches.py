@@ -1,0 +1,206 @@
+"""Every change that this package makes to Paddle, for the whole process.
+
+- A lazy table is lent to the programs that know its history, and opened for anyone else: see `lazy.owner`.
+  Python reaches a variable through `Executor.run`, a scope's `find_var` and `var`, or a program's state dict.
+- Paddle prints the whole program in every run, to find it in the executor's cache. That takes 20 ms for a
+  large network. For programs that ask for it, the text is kept until any program is edited, and on a CPU a
+  large fed array is shared and not copied.
+- Weights that are set on a Layer before the startup program has run become its start values.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import paddle
+
+from passes import ir
+from passes.ir import Program, Value
+from passes.lazy import owner, saving
+from passes.lazy.table import LazyTable
+
+Own = Callable[..., Any]
+
+# The methods that edit a program. Those that only add ops show in its number of ops.
+_EDITING = re.compile(r"_?(set|replace|erase|remove|move|copy|add|update|optimize|rename|prune)(_.*)?|run")
+_EDITORS = ("Program", "Block", "Operation", "OpOperand", "Value", "IfOp", "WhileOp", "PassManager")
+
+
+@dataclass
+class _Notes:
+    is_fast: bool = False
+    on_cloning: list[Callable[[Program, Any], None]] = field(default_factory=list)
+    start_values: dict[str, np.ndarray] = field(default_factory=dict)
+    # The rest is found when the program runs, and holds as long as the first does.
+    state: tuple[int, int] | None = None  # its number of ops, and the last edit of any program
+    lazy: Sequence[LazyTable] = ()
+    variables: frozenset[str] = frozenset()  # the others that it reads or sets
+    digest: str = ""
+    read_only_feeds: frozenset[str] = frozenset()
+
+
+_notes: WeakKeyDictionary[Program, _Notes] = WeakKeyDictionary()
+_edits = itertools.count(1)
+_last_edit = 0
+
+
+def speed_up(program: Program) -> None:
+    _notes_of(program).is_fast = True
+
+
+def after_cloning(program: Program, then: Callable[[Program, Any], None]) -> None:
+    """`then` gets each clone, and its mapping or None."""
+    _notes_of(program).on_cloning.append(then)
+
+
+def keep_fetchable(program: Program, replaced: Sequence[tuple[Value, Value]]) -> None:
+    """Let a caller who holds the first value of a pair fetch the second, which has taken its place.
+
+    An executor runs a clone of the program, and finds each fetch through the clone's mapping. It would
+    silently leave out one that is not there, so an erased value is paired with itself, which is an error.
+    """
+
+    def redirect(_: Program, mapping: Any) -> None:
+        for old, new in replaced if mapping else ():
+            mapping.add(old, mapping.look_up(new) if mapping.has(new) else old)
+
+    after_cloning(program, redirect)
+
+
+@functools.cache
+def install() -> None:
+    for editor in (getattr(paddle.base.libpaddle.pir, name) for name in _EDITORS):
+        for name, member in list(vars(editor).items()):
+            if isinstance(member, property) and member.fset:
+                setattr(editor, name, member.setter(functools.partial(_editing, member.fset)))
+            elif callable(member) and _EDITING.fullmatch(name):
+                _wrap(editor, _editing, name)
+    _wrap(paddle.static.Executor, _running, "_run_pir_impl")
+    _wrap(paddle.base.executor, _cache_key, "_get_strong_program_cache_key_for_new_exe")
+    _wrap(paddle.base.core._Scope, _finding, "find_var", "var")
+    _wrap(paddle.pir.Program, _cloning, "clone")
+    _wrap(paddle.pir.Program, _with_state, "state_dict", "set_state_dict")
+    _wrap(paddle.nn.Layer, _setting, "set_state_dict", "set_dict", "load_dict")
+    for ours in (saving.save, saving.load, saving.save_inference_model):
+        _wrap(paddle.static.io, functools.partial(_saving, ours), f"{ours.__name__}_pir")
+
+
+def _wrap(holder: Any, around: Own, *names: str) -> None:
+    def wrapped(own: Own) -> Own:
+        return functools.wraps(own)(lambda *arguments, **keywords: around(own, *arguments, **keywords))
+
+    for name in names:
+        setattr(holder, name, wrapped(getattr(holder, name)))
+
+
+def _notes_of(program: Program) -> _Notes:
+    install()
+    return _notes.get(program) or _notes.setdefault(program, _Notes())
+
+
+def _surveyed(program: Program) -> _Notes:
+    notes = _notes_of(program)
+    if not notes.state or notes.state[0] != program.num_ops():
+        ir.separate(program)
+    if notes.state != (state := (program.num_ops(), _last_edit)) or notes.is_fast != bool(notes.digest):
+        notes.lazy, stored = LazyTable.all_in(program), ir.stores(program)
+        own = {name for lazy in notes.lazy for name in lazy.names}
+        notes.variables = frozenset({*ir.variables(program), *stored} - own - {owner.SHARD})
+        if notes.is_fast:
+            feeds = [op.result(0) for op in program.global_block().ops if op.name() == "pd_op.data"]
+            notes.read_only_feeds = frozenset(feed.name for feed in feeds if not ir.is_overwritten(feed))
+            notes.digest = hashlib.sha256(str(program).encode()).hexdigest()
+        notes.state = state
+    return notes
+
+
+def _editing(own: Own, *arguments: Any, **keywords: Any) -> Any:
+    global _last_edit
+    try:
+        return own(*arguments, **keywords)
+    finally:
+        _last_edit = next(_edits)
+
+
+def _running(own: Own, executor: Any, **call: Any) -> Any:
+    program = paddle.static.default_main_program() if call["program"] is None else call["program"]
+    if not isinstance(program, paddle.pir.Program):
+        return own(executor, **call)
+    notes, scope = _surveyed(program), call["scope"] or paddle.static.global_scope()
+    if isinstance(feed := call["feed"] or {}, dict):
+        shared = notes.read_only_feeds if ir.is_host(executor.place) else ()
+        call["feed"] = notes.start_values | {
+            name: ir.host_tensor(value) if name in shared and isinstance(value, np.ndarray) else value
+            for name, value in feed.items()
+        }
+    if not notes.lazy and not owner.has_business(notes.variables, scope):
+        return own(executor, **call)
+    with owner.locked(scope):
+        owner.open_variables(owner.table_of.keys() & notes.variables, scope)
+        with owner.lent(notes.lazy, scope):
+            results = own(executor, **call)
+        for place, fetch in enumerate(executor._check_fetch_list(call["fetch_list"])):
+            name = fetch.name if getattr(fetch, "persistable", False) and fetch.has_name else fetch
+            if any(name in lazy.lagging for lazy in notes.lazy if isinstance(name, str)):
+                tensor = scope.find_var(name).get_tensor()
+                results[place] = np.array(tensor) if call["return_numpy"] else tensor._copy(executor.place)
+    return results
+
+
+def _cache_key(own: Own, program: Program, scope: Any, feed: Any, fetch_list: Any) -> str:
+    if program not in _notes or not _notes[program].is_fast:
+        return own(program, scope, feed, fetch_list)
+    names = paddle.base.executor._get_program_cache_key(feed, fetch_list)
+    return f"{_surveyed(program).digest} {scope.raw_address()} {names}"
+
+
+def _finding(own: Own, scope: Any, name: str) -> Any:
+    if name in owner.table_of or name == owner.SHARD:
+        owner.open_variables([name], scope)
+    return own(scope, name)
+
+
+def _with_state(own: Own, program: Program, *arguments: Any, **keywords: Any) -> Any:
+    given = (each for each in (*arguments, *keywords.values()) if hasattr(each, "find_var"))
+    owner.open_variables(ir.variables(program), next(given, paddle.static.global_scope()))
+    state = own(program, *arguments, **keywords)
+    for name in owner.table_of.keys() & (state or {}).keys():  # Shared memory would lag again.
+        state[name] = state[name]._copy(ir.place_of(state[name]))
+    return state
+
+
+def _cloning(own: Own, program: Program, *arguments: Any, **keywords: Any) -> Program:
+    twin, notes = own(program, *arguments, **keywords), _notes.get(program) or _Notes()
+    _notes_of(twin).start_values = dict(notes.start_values)
+    for then in notes.on_cloning:
+        then(twin, next((each for each in arguments if isinstance(each, paddle.pir.IrMapping)), None))
+    return twin
+
+
+def _saving(ours: Own, own: Own, *arguments: Any, **keywords: Any) -> Any:
+    program = arguments[0] if isinstance(arguments[0], paddle.pir.Program) else keywords.get("program")
+    names = ir.variables(program or paddle.static.default_main_program())
+    is_ours = any(name.endswith(("@last_step", owner.SHARD)) for name in names)
+    return (ours if is_ours else own)(*arguments, **keywords)
+
+
+def _setting(own: Own, layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Paddle sets the scope alone, and the startup program would then overwrite that without a word."""
+    missing, unexpected = own(layer, *arguments, **keywords)
+    if paddle.framework.in_pir_mode():
+        startup, scope = paddle.static.default_startup_program(), paddle.static.global_scope()
+        notes, stores = _notes_of(startup), ir.stores(startup)
+        for key, value in layer.state_dict().items() if notes.state is None else ():
+            if value.name in stores and not {key, value.name} & set(missing):
+                if (feed := f"start@{value.name}") not in notes.start_values:
+                    ir.start_from_feed(stores[value.name], feed)
+                notes.start_values[feed] = np.array(scope.find_var(value.name).get_tensor())
+    return missing, unexpected

@@ -1,0 +1,55 @@
+"""Whether the backbone can fit in memory. The plan answers for the head."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass
+from itertools import takewhile
+
+from passes import ir
+from passes.ir import Program
+from passes.optimizers import Optimizer
+from plsc.errors import UserError
+from plsc.step.plan import gib
+
+# The gradient of each needs its input, which is therefore kept through the forward pass.
+_KEEP_THEIR_INPUT = ("conv2d", "depthwise_conv2d", "batch_norm_", "layer_norm", "matmul")
+
+
+@dataclass(frozen=True)
+class BackboneMemory:
+    parameters: int
+    weight_bytes: int  # with gradients and optimizer state
+    activation_bytes: int  # at the least
+
+    @classmethod
+    def of(cls, program: Program, optimizer: Optimizer, tables: Container[str] = ()) -> "BackboneMemory":
+        """`program` holds the forward pass. The heads' `tables`, and the ops behind them, are left out."""
+        block, copies = program.global_block(), 2 + len(optimizer.used_state())
+        own = [each for each in block.all_parameters() if each.name not in tables]
+        of_heads = {
+            op.id() for each in block.all_parameters() if each.name in tables for op in ir.users(each)
+        }
+        ops = takewhile(lambda op: op.id() not in of_heads, block.ops)
+        trained = [op for op in ops if ir.kind(op) in _KEEP_THEIR_INPUT and not op.result(0).stop_gradient]
+        kept = {value.hash(): value for op in trained if -1 not in (value := op.operand_source(0)).shape}
+        return cls(
+            sum(math.prod(each.shape) for each in own),
+            sum(ir.size_in_bytes(each) * (1 if each.stop_gradient else copies) for each in own),
+            sum(ir.size_in_bytes(value) for value in kept.values() if not value.persistable),
+        )
+
+    @property
+    def total(self) -> int:
+        return self.weight_bytes + self.activation_bytes
+
+    def require(self, free_bytes: int) -> None:
+        if self.total > free_bytes:
+            remedy = "lower batch_size" if self.weight_bytes < free_bytes else "choose a smaller backbone"
+            raise UserError(f"{self}, and a rank has {gib(free_bytes)}: {remedy}")
+
+    def __str__(self) -> str:
+        return (
+            f"the backbone's {self.parameters:,} parameters take {gib(self.weight_bytes)} of memory with "
+            "their gradients and optimizer state, and a batch's activations at least "
+            f"{gib(self.activation_bytes)}"
+        )

@@ -1,0 +1,48 @@
+"""One native operator for the updates of many parameters, where each op costs a launch.
+
+    before: momentum_ for each parameter, or adamw_
+    after:  plsc_many_momentum, or plsc_many_adamw, for all that have the same settings
+
+Paddle's own `merged_momentum_` cannot run in a PIR program, and with weight decay it merges no launch.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import paddle
+
+from passes import ir, optimizers
+from passes.ir import Operation
+from passes.report import Census, Report
+from plsc.kernels.build import call
+from plsc.step.passes.draft import Draft
+
+
+def merge_updates(draft: Draft) -> Iterator[Report]:
+    """Only the ops that update a parameter whole, in float32, with settings that the program states."""
+    if not draft.plan.merges_updates:
+        return
+    census, groups = Census(draft.program), defaultdict(list)
+    for op in filter(ir.is_optimizer, draft.program.global_block().ops):
+        optimizer = optimizers.of_op(op)
+        if optimizer and _is_plain(op, draft.parameters) and (form := optimizer.merged_form(op)):
+            groups[form[0], form[1], tuple(form[2].items()), ir.operand(op, "learning_rate").hash()].append(
+                op
+            )
+    for (operator, inputs, settings, _), ops in groups.items():
+        lists = {name: [ir.operand(op, name) for op in ops] for name in inputs}
+        with ir.inserting_before(ops[-1]):
+            call(operator, **lists, lr=ir.operand(ops[0], "learning_rate"), **dict(settings))
+        ir.erase(ops)
+    yield census.report("merge_updates_pass", "backbone")
+
+
+def _is_plain(op: Operation, parameters: Collection[str]) -> bool:
+    weights = ir.operand(op, "param")
+    return (
+        ir.producer(weights) == "parameter"
+        and weights.name in parameters
+        and weights.dtype == ir.operand(op, "grad").dtype == paddle.float32
+        and ir.operand(op, "learning_rate").dtype == paddle.float32
+        and all(result.use_empty() for result in op.results())
+    )

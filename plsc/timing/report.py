@@ -1,0 +1,46 @@
+"""The benchmark's results as Markdown tables and as a plot."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from plsc.timing.runner import Result
+
+HEADER = "| | ms a step | ratio | peak GiB | steps timed | ms, by round | |\n|---|--:|--:|--:|--:|--:|---|"
+
+
+def row(result: Result, first: Result) -> str:
+    if result.seconds is None:
+        return f"| {result.case.name} | | | | | | {result.note} |"
+    ratio = f"{result.seconds / first.seconds:.2f}" if first.seconds else ""
+    figures = f"{result.seconds * 1e3:,.1f} | {ratio} | {result.peak_bytes / 2**30:.2f} | {result.steps}"
+    spread = f"{min(result.rounds) * 1e3:,.0f} to {max(result.rounds) * 1e3:,.0f}"
+    return f"| {result.case.name} | {figures} | {spread} | {result.note} |"
+
+
+def plot(tables: dict[str, list[Result]], path: Path) -> None:
+    heights = [len(results) + 1.5 for results in tables.values()]
+    figure = Figure(figsize=(11, 0.32 * sum(heights) + 0.6), layout="constrained")
+    panels = figure.subplots(len(tables), 2, sharey="row", squeeze=False, height_ratios=heights)
+    for (title, results), (times, peaks) in zip(tables.items(), panels, strict=True):
+        names = [result.case.name for result in results]
+        colours = [
+            "tab:blue" if result.case.contender.startswith(("plsc", "recomm")) else "tab:gray"
+            for result in results
+        ]
+        times.bar_label(
+            times.barh(names, [1e3 * (result.seconds or 0) for result in results], color=colours),
+            fmt=" {:,.0f} ms",
+        )
+        peaks.bar_label(
+            peaks.barh(names, [result.peak_bytes / 2**30 for result in results], color=colours),
+            fmt=" {:.1f} GiB",
+        )
+        times.set_title(title, loc="left")
+        peaks.set_title("Peak memory", loc="right")
+        times.invert_yaxis()
+        for axes in (times, peaks):
+            axes.margins(x=0.18)
+            axes.set_xticks([])
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)
