@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: quickstart test lint docs lock peers test-peers test-paddle2 device-check cuda-check
+.PHONY: quickstart test lint docs lock peers test-peers test-paddle2 device-check cuda-check cuda12-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -45,9 +45,17 @@ device-check: $(VENV)/.developer
 test-paddle2: $(VENV)-paddle2/.installed
 	$(VENV)-paddle2/bin/python -m pytest --noconftest tests/passes/test_program_desc.py
 
-# Needs nvcc, but no GPU.
+# Needs nvcc, but no GPU. The last two architectures need nvcc 12.8 or later.
+ARCHITECTURES ?= sm_75 sm_80 sm_90 sm_100 sm_120
 cuda-check: $(VENV)/.trainer
-	$(BIN)/python benchmarks/cuda/compile.py sm_75 sm_80 sm_90
+	$(BIN)/python benchmarks/cuda/compile.py $(ARCHITECTURES)
+
+# The same with the nvcc of those who install Paddle from cu126. Needs micromamba.
+cuda12-check: $(VENV)-cuda12/bin/nvcc
+	CUDA_HOME=$(abspath $(VENV)-cuda12) $(MAKE) cuda-check ARCHITECTURES='sm_90 sm_70'
+
+$(VENV)-cuda12/bin/nvcc:
+	micromamba create --yes --quiet --prefix $(abspath $(VENV)-cuda12) --channel conda-forge cuda-nvcc-impl=12.6
 
 $(VENV)/.trainer: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(VENV)

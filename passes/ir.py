@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
@@ -289,6 +290,22 @@ def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, own)
+
+
+@contextlib.contextmanager
+def time_in_ops() -> Iterator[list[float]]:
+    """Gives a list of the seconds that each `Executor.run` inside has spent running its ops."""
+    runner, seconds = paddle.base.executor._StandaloneExecutor, []
+    run = runner.run
+
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        start = time.perf_counter()
+        results = run(*arguments, **keywords)
+        seconds.append(time.perf_counter() - start)
+        return results
+
+    with replaced(runner, "run", timed):
+        yield seconds
 
 
 def separate(program: Program) -> None:

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -43,6 +44,12 @@ def threads_asked() -> int | None:
 def default_threads() -> int:
     cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
     return threads_asked() or max(1, cores // ranks_on_this_host())
+
+
+def peak_resident_bytes() -> int:
+    # Not ru_maxrss, which starts from the parent's.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
 
 
 def device_number(family: str = "gpu") -> int:

@@ -13,8 +13,8 @@ def mix(key: int, n: int) -> int:
     return z ^ z >> 31
 
 
-def sampling_key(seed: int, rank: int, step: int) -> int:
-    return mix(mix(mix(seed, 1), rank), step)
+def sampling_stream(seed: int, rank: int) -> int:
+    return mix(mix(seed, 1), rank)
 
 
 def sample(
@@ -25,7 +25,11 @@ def sample(
     for rank in range(shards):
         count = num_classes // shards + (rank < num_classes % shards)
         positives = sorted({label - start for label in labels.tolist() if start <= label < start + count})
-        chosen, key, side = dict.fromkeys(positives), sampling_key(seed, rank, step), int(np.ceil(count**0.5))
+        chosen, key, side = (
+            dict.fromkeys(positives),
+            mix(sampling_stream(seed, rank), step),
+            int(np.ceil(count**0.5)),
+        )
         for position in range(side * side):
             if len(chosen) >= int(ratio * count + 1e-9):
                 break

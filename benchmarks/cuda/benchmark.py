@@ -26,11 +26,10 @@ WARM_UP_STEPS = 3
 
 def ours(library: Library, settings: Settings, batch: int) -> peers.Step:
     head, features = Head(library, settings), torch.randn(batch, settings.dim, device=library.device)
-    key = head.tensor([0])
 
     def step() -> None:
         labels = torch.randint(settings.classes, (batch,), device=library.device)
-        head.step(features, *head.sample(labels, key.add_(1)))
+        head.step(features, *head.sample(labels))
 
     return step
 

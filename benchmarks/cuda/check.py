@@ -85,8 +85,7 @@ def training(library: Library, s: Settings, batch: int) -> Iterator[tuple[float,
             random.integers(s.classes, size=batch),
         )
         labels[-1] = labels[0]
-        key = np.array([reference.sampling_key(0, 0, step)], np.uint64).view(np.int64)
-        index, target = head.sample(head.tensor(labels), head.tensor(key))
+        index, target = head.sample(head.tensor(labels), reference.sampling_stream(0, 0))
         sample = reference.sample(labels, s.classes, s.ratio, 0, step, 1)
         is_right = sorted(sample) == sorted(index.tolist()) and index[target].tolist() == labels.tolist()
         yield 0.0 if is_right else np.inf, index

@@ -1,9 +1,11 @@
-"""Compile and link the CUDA kernels and their Paddle binding, with no GPU: `compile.py sm_80 sm_90`.
+"""Compile the CUDA kernels, and link and load their Paddle binding, with no GPU: `compile.py sm_80 sm_90`.
 
-The binding takes over a minute, so it is built for the first architecture only.
+nvcc comes from CUDA_HOME or the PATH. The binding takes over a minute, so it is built for
+the first architecture only.
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
+from paddle.utils.cpp_extension import extension_utils
+
 from plsc.kernels import build, nvcc
 
 
@@ -19,8 +23,16 @@ def compile_binding(architecture: str, folder: str) -> None:
     compile_command, link_command = build.cuda_commands(architecture)
     source, compiled = build.KERNELS / "cuda/operators.cu", f"{architecture}.o"
     subprocess.run([*compile_command, "-c", source, "-o", compiled], cwd=folder, check=True)
-    subprocess.run([*link_command, compiled, "-o", f"{architecture}.so"], cwd=folder, check=True)
-    print(f"{architecture}: the kernels and the Paddle binding compile")
+    library = Path(folder, f"{architecture}.so")
+    strictly = ["-Xlinker", "--no-undefined", "-Xlinker", "--allow-shlib-undefined"]
+    subprocess.run([*link_command, *strictly, compiled, "-o", library], cwd=folder, check=True)
+    # It loads without a driver, and even into Paddle's CPU build.
+    registered = set(extension_utils.load_op_meta_info_and_register_op(str(library)))
+    declared = source.read_text() + (build.KERNELS / "common/operators.h").read_text()
+    expected = {f"plsc_{name}" for name in re.findall(r"^PLSC_OPERATOR\((\w+)", declared, re.MULTILINE)}
+    if not expected or expected - registered:
+        sys.exit(f"the library registers {sorted(registered)}, not {sorted(expected)}")
+    print(f"{architecture}: the Paddle binding links, loads, and registers its {len(expected)} operators")
 
 
 def compile_alone(architecture: str, folder: str) -> None:
@@ -37,6 +49,7 @@ def compile_alone(architecture: str, folder: str) -> None:
 
 
 if __name__ == "__main__":
+    print(build.version([nvcc.program()]))
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [pool.submit(compile_binding, sys.argv[1], scratch)]
         jobs += [pool.submit(compile_alone, architecture, scratch) for architecture in sys.argv[1:]]

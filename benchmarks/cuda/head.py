@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 import torch
-from library import Library, Problem, Rule, Table, Update, Upstream, address
+from library import Library, Problem, Rule, StepKey, Table, Update, Upstream, address
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Head:
     def tensor(self, values: object) -> torch.Tensor:
         return torch.tensor(values, device=self.library.device)
 
-    def sample(self, labels: torch.Tensor, key: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def sample(self, labels: torch.Tensor, stream: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        key = StepKey(stream, address(self._steps_on_device))
         classes, length = self.settings.classes, ctypes.c_int64()
         index = self._empty(min(max(len(labels), self.quota), classes), dtype=torch.int64)
         target = torch.empty_like(labels)
@@ -125,9 +126,9 @@ class Head:
         s, period = self.settings, self.ring - 1
         chunk = math.ceil(s.classes / period) if s.lazy else 0
         stale = (torch.arange(chunk, device=self.library.device) + self._steps % period * chunk) % s.classes
-        counter = address(self._steps_on_device)  # also serves as the rounding key
+        counter = address(self._steps_on_device)
         rule = Rule(0, s.nesterov, s.l2, s.mu, lr=address(self._lr), keep=address(self._keep))
-        update = Update(rule, counter, counter, self.ring, address(stale), chunk)
+        update = Update(rule, StepKey(0, counter), counter, self.ring, address(stale), chunk)
         self.library.call("update", problem, table, upstream, update)
         self._steps += 1
         self._steps_on_device += 1

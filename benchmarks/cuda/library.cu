@@ -65,10 +65,10 @@ const char* fill(const Caller* caller, const Table* table, int64_t rows, int64_t
 }
 
 const char* sample(const Caller* caller, const int64_t* labels, int64_t batch, int64_t first_class, int64_t classes,
-                   int64_t quota, const int64_t* key, int64_t* index, int64_t* target, int64_t* length) {
+                   int64_t quota, const plsc::StepKey* key, int64_t* index, int64_t* target, int64_t* length) {
   return attempt(caller, [&](Device& device) {
     const Buffer scratch = device.allocate(sampler_bytes(batch, classes, quota));
-    *length = draw_sample(device, labels, batch, {first_class, classes}, quota, key, scratch, index, target);
+    *length = draw_sample(device, labels, batch, {first_class, classes}, quota, *key, scratch, index, target);
   });
 }
 

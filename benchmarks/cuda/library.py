@@ -50,10 +50,12 @@ Rule = _structure(
     **dict.fromkeys(("l2", "beta1", "beta2", "epsilon", "decay"), c_float),
     **dict.fromkeys(("lr", "keep", "first_power", "second_power"), c_void_p),
 )
+StepKey = _structure("StepKey", stream=c_int64, step=c_void_p)
 Update = _structure(
     "Update",
     rule=Rule,
-    **dict.fromkeys(("rounding_key", "steps"), c_void_p),
+    rounding_key=StepKey,
+    steps=c_void_p,
     ring=c_int64,
     stale=c_void_p,
     stale_count=c_int64,

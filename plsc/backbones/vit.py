@@ -5,22 +5,48 @@ import math
 import paddle
 from paddle import nn
 
+from passes import ir
 from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
 
 _PATCH = 9
-_HEADS = 8
+HEADS = 8
 
 
 def _small_normal() -> nn.initializer.Initializer:
     return nn.initializer.TruncatedNormal(std=0.02)
 
 
+class Linear(nn.Linear):
+    """Under mixed precision, Paddle's own would widen its result to the float32 of its bias."""
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        product = paddle.matmul(x, self.weight)
+        return product if self.bias is None else product + ir.cast(self.bias, product.dtype)
+
+
 def _linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Layer:
-    return nn.Linear(inputs, outputs, weight_attr=_small_normal(), bias_attr=None if bias else False)
+    return Linear(inputs, outputs, weight_attr=_small_normal(), bias_attr=None if bias else False)
+
+
+def plain_attention(heads: paddle.Tensor) -> paddle.Tensor:
+    """From queries, keys and values as [batch, tokens, 3 * heads, width] to [batch, tokens, heads, width]."""
+    query, key, value = heads.transpose([0, 2, 1, 3]).split(3, axis=1)
+    logits = paddle.matmul(query * heads.shape[-1] ** -0.5, key, transpose_y=True)
+    with paddle.amp.auto_cast(enable=False):  # The kernel sums in float32 by itself.
+        weights = nn.functional.softmax(logits)
+    return paddle.matmul(weights, value).transpose([0, 2, 1, 3])
+
+
+def fused_attention(heads: paddle.Tensor) -> paddle.Tensor:
+    """The same in one GPU kernel, for half precision."""
+    # No seed, mask, dropout or causality. Paddle's function of this name may choose another op.
+    return ir.ops.flash_attn(*heads.split(3, axis=2), None, None, 0.0, False, False, False, "")[0]
 
 
 class Attention(nn.Layer):
+    is_fused = False
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
@@ -28,12 +54,10 @@ class Attention(nn.Layer):
         self.project = _linear(width, width)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        tokens, head_width = x.shape[1], self.width // _HEADS
-        heads = self.qkv(x).reshape([-1, tokens, 3 * _HEADS, head_width]).transpose([0, 2, 1, 3])
-        query, key, value = heads.split(3, axis=1)
-        weights = nn.functional.softmax(paddle.matmul(query * head_width**-0.5, key, transpose_y=True))
-        mixed = paddle.matmul(weights, value).transpose([0, 2, 1, 3])
-        return self.project(mixed.reshape([-1, tokens, self.width]))
+        tokens = x.shape[1]
+        heads = self.qkv(x).reshape([-1, tokens, 3 * HEADS, self.width // HEADS])
+        attend = fused_attention if self.is_fused and heads.dtype != paddle.float32 else plain_attention
+        return self.project(attend(heads).reshape([-1, tokens, self.width]))
 
 
 class Block(nn.Layer):

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import plsc
-from plsc import device
 from plsc.check.running import Trained, Verdict, cases, exacting
 from plsc.check.scenario import Scenario
-from plsc.device import trial
+from plsc.step.machine import head_trial
 
 
 def compare(trained: Trained) -> Iterator[Verdict]:
@@ -26,7 +25,7 @@ def compare(trained: Trained) -> Iterator[Verdict]:
         verdict = Verdict.of_all_ranks(f"native against stock ops, {name}", errors, native.tolerance)
         failures += [] if verdict.passed else [f"{name}: error {verdict.error:.1e}"]
         yield verdict
-    trial.remember(device.current().load_head(), "; ".join(failures))
+    head_trial().remember("; ".join(failures))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import paddle
 
 import plsc
 from plsc import device, launcher
-from plsc.check import comparison, exchanges, running, whole_step
+from plsc.check import attention, comparison, exchanges, running, whole_step
 from plsc.check.running import Verdict
 from plsc.distributed import job
 from plsc.errors import UserError
@@ -57,6 +57,10 @@ def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_stre
         way = "train with --data_format NCHW, or with --fp16 False"
         used = "graph" if kernels == "graph" else "auto"
         found.append(Stage("mixed precision", way, lambda: whole_step.verdicts(used)))
+        way = "train without freeze_layers"
+        found.append(Stage("frozen layers", way, lambda: whole_step.frozen_prefix(used)))
+    if here.has_fused_attention:
+        found.append(Stage("fused attention", "", attention.outcome))
     return found
 
 

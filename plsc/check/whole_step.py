@@ -1,23 +1,25 @@
 """The trainer's own program on a small network: images, convolutions, mixed precision and the update."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 from paddle import nn
 
-from plsc import device
+from plsc import device, scope
 from plsc.backbones.blocks import ConvBackbone, ConvNorm
 from plsc.check.cases import LOW_PRECISION_TOLERANCE
 from plsc.check.running import Verdict, exacting
 from plsc.checkpoint.manifest import Progress
 from plsc.data import GeneratedIdentities, Loader
 from plsc.distributed import job
-from plsc.settings import load_settings
+from plsc.settings import Settings
 from plsc.training.model import Model
 from plsc.training.schedule import Schedule
 
 _STEPS, _SIDE, _CHANNELS = 4, 16, 16
+_FROZEN_TOLERANCE = 1e-2  # A step moves a scale by little more than a thousand of float32's roundings.
 
 
 class Network(ConvBackbone):
@@ -36,19 +38,35 @@ class Network(ConvBackbone):
 
 def verdicts(kernels: str) -> Iterator[Verdict]:
     """The losses in each half type, against those of the stock ops in float32. Call it on every rank."""
-    expected = _losses(kernels="graph", fp16=False)
+    expected = _train(_STEPS, kernels="graph", fp16=False).losses
     for dtype in device.current().half_types:
-        errors = abs(_losses(kernels=kernels, amp_dtype=dtype) / expected - 1)
+        errors = abs(_train(_STEPS, kernels=kernels, amp_dtype=dtype).losses / expected - 1)
         yield Verdict.of_all_ranks(f"{_STEPS} steps in {dtype}", list(errors), LOW_PRECISION_TOLERANCE)
 
 
-def _losses(**choices: object) -> np.ndarray:
+def frozen_prefix(kernels: str) -> Iterator[Verdict]:
+    """A batch norm must learn the same whether or not the layers before it are trained."""
+    plain = {"kernels": kernels, "fp16": False, "backbone_grad_clip": None, "weight_decay": 0}
+    # The first norm is frozen in both, so that their forward passes are the same.
+    expected, found = (
+        _train(1, **plain, freeze_layers=layers).second_scale - 1
+        for layers in (["body.0.norm"], ["body.0", "body.1", "body.2.conv"])
+    )
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    yield Verdict.of_all_ranks("a batch norm behind frozen layers", [error], _FROZEN_TOLERANCE)
+
+
+class _Trained(NamedTuple):
+    losses: np.ndarray
+    second_scale: np.ndarray  # of the second batch norm, which starts at 1
+
+
+def _train(steps: int, **choices: object) -> _Trained:
     network = {"backbone": f"{__name__}:Network", "embedding_size": 16, "image_size": _SIDE, "batch_size": 16}
     head = {"loss": "CosFace", "scale": 8, "sample_ratio": 0.5, "backbone_grad_clip": 5, "warmup_num": 0}
     ranks = job.world_size()
     data = GeneratedIdentities(40 * ranks**2)
-    given = {**network, **head, **choices, "use_synthetic_dataset": True, "num_classes": data.num_classes}
-    settings = load_settings(None, {name: str(value) for name, value in given.items()})
+    settings = Settings.model_validate({**network, **head, **choices})
     with (
         exacting(),
         paddle.static.scope_guard(paddle.static.Scope()),
@@ -57,5 +75,6 @@ def _losses(**choices: object) -> np.ndarray:
         model = Model(settings, data.num_classes, Schedule(settings, ranks, len(data), Progress()))
         batches = loader.batches(raw=True)
         model.batch.put(next(batches))
-        outcomes = [model.run(step, 0, next(batches), 0) for step in range(_STEPS)]
-    return np.array([np.inf if outcome.skipped else outcome.loss for outcome in outcomes])
+        outcomes = [model.run(step, 0, next(batches), 0) for step in range(steps)]
+        losses = np.array([np.inf if outcome.skipped else outcome.loss for outcome in outcomes])
+        return _Trained(losses, scope.read(model.backbone_variables["body.2.norm.weight"]))

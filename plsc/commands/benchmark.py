@@ -1,65 +1,104 @@
-"""Median step time and peak memory on this CPU, beside peers in PyTorch. Run nothing else meanwhile."""
+"""Time training steps on this machine, and print tables for a report. Run nothing else meanwhile.
 
+On a GPU it times the published recipes. On a CPU it times the head, beside peers in PyTorch.
+"""
+
+import argparse
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
+import paddle
+
+from plsc import device
 from plsc.commands.parser import Parser
 from plsc.device.cpu import Cpu
 from plsc.errors import UserError
 from plsc.launcher import default_threads
+from plsc.settings import load_settings
 from plsc.timing import report
-from plsc.timing.cases import SUITES, Case
+from plsc.timing.cases import GPU_RECIPES, SUITES, Case
 from plsc.timing.runner import Result, measure
+
+_RECIPES = "recipes"
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("plsc benchmark", __doc__)
-    parser.add_argument("--suites", default="head,updates", help=f"all, or some of {','.join(SUITES)}")
-    parser.add_argument("--num_classes", type=int, default=1_000_000)
-    parser.add_argument("--embedding_size", type=int, default=512)
-    parser.add_argument("--sample_ratio", type=float, default=0.1)
-    parser.add_argument(
-        "--batch_size", type=_numbers, default=[128, 512], help="suites but `head` take the first"
-    )
-    parser.add_argument(
-        "--seconds", type=float, default=4, help="of timed steps for each contender in a round"
-    )
-    parser.add_argument("--rounds", type=int, default=3, help="in each, a table's contenders run in turn")
-    parser.add_argument(
-        "--output", type=Path, default=Path("output/benchmark"), help="for results.json and plot.png"
-    )
-    given = parser.parse_args(arguments)
-    suites = list(SUITES) if given.suites == "all" else given.suites.split(",")
-    if unknown := [name for name in suites if name not in SUITES]:
-        raise UserError(f"no suite {unknown[0]!r}; there are {', '.join(SUITES)}")
-    if (
-        min(given.num_classes, given.embedding_size, given.rounds, *given.batch_size) < 1
-        or not 0 < given.sample_ratio <= 1
+    given = _parser().parse_args(arguments)
+    here = device.find(given.device)
+    named = given.suites or (_RECIPES if given.recipes or here.is_asynchronous else "head,updates")
+    suites = list(SUITES) if named == "all" else named.split(",")
+    if unknown := [name for name in suites if name not in (_RECIPES, *SUITES)]:
+        raise UserError(f"no suite {unknown[0]!r}; there are {', '.join((_RECIPES, *SUITES))}")
+    sizes = [given.num_classes, given.embedding_size, given.ranks, given.rounds, *(given.batch_size or ())]
+    if any(size is not None and size < 1 for size in sizes) or not (
+        given.sample_ratio is None or 0 < given.sample_ratio <= 1
     ):
         raise UserError("sizes must be above 0, and sample_ratio above 0 and at most 1")
+    wanted = dict(
+        table
+        for name in suites
+        for table in (_recipes(given, here) if name == _RECIPES else _suite(given, name))
+    )
     try:
         given.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot make the output folder {given.output}: {error.strerror}") from error
 
-    base = Case(
-        "plsc", "plsc", given.num_classes, given.embedding_size, given.batch_size[0], given.sample_ratio
-    )
-    processor = f"{default_threads()} thread(s) of {Cpu().description()}"
     tables: dict[str, list[Result]] = {}
-    for suite in suites:
-        for title, cases in SUITES[suite](base, given.batch_size).items():
-            print(f"\n{title}, on {processor}\n\n{report.HEADER}", flush=True)
-            rounds = [[measure(case, given.seconds) for case in cases] for _ in range(given.rounds)]
-            results = tables[title] = list(map(Result.of_rounds, zip(*rounds, strict=True)))
-            print(*(report.row(result, results[0]) for result in results), sep="\n", flush=True)
+    for title, cases in wanted.items():
+        print(f"\n{title}\n", flush=True)
+        rounds = [[measure(case, given.seconds) for case in cases] for _ in range(given.rounds)]
+        tables[title] = list(map(Result.of_rounds, zip(*rounds, strict=True)))
+        print(report.table(tables[title]), flush=True)
     plain = {title: [asdict(result) for result in results] for title, results in tables.items()}
     (given.output / "results.json").write_text(json.dumps(plain, indent=1))
     report.plot(tables, given.output / "plot.png")
     print(f"\nwrote {given.output / 'results.json'} and {given.output / 'plot.png'}")
     return int(any(result.note.startswith("failed") for results in tables.values() for result in results))
+
+
+def _parser() -> Parser:
+    parser = Parser("plsc benchmark", __doc__)
+    add = parser.add_argument
+    add("--suites", help=f"some of {','.join((_RECIPES, *SUITES))}; `all` is every suite for the CPU")
+    add("--recipes", help=f"the names or files of the recipes to time (default: {','.join(GPU_RECIPES)})")
+    add("--device", default="auto", choices=("auto", "cpu", "gpu"), help="on which the recipes run")
+    add("--ranks", type=int, help="on which the recipes run (default: one for each GPU)")
+    add("--num_classes", type=int, help=f"default: the recipe's, or {Case.classes:,}")
+    add("--embedding_size", type=int, help=f"default: the recipe's, or {Case.dim}")
+    add("--sample_ratio", type=float, help=f"default: the recipe's, or {Case.ratio}")
+    add("--batch_size", type=_numbers, help="default: the recipe's, or 128,512; only `head` takes several")
+    add("--seconds", type=float, default=4, help="of timed steps for each contender in a round")
+    add("--rounds", type=int, default=3, help="in each, a table's contenders run in turn")
+    add("--output", type=Path, default=Path("output/benchmark"), help="for results.json and plot.png")
+    return parser
+
+
+def _suite(given: argparse.Namespace, name: str) -> Iterator[tuple[str, list[Case]]]:
+    batches = given.batch_size or [128, 512]
+    sizes = {"classes": given.num_classes, "dim": given.embedding_size, "ratio": given.sample_ratio}
+    base = replace(Case("plsc", "plsc", batch=batches[0]), **{key: n for key, n in sizes.items() if n})
+    for title, cases in SUITES[name](base, batches).items():
+        yield f"{title}, on {default_threads()} thread(s) of {Cpu().description()}", cases
+
+
+def _recipes(given: argparse.Namespace, here: device.Device) -> Iterator[tuple[str, list[Case]]]:
+    sizes = {name: getattr(given, name) for name in ("num_classes", "embedding_size", "sample_ratio")}
+    sizes["batch_size"] = given.batch_size and given.batch_size[0]
+    changed = {name: str(size) for name, size in sizes.items() if size}
+    flags, ranks = (
+        {**changed, "device": here.kind.lower(), "use_synthetic_dataset": "True"},
+        given.ranks or here.count(),
+    )
+    cases = []
+    for name in given.recipes.split(",") if given.recipes else GPU_RECIPES:
+        load_settings(name, flags)  # which refuses a bad one before anything is timed
+        recipe = str(Path(name).resolve()) if Path(name).is_file() else name
+        cases.append(Case(Path(name).stem, "recipe", ranks=ranks, options={"recipe": recipe, "flags": flags}))
+    changes = "".join(f", {name} {size}" for name, size in changed.items())
+    yield f"Whole steps on {ranks} x {here.description()}, Paddle {paddle.__version__}{changes}", cases
 
 
 def _numbers(text: str) -> list[int]:

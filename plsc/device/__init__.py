@@ -1,13 +1,19 @@
 """All that differs between a CPU and a GPU, in one object that `plsc.init` chooses."""
 
+import logging
 import os
 import pkgutil
 
+import paddle
+
+from plsc import launcher
 from plsc.device.base import Device
 from plsc.device.cpu import Cpu
 from plsc.errors import UserError
 
 __all__ = ["Device", "current", "find", "use"]
+
+log = logging.getLogger("plsc")
 
 _current: Device = Cpu()
 
@@ -28,6 +34,8 @@ def find(name: str) -> Device:
         return gpu()
     if name == "gpu":
         raise UserError(f"device: gpu, but {reason}")
+    if paddle.is_compiled_with_cuda() and launcher.rank() == 0:
+        log.warning(f"this job runs on the CPU, because {reason}. To silence this, set device: cpu")
     return Cpu()
 
 

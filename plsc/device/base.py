@@ -28,6 +28,7 @@ class Device(ABC):
     # Whether the native head must first agree with the stock ops on this very hardware.
     needs_trial = False
     has_native_backbone = False
+    has_fused_attention = False
     # Whether the native head can take the setting bfloat16_products.
     has_bfloat16_products = False
     has_reduce_scatter = False
@@ -51,6 +52,10 @@ class Device(ABC):
     @abstractmethod
     def free_bytes(self) -> int:
         """This rank's share of the memory that is free now."""
+
+    @abstractmethod
+    def peak_bytes(self) -> int:
+        """The most that this process has held of that memory."""
 
     @abstractmethod
     def load_head(self) -> str:

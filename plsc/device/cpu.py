@@ -58,6 +58,9 @@ class Cpu(Device):
         room = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
         return room // launcher.ranks_on_this_host()
 
+    def peak_bytes(self) -> int:
+        return launcher.peak_resident_bytes()
+
     def load_head(self) -> str:
         return build.load([build.KERNELS / "cpu/head/operators.cc"])
 

@@ -1,5 +1,7 @@
 """The lines that only a real GPU executes. Beside each call stands where Paddle defines it."""
 
+import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,10 +9,10 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from plsc.device.cuda_versions import NEEDS, require_fitting_nvcc, why_wrong_build
 from plsc.device.gpu import Gpu
+from plsc.errors import UserError
 from plsc.kernels import build, nvcc
-
-INSTALL = "pip install '.[gpu]' --extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu126/"
 
 
 class Cuda(Gpu):
@@ -19,10 +21,15 @@ class Cuda(Gpu):
     @staticmethod
     def why_absent() -> str | None:
         if not paddle.is_compiled_with_cuda():
-            return f"this is Paddle's CPU build: pip uninstall paddlepaddle; {INSTALL}"
+            return f"this is Paddle's CPU build: pip uninstall paddlepaddle; {NEEDS[0].install}"
         if not paddle.device.cuda.device_count():  # device/cuda/__init__.py
             return "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES"
         return None
+
+    def set_up(self, threads: int | None, side_streams: bool) -> None:
+        if reason := why_wrong_build(self.capability(), paddle.version.cuda_archs()):  # version/__init__.py
+            raise UserError(reason)
+        super().set_up(threads, side_streams)
 
     def count(self) -> int:
         return paddle.device.cuda.device_count()
@@ -41,23 +48,35 @@ class Cuda(Gpu):
         )
 
     def compiler_version(self) -> str:
-        return build.version([nvcc.program()])
+        line, driver = build.version([nvcc.program()]), ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))  # 12060 for CUDA 12.6
+        if release := re.search(r"release (\d+)\.(\d+)", line):
+            own = int(release[1]), int(release[2])
+            require_fitting_nvcc(self.capability(), own, divmod(driver.value // 10, 100))
+        return line
 
     @contextmanager
     def true_float32(self) -> Iterator[None]:
-        allowed = core.get_cublas_switch()  # TF32, which has 11 bits; fluid/pybind/pybind.cc
+        # TF32 has 11 bits. Products and convolutions each have a switch for it; fluid/pybind/pybind.cc
+        products, convolutions = core.get_cublas_switch(), core.get_cudnn_switch()
         core.set_cublas_switch(False)
+        core.set_cudnn_switch(False)
         try:
             yield
         finally:
-            core.set_cublas_switch(allowed)
+            core.set_cublas_switch(products)
+            core.set_cudnn_switch(convolutions)
 
     def free_bytes(self) -> int:
         free, _total = paddle.cuda.mem_get_info(self.number)  # cuda/__init__.py
         memory = paddle.device.cuda  # What Paddle's allocator holds in reserve is free too.
         return free + memory.memory_reserved(self.number) - memory.memory_allocated(self.number)
 
+    def peak_bytes(self) -> int:
+        return paddle.device.cuda.max_memory_reserved(self.number)  # device/cuda/__init__.py
+
     def load_head(self) -> str:
+        self.compiler_version()  # which refuses an nvcc that does not fit
         return build.load_cuda(build.KERNELS / "cuda/operators.cu", "sm_{}{}".format(*self.capability()))
 
     def configure_predictor(self, config: Any) -> None:

@@ -24,6 +24,7 @@ class Gpu(Device):
 
     def __init__(self) -> None:
         self.number = launcher.device_number(self.family)
+        self.has_fused_attention = self.capability()[0] in (8, 9)  # those for which Paddle builds it
 
     @staticmethod
     @abstractmethod

@@ -1,10 +1,11 @@
-"""Whether the native head has agreed with the stock ops on this card and build. The answer is kept."""
+"""Whether a fast form has agreed with the stock ops on this card and build. The answer is kept."""
 
 import contextlib
 import hashlib
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,32 +19,62 @@ _MOST_SECONDS = 240
 _under_way = False
 
 
-def failure(build_name: str) -> str | None:
-    """None if the head has passed. Without an earlier answer, one rank of a host runs the comparison."""
-    if _under_way:
-        return None
-    record = _record(build_name)
-    try:
-        if not record.exists():
-            with FileLock(record.with_suffix(".lock")):
-                if not record.exists() and (accident := _run()):
-                    return accident
-        verdict = record.read_text()
-    except OSError as error:
-        return f"cannot keep its result in {record.parent}: {error.strerror}"
-    return None if verdict == _PASSED else verdict
+@dataclass(frozen=True)
+class Trial:
+    build: str  # names what is tried, and its version
+    module: str  # compares it when run as a program, and calls `remember`
 
+    def failure(self) -> str | None:
+        """None if it has passed. Without an earlier answer, the comparison is run now."""
+        if _under_way:
+            return None
+        try:
+            if not self._record.exists():
+                self._record.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(self._record.with_suffix(".lock")):
+                    if not self._record.exists() and (accident := self._run()):
+                        return accident
+            verdict = self._record.read_text()
+        except OSError as error:
+            return f"cannot keep its result in {self._record.parent}: {error.strerror}"
+        return None if verdict == _PASSED else verdict
 
-def remember(build_name: str, disagreement: str | None) -> None:
-    record = _record(build_name)
-    unfinished = record.with_suffix(f".{launcher.rank()}")
-    unfinished.write_text(disagreement or _PASSED)
-    unfinished.replace(record)
+    def remember(self, disagreement: str | None) -> None:
+        unfinished = self._record.with_suffix(f".{launcher.rank()}")
+        unfinished.write_text(disagreement or _PASSED)
+        unfinished.replace(self._record)
+
+    def forget(self) -> None:
+        self._record.unlink(missing_ok=True)
+
+    @property
+    def _record(self) -> Path:
+        card = hashlib.sha256(device.current().description().encode()).hexdigest()[:12]
+        return cache_folder() / f"{self.build}-{card}.verdict"
+
+    def _run(self) -> str | None:
+        """In a process of its own, since a faulty kernel leaves the GPU unusable to its process.
+
+        Returns what went wrong if there is no verdict. That is not kept: the card may just have been busy.
+        """
+        log = self._record.with_suffix(".trial.log")
+        with log.open("wb") as output:
+            try:
+                status = subprocess.call(
+                    [sys.executable, "-m", self.module],
+                    env=launcher.child_environment(),
+                    stdout=output,
+                    stderr=output,
+                    timeout=_MOST_SECONDS,
+                )
+            except subprocess.TimeoutExpired:
+                return f"it took over {_MOST_SECONDS} s; see {log}"
+        return f"{_cause(log.read_text(errors='replace'), status)}; see {log}" if status else None
 
 
 @contextlib.contextmanager
 def under_way() -> Iterator[None]:
-    """Programs built inside get the native head unchecked, in order to check it."""
+    """Programs built inside get the fast forms unchecked, in order to check them."""
     global _under_way
     before, _under_way = _under_way, True
     try:
@@ -52,22 +83,7 @@ def under_way() -> Iterator[None]:
         _under_way = before
 
 
-def _record(build_name: str) -> Path:
-    card = hashlib.sha256(device.current().description().encode()).hexdigest()[:12]
-    return cache_folder() / f"{build_name}-{card}.verdict"
-
-
-def _run() -> str | None:
-    """In a process of its own, since a faulty kernel leaves the GPU unusable to its process.
-
-    Returns what went wrong if there is no verdict. That is not kept: the card may just have been busy.
-    """
-    command = [sys.executable, "-m", "plsc.check.comparison"]
-    try:
-        done = subprocess.run(
-            command, env=launcher.child_environment(), capture_output=True, text=True, timeout=_MOST_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return f"it took over {_MOST_SECONDS} s"
-    last_words = done.stderr.strip().splitlines()[-1:]
-    return " ".join([f"it ended with status {done.returncode}", *last_words]) if done.returncode else None
+def _cause(printed: str, status: int) -> str:
+    """Paddle prints an op's error some lines before the end, where it only names the op."""
+    errors = [line.strip() for line in printed.splitlines() if "Error:" in line]
+    return errors[-1] if errors else f"it ended with status {status}"

@@ -3,6 +3,7 @@
 Paddle's random ops keep hidden state, which a checkpoint cannot hold and ranks cannot share.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 import paddle
@@ -50,6 +51,17 @@ def hashed(key: Value, n: Value) -> Value:
     z = paddle.bitwise_xor(z, shift_right(z, 30)) * integer(_MIX_1)
     z = paddle.bitwise_xor(z, shift_right(z, 27)) * integer(_MIX_2)
     return paddle.bitwise_xor(z, shift_right(z, 31))
+
+
+@dataclass(frozen=True)
+class StepKey:
+    """A step's key in a stream. Native operators take its two fields, which saves some 30 stock ops."""
+
+    stream: int
+    step: Value
+
+    def value(self) -> Value:
+        return hashed(integer(self.stream), self.step)
 
 
 def create_counter(name: str) -> Value:

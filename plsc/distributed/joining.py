@@ -12,6 +12,8 @@ from plsc import launcher, logs
 from plsc.distributed import job, loopback
 from plsc.errors import UserError
 
+_LEAST_PADDLE = "3.3.1"
+
 _joined = False
 
 
@@ -23,10 +25,13 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
     OMP_NUM_THREADS, or an equal share of this host's cores. `side_streams=False` keeps a GPU to one stream.
     """
     global _joined
-    chosen = devices.find(device)
     if _joined:
+        if device != "auto":
+            devices.find(device)  # which refuses one that is not there
         paddle.enable_static()
         return
+    _require_version()
+    chosen = devices.find(device)
     chosen.set_up(threads, side_streams)
     devices.use(chosen)
     # This order is the only one that works on three ranks or more.
@@ -49,6 +54,16 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
     # A CUDA build would otherwise write a Linear as `linear_v2`, which paddle2onnx does not know. With this,
     # both builds make the same program.
     paddle.set_flags({"FLAGS_use_legacy_linear": True})
+
+
+def _require_version() -> None:
+    try:
+        paddle.utils.require_version(_LEAST_PADDLE)
+    except Exception as error:  # It raises no narrower one.
+        raise UserError(
+            f"plsc needs Paddle {_LEAST_PADDLE}, and this is {paddle.__version__}: "
+            "install plsc again with its `cpu` or `gpu` extra"
+        ) from error
 
 
 def require_joined() -> None:

@@ -14,7 +14,7 @@ def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
     joining.require_joined()
     everything = collectives.all_gather(collectives.of_equal_batch(x.detach()))
     step = hashing.count_run(hashing.create_counter("shuffle_step"))
-    key = hashing.hashed(hashing.integer(hashing.stream(seed, hashing.Purpose.SHUFFLING)), step)
+    key = hashing.StepKey(hashing.stream(seed, hashing.Purpose.SHUFFLING), step).value()
     size = everything.shape[0] if x.shape[0] != -1 else paddle.shape(everything)[0]
     order = paddle.argsort(hashing.hashed(key, paddle.arange(size, dtype="int64")))
     return _rows(everything, order), paddle.argsort(order)

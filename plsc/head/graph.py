@@ -128,10 +128,10 @@ class HeadGraph:
             seen.add(op.id())
         return False
 
-    def rounding_key(self) -> Value:
+    def rounding_key(self) -> hashing.StepKey:
         """This step's random stream for storing centres in bfloat16."""
         stream = hashing.stream(self.options.seed, hashing.Purpose.ROUNDING, self.shard_rank)
-        return hashing.hashed(hashing.integer(stream), self.step)
+        return hashing.StepKey(stream, self.step)
 
     def detach_loss(self) -> None:
         """Make `loss` a leaf of automatic differentiation."""
@@ -190,7 +190,7 @@ class HeadGraph:
                 return
         # The user's sampler may read any value, so it comes after them all.
         with contextlib.nullcontext() if options.model_parallel else collectives.same_on_every_rank():
-            offered = options.sampler(labels, self.classes, quota, key)
+            offered = options.sampler(labels, self.classes, quota, key.value())
         self.sample = sampler.draw(labels, self.classes, quota, key, offered)
 
 

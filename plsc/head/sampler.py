@@ -10,7 +10,7 @@ from passes.ir import Value
 from plsc import device
 from plsc.distributed import collectives, hashing, job, joining
 from plsc.distributed.assertion import require
-from plsc.distributed.hashing import integer
+from plsc.distributed.hashing import StepKey, integer
 from plsc.errors import UserError
 
 _SHUFFLE_ROUNDS = 8
@@ -31,7 +31,7 @@ class Sample:
     classes: range
     quota: int
     labels: Value  # of the global batch
-    key: Value  # this step's random stream
+    key: StepKey
     index: Value  # rows of the shard, without repeats
     target: Value  # each label's place in `index`, or -1 if another shard owns it
 
@@ -45,7 +45,7 @@ class Sample:
         return paddle.concat([positives, paddle.log(left / drawn)]).astype("float32")
 
 
-def draw(labels: Value, classes: range, quota: int, key: Value, offered: Value | None = None) -> Sample:
+def draw(labels: Value, classes: range, quota: int, key: StepKey, offered: Value | None = None) -> Sample:
     """Sample with stock ops, at a cost that follows the sample.
 
     The negatives are the first of the classes `offered` that this shard owns and has not yet taken, or else
@@ -59,7 +59,9 @@ def draw(labels: Value, classes: range, quota: int, key: Value, offered: Value |
     else:
         rows = paddle.where(owned, local, count)
         candidates = (
-            _shuffled_start(len(classes), quota, key) if offered is None else _distinct(offered, classes)
+            _shuffled_start(len(classes), quota, key.value())
+            if offered is None
+            else _distinct(offered, classes)
         )
         index, place = _positives_then_negatives(rows, candidates, len(classes), quota, offered is None)
     return Sample(classes, quota, labels, key, index, paddle.where(owned, place, integer(-1)))
@@ -114,8 +116,8 @@ def _shuffled_start(count: int, quota: int, key: Value) -> Value:
     return high * integer(side) + low
 
 
-def step_key(step: Value, seed: int, rank: int) -> Value:
-    return hashing.hashed(integer(hashing.stream(seed, hashing.Purpose.SAMPLING, rank)), step)
+def step_key(step: Value, seed: int, rank: int) -> StepKey:
+    return StepKey(hashing.stream(seed, hashing.Purpose.SAMPLING, rank), step)
 
 
 def flat_labels(labels: Value) -> Value:

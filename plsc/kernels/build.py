@@ -37,6 +37,10 @@ _loaded: dict[tuple[Path, ...], str] = {}
 class KernelsUnavailable(RuntimeError):
     """The native operators cannot be built here; the message is one line and says why."""
 
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
+        super().__init__(reason)
+        self.remedy = remedy  # unless that is to install a compiler
+
 
 def cpu_compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX", "c++"))
@@ -108,7 +112,8 @@ def register(
                 if not _is_whole(library):
                     _build(sources, compile_command, link_command, library)
     except OSError as error:
-        raise KernelsUnavailable(f"cannot use the kernel cache: {error}") from error
+        remedy = "set PLSC_CACHE_DIR to a folder of your own"
+        raise KernelsUnavailable(f"cannot use the kernel cache: {error}", remedy) from error
     try:
         extension_utils.load_op_meta_info_and_register_op(str(library))
     except (OSError, RuntimeError, ValueError) as error:

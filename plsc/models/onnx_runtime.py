@@ -15,7 +15,7 @@ from plsc.models.exported import ExportedEmbedder, failing_as, require_files
 
 log = logging.getLogger(__name__)
 
-_CUDA = "CUDAExecutionProvider"
+_CUDA, _NVIDIA_DRIVER = "CUDAExecutionProvider", Path("/dev/nvidiactl")
 
 
 class OnnxEmbedder(ExportedEmbedder):
@@ -26,7 +26,8 @@ class OnnxEmbedder(ExportedEmbedder):
         with failing_as(f"{file} does not run as an ONNX model of embeddings"):
             self._session = open_session(file, [(_CUDA, {"device_id": launcher.device_number()})] * takes_gpu)
             super().__init__(self._input.record, self._input.fed, self._input.batch)
-        if device == "gpu" and _CUDA not in self._session.get_providers():
+        wants_gpu = device == "gpu" or (device == "auto" and _NVIDIA_DRIVER.exists())
+        if wants_gpu and _CUDA not in self._session.get_providers():
             log.warning(f"{file} runs on the CPU. For the GPU, replace onnxruntime with onnxruntime-gpu")
 
     def _run(self, images: np.ndarray) -> np.ndarray:

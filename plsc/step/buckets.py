@@ -5,12 +5,14 @@ after:  backward ops, concat, all_reduce, backward ops, concat, all_reduce ... [
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, takewhile
 
 import paddle
 
 from passes import ir
-from passes.ir import Program
+from passes.ir import Program, Value
 from plsc import device
 from plsc.distributed import collectives, job
 from plsc.step.gradients import Gradient, is_table
@@ -27,9 +29,9 @@ def merge(program: Program, gradients: Sequence[Gradient], sums: bool) -> list[G
     merged = [gradient for gradient in gradients if gradient.is_sharded]
     for bucket in _buckets(sorted(shared, key=lambda each: order[each.value.get_defining_op().id()])):
         with ir.inserting_after(bucket[-1].value.get_defining_op()):
-            parts = [gradient.value for gradient in bucket]
-            value = paddle.concat([part.reshape([-1]) for part in parts]) if len(parts) > 1 else parts[0]
+            value = _joined(bucket)
             summed = collectives.all_sum(value) if sums else value
+        ir.erase([each.value.get_defining_op() for each in bucket if _is_replaced(each.value, value)])
         if sums and job.world_size() > 1:
             here.move_aside([summed.get_defining_op()])
         merged.append(Gradient([gradient.parameters[0] for gradient in bucket], summed, bucket[0].index))
@@ -41,9 +43,9 @@ def sum_over_ranks(gradients: Sequence[Gradient]) -> None:
         gradient.value = gradient.value if gradient.is_sharded else collectives.all_sum(gradient.value)
 
 
-def split(gradients: Sequence[Gradient]) -> list[tuple[ir.Value, ir.Value]]:
+def split(gradients: Sequence[Gradient]) -> list[tuple[Value, Value]]:
     """Each parameter with its own gradient."""
-    pairs: list[tuple[ir.Value, ir.Value]] = []
+    pairs: list[tuple[Value, Value]] = []
     for gradient in gradients:
         shapes, parts = [parameter.shape for parameter in gradient.parameters], [gradient.value]
         if len(shapes) > 1:
@@ -53,16 +55,45 @@ def split(gradients: Sequence[Gradient]) -> list[tuple[ir.Value, ir.Value]]:
     return pairs
 
 
+def place_of(gradient: Value) -> tuple[Value, int]:
+    """The bucket that `split` took `gradient` from, and where in it that begins. Otherwise, itself and 0."""
+    part = gradient.get_defining_op().operand_source(0) if ir.producer(gradient) == "reshape" else gradient
+    parts = part.get_defining_op()
+    if parts.name() != "builtin.split" or ir.producer(parts.operand_source(0)) != "split":
+        return gradient, 0
+    bucket = parts.operand_source(0).get_defining_op().operand_source(0)
+    before = takewhile(lambda each: not each.is_same(part), parts.results())
+    return (bucket, sum(each.shape[0] for each in before)) if bucket.ndim == 1 else (gradient, 0)
+
+
+def _joined(bucket: Sequence[Gradient]) -> Value:
+    """Gradients in half precision are joined first, and widened with one cast."""
+    if len(bucket) == 1:
+        return bucket[0].value
+    flat = [_before_its_cast(gradient.value).reshape([-1]) for gradient in bucket]
+    return ir.cast(paddle.concat(flat), bucket[0].value.dtype)
+
+
+def _before_its_cast(value: Value) -> Value:
+    return value.get_defining_op().operand_source(0) if ir.producer(value) == "cast" else value
+
+
+def _is_replaced(value: Value, joined: Value) -> bool:
+    return value.use_empty() and not value.is_same(joined)
+
+
 def _buckets(gradients: Sequence[Gradient]) -> list[list[Gradient]]:
-    buckets: list[list[Gradient]] = []
-    room, kind = 0, None
+    """In the order in which they fill up. Each holds gradients of one kind."""
+    by_kind: dict[tuple, list[list[Gradient]]] = defaultdict(list)
+    room: dict[tuple, int] = {}
     for gradient in gradients:
-        size = (
-            BUCKET_BYTES + 1 if is_table(gradient.parameters[0]) else ir.size_in_bytes(gradient.parameters[0])
-        )
-        if size > room or (gradient.value.dtype, gradient.is_clipped) != kind:
-            buckets.append([])
-            room, kind = BUCKET_BYTES, (gradient.value.dtype, gradient.is_clipped)
-        buckets[-1].append(gradient)
-        room -= size
-    return buckets
+        kind = gradient.value.dtype, _before_its_cast(gradient.value).dtype, gradient.is_clipped
+        (parameter,) = gradient.parameters
+        size = BUCKET_BYTES + 1 if is_table(parameter) else ir.size_in_bytes(parameter)
+        if size > room.get(kind, -1):
+            by_kind[kind].append([])
+            room[kind] = BUCKET_BYTES
+        by_kind[kind][-1].append(gradient)
+        room[kind] -= size
+    place = {id(gradient): number for number, gradient in enumerate(gradients)}
+    return sorted(chain.from_iterable(by_kind.values()), key=lambda bucket: place[id(bucket[-1])])

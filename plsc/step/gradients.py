@@ -92,12 +92,13 @@ def backward(
 def _ask_for_both_gradients(ops: Sequence[ir.Operation]) -> None:
     """Some of Paddle's kernels need an input's gradient to be asked for, even in a first or frozen layer.
 
-    Without it PReLU and oneDNN's matmul crash, and a GPU's batch norm gives a wrong gradient for its scale.
+    Without it PReLU, oneDNN's matmul and a GPU's layer norm crash, and a GPU's batch norm gives a wrong
+    gradient for its scale.
     """
     emulates_halves = not device.current().half_types
     for op in ops:
         on_onednn = ir.kind(op) == "matmul" and op.result(0).dtype == paddle.bfloat16 and emulates_halves
-        is_norm = ir.kind(op) == "batch_norm_" and device.current().is_asynchronous
+        is_norm = ir.kind(op) in ("batch_norm_", "layer_norm") and device.current().is_asynchronous
         if (ir.kind(op) == "prelu" or on_onednn or is_norm) and not op.result(0).stop_gradient:
             for value in op.operands_source():
                 if value.initialized() and not value.persistable:

@@ -15,7 +15,7 @@ from plsc.declarations import checked, default
 from plsc.distributed import collectives, job, joining
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph, draft_of
-from plsc.step import buckets, gradients, machine, update, variables
+from plsc.step import buckets, gradients, launches, machine, update, variables
 from plsc.step.accumulation import Accumulation
 from plsc.step.backbone_memory import BackboneMemory
 from plsc.step.loss_scaling import LossScaling, adjust_scale, create_scale
@@ -84,7 +84,10 @@ def minimize(
         scale_used = paddle.assign(scale)
         parameters = update.trainable_parameters(program, optimizer, heads)
         parameters += [head.table for head in heads if head.has_term_in(loss)]
-        found = buckets.merge(program, gradients.backward(loss, scale_used, heads, parameters), runs == 1)
+        found = gradients.backward(loss, scale_used, heads, parameters)
+        if fetchable == [] and device.current().is_asynchronous:
+            launches.reduce(program, found)
+        found = buckets.merge(program, found, runs == 1)
         remembered = [variable for head in heads for variable in head.margin.state]
         statistics = current(ir.running_statistics(program) + remembered)
         # Times zero: only whether they are finite counts.

@@ -24,6 +24,8 @@ class Case:
         return self.contender.startswith("torch")
 
 
+GPU_RECIPES = ("ms1mv3_r50", "ms1mv2_r100", "glint360k_r100", "webface42m_r100", "webface42m_vit_b")
+
 Tables = dict[str, list[Case]]
 
 

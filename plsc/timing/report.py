@@ -7,6 +7,24 @@ from matplotlib.figure import Figure
 from plsc.timing.runner import Result
 
 HEADER = "| | ms a step | ratio | peak GiB | steps timed | ms, by round | |\n|---|--:|--:|--:|--:|--:|---|"
+RECIPE_HEADER = (
+    "| Recipe | Images a second | ms a step | Host's share | Head's share | Peak GiB a rank | |\n"
+    "|---|--:|--:|--:|--:|--:|---|"
+)
+
+
+def table(results: list[Result]) -> str:
+    if results[0].case.contender == "recipe":
+        return "\n".join([RECIPE_HEADER, *map(_recipe_row, results)])
+    return "\n".join([HEADER, *(row(result, results[0]) for result in results)])
+
+
+def _recipe_row(result: Result) -> str:
+    if result.seconds is None:
+        return f"| {result.case.name} | | | | | | {result.note} |"
+    speed = f"{result.images / result.seconds:,.0f} | {result.seconds * 1e3:,.1f}"
+    shares = f"{result.host_seconds / result.seconds:.1%} | {result.head_seconds / result.seconds:.1%}"
+    return f"| {result.case.name} | {speed} | {shares} | {result.peak_bytes / 2**30:.2f} | {result.note} |"
 
 
 def row(result: Result, first: Result) -> str:
@@ -25,7 +43,7 @@ def plot(tables: dict[str, list[Result]], path: Path) -> None:
     for (title, results), (times, peaks) in zip(tables.items(), panels, strict=True):
         names = [result.case.name for result in results]
         colours = [
-            "tab:blue" if result.case.contender.startswith(("plsc", "recomm")) else "tab:gray"
+            "tab:blue" if result.case.contender.startswith(("plsc", "rec")) else "tab:gray"
             for result in results
         ]
         times.bar_label(

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from plsc import launcher
@@ -14,7 +14,7 @@ from plsc.device.cpu import Cpu
 from plsc.timing import worker
 from plsc.timing.cases import Case
 
-# glibc then keeps freed memory, which more than doubles the peers' speed. plsc.init does the same by itself.
+# glibc then keeps freed memory, which more than doubles the peers' speed. plsc.minimize does the same.
 PEER_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 
 
@@ -26,6 +26,10 @@ class Result:
     peak_bytes: int = 0  # resident, of all ranks together
     note: str = ""
     rounds: tuple[float, ...] = ()  # the median step of each
+    # Of a recipe's step, whose `peak_bytes` is the device memory of the fullest rank:
+    images: int = 0
+    host_seconds: float = 0.0  # outside the running of ops, when a GPU has nothing to do
+    head_seconds: float = 0.0  # the step without its backbone
 
     @classmethod
     def of_rounds(cls, rounds: Sequence["Result"]) -> "Result":
@@ -33,7 +37,11 @@ class Result:
         if len(medians) < len(rounds):
             return next(each for each in rounds if each.seconds is None)
         steps, peak = sum(each.steps for each in rounds), max(each.peak_bytes for each in rounds)
-        return cls(rounds[0].case, statistics.median(medians), steps, peak, rounds[0].note, medians)
+        times = {
+            name: statistics.median(getattr(each, name) for each in rounds)
+            for name in ("seconds", "host_seconds", "head_seconds")
+        }
+        return replace(rounds[0], **times, steps=steps, peak_bytes=peak, rounds=medians)
 
 
 def measure(case: Case, seconds: float) -> Result:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 import plsc
+from plsc.errors import UserError
+from plsc.launcher import peak_resident_bytes, rank
 from plsc.timing import backbone, training
 from plsc.timing.cases import Case
 
@@ -36,12 +38,6 @@ def time_steps(step: Callable[[], Any], seconds: float, agree: Callable[[float],
     times = [timed()]
     times += [timed() for _ in range(min(int(seconds / agree(times[0])), _MOST_STEPS))]
     return {"seconds": statistics.median(times), "steps": len(times)}
-
-
-def peak_bytes() -> int:
-    # Not ru_maxrss, which starts from the parent's.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024
 
 
 def _plsc(case: Case, seconds: float) -> Figures:
@@ -73,7 +69,7 @@ def _plsc(case: Case, seconds: float) -> Figures:
 
     figures = time_steps(step, seconds, lambda time: max(job.all_gather_json(time)))
     figures["seconds"] /= runs
-    return {**figures, "peak_bytes": sum(job.all_gather_json(peak_bytes()))}
+    return {**figures, "peak_bytes": sum(job.all_gather_json(peak_resident_bytes()))}
 
 
 def _torch_head(case: Case, seconds: float) -> Figures:
@@ -116,7 +112,18 @@ def _recommendation(case: Case, seconds: float) -> Figures:
     return {"seconds": training.step_seconds, "steps": 10, "note": f"last loss {training.losses[-1]:.6f}"}
 
 
+def _recipe(case: Case, seconds: float) -> Figures:
+    from plsc.distributed import job
+    from plsc.timing import recipes
+
+    def timer(step: Callable[[], Any]) -> Figures:
+        return time_steps(step, seconds, lambda time: max(job.all_gather_json(time)))
+
+    return recipes.figures(case.options["recipe"], case.options["flags"], timer)
+
+
 CONTENDERS = {
+    "recipe": _recipe,
     "plsc": _plsc,
     **{f"torch {name}": _torch_head for name in ("rows", "compiled", "adamw", "dense", "floor", "traffic")},
     "plsc training": _training,
@@ -129,5 +136,9 @@ CONTENDERS = {
 
 if __name__ == "__main__":
     given = Case(**json.loads(sys.argv[1]))
-    measured = CONTENDERS[given.contender](given, float(sys.argv[2]))
-    Path(sys.argv[3]).write_text(json.dumps({"peak_bytes": peak_bytes(), **measured}))
+    try:
+        measured = CONTENDERS[given.contender](given, float(sys.argv[2]))
+    except UserError as error:  # such as a recipe that does not fit in memory
+        measured = {"note": str(error)}
+    if rank() == 0:
+        Path(sys.argv[3]).write_text(json.dumps({"peak_bytes": peak_resident_bytes(), **measured}))

@@ -1,5 +1,6 @@
 """The training program: backbone, head and optimizer, built from the settings."""
 
+import logging
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,6 +12,7 @@ from passes import optimizers
 from passes.ir import dtype_name, host_tensor
 from plsc import device, precision, scope
 from plsc.backbones.network import Network
+from plsc.backbones.vit import Attention
 from plsc.data import Batch
 from plsc.distributed import job
 from plsc.head.options import HeadOptions
@@ -22,6 +24,8 @@ from plsc.training.feeding import StagedBatch, fed
 from plsc.training.freezing import freeze
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
+
+log = logging.getLogger("plsc")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Model:
         paddle.seed(settings.seed)
         with paddle.static.program_guard(self._program, startup), paddle.utils.unique_name.guard():
             backbone = _backbone(settings)
+            _fuse_attention(settings, backbone)
             self.head = plsc.LargeScaleClassifier(**_head_arguments(settings, num_classes))
             self.batch = StagedBatch(settings.batch_size, settings.image_size)
             features = _features(settings, backbone, self.batch.images)
@@ -104,6 +109,17 @@ def _backbone(settings: Settings) -> Network:
     backbone = Network(settings.architecture, settings.dropout, layout)
     freeze(backbone, settings)
     return backbone
+
+
+def _fuse_attention(settings: Settings, backbone: Network) -> None:
+    layers = [layer for layer in backbone.layers if isinstance(layer, Attention)]
+    wanted = layers and settings.fp16 and settings.kernels != "graph"
+    if not (wanted and all(job.all_gather_json(device.current().has_fused_attention))):
+        return
+    if (failure := machine.failure(machine.attention_trial())) and job.rank() == 0:
+        log.warning(f"the ViT uses plain attention, because the fused form failed its comparison ({failure})")
+    for layer in layers:
+        layer.is_fused = not failure
 
 
 def _features(settings: Settings, backbone: Network, images: Any) -> Any:

@@ -9,7 +9,7 @@ TABLE_BYTES = CLASSES * DIM * 4
 
 TRAIN = """
 import sys
-from plsc.timing.worker import peak_bytes
+from plsc.launcher import peak_resident_bytes as peak_bytes
 from plsc.commands import run
 assert run("train", sys.argv[1:]) == 0
 print(peak_bytes())
@@ -20,7 +20,7 @@ import plsc
 plsc.init("cpu")
 import numpy as np
 from plsc import scope
-from plsc.timing.worker import peak_bytes
+from plsc.launcher import peak_resident_bytes as peak_bytes
 table = np.ones((16_001, 512), np.float32)
 scope.write("table", table)
 part = scope.read_rows("table", 1, 16_001).nbytes

@@ -15,7 +15,7 @@ def test_it_prints_what_a_bug_report_needs_and_starts_its_own_ranks(capsys):
 
 def test_it_names_the_step_that_failed_and_the_way_round(monkeypatch, capsys):
     monkeypatch.setattr(running, "QUICK", ("arcface",))
-    monkeypatch.setattr(reference, "sampling_key", lambda *_: 0)
+    monkeypatch.setattr(reference, "sampling_stream", lambda *_: 0)
     assert run("check", ["--quick", "--kernels", "native"]) == 1
     failure, way_round = capsys.readouterr().out.splitlines()[-2:]
     assert failure.startswith("FAIL at the step 'native head': kernels: native, arcface: error")

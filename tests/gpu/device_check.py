@@ -13,6 +13,7 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 
 from plsc.cache import cache_folder
 from plsc.checkpoint import open_checkpoint
@@ -151,6 +152,20 @@ def test_plsc_check_passes_on_both(gpus):
     printed = command("check", "--quick", variables=gpus)
     assert re.search(r"^PASS: \d+ cases on 2 GPU rank\(s\)$", printed, re.MULTILINE)
     assert "rank 1: stand-in" in printed and "pass  reduce_scatter" in printed
+    assert "pass  a batch norm behind frozen layers" in printed and "will use the plain form" in printed
+
+
+def test_plsc_benchmark_times_a_recipes_whole_step(gpus, tmp_path):
+    recipe = tmp_path / "small.yaml"
+    published = yaml.safe_load((ROOT / "configs/ms1mv3_r50.yaml").read_text())
+    recipe.write_text(yaml.safe_dump({**published, "backbone": "SmallNet", "image_size": 16}))
+    sizes = "--num_classes=200", "--embedding_size=16", "--batch_size=4", "--seconds=0.2", "--rounds=1"
+    printed = command("benchmark", "--recipes", recipe, *sizes, "--output", tmp_path, variables=gpus)
+    assert "Whole steps on 2 x stand-in" in printed and "| Images a second |" in printed
+    ((result,),) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert result["images"] == 8 and not result["note"] and 0 < result["peak_bytes"] < 2**30
+    assert 0 < result["host_seconds"] < result["seconds"] and result["head_seconds"] > 0
+    assert f"| small | {8 / result['seconds']:,.0f} |" in printed
 
 
 def test_both_fail_without_the_rings_creation(data, gpus, tmp_path):

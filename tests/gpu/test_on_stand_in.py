@@ -13,7 +13,13 @@ FOLDER = Path(__file__).with_name("on_stand_in")
 
 @pytest.mark.parametrize(
     ("name", "ranks", "capability"),
-    [("strictness", 1, 80), ("programs", 1, 80), ("old_card", 1, 75), ("two_ranks", 2, 80)],
+    [
+        ("strictness", 1, 80),
+        ("programs", 1, 80),
+        ("budgets", 1, 80),
+        ("old_card", 1, 75),
+        ("two_ranks", 2, 80),
+    ],
 )
 def test_on_the_stand_in(name, ranks, capability, tmp_path):
     environment = with_stand_in(STAND_IN_CAPABILITY=str(capability))

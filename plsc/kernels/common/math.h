@@ -30,6 +30,14 @@ PLSC_INLINE uint64_t hash(uint64_t key, uint64_t n) {
   return z ^ (z >> 31);
 }
 
+// A step's key in the stream `stream`. The step stays in the device's memory, so that nothing waits for it.
+struct StepKey {
+  uint64_t stream;
+  const int64_t* step;
+
+  PLSC_INLINE uint64_t operator*() const { return hash(stream, uint64_t(*step)); }
+};
+
 // A keyed permutation of [0, side * side): a Feistel network on the two digits of a number.
 PLSC_INLINE int64_t shuffled(int64_t position, int64_t side, uint64_t key) {
   int64_t high = position / side, low = position % side;

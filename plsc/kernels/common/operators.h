@@ -11,9 +11,10 @@ namespace plsc {
 PLSC_ARGUMENTS(StartValues, void, PLSC_START_VALUES)
 void start_values(const StartValues&);
 
-// The rows to use, and each label's place among them or -1. With `aside`, a GPU draws them on a stream of its
-// own, and they may be read only behind plsc_join.
-#define PLSC_SAMPLE(X) X(Input, labels) X(Input, key) X(int64_t, first_class) X(int64_t, classes) X(int64_t, quota) X(bool, aside)
+// The rows to use, and each label's place among them or -1. `step` and `stream` are those of StepKey. With `aside`,
+// a GPU draws the rows on a CUDA stream of its own, and they may be read only behind plsc_join.
+#define PLSC_SAMPLE(X) \
+  X(Input, labels) X(Input, step) X(int64_t, first_class) X(int64_t, classes) X(int64_t, quota) X(bool, aside) X(int64_t, stream)
 PLSC_ARGUMENTS(Sampling, Tensors, PLSC_SAMPLE)
 Tensors sample(const Sampling&);
 
@@ -38,12 +39,12 @@ PLSC_ARGUMENTS(ByRows, Tensors, PLSC_BY_ROWS)
 Tensors by_rows(const ByRows&);
 
 // The optimizer's step, in place: the fields of Rule. For a lazy table it first refreshes the rows `stale`. Advancing
-// `products`, `steps` and the powers is left to the program (see passes/history.py). With `every_row`, the rows that are
-// not in `index` take the step too, with a gradient of zero.
+// `products`, `steps` and the powers is left to the program (see passes/lazy/history.py). With `every_row`, the rows that are
+// not in `index` take the step too, with a gradient of zero. `step` and `stream` key the rounding to bfloat16.
 #define PLSC_STEP(X)                                                                                    \
-  X(Optional, steps) X(Optional, stale) X(Input, rounding_key) X(Input, lr) X(Optional, keep) X(Optional, first_power) \
+  X(Optional, steps) X(Optional, stale) X(Input, step) X(Input, lr) X(Optional, keep) X(Optional, first_power) \
   X(Optional, second_power) X(int64_t, kind) X(bool, nesterov) X(float, l2) X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay) \
-  X(bool, every_row)
+  X(bool, every_row) X(int64_t, stream)
 
 // The second sweep with that step.
 #define PLSC_UPDATE(X) PLSC_ROWS(X) PLSC_UPSTREAM(X) PLSC_STEP(X) PLSC_SETTINGS(X)

@@ -83,7 +83,7 @@ gpu::Upstream upstream_of(PaddleDevice& device, const Arguments& a) {
 template <class Arguments>
 gpu::Update update_of(PaddleDevice& device, const Arguments& a) {
   return {.rule = rule_of(a, [&](const auto& input) { return device.input<float>(input); }),
-          .rounding_key = device.input<int64_t>(a.rounding_key), .steps = device.input<int64_t>(a.steps),
+          .rounding_key = {uint64_t(a.stream), device.input<int64_t>(a.step)}, .steps = device.input<int64_t>(a.steps),
           .ring = a.products ? a.products->shape()[0] : 1, .stale = device.input<int64_t>(a.stale),
           .stale_count = a.stale ? a.stale->numel() : 0};
 }
@@ -108,14 +108,15 @@ void start_values(const StartValues& a) {
 }
 
 Tensors sample(const Sampling& a) {
-  const auto device = std::make_shared<PaddleDevice>(a.key);
+  const auto device = std::make_shared<PaddleDevice>(a.step);
   const int64_t batch = a.labels.numel(), *labels = device->input<int64_t>(a.labels);
-  Tensor target = empty(a.labels.shape(), DataType::INT64, a.key);
-  Tensor index = empty({gpu::longest_sample(batch, a.classes, a.quota)}, DataType::INT64, a.key);
+  Tensor target = empty(a.labels.shape(), DataType::INT64, a.step);
+  Tensor index = empty({gpu::longest_sample(batch, a.classes, a.quota)}, DataType::INT64, a.step);
   const gpu::Buffer scratch = device->allocate(gpu::sampler_bytes(batch, a.classes, a.quota));
+  const StepKey key{uint64_t(a.stream), data_of<int64_t>(a.step)};
   if (a.aside) device->fork(side_stream), side_memory.insert(side_memory.end(), {scratch, device});
-  const int64_t length = gpu::draw_sample(*device, labels, batch, {a.first_class, a.classes}, a.quota, data_of<int64_t>(a.key),
-                                          scratch, data_of<int64_t>(index), data_of<int64_t>(target));
+  const int64_t length = gpu::draw_sample(*device, labels, batch, {a.first_class, a.classes}, a.quota, key, scratch,
+                                          data_of<int64_t>(index), data_of<int64_t>(target));
   return {length == index.numel() ? index : index.slice(0, length), target};
 }
 
@@ -156,7 +157,7 @@ void apply(const Applying& a) {
 // The operators below are a GPU's alone.
 
 // Makes the main stream wait for a sample drawn aside. It takes the sampler's inputs so that they live until then.
-#define PLSC_JOIN(X) X(Input, index) X(Input, target) X(Input, labels) X(Input, key)
+#define PLSC_JOIN(X) X(Input, index) X(Input, target) X(Input, labels) X(Input, step)
 PLSC_ARGUMENTS(Joining, void, PLSC_JOIN)
 void join(const Joining& a) {
   PaddleDevice(a.index).join(side_stream);
@@ -164,27 +165,28 @@ void join(const Joining& a) {
 }
 
 // Paddle's `momentum_` and `adamw_`, each for a list of parameters, and with their names for the inputs.
+// A parameter's gradient begins at its `offsets` in its `grad`, which may be a whole bucket.
 #define PLSC_MANY_MOMENTUM(X) \
-  X(List, param) X(List, grad) X(List, velocity) X(Input, lr) X(float, mu) X(float, l2) X(bool, nesterov)
+  X(List, param) X(List, grad) X(List, velocity) X(Input, lr) X(float, mu) X(float, l2) X(bool, nesterov) X(Sizes, offsets)
 PLSC_ARGUMENTS(ManyMomentum, void, PLSC_MANY_MOMENTUM)
 void many_momentum(const ManyMomentum& a) {
   PaddleDevice device(a.param[0]);
   std::vector<gpu::Parameter> parameters;
   for (size_t i = 0; i < a.param.size(); ++i)
-    parameters.push_back({device.state(a.param[i]), device.input<float>(a.grad[i]), device.state(a.velocity[i]), nullptr,
+    parameters.push_back({device.state(a.param[i]), device.input<float>(a.grad[i]) + a.offsets[i], device.state(a.velocity[i]), nullptr,
                           nullptr, nullptr, a.param[i].numel()});
   gpu::update_many(device, parameters, device.input<float>(a.lr), gpu::MomentumRule{a.mu, a.l2, a.nesterov});
 }
 
 #define PLSC_MANY_ADAMW(X)                                                                                 \
   X(List, param) X(List, grad) X(List, moment1) X(List, moment2) X(List, beta1_pow) X(List, beta2_pow) X(Input, lr) \
-  X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay)
+  X(float, beta1) X(float, beta2) X(float, epsilon) X(float, decay) X(Sizes, offsets)
 PLSC_ARGUMENTS(ManyAdamW, void, PLSC_MANY_ADAMW)
 void many_adamw(const ManyAdamW& a) {
   PaddleDevice device(a.param[0]);
   std::vector<gpu::Parameter> parameters;
   for (size_t i = 0; i < a.param.size(); ++i)
-    parameters.push_back({device.state(a.param[i]), device.input<float>(a.grad[i]), device.state(a.moment1[i]),
+    parameters.push_back({device.state(a.param[i]), device.input<float>(a.grad[i]) + a.offsets[i], device.state(a.moment1[i]),
                           device.state(a.moment2[i]), device.state(a.beta1_pow[i]), device.state(a.beta2_pow[i]),
                           a.param[i].numel()});
   gpu::update_many(device, parameters, device.input<float>(a.lr), gpu::AdamWRule{a.beta1, a.beta2, a.epsilon, a.decay});

@@ -65,11 +65,11 @@ __device__ inline bool contains(const int64_t* ascending, int64_t count, int64_t
 
 // The start of the step's permutation, with -1 for what is positive or past the shard, and each block's
 // number of negatives.
-static __global__ void offer_negatives(int64_t offers, int64_t side, int64_t classes, const int64_t* key,
+static __global__ void offer_negatives(int64_t offers, int64_t side, int64_t classes, StepKey key,
                                        const int64_t* index, const int64_t* positives, int64_t* offered,
                                        int* counts) {
   const int64_t position = thread_index();
-  const int64_t row = position < offers ? shuffled(position, side, uint64_t(*key)) : classes;
+  const int64_t row = position < offers ? shuffled(position, side, *key) : classes;
   const bool is_negative = row < classes && !contains(index, *positives, row);
   offered[position] = is_negative ? row : -1;
   const int count = over_block<Sum>(int(is_negative), 0);
@@ -112,7 +112,7 @@ inline int64_t sampler_bytes(int64_t batch, int64_t classes, int64_t quota) {
 // Fills target [batch] and the start of index [longest_sample], and returns the sample's length. Only a batch
 // above the quota, whose positives may outnumber it, makes that wait for the device.
 inline int64_t draw_sample(Device& device, const int64_t* labels, int64_t batch, Shard shard, int64_t quota,
-                           const int64_t* key, const Buffer& scratch, int64_t* index, int64_t* target) {
+                           StepKey key, const Buffer& scratch, int64_t* index, int64_t* target) {
   if (quota >= shard.classes) {
     device.launch_threads(take_all_rows, std::max(batch, shard.classes), labels, batch, shard, index, target);
     return shard.classes;

@@ -1,7 +1,7 @@
 """One native operator for the updates of many parameters, where each op costs a launch.
 
-    before: momentum_ for each parameter, or adamw_
-    after:  plsc_many_momentum, or plsc_many_adamw, for all that have the same settings
+    before: split the buckets; momentum_ for each parameter, or adamw_
+    after:  plsc_many_momentum, or plsc_many_adamw, on whole buckets, for all that have the same settings
 
 Paddle's own `merged_momentum_` cannot run in a PIR program, and with weight decay it merges no launch.
 """
@@ -15,6 +15,7 @@ from passes import ir, optimizers
 from passes.ir import Operation
 from passes.report import Census, Report
 from plsc.kernels.build import call
+from plsc.step import buckets
 from plsc.step.passes.draft import Draft
 
 
@@ -31,8 +32,9 @@ def merge_updates(draft: Draft) -> Iterator[Report]:
             )
     for (operator, inputs, settings, _), ops in groups.items():
         lists = {name: [ir.operand(op, name) for op in ops] for name in inputs}
+        lists["grad"], offsets = map(list, zip(*map(buckets.place_of, lists["grad"]), strict=True))
         with ir.inserting_before(ops[-1]):
-            call(operator, **lists, lr=ir.operand(ops[0], "learning_rate"), **dict(settings))
+            call(operator, **lists, lr=ir.operand(ops[0], "learning_rate"), **dict(settings), offsets=offsets)
         ir.erase(ops)
     yield census.report("merge_updates_pass", "backbone")
 

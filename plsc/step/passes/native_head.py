@@ -101,9 +101,7 @@ def _work_in_the_table(
             given = {**table, "index": writes[-1].operand_source(1), "gradient": gradient}
     with ir.inserting_before(writes[0]):
         sweeping = {"steps": lazy["steps"], "stale": History(**lazy).sweep_rows()} if lazy else {}
-        call(
-            operator, **given, **sweeping, **vars(rule), rounding_key=head.rounding_key(), every_row=every_row
-        )
+        call(operator, **given, **sweeping, **vars(rule), **vars(head.rounding_key()), every_row=every_row)
     with ir.inserting_before(writes[-1]):
         rule.count_step()
     ir.erase(_with_descendants(stock_users))
@@ -120,8 +118,9 @@ def _gradient(stock_users: list[Operation], order: dict[int, int]) -> Value:
 def _draw(head: HeadGraph) -> list[Value]:
     """With side streams, the labels' exchange has the forward pass's first half, and sampling its second."""
     sample, here = head.sample, device.current()
-    inputs = {"labels": sample.labels, "key": sample.key}
+    inputs = {"labels": sample.labels, "step": sample.key.step}
     shard = {"first_class": sample.classes.start, "classes": len(sample.classes), "quota": sample.quota}
+    shard["stream"] = sample.key.stream
     ops = sample.index.block.ops
     start, end = (ops.index(value.get_defining_op()) for value in (sample.index, head.own_features))
     if not here.side_streams or end <= start:

@@ -71,7 +71,7 @@ def _narrow(program: Program, head: HeadGraph, store: CenterStore) -> Report:
                 _widen_result(op, narrow)
             elif ir.kind(op) == "scatter_":
                 with ir.inserting_before(op):
-                    key = hashing.hashed(head.rounding_key(), integer(writes := writes + 1))
+                    key = hashing.hashed(head.rounding_key().value(), integer(writes := writes + 1))
                     _, index, rows = op.operands_source()
                     op.result(0).replace_all_uses_with(ir.put_rows(narrow, index, rounded(rows, index, key)))
                 ir.erase([op])

@@ -1,16 +1,20 @@
 """The programs that one GPU gets, run."""
 
+import functools
+
 import numpy as np
 import paddle
 import pytest
 
 import passes
 import plsc
+from passes import ir
 from plsc import scope
+from plsc.check import attention, whole_step
 from plsc.check.running import cases
 from plsc.device import trial
 from plsc.errors import UserError
-from plsc.step.machine import survey
+from plsc.step import gradients, machine
 from tests.gpu.on_stand_in.steps import kernels, model_of, second_step
 from tests.head import beyond_faces
 
@@ -112,7 +116,8 @@ def test_the_memory_that_counts_is_what_is_free(card):
     head = plsc.LargeScaleClassifier(1_900_000, 512, 0.001, kernels="graph")  # 7.3 of the card's 8 GiB
     loss = head(paddle.create_parameter([2, 512], "float32"), paddle.static.data("y", [2], "int64"))
     scope.write("another job's", np.zeros(1 << 30, np.uint8))
-    with pytest.raises(UserError, match=r"need about 7\.3 GiB .* which has (7\.0|6\.\d) GiB"):
+    # cuDNN's workspace takes another 3.9 GiB.
+    with pytest.raises(UserError, match=r"need about 7\.3 GiB .* which has (3\.[01]|2\.\d) GiB"):
         plsc.minimize(paddle.optimizer.Momentum(0.1), loss)
 
 
@@ -138,17 +143,78 @@ def test_an_input_table_is_rewritten_after_minimize():
 
 
 def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_path):
-    name = card.load_head()
+    tried = machine.head_trial()
     monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trial, "_under_way", False)
-    monkeypatch.setattr(trial, "_run", lambda: "it ended with status -11")
-    assert "it ended with status -11" in survey(wants_native=True).obstacle
-    trial.remember(name, "arcface: error 1.0e+00")
+    monkeypatch.setattr(trial.Trial, "_run", lambda _: "it ended with status -11")
+    assert "it ended with status -11" in machine.survey(wants_native=True).obstacle
+    tried.remember("arcface: error 1.0e+00")
     (head,) = model_of("SmallNet").plan.heads
     assert not head.native and "(arcface: error 1.0e+00); run `plsc check`" in head.fallbacks[0].reason
     with pytest.raises(UserError, match=r"kernels: native did not pass .* or use kernels: graph"):
         model_of("SmallNet", kernels="native")
-    trial.remember(name, None)
-    assert not survey(wants_native=True).obstacle
+    tried.remember(None)
+    assert not machine.survey(wants_native=True).obstacle
     monkeypatch.setenv("STAND_IN_CAPABILITY", "90")
-    assert survey(wants_native=True).obstacle, "another card has its own verdict"
+    assert machine.survey(wants_native=True).obstacle, "another card has its own verdict"
+
+
+@pytest.mark.parametrize(
+    ("backbone", "frozen"),
+    [
+        ("FresResNet18", ["body.0", "body.1"]),
+        ("SmallResNet", ["50%"]),
+        ("ViT_tiny", ["patches", "positions"]),
+    ],
+)
+def test_the_first_trained_norm_is_asked_for_its_inputs_gradient(backbone, frozen):
+    """The stand-in refuses the form that Paddle's GPU kernels get wrong."""
+    assert np.isfinite(second_step(model_of(backbone, freeze_layers=frozen, kernels="graph"))[0].loss)
+
+
+def test_plsc_check_has_a_frozen_prefix(monkeypatch):
+    assert all(verdict.passed for verdict in whole_step.frozen_prefix("graph"))
+    monkeypatch.setattr(gradients, "_ask_for_both_gradients", lambda _: None)
+    with pytest.raises(OSError, match="_grad is not safe on a GPU without its input's gradient"):
+        list(whole_step.frozen_prefix("graph"))
+
+
+def test_a_vit_is_in_half_precision_but_for_its_residual_stream():
+    _, log = second_step(model_of("ViT_tiny", kernels="graph"))
+    for name in ("softmax", "relu6", "softmax_grad", "relu6_grad", "transpose", "split_with_num"):
+        assert kernels(log, name).count("float16") >= 12 > kernels(log, name).count("float32"), name
+    assert set(kernels(log, "layer_norm")) == {"float32"}
+
+
+def test_attention_is_fused_only_once_it_has_passed_its_comparison(card, monkeypatch, tmp_path, caplog):
+    machine.head_trial()
+    monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trial, "_under_way", False)
+    monkeypatch.setattr(card, "has_fused_attention", True)
+    machine.head_trial().remember(None)
+    # The stand-in has no such kernel, so this comparison really fails.
+    model_of("ViT_tiny")
+    assert "plain attention" in caplog.text and "flash_attn" in caplog.text and ".trial.log" in caplog.text
+    calls = []
+    monkeypatch.setattr(
+        ir.ops, "flash_attn", lambda *given: calls.append(given[0].dtype) or flash_attn(*given)
+    )
+    model_of("ViT_tiny")
+    machine.attention_trial().remember(None)
+    model_of("ViT_tiny", fp16=False)
+    assert not calls
+    model_of("ViT_tiny")
+    assert calls == [paddle.float16] * 12
+
+
+def flash_attn(query, key, value, *_, scale=1.0):
+    """What Paddle documents, for [batch, tokens, heads, width]."""
+    query, key, value = (each.transpose([0, 2, 1, 3]) for each in (query, key, value))
+    logits = paddle.matmul(query, key, transpose_y=True) * (scale / query.shape[-1] ** 0.5)
+    return [paddle.matmul(paddle.nn.functional.softmax(logits), value).transpose([0, 2, 1, 3])]
+
+
+@pytest.mark.parametrize(("scale", "agrees"), [(1.0, True), (1.1, False)])
+def test_the_comparison_of_attention_sees_a_wrong_scale(scale, agrees, monkeypatch):
+    monkeypatch.setattr(ir.ops, "flash_attn", functools.partial(flash_attn, scale=scale))
+    assert (next(attention.disagreements(), None) is None) == agrees

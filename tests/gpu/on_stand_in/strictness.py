@@ -96,8 +96,8 @@ def test_an_op_that_a_gpu_cannot_run_fails(build, message):
 
 def test_reading_another_streams_work_without_an_event_is_a_race(card):
     card.load_head()
-    labels, key = paddle.zeros([2], "int64"), paddle.ones([1], "int64")
-    index, _ = call("plsc_sample", labels=labels, key=key, first_class=0, classes=50, quota=10, aside=True)
+    inputs = {"labels": paddle.zeros([2], "int64"), "step": paddle.ones([1], "int64"), "stream": 0}
+    index, _ = call("plsc_sample", **inputs, first_class=0, classes=50, quota=10, aside=True)
     with pytest.raises(OSError, match="races with another stream; before it came kernel cuda"):
         run(index + index)
 

@@ -7,8 +7,9 @@ import pytest
 
 from plsc import device
 from plsc.check.running import cases
+from plsc.device import trial
 from plsc.distributed import job
-from plsc.step import buckets
+from plsc.step import buckets, machine
 from tests.distributed import on_ranks
 from tests.gpu.on_stand_in.steps import BATCH, SIDE, batch, kernels, model_of, of_kind, second_step
 from tests.head import own_parts
@@ -61,6 +62,27 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     assert model.run(2, 0, batch(), signal.SIGTERM if job.rank() else 0).stop == signal.SIGTERM
     stopping = device.current().take_log()
     assert [(entry.kind, entry.name) for entry in stopping] == [(entry.kind, entry.name) for entry in log]
+
+
+def test_gradients_are_exchanged_once_in_twelve_runs(card):
+    model = model_of("SmallNet", accumulate_steps=12, optimizer="adamw", center_update="sampled")
+    model.batch.put(batch())
+    exchanges = []
+    for part in range(12):
+        card.take_log()
+        model.run(0, part, batch(), 0)
+        exchanges.append(len(places(card.take_log(), "collective", "all_reduce")))
+    # Each run sums its flags. The last also sums the two buckets, of float16 and of float32 gradients.
+    assert exchanges == [1] * 11 + [3]
+
+
+def test_one_rank_of_a_host_runs_a_trial_and_both_hear_of_its_failure(monkeypatch, tmp_path):
+    ran = []
+    monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trial, "_under_way", False)
+    monkeypatch.setattr(trial.Trial, "_run", lambda _: ran.append(1) or "the card was busy")
+    assert machine.failure(machine.attention_trial()) == "the card was busy"
+    assert job.all_gather_json(len(ran)) == [1, 0]
 
 
 def test_without_side_streams_all_work_is_on_one_stream_with_the_same_loss(card, monkeypatch):

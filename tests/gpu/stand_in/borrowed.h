@@ -24,6 +24,7 @@ inline Stream& stream_of(const phi::CustomContext& context) { return *static_cas
 // What the GPU's kernel does differently from the CPU's; gpu_kernels.txt explains each.
 struct Habits {
   bool mixed = false, converts = false, waits = false, view = false, shape_only = false, host_result = false, needs_sm80 = false;
+  bool needs_dx = false;
   std::vector<size_t> anywhere;
 };
 

@@ -30,7 +30,7 @@ struct Card {
   Clock host{};
   std::map<char*, Allocation> allocations;
   std::multimap<size_t, char*> holes;
-  size_t end = 0, used = 0;
+  size_t end = 0, used = 0, peak = 0;
   bool logs = false;
   std::string log;
   const int file = memfd_create("stand-in", 0);
@@ -111,7 +111,7 @@ void* allocate(size_t bytes) {
   } else {
     card.end += room;
   }
-  card.used += room;
+  card.peak = std::max(card.peak, card.used += room);
   card.allocations[address] = {bytes, room};
   memset(backdoor(address), 0xFF, bytes);  // NaN in every type, so that reading what was never written shows
   return address;
@@ -164,6 +164,7 @@ void copy(Stream& stream, void* to, const void* from, size_t bytes) {
 }  // namespace stand_in
 
 extern "C" size_t stand_in_free_bytes() { return stand_in::free_bytes(); }
+extern "C" size_t stand_in_peak_bytes() { return stand_in::card.peak; }
 
 // What has happened since the last call, a line each: kind, stream, name. The first call starts the log.
 extern "C" const char* stand_in_take_log() {

@@ -33,7 +33,7 @@ class StandIn(Gpu):
         self.flags = {}
         self._card = ctypes.CDLL(PLUGIN)
         self._card.stand_in_take_log.restype = ctypes.c_char_p
-        self._card.stand_in_free_bytes.restype = ctypes.c_size_t
+        self._card.stand_in_free_bytes.restype = self._card.stand_in_peak_bytes.restype = ctypes.c_size_t
 
     @staticmethod
     def why_absent():
@@ -74,6 +74,9 @@ class StandIn(Gpu):
 
     def free_bytes(self):
         return self._card.stand_in_free_bytes()
+
+    def peak_bytes(self):
+        return self._card.stand_in_peak_bytes()
 
     def load_head(self):
         """The CUDA head's own source, for the emulator's threads."""

@@ -121,7 +121,7 @@ void offer_line(const std::string& line, int capability) {
   std::vector<Type> types;
   const std::map<std::string, bool*> flags{{"+mixed", &habits.mixed}, {"+waits", &habits.waits}, {"+view", &habits.view},
                                            {"+shape", &habits.shape_only}, {"+host_result", &habits.host_result},
-                                           {"+converts", &habits.converts}, {"+sm80", &habits.needs_sm80}};
+                                           {"+converts", &habits.converts}, {"+sm80", &habits.needs_sm80}, {"+needs_dx", &habits.needs_dx}};
   for (std::string word; words >> word;) {
     if (flags.count(word)) *flags.at(word) = true;
     else if (word[0] == '@') habits.anywhere.push_back(std::stoi(word.substr(1)));
@@ -138,6 +138,7 @@ void offer_line(const std::string& line, int capability) {
     if (!found) continue;
     offer(name, type, *found, own, [=, kernel = *found](KernelContext* call) {
       if (habits.needs_sm80 && type == Type::BFLOAT16 && capability < 80) fail(name + " in bfloat16 needs compute capability 8.0");
+      if (habits.needs_dx && !call->MutableOutputAt(0)) fail(name + " is not safe on a GPU without its input's gradient");
       BorrowedCall(name, kernel, own, type, *call).run();
     });
   }

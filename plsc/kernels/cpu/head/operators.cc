@@ -43,7 +43,7 @@ void with_table(const Arguments& a, Use use) {
 template <class Arguments, class Step>
 void take_step(const Arguments& a, Input index, Step step) {
   const Rule rule = rule_of(a, [](const auto& input) { return data_or_null<float>(input); });
-  const uint64_t key = *data_of<int64_t>(a.rounding_key);
+  const uint64_t key = *StepKey{uint64_t(a.stream), data_of<int64_t>(a.step)};
   const int64_t ring = a.products ? a.products->shape()[0] : 1, now = a.steps ? *data_of<int64_t>(*a.steps) : 0;
   with_table(a, [&](const auto& rows) {
     if (a.stale) rewrite(rows, data_of<int64_t>(*a.stale), a.stale->numel(), now % ring, {hash(key, 0)}, [](auto&&...) {});
@@ -69,7 +69,7 @@ void start_values(const StartValues& a) {
 Tensors sample(const Sampling& a) {
   Tensor target = empty(a.labels.shape(), DataType::INT64, a.labels);
   const auto rows = draw_sample(data_of<int64_t>(a.labels), a.labels.numel(), a.first_class, a.classes, a.quota,
-                                *data_of<int64_t>(a.key), data_of<int64_t>(target));
+                                *StepKey{uint64_t(a.stream), data_of<int64_t>(a.step)}, data_of<int64_t>(target));
   Tensor index = empty({int64_t(rows.size())}, DataType::INT64, a.labels);
   std::copy(rows.begin(), rows.end(), data_of<int64_t>(index));
   return {index, target};

@@ -1,0 +1,50 @@
+"""Fewer kernels in the forward and backward passes, for a device on which each one costs a launch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import paddle
+
+from passes import ir
+from passes.ir import Operation, Program
+from plsc.step.gradients import Gradient, is_table
+
+# Joining and parting a parameter of this size takes less time than one launch.
+_SMALL_BYTES = 1 << 20
+
+
+def reduce(program: Program, gradients: Sequence[Gradient]) -> None:
+    _pass_gradients_through_sums(program, {each.value.hash() for each in gradients})
+    _cast_small_parameters_together(program)
+
+
+def _pass_gradients_through_sums(program: Program, kept: set[int]) -> None:
+    """Without broadcasting, both gradients of a sum are its own. Paddle would copy it twice."""
+    for op in [op for op in program.global_block().ops if ir.kind(op) == "add_grad"]:
+        whole, parts = op.operand_source(2), [each for each in op.results() if each.initialized()]
+        are_copies = all(each.shape == whole.shape and each.dtype == whole.dtype for each in parts)
+        if are_copies and -1 not in whole.shape and kept.isdisjoint(each.hash() for each in parts):
+            for each in parts:
+                each.replace_all_uses_with(whole)
+            ir.erase([op])
+
+
+def _cast_small_parameters_together(program: Program) -> None:
+    written = {each.hash() for each in ir.written_variables(program)}
+    by_types: dict[tuple, list[Operation]] = defaultdict(list)
+    for op in program.global_block().ops:
+        if ir.kind(op) == "cast" and ir.producer(source := op.operand_source(0)) == "parameter":
+            is_plain = source.hash() not in written and not source.is_distributed and not is_table(source)
+            if is_plain and ir.size_in_bytes(source) <= _SMALL_BYTES:
+                by_types[source.dtype, op.result(0).dtype].append(op)
+    for (_, dtype), casts in by_types.items():
+        if len(casts) <= 3:
+            continue
+        sources = [op.operand_source(0) for op in casts]
+        with ir.inserting_before(casts[0]):
+            joined = paddle.concat([each if each.ndim == 1 else each.reshape([-1]) for each in sources])
+            parts = paddle.split(joined.astype(dtype), [math.prod(each.shape) for each in sources])
+            for op, source, part in zip(casts, sources, parts, strict=True):
+                op.result(0).replace_all_uses_with(part if source.ndim == 1 else part.reshape(source.shape))
+        ir.erase(casts)
