@@ -174,15 +174,30 @@ def size_in_bytes(value: Value) -> int:
 
 
 def static_mode() -> contextlib.AbstractContextManager[None]:
-    return framework._dygraph_guard(None)
+    return _tracing_with(None)
 
 
 @contextlib.contextmanager
 def dynamic_mode() -> Iterator[None]:
     """Ops run at once inside, on the host. Unlike Paddle's own guard, it keeps the program and its names."""
-    tracer = paddle.base.dygraph.tracer.Tracer()
-    with framework._dygraph_guard(tracer), framework._dygraph_place_guard(paddle.CPUPlace()):
+    with (
+        _tracing_with(paddle.base.dygraph.tracer.Tracer()),
+        framework._dygraph_place_guard(paddle.CPUPlace()),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def _tracing_with(tracer: Any) -> Iterator[None]:
+    """In this thread alone. Under Paddle's own guard, a thread that starts meanwhile keeps that mode."""
+    own, inherited = vars(framework.global_var), framework._dygraph_tracer_
+    before, own["_dygraph_tracer_"] = own["_dygraph_tracer_"], tracer
+    core._switch_tracer(tracer)
+    try:
+        yield
+    finally:
+        own["_dygraph_tracer_"], framework._dygraph_tracer_ = before, inherited
+        core._switch_tracer(before)
 
 
 def is_eager(thing: Any) -> bool:
@@ -290,6 +305,17 @@ def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, own)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Variables get the names that they would in a new process. `create_parameter` has a count of its own."""
+    counter = paddle.base.unique_name.UniqueNameGenerator()
+    with (
+        paddle.utils.unique_name.guard(),
+        replaced(framework.default_main_program(), "_name_generator", counter),
+    ):
+        yield
 
 
 @contextlib.contextmanager

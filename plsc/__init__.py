@@ -9,20 +9,38 @@ if TYPE_CHECKING:
     from plsc.distributed.joining import init as init
     from plsc.distributed.shuffle import batch_shuffle as batch_shuffle
     from plsc.distributed.shuffle import batch_unshuffle as batch_unshuffle
+    from plsc.errors import Aborted as Aborted
+    from plsc.errors import UserError as UserError
     from plsc.head.classifier import LargeScaleClassifier as LargeScaleClassifier
     from plsc.head.sampler import distributed_partial_fc_sample as distributed_partial_fc_sample
+    from plsc.models.loading import load as load
+    from plsc.models.model import Model as Model
+    from plsc.models.scoring import evaluate as evaluate
+    from plsc.search.gallery import Gallery as Gallery
+    from plsc.search.gallery import Match as Match
     from plsc.step.loss_scaling import LossScaling as LossScaling
     from plsc.step.minimize import minimize as minimize
+    from plsc.training.run import Run as Run
+    from plsc.training.run import train as train
 
 # Imported on first use, so that data workers and a command's early checks do not load Paddle.
 _HOMES = {
+    "Aborted": "errors",
+    "Gallery": "search.gallery",
     "LargeScaleClassifier": "head.classifier",
     "LossScaling": "step.loss_scaling",
+    "Match": "search.gallery",
+    "Model": "models.model",
+    "Run": "training.run",
+    "UserError": "errors",
     "batch_shuffle": "distributed.shuffle",
     "batch_unshuffle": "distributed.shuffle",
     "distributed_partial_fc_sample": "head.sampler",
+    "evaluate": "models.scoring",
     "init": "distributed.joining",
+    "load": "models.loading",
     "minimize": "step.minimize",
+    "train": "training.run",
 }
 __all__ = list(_HOMES)
 

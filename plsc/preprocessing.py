@@ -1,17 +1,41 @@
-"""How an image becomes a network's input."""
+"""How an image, or an array of a user's own data, becomes a network's input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from plsc.declarations import default
-from plsc.declarations.values import Size, shown_size
+from plsc.declarations.values import Size, shown_size, sides
 
 # Every embedder and exported model takes the standard input: RGB, channels first, (pixel - this) / this.
 MIDDLE_GREY = 127.5
 # The fields of `Preprocessing` that are settings of the same name.
 INPUT_SETTINGS = ("image_size", "resize_filter", "channel_order", "input_mean", "input_std")
+
+
+@dataclass(frozen=True)
+class ArrayKind:
+    """The input of a network that takes arrays as they are. The limits are those of its training data."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    low: float = field(default=0, compare=False)
+    high: float = field(default=1, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.dtype == "uint8" and self.shape[2:] == (3,)
+
+    def examples(self, count: int) -> np.ndarray:
+        """Users' galleries hold embeddings of these, so they must never change."""
+        shares = np.random.RandomState(0).random_sample((count, *self.shape))
+        if self.dtype == "float32":
+            return (self.low + shares * (self.high - self.low)).astype(np.float32)
+        return np.floor(self.low + shares * (self.high - self.low + 1)).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -23,6 +47,7 @@ class Preprocessing:
     input_mean: tuple[float, ...] = (MIDDLE_GREY,)
     input_std: tuple[float, ...] = (MIDDLE_GREY,)
     mirror: bool = False  # The embedding of the mirror image is added.
+    array: ArrayKind | None = None  # If it is set, the network takes no images, and the rest means nothing.
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
@@ -30,6 +55,8 @@ class Preprocessing:
             object.__setattr__(self, name, values[:1] if len(set(values)) == 1 else values)
 
     def describe(self) -> str:
+        if self.array:
+            return f"arrays of {self.array}"
         mean, std = (",".join(f"{value:g}" for value in each) for each in (self.input_mean, self.input_std))
         return (
             f"{shown_size(self.image_size)} {self.channel_order} pixels ({self.resize_filter} resizing), "
@@ -39,6 +66,17 @@ class Preprocessing:
     @property
     def is_standard(self) -> bool:
         return self.channel_order == "RGB" and {*self.input_mean, *self.input_std} == {MIDDLE_GREY}
+
+    @property
+    def batch_type(self) -> tuple[list[int], str]:
+        """The shape and the dtype of what an embedder takes."""
+        if self.array:
+            return [-1, *self.array.shape], self.array.dtype
+        return [-1, 3, *sides(self.image_size)], "float32"
+
+    def examples(self, count: int) -> np.ndarray:
+        """A batch of noise for an embedder."""
+        return (self.array or ArrayKind("float32", (3, *sides(self.image_size)), -1, 1)).examples(count)
 
     def factor_and_shift(self) -> tuple[Any, Any]:
         """float32 `[1, channels, 1, 1]`. They turn the standard input, reordered, into the network's."""

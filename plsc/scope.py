@@ -16,7 +16,11 @@ def read(name: str) -> np.ndarray:
 
 
 def write(name: str, array: np.ndarray) -> None:
-    paddle.static.global_scope().var(name).get_tensor().set(_untyped(array), device.current().place)
+    write_to(paddle.static.global_scope(), device.current().place, name, array)
+
+
+def write_to(scope: Any, place: Any, name: str, array: np.ndarray) -> None:
+    scope.var(name).get_tensor().set(_untyped(array), place)
 
 
 def lend(name: str, other: Any, other_name: str, copy: bool) -> None:

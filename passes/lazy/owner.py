@@ -115,7 +115,9 @@ def _take_out(lazy: LazyTable, scope: Any) -> None:
             is_untouched = np.array(checksum).item() == _checksum(noted, scope)
         if is_untouched and noted == lazy:
             _move(scope, lazy.names, _STORED, "")
-            return None if checksum is None else checksum._clear()
+            if checksum is not None:
+                checksum._clear()
+            return
         _open(noted, scope)
         for name in (*(name + _STORED for name in noted.names), noted.name + _CHECKSUM):
             ir.tensor_named(scope, name)._clear()
@@ -130,7 +132,6 @@ def _take_out(lazy: LazyTable, scope: Any) -> None:
         _known.append(lazy)
     table_of.update(dict.fromkeys(lazy.names, lazy.name))
     ir.tensor_named(scope, lazy.name + _NOTE).set(np.array([_known.index(lazy)]), paddle.CPUPlace())
-    return None
 
 
 def _open(lazy: LazyTable, scope: Any) -> None:

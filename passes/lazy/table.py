@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 import paddle
@@ -99,8 +100,9 @@ def _records(program: Program) -> dict[LazyTable, ir.Operation]:
     found = {}
     for name, op in ir.stores(program).items():
         if name.startswith(_RECORD + "["):
-            fields = json.loads(name.removeprefix(_RECORD))
-            found[LazyTable(*(tuple(each) if isinstance(each, list) else each for each in fields))] = op
+            saved = json.loads(name.removeprefix(_RECORD))
+            fields: list[Any] = [tuple(each) if isinstance(each, list) else each for each in saved]
+            found[LazyTable(*fields)] = op
     return found
 
 

@@ -132,7 +132,7 @@ def by_name() -> dict[str, type[Optimizer]]:
     """An optimizer is named after its file."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
-    return {name_of(each): each for each in Optimizer.__subclasses__()}  # type: ignore[type-abstract]
+    return {name_of(each): each for each in Optimizer.__subclasses__()}
 
 
 def name_of(kind: type[Optimizer]) -> str:

@@ -50,7 +50,8 @@ class Momentum(Optimizer):
         self, op: Operation, rows: dict[str, Value], grad: Value, keep: Value | None
     ) -> dict[str, Value]:
         """With new ops, since `op` may be the sparse one, or have a velocity that is not needed."""
-        weights, lr = rows.get("master_param", rows["param"]), ir.operand(op, "learning_rate")
+        weights: Value = rows.get("master_param", rows["param"])
+        lr = ir.operand(op, "learning_rate")
         grad, state = ir.cast(grad, weights.dtype), {}
         if keep is not None:
             weights = ops.multiply_(weights, ir.cast(keep, weights.dtype))
@@ -88,7 +89,7 @@ class Momentum(Optimizer):
         by_rate = [[l2 * (1 + mu), mu * mu] if self.nesterov else [l2, mu], [0.0, 0.0]]
         # (A @ P).ravel() == P.ravel() @ kron(A.T, I): one matrix product serves the whole ring.
         fixed, per_rate = (
-            ir.constant(np.kron(np.transpose(a), np.eye(2))) for a in ([[1, 0], [l2, mu]], by_rate)
+            ir.constant(np.kron(np.array(a, float).T, np.eye(2))) for a in ([[1, 0], [l2, mu]], by_rate)
         )
         step = ops.subtract(fixed, ops.multiply(per_rate, lr))
         if ir.literal(keep) != 1:

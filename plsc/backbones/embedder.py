@@ -1,7 +1,8 @@
 """A backbone as a function from preprocessed images to embeddings, outside the training program."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import numpy as np
@@ -9,25 +10,36 @@ import paddle
 
 from passes import ir, patches
 from plsc import device, scope
-from plsc.backbones.graph import INPUT_NAME, Graph
+from plsc.backbones.graph import Graph
 from plsc.backbones.native import native_backbone_pass
 from plsc.backbones.registry import Architecture
 from plsc.errors import UserError
 from plsc.kernels.build import KernelsUnavailable
 
+_TURN = threading.RLock()
+
+
+@contextmanager
+def using_paddle() -> Iterator[None]:
+    """Static mode, for one thread at a time: Paddle builds programs in variables of the whole process."""
+    with _TURN, ir.static_mode():
+        yield
+
 
 class _BackboneEmbedder:
     """The backbone in evaluation mode, with a program and a scope of its own."""
 
-    def __init__(self, architecture: Architecture, graph: Graph, native: bool) -> None:
+    def __init__(self, architecture: Architecture, graph: Graph, native: bool, here: device.Device) -> None:
         self.image_size = architecture.image_size
         self.embedding_size = architecture.embedding_size
-        self.graph, self._native = graph, native
+        self.graph, self._native, self._device = graph, native, here
         self._scope = paddle.static.Scope()
-        self._executor = paddle.static.Executor(device.current().place)
+        self._executor = paddle.static.Executor(here.place)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return self._run(*self._fast, images)
+        with using_paddle():
+            self._device.prepare_thread()
+            return self._run(*self._fast, images)
 
     def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
         """Any value of `graph.program`."""
@@ -37,24 +49,30 @@ class _BackboneEmbedder:
     def _fast(self) -> tuple[ir.Program, ir.Value]:
         """A copy of the program, and its embedding. The graph itself must stay fit for export."""
         program, copies = ir.clone(self.graph.program)
-        if self._native and device.current().has_native_backbone:
+        if self._native and self._device.has_native_backbone:
             with suppress(KernelsUnavailable):
                 native_backbone_pass(program, fetchable=[])
         patches.speed_up(program)
         return program, copies.look_up(self.graph.embedding)
 
     def _run(self, program: ir.Program, value: ir.Value, images: np.ndarray) -> np.ndarray:
-        return self._executor.run(program, {INPUT_NAME: images}, [value], scope=self._scope)[0]
+        return self._executor.run(program, {self.graph.image.name: images}, [value], scope=self._scope)[0]
 
 
 class WeightsEmbedder(_BackboneEmbedder):
     """Embeds with saved weights, given by their `state_dict` keys. `network` spares an import."""
 
     def __init__(
-        self, architecture: Architecture, weights: Mapping[str, np.ndarray], network: bytes | None = None
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, np.ndarray],
+        network: bytes | None = None,
+        here: device.Device | None = None,
     ) -> None:
-        super().__init__(architecture, Graph.load(network) if network else Graph.build(architecture), True)
-        tensors, weights = self.graph.tensors, {**self.graph.constants, **weights}
+        with using_paddle():
+            graph = Graph.load(network) if network else Graph.build(architecture)
+        super().__init__(architecture, graph, True, here or device.current())
+        tensors, weights = graph.tensors, {**graph.constants, **weights}
         for key in sorted(tensors.keys() | weights.keys()):
             wanted = list(tensors[key].shape) if key in tensors else "absent"
             saved = list(weights[key].shape) if key in weights else "absent"
@@ -63,14 +81,13 @@ class WeightsEmbedder(_BackboneEmbedder):
                     f"tensor {key} is {saved} in the checkpoint "
                     f"but {wanted} in backbone {architecture.backbone}"
                 )
-        with paddle.static.scope_guard(self._scope):
-            for key, tensor in tensors.items():
-                scope.write(tensor.name, weights[key])
+        for key, tensor in tensors.items():
+            scope.write_to(self._scope, self._device.place, tensor.name, weights[key])
 
     def save_inference_model(self, prefix: str) -> None:
         """Write PREFIX.json and PREFIX.pdiparams."""
         graph = self.graph
-        with paddle.static.scope_guard(self._scope):
+        with using_paddle(), paddle.static.scope_guard(self._scope):
             paddle.static.save_inference_model(
                 prefix, [graph.image], [graph.embedding], self._executor, program=graph.program
             )
@@ -83,7 +100,7 @@ class ScopeEmbedder(_BackboneEmbedder):
     """
 
     def __init__(self, architecture: Architecture, names: Mapping[str, str], native: bool = False) -> None:
-        super().__init__(architecture, Graph.build(architecture), native)
+        super().__init__(architecture, Graph.build(architecture), native, device.current())
         for key in sorted(self.graph.tensors.keys() - names.keys()):
             raise UserError(
                 f"backbone {architecture.backbone} makes its parameter {key} in evaluation mode alone"

@@ -3,6 +3,8 @@
 import json
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,10 +15,9 @@ from passes import ir
 from passes.ir import Program, Value
 from plsc.backbones.network import Network
 from plsc.backbones.registry import Architecture
-from plsc.declarations.values import sides
 from plsc.errors import UserError
 
-INPUT_NAME = "image"
+_IMAGE, _ARRAY = "image", "input"  # the name of the input
 
 _PADDLES_OWN = ("builtin.", "pd_op.", "cf.")
 # Ops that reach beyond their tensors: to files, the network, or code that is not in the program.
@@ -35,15 +36,7 @@ class Graph:
 
     @classmethod
     def build(cls, architecture: Architecture) -> "Graph":
-        program = paddle.static.Program()
-        with (
-            paddle.static.program_guard(program, paddle.static.Program()),
-            paddle.utils.unique_name.guard(),
-            paddle.static.scope_guard(paddle.static.Scope()),
-        ):
-            network = Network(architecture)
-            network.eval()
-            image = paddle.static.data(INPUT_NAME, [-1, 3, *sides(architecture.image_size)], "float32")
+        with _evaluating(architecture) as (program, network, image):
             embedding = paddle.assign(network(image))  # so that it is the last op's result
         return cls(program, image, embedding, network.tensors(), network.constants())
 
@@ -65,7 +58,9 @@ class Graph:
                 program = ir.read_program(file)
             ops, variables = program.global_block().ops, ir.variables(program)
             (image,) = (
-                op.result(0) for op in ops if op.name() == "pd_op.data" and op.attrs()["name"] == INPUT_NAME
+                op.result(0)
+                for op in ops
+                if op.name() == "pd_op.data" and op.attrs()["name"] in (_IMAGE, _ARRAY)
             )
             tensors = {key: variables[name] for key, name in json.loads(content)["tensors"].items()}
         except Exception as error:  # Paddle's C++ errors arrive as half a dozen built-in types.
@@ -74,6 +69,27 @@ class Graph:
             ) from error
         _refuse_all_but_arithmetic(program)
         return cls(program, image, ops[-1].result(0), tensors)
+
+
+def output_size(architecture: Architecture) -> int | None:
+    """The length of the embeddings that the Layer really gives, if it gives any."""
+    with ir.static_mode(), _evaluating(architecture) as (_, network, image):
+        shape = list(getattr(network.forward(image), "shape", ()))
+    return shape[1] if len(shape) == 2 and shape[1] > 0 else None
+
+
+@contextmanager
+def _evaluating(architecture: Architecture) -> Iterator[tuple[Program, Network, Value]]:
+    program = paddle.static.Program()
+    with (
+        paddle.static.program_guard(program, paddle.static.Program()),
+        ir.fresh_names(),
+        paddle.static.scope_guard(paddle.static.Scope()),
+    ):
+        network = Network(architecture)
+        network.eval()
+        name = _ARRAY if architecture.input_array else _IMAGE
+        yield program, network, paddle.static.data(name, *architecture.preprocessing.batch_type)
 
 
 def _refuse_all_but_arithmetic(program: Program) -> None:

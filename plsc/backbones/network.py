@@ -15,23 +15,22 @@ class Network:
         self._architecture = architecture
         self._start_values: dict[str, np.ndarray] = {}
         self._unlisted: dict[str, Value] = {}
+        self.startup_feed: dict[str, np.ndarray] = {}
         if architecture.is_built_in:
             self._layer = architecture.build(dropout, data_format)
             self.layers = self._layer.sublayers(include_self=True)
             return
-        with blaming(architecture.backbone, "as it is constructed"):
+        with blaming(f"backbone {architecture.backbone}", "as it is constructed"):
             own = OwnLayer(lambda: architecture.build(dropout, data_format))
         self._layer, self.layers = own.layer, own.layers
         self._start_values, self._unlisted = own.start_values, own.unlisted
+        self.startup_feed = own.startup_feed()
 
     def tensors(self) -> dict[str, Value]:
         """By their keys in a checkpoint: those of `state_dict`, and then any others."""
         listed = self._layer.state_dict()
         names = {value.name for value in listed.values()}
         return {**listed, **{key: value for key, value in self._unlisted.items() if value.name not in names}}
-
-    def startup_feed(self) -> dict[str, np.ndarray]:
-        return {f"start@{name}": values for name, values in self._start_values.items()}
 
     def constants(self) -> dict[str, np.ndarray]:
         """The plain tensors that the constructor made. Checkpoints of format 1 do not hold them."""
@@ -42,11 +41,17 @@ class Network:
         for layer in reversed(self.layers):
             layer.eval()
 
+    def forward(self, images: Value) -> Value:
+        """Whatever the Layer returns, with a pooled feature map made flat."""
+        mode = "training" if self._layer.training else "evaluation"
+        with blaming(f"backbone {self._architecture.backbone}", f"in {mode} mode"):
+            result = self._layer(images)
+        return result.flatten(1) if list(getattr(result, "shape", ()))[2:] == [1, 1] else result
+
     def __call__(self, images: Value) -> Value:
         program, name = paddle.static.default_main_program(), self._architecture.backbone
         before = set(ir.variables(program))
-        with blaming(name, f"in {'training' if self._layer.training else 'evaluation'} mode"):
-            embeddings = self._layer(images)
+        embeddings = self.forward(images)
         shape, size = list(getattr(embeddings, "shape", ())), self._architecture.embedding_size
         if shape[1:] != [size]:
             raise UserError(

@@ -4,6 +4,7 @@ In a static graph, most of what a constructor does to its weights is lost withou
 calling an initializer on a parameter. So it runs eagerly, and the values that it leaves are the start values.
 """
 
+import copy
 import math
 import traceback
 from collections.abc import Callable, Iterator
@@ -21,9 +22,27 @@ from passes.ir import Value
 from plsc.errors import UserError
 
 _NOT_THE_USERS = tuple(
-    f"{Path(path).parent}/" for path in (paddle.__file__, Path(__file__).parent, np.__file__)
+    f"{Path(path).parent}/" for path in (paddle.__file__, Path(__file__).parent, np.__file__, ir.__file__)
 )
 _PARAMETER_SETTINGS = ("trainable", "optimize_attr", "regularizer", "need_clip")
+
+
+def private_copy(thing: Any) -> Any:
+    """A deep copy of something with Layers in it, whose parameters get the same names in every process."""
+    layers = [each for each in (thing.values() if isinstance(thing, dict) else [thing]) if _is_layer(each)]
+    if not all(ir.is_eager(each) for layer in layers for each in layer.parameters()):
+        raise UserError("the Layer was built in static mode: build it before plsc.init(), or give its class")
+    copies: dict[int, Any] = {}
+    twin = copy.deepcopy(thing, copies)
+    for original in copies.get(id(copies), ()):
+        if ir.is_eager(original) and hasattr(original, "optimize_attr"):
+            copies[id(original)].name = paddle.utils.unique_name.generate("given")
+            copies[id(original)].trainable = original.trainable
+    return twin
+
+
+def _is_layer(thing: Any) -> bool:
+    return isinstance(thing, paddle.nn.Layer)
 
 
 class OwnLayer:
@@ -38,6 +57,9 @@ class OwnLayer:
         self.start_values: dict[str, np.ndarray] = {}  # by the variable's name; the startup program's feed
         self._moved: dict[int, tuple[Any, Any]] = {}
         self._move(self.layer, "")
+
+    def startup_feed(self) -> dict[str, np.ndarray]:
+        return {f"start@{name}": values for name, values in self.start_values.items()}
 
     def _move(self, thing: Any, path: str) -> Any:
         if id(thing) in self._moved:
@@ -82,7 +104,7 @@ class OwnLayer:
 
 
 @contextmanager
-def blaming(backbone: str, doing: str) -> Iterator[None]:
+def blaming(what: str, doing: str) -> Iterator[None]:
     """What the Layer raises becomes one line, with the place in the user's own code."""
     try:
         yield
@@ -97,9 +119,7 @@ def blaming(backbone: str, doing: str) -> Iterator[None]:
         ]
         place = f" at {own[-1].filename} line {own[-1].lineno}" if own else ""
         words = " ".join(str(error).split("Error Message Summary:")[-1].split()).strip("- ")[:400]
-        raise UserError(
-            f"backbone {backbone} fails {doing}{place}: {type(error).__name__}: {words}"
-        ) from error
+        raise UserError(f"{what} fails {doing}{place}: {type(error).__name__}: {words}") from error
 
 
 @contextmanager

@@ -2,16 +2,21 @@
 
 import difflib
 import inspect
+import json
 import pkgutil
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from plsc.declarations import default
 from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.importing import import_own
-from plsc.preprocessing import Preprocessing
+from plsc.own_code import name_of
+from plsc.preprocessing import ArrayKind, Preprocessing
 
 if TYPE_CHECKING:
     import paddle
@@ -71,6 +76,8 @@ class Architecture:
     input_mean: tuple[float, ...] = tuple(default("input_mean"))
     input_std: tuple[float, ...] = tuple(default("input_std"))
     channel_order: str = default("channel_order")
+    backbone_args: dict[str, Any] = field(default_factory=dict)
+    input_array: ArrayKind | None = None  # if it takes no images
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
@@ -84,7 +91,15 @@ class Architecture:
     def preprocessing(self) -> Preprocessing:
         """As far as the network fixes it."""
         levels = {name: getattr(self, name) for name in ("channel_order", "input_mean", "input_std")}
-        return Preprocessing(self.image_size, **levels)
+        return Preprocessing(self.image_size, **levels, array=self.input_array)
+
+    @property
+    def is_told_its_size(self) -> bool:
+        """Whether the constructor gets `embedding_size`."""
+        return _takes_embedding_size(_maker(self._source()[0])[0])
+
+    def settings(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Architecture)}
 
     def taking(self, preprocessing: Preprocessing) -> "Architecture":
         names = ("image_size", "channel_order", "input_mean", "input_std")
@@ -92,10 +107,14 @@ class Architecture:
 
     def build(self, dropout: float = 0.0, data_format: str = "NCHW") -> "paddle.nn.Layer":
         """Whatever the network's own input is, the Layer takes RGB from -1 to 1, as the loader gives it."""
-        layer = build_backbone(self.backbone, self.embedding_size, self.image_size, dropout, data_format)
+        source, keywords = self._source()
+        layer = build_backbone(source, self.embedding_size, self.image_size, dropout, data_format, keywords)
         if not self.preprocessing.is_standard:
             layer.register_forward_pre_hook(lambda _, inputs: self._own_input(*inputs))
         return layer
+
+    def _source(self) -> tuple[Any, dict[str, Any]]:
+        return self.backbone, self.backbone_args
 
     def _own_input(self, images: Any) -> Any:
         import paddle
@@ -104,6 +123,25 @@ class Architecture:
             images = paddle.concat(paddle.split(images, 3, axis=1)[::-1], axis=1)
         factor, shift = map(paddle.assign, self.preprocessing.factor_and_shift())
         return images * factor + shift
+
+
+@dataclass(frozen=True)
+class GivenArchitecture(Architecture):
+    """With the backbone and its keywords as Python gave them. A record holds only their names."""
+
+    given: Any = field(default=None, compare=False, repr=False)
+
+    def _source(self) -> tuple[Any, dict[str, Any]]:
+        return self.given
+
+
+def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """As a record holds them. What JSON cannot hold is only named."""
+
+    def plain(thing: Any) -> Any:
+        return thing.item() if isinstance(thing, np.generic) else f"<{name_of(thing)}>"
+
+    return json.loads(json.dumps(keywords, default=plain, skipkeys=True), parse_constant=str)
 
 
 def check_backbone_name(name: str) -> None:
@@ -120,41 +158,71 @@ def check_backbone_name(name: str) -> None:
 
 
 def build_backbone(
-    name: str, embedding_size: int, image_size: Size, dropout: float = 0.0, data_format: str = "NCHW"
+    name: Any,
+    embedding_size: int,
+    image_size: Size,
+    dropout: float = 0.0,
+    data_format: str = "NCHW",
+    keywords: Mapping[str, Any] | None = None,
 ) -> "paddle.nn.Layer":
     """A Layer from [N, 3, height, width] to [N, embedding_size].
 
+    `name` may also be a Layer, its class or a function that returns one, and `keywords` go to those two.
     `data_format` is the layout inside the network. It changes neither the input nor the weights.
     """
-    check_backbone_name(name)
+    import paddle
+
+    from plsc.backbones.own_layer import private_copy
+
     if data_format not in ("NCHW", "NHWC"):
         raise UserError(f"data_format must be NCHW or NHWC, not {data_format!r}")
-    if name in _BUILT_IN:
-        path, arguments = _BUILT_IN[name]
-        layer_class = pkgutil.resolve_name(f"plsc.backbones.{path}")
-    else:
-        layer_class, arguments = _import_layer_class(name), {}
-
-    signature = inspect.signature(layer_class)
+    (make, preset), name = _maker(name), name_of(name)
+    signature = inspect.signature(make)
     if dropout and "dropout" not in signature.parameters:
         raise UserError(f"dropout is {dropout}, but backbone {name} takes no `dropout` argument")
     offered = {"image_size": image_size, "dropout": dropout, "data_format": data_format}
-    accepted = {key: value for key, value in offered.items() if key in signature.parameters}
-    arguments = {"embedding_size": embedding_size, **accepted, **arguments}
+    arguments: dict[str, Any] = {"embedding_size": embedding_size} if _takes_embedding_size(make) else {}
+    arguments |= {key: value for key, value in offered.items() if key in signature.parameters}
+    arguments |= preset | private_copy(dict(keywords or {}))
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise UserError(f"backbone {name} cannot be built from {', '.join(arguments)}: {error}") from error
+        given = ", ".join(arguments) or "no arguments"
+        raise UserError(
+            f"backbone {name} cannot be built from {given}: {error}; see backbone_args"
+        ) from error
 
     # Paddle's own batch norm and `ones_like` say these, and nothing can be done about either.
     warnings.filterwarnings("ignore", "When training, we now always track|Tensor do not have 'place'")
-    return layer_class(**arguments)
+    layer = make(**arguments)
+    if not isinstance(layer, paddle.nn.Layer):
+        raise UserError(f"backbone {name} must give a paddle.nn.Layer, not {type(layer).__name__}")
+    if isinstance(make, type):
+        return layer
+    layer = private_copy(layer)  # The user may still hold it.
+    if not layer.training:
+        layer.train()
+    return layer
 
 
-def _import_layer_class(path: str) -> Any:
+def _maker(backbone: Any) -> tuple[Any, dict[str, Any]]:
+    """What to call for the Layer, and the arguments that a built-in name stands for."""
     import paddle
 
-    found = import_own("backbone", path, "Class")
-    if not (isinstance(found, type) and issubclass(found, paddle.nn.Layer)):
-        raise UserError(f"backbone {path} is not a subclass of paddle.nn.Layer")
-    return found
+    check_backbone_name(name := name_of(backbone))
+    if name in _BUILT_IN:
+        path, arguments = _BUILT_IN[name]
+        return pkgutil.resolve_name(f"plsc.backbones.{path}"), arguments
+    found = import_own("backbone", name, "Class") if isinstance(backbone, str) else backbone
+    if isinstance(found, paddle.nn.Layer):
+        return lambda: found, {}
+    if not callable(found) or (isinstance(found, type) and not issubclass(found, paddle.nn.Layer)):
+        raise UserError(f"backbone {name} is not a subclass of paddle.nn.Layer, or a function that gives one")
+    return found, {}
+
+
+def _takes_embedding_size(make: Any) -> bool:
+    """A function's **kwargs usually go on to a class that knows no such thing."""
+    parameters = inspect.signature(make).parameters
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return "embedding_size" in parameters or (takes_any and isinstance(make, type))

@@ -53,7 +53,7 @@ def frozen_prefix(kernels: str) -> Iterator[Verdict]:
         for layers in (["body.0.norm"], ["body.0", "body.1", "body.2.conv"])
     )
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-    yield Verdict.of_all_ranks("a batch norm behind frozen layers", [error], _FROZEN_TOLERANCE)
+    yield Verdict.of_all_ranks("a batch norm behind frozen layers", [float(error)], _FROZEN_TOLERANCE)
 
 
 class _Trained(NamedTuple):

@@ -16,6 +16,7 @@ from plsc.errors import UserError
 
 if TYPE_CHECKING:
     from plsc.backbones.embedder import WeightsEmbedder
+    from plsc.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Checkpoint:
         """The backbone's tensors, by their keys in its `state_dict()`."""
         return self.manifest.backbone.read(self.path)
 
-    def embedder(self, backbone: str | None = None) -> "WeightsEmbedder":
+    def embedder(self, backbone: str | None = None, here: "Device | None" = None) -> "WeightsEmbedder":
         """The backbone, ready to run.
 
         A Layer that the checkpoint does not hold must be named, to be imported.
@@ -46,7 +47,7 @@ class Checkpoint:
         if not self.manifest.network:
             self.require_named(backbone)
         network = self.manifest.network.checked_bytes(self.path) if self.manifest.network else None
-        return WeightsEmbedder(self.architecture, self.backbone_weights(), network)
+        return WeightsEmbedder(self.architecture, self.backbone_weights(), network, here)
 
     def require_named(self, backbone: str | None) -> None:
         """Importing a module runs it, so a checkpoint alone is never reason enough."""

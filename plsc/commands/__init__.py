@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from plsc import logs
 from plsc.errors import UserError
+from plsc.own_code import TRACEBACK
 
 COMMANDS = (
     "train",
@@ -35,7 +36,8 @@ def run(name: str, arguments: Sequence[str]) -> int:
     except MemoryError as error:
         asked = str(error).split("Error Message Summary:")[-1].strip("-\n ")[:300]
         cause = f"out of memory; lower batch_size, or free some ({asked})"
-    print(f"plsc {name}: {' '.join(cause.splitlines())}", file=sys.stderr)
+    line, *trace = cause.partition(f"\n{TRACEBACK}")
+    print(f"plsc {name}: {' '.join(line.splitlines())}{''.join(trace)}", file=sys.stderr)
     return 2
 
 

@@ -8,17 +8,16 @@ from typing import get_origin
 from plsc.commands.parser import Parser
 from plsc.declarations.groups import GROUPS
 from plsc.declarations.page import meaning, shown_default
-from plsc.errors import UserError
+from plsc.errors import Aborted, UserError
 from plsc.settings import Settings, load_settings
 from plsc.settings.recipe import Text, text_or_none
-from plsc.training.run import train
-from plsc.training.stopping import Aborted
+from plsc.training.run import run_with
 
 
 def main(arguments: Sequence[str]) -> int:
     settings = read_settings(arguments)
     try:
-        train(settings)
+        run_with(settings)
     except Aborted as reason:
         print(f"plsc train: {reason}", file=sys.stderr)
         return reason.status

@@ -81,13 +81,18 @@ class OnnxInput:
         shapes = [
             tuple(each.dim_value or None for each in value.type.tensor_type.shape.dim) for value in inputs
         ]
+        text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
+        record = Record.parse(text, path) if text else None
+        if record and (array := record.fed.array):
+            fed = replace(record.fed, **beyond_the_record(given, record.architecture, path))
+            return cls(
+                inputs[0].name, np.dtype(array.dtype), shapes[0], record, fed, _none(inputs[0].name), True
+            )
         if len(inputs) != 1 or len(shapes[0]) != 4 or not {3, None} & {shapes[0][1], shapes[0][3]}:
             raise UserError(f"{path} must take one batch of RGB images, but it takes the shapes {shapes}")
         name, (shape,) = inputs[0].name, shapes
         dtype = onnx.helper.tensor_dtype_to_np_dtype(inputs[0].type.tensor_type.elem_type)
         size = shape[1:3] if _is_channels_last(shape) else shape[2:]
-        text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
-        record = Record.parse(text, path) if text else None
         if record:
             given = beyond_the_record(given, record.architecture, path)
         known = {**({} if record else read_config_beside(path)), **given}
@@ -106,6 +111,8 @@ class OnnxInput:
         return self.shape[0]
 
     def feed(self, standard: np.ndarray) -> dict[str, np.ndarray]:
+        if self.fed.array:
+            return {self.name: standard}
         images = self.fed.from_standard(standard)
         images = np.rint(images) if self.dtype.kind in "ui" else images
         images = images.transpose(0, 2, 3, 1) if _is_channels_last(self.shape) else images
@@ -123,6 +130,10 @@ class OnnxInput:
         size = self.fed.image_size if self.has_own_size else usual_size
         order = self.fed.channel_order[::step]
         return Preprocessing(size, self.fed.resize_filter, order, next(levels), next(levels), self.fed.mirror)
+
+
+def _none(image: str) -> Normalisation:
+    return Normalisation([], image, np.eye(3), np.zeros(3))
 
 
 def _is_channels_last(shape: tuple[int | None, ...]) -> bool:
@@ -172,7 +183,7 @@ def _normalisation(
             else:
                 ends |= sources & reached
     if not nodes or not ends:
-        return Normalisation([], image, np.eye(3), np.zeros(3))
+        return _none(image)
     end, needed, kept = min(ends), {min(ends)}, []
     for node in reversed(model.graph.node):
         if needed.intersection(node.output):

@@ -102,6 +102,8 @@ class StoredDataset(Dataset):
     set gives the same batches once it is packed.
     """
 
+    cameras: np.ndarray | None = None  # a number for each image, if the set has them
+
     def __init__(
         self,
         images: ImageSource,
@@ -119,7 +121,9 @@ class StoredDataset(Dataset):
         cls, images: ImageSource, name: str, index: index_cache.Arrays, left_out: Sequence[str] = ()
     ) -> "StoredDataset":
         names = ClassNames.of(name, index["labels"])
-        return cls(images, names, index["class_ends"], None, [*left_out, *index["left_out"].tolist()])
+        dataset = cls(images, names, index["class_ends"], None, [*left_out, *index["left_out"].tolist()])
+        dataset.cameras = index.get("cameras")
+        return dataset
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(self.class_ids[np.searchsorted(self.class_ends, indices, side="right")])

@@ -9,6 +9,7 @@ from pathlib import Path
 from plsc.data.dataset import Hints, StoredDataset, join
 from plsc.data.formats.folders import Tree, open_folder_tree
 from plsc.data.formats.label_list import ListedImages, open_label_list
+from plsc.data.formats.market import TRAINING_FOLDER, open_market
 from plsc.data.formats.record_set import open_record_set
 from plsc.data.formats.rendered import MARKER, open_rendered
 from plsc.data.formats.shards import ShardImages
@@ -123,7 +124,11 @@ def _open(root: Path, label_file: Path | None, hints: Hints) -> StoredDataset:
         raise UserError(f"data_dir {root} has several .rec files and no train.rec; name the files themselves")
     if files:
         return _open(files[0], None, hints)
+    if (root / TRAINING_FOLDER).is_dir() and not hints.earlier_rules:
+        return _open(root / TRAINING_FOLDER, None, hints)
     tree = Tree(root)
+    if not hints.earlier_rules and (market := open_market(tree)):
+        return market
     tars, tables = tree.files(TAR_SUFFIXES), tree.files((".parquet",))
     # img2dataset writes a table of notes beside each tar file or folder of images.
     notes = [table for table in tables if table.with_name(f"{table.stem}_stats.json").exists()]

@@ -11,9 +11,11 @@ from plsc.declarations.values import (
     Deviations,
     ImageSize,
     Int,
+    Keywords,
     Length,
     Lengths,
     Levels,
+    NameOrCallable,
     Names,
     OneOf,
     Paths,
@@ -64,9 +66,11 @@ class _Group(BaseModel):
 class BackboneSettings(_Group):
     """Backbone"""
 
-    backbone: str = _setting(
-        "FresResNet100", "A built-in network, or your own Layer as package.module:Class."
+    backbone: NameOrCallable = _setting(
+        "FresResNet100",
+        "A built-in network, or your own Layer or a function that returns one, as module:name.",
     )
+    backbone_args: Keywords = _setting({}, "Keywords for your backbone's constructor, as in {depth: 4}.")
     embedding_size: Int = _setting(512, "Length of an embedding.", ge=1, le=65536)
     image_size: ImageSize = _setting(112, "Images are resized to a square of this side, or to HEIGHTxWIDTH.")
     resize_filter: str = _choice(
@@ -279,6 +283,14 @@ class ValidationSettings(_Group):
     val_dir: Paths = _setting([], "Where they are, if not in data_dir.")
     fars: Shares = _setting([], "False-accept rates to report TAR at, if not those usual for the set.")
     top_k: Counts = _setting([1, 5, 10], "Ranks to report for an identification set.")
+
+
+class OwnFunctionSettings(_Group):
+    """Your own functions"""
+
+    transform: Any = _choice("Changes each training image: function(image, rng).", None, or_function=True)
+    extra_loss: Any = _choice("Is added to the loss: function(embeddings, labels).", None, or_function=True)
+    on_log: Any = _choice("Gets each record of metrics.jsonl: function(record).", None, or_function=True)
 
 
 class OutputSettings(_Group):

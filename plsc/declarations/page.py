@@ -12,7 +12,7 @@ HEADING = "## Reference\n"
 
 
 def shown_default(field: FieldInfo) -> str:
-    value = "" if field.default is None else field.default
+    value = "" if field.default in (None, {}) else field.default
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 MAX_SIDE = 4096
@@ -101,6 +102,43 @@ def _split_paths(value: Any) -> list[str]:
     return paths
 
 
+def keywords_of(value: Any) -> dict[str, Any]:
+    """From a dict, or from YAML such as `{depth: 4, rate: 1e-3}`."""
+    if isinstance(value, str):
+        with suppress(yaml.YAMLError):
+            value = yaml.compose(value, yaml.CBaseLoader)
+    value = _plain(value, set()) if isinstance(value, yaml.Node) else {} if value is None else value
+    if not isinstance(value, Mapping) or not all(
+        isinstance(key, str) and key.isidentifier() for key in value
+    ):
+        raise ValueError("should be names with values, as in {depth: 4, width: 64}")
+    return dict(value)
+
+
+def _plain(node: yaml.Node, seen: set[int]) -> Any:
+    """YAML 1.1's own types would make 1e-3 a string, and 010 eight."""
+    if id(node) in seen:
+        raise ValueError("should have no aliases")
+    seen.add(id(node))
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _plain(each, seen) for key, each in node.value}
+    if not isinstance(node, yaml.ScalarNode):
+        return [_plain(each, seen) for each in node.value]
+    if node.style:
+        return node.value
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(node.value)
+    words = {"true": True, "false": False, "null": None, "none": None, "~": None, "": None}
+    return words.get(node.value.lower(), node.value)
+
+
+def _name_or_callable(value: Any) -> Any:
+    if not (isinstance(value, str) or callable(value)):
+        raise ValueError("should be a name, a Layer, its class, or a function that returns one")
+    return value
+
+
 @dataclass(frozen=True)
 class OneOf:
     """Names, in any case. With `or_function`, also a function, or its import path."""
@@ -137,3 +175,5 @@ Deviations = Annotated[
 Names = Annotated[list[str], BeforeValidator(split_list)]
 PathText = Annotated[str, AfterValidator(os.path.expanduser)]
 Paths = Annotated[list[PathText], BeforeValidator(_split_paths)]
+Keywords = Annotated[dict[str, Any], PlainValidator(keywords_of)]
+NameOrCallable = Annotated[Any, AfterValidator(_name_or_callable)]

@@ -64,6 +64,9 @@ class Device(ABC):
     def prepare_for_training(self) -> None:  # noqa: B027
         """Changes to the whole process that only training is worth."""
 
+    def prepare_thread(self) -> None:  # noqa: B027
+        """Give the calling thread those settings of `set_up` that each thread has for itself."""
+
     def count(self) -> int:
         """How many ranks this host has devices for."""
         return 1
@@ -73,7 +76,7 @@ class Device(ABC):
         return nullcontext()
 
     def upload(self, value: Value) -> Value:
-        """Whole numbers on the host, such as a shape or a feed, copied to the device without a wait."""
+        """A value on the host, such as a shape or a feed, copied to the device without a wait."""
         return value
 
     def download(self, value: Value) -> Value:

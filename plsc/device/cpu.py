@@ -21,6 +21,7 @@ class Cpu(Device):
     place, backend = paddle.CPUPlace(), "gloo"
     cosine_cache_bytes = 256 << 20
     has_native_backbone = True
+    _threads: int | None = None
 
     def __init__(self) -> None:
         self.has_bfloat16_products = "avx512_bf16" in _processor().get("flags", "").split()
@@ -28,9 +29,13 @@ class Cpu(Device):
     def set_up(self, threads: int | None, side_streams: bool) -> None:
         paddle.set_device("cpu")
         _unlock_mkl()
-        threads = threads or launcher.default_threads()
-        paddle.set_flags({"FLAGS_paddle_num_threads": threads})
-        core.set_num_threads(threads)
+        self._threads = threads or launcher.default_threads()
+        paddle.set_flags({"FLAGS_paddle_num_threads": self._threads})
+        self.prepare_thread()
+
+    def prepare_thread(self) -> None:
+        if self._threads:
+            core.set_num_threads(self._threads)
 
     def prepare_for_training(self) -> None:
         if platform.libc_ver()[0] == "glibc":

@@ -11,12 +11,12 @@ Version = tuple[int, int]
 class Needs(NamedTuple):
     cards: str
     capabilities: tuple[int, ...]  # their major numbers
-    index: str
+    wheels: str  # the name of Paddle's index
     least_nvcc: Version
 
     @property
     def install(self) -> str:
-        index = f"https://www.paddlepaddle.org.cn/packages/stable/{self.index}/"
+        index = f"https://www.paddlepaddle.org.cn/packages/stable/{self.wheels}/"
         return f"pip install '.[gpu]' --extra-index-url {index}"
 
 

@@ -61,6 +61,8 @@ class Gpu(Device):
     def upload(self, value: Value) -> Value:
         # Even `memcpy_h2d` runs on the host if its input is there. This op runs where its first input is, and
         # the executor copies the second over, on a stream of its own.
+        if value.dtype == paddle.float32:
+            return ir.ops.multiply(paddle.ones([1], value.dtype), value)
         return ir.ops.bitwise_or(paddle.zeros([1], value.dtype), value)
 
     def download(self, value: Value) -> Value:

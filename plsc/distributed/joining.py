@@ -30,9 +30,8 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
             devices.find(device)  # which refuses one that is not there
         paddle.enable_static()
         return
-    _require_version()
     chosen = devices.find(device)
-    chosen.set_up(threads, side_streams)
+    _set_up(chosen, threads, side_streams)
     devices.use(chosen)
     # This order is the only one that works on three ranks or more.
     if launcher.ranks() > 1:
@@ -46,6 +45,21 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
         fleet.init(is_collective=True, log_level="WARNING")
         job.join(fleet.worker_index(), fleet.worker_num())
     _joined = True
+
+
+def device_for_inference(name: str) -> devices.Device:
+    """One that is ready to run programs. Paddle's mode and default device stay, and no job is joined."""
+    if _joined and name in ("auto", devices.current().kind.lower()):
+        return devices.current()
+    chosen, before = devices.find(name), paddle.get_device()
+    _set_up(chosen, None, False)
+    paddle.set_device(before)
+    return chosen
+
+
+def _set_up(device: devices.Device, threads: int | None, side_streams: bool) -> None:
+    _require_version()
+    device.set_up(threads, side_streams)
     patches.install()
     logging.getLogger("paddle.base.executor").setLevel(logging.WARNING)
     # Ops run in program order on the calling thread. On a CPU they then share one pool of OpenMP threads;

@@ -1,13 +1,13 @@
 """From images to embeddings, each rank taking one contiguous share."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from plsc.checkpoint.agreement import on_every_rank
-from plsc.data import ImageSource, preprocess
+from plsc.data import ImageSource
 from plsc.data.images.alignment import warn_of_whole_photos
 from plsc.data.images.sources import SelectedImages
 from plsc.distributed import job
@@ -42,16 +42,16 @@ def embed_share(
     batches = [share[at : at + options.batch_size] for at in range(0, len(share), options.batch_size)]
 
     def load(indices: np.ndarray) -> np.ndarray:
-        return preprocess(images.load(indices, embedder.image_size, options.resize_filter))
+        return images.as_input(images.load(indices, embedder.image_size, options.resize_filter))
 
     def work() -> None:
         with (
             ThreadPoolExecutor(1) as decoder,
             progress(None, "Embedding", "images", len(share), options.progress) as bar,
         ):
-            ahead = [decoder.submit(load, indices) for indices in batches[:1]]
+            ahead: list[Future[np.ndarray]] = []  # A single batch starts no thread.
             for number, indices in enumerate(batches, 1):
-                pixels = ahead.pop().result()
+                pixels = ahead.pop().result() if ahead else load(indices)
                 ahead += [decoder.submit(load, following) for following in batches[number : number + 1]]
                 batch = _embed(embedder, indices, pixels, options.mirror)
                 for index in indices[~np.isfinite(batch.norms)]:

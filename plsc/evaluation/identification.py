@@ -11,7 +11,7 @@ from plsc.evaluation import uncertainty
 from plsc.evaluation.embedding import embed_all, gather_rows
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import allowed_accepts, threshold_of, too_few
-from plsc.evaluation.searching import nearest_identities, ranks_and_best
+from plsc.evaluation.searching import image_ranks, nearest_identities, ranks_and_best
 from plsc.evaluation.uncertainty import Figures
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,20 @@ class IdentificationTarget:
             raise UserError(
                 f"{probe.describe(0)}: its class {name!r} is not in the gallery, nor is any other probe's"
             )
+        if (gallery.cameras is None) != (probe.cameras is None):
+            known, other = (gallery, probe) if probe.cameras is None else (probe, gallery)
+            raise UserError(
+                f"the set of {known.describe(0)} has cameras, and that of {other.describe(0)} has none: give "
+                "both a camera column, or name all their images as Market-1501 does"
+            )
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         gallery = embed_all(embedder, self._gallery.images, options)
         answers = np.searchsorted(self._gallery.class_ids, self._answers)
         probes = embed_all(embedder, self._probe.images, options)
-        share = np.array_split(np.arange(len(probes)), job.world_size())[job.rank()]
+        if self._probe.cameras is not None:
+            return self._across_cameras(probes, answers, gallery, options)
+        share = _share(np.arange(len(probes)))
         found = gather_rows(
             [ranks_and_best(probes[share], answers[share], gallery, self._gallery.class_ends)]
         )
@@ -46,6 +54,13 @@ class IdentificationTarget:
         summary: Figures = {}
         for k in options.top_k:
             summary |= uncertainty.mean_figures(f"rank{k}", ranks[known] <= k, labels[known])
+        precisions = 1 / ranks[known]
+        if len(gallery) > len(self._gallery.class_ends):
+            share = _share(np.flatnonzero(kept)[known])
+            precisions = gather_rows(
+                [image_ranks(probes[share], answers[share], gallery, self._gallery.class_ends, None)]
+            )[:, 1]
+        summary |= uncertainty.mean_figures("map", precisions, labels[known])
         summary |= {"probes": int(known.sum()), "identities": len(self._gallery.class_ends)}
         if known.all():
             return Result(summary)
@@ -54,6 +69,33 @@ class IdentificationTarget:
         use = f"search_threshold is for `plsc search` in a gallery of {len(gallery):,} images"
         return Result(
             summary, notes=[*too_few(fars, strangers, "probes of strangers", bool(options.fars)), use]
+        )
+
+    def _across_cameras(
+        self, probes: np.ndarray, answers: np.ndarray, gallery: np.ndarray, options: Options
+    ) -> Result:
+        """Market-1501's protocol. Images are ranked, and a probe needs a match in another camera."""
+        own, theirs, ends = self._probe.cameras, self._gallery.cameras, self._gallery.class_ends
+        assert own is not None and theirs is not None
+        low, high = (
+            end.reduceat(theirs, np.append(0, ends[:-1]))[answers] for end in (np.minimum, np.maximum)
+        )
+        scored = np.flatnonzero((self._answers >= 0) & ((low != own) | (high != own)))
+        if not len(scored):
+            raise UserError(
+                f"{self._probe.describe(0)} has no match in another camera, nor has any other probe"
+            )
+        share, labels = _share(scored), self._probe.labels[scored]
+        found = gather_rows([image_ranks(probes[share], answers[share], gallery, ends, (own[share], theirs))])
+        summary: Figures = {}
+        for name, values in (
+            {f"rank{k}": found[:, 0] <= k for k in options.top_k} | {"map": found[:, 1]}
+        ).items():
+            summary |= uncertainty.mean_figures(name, values, labels)
+        summary |= {"probes": len(scored), "identities": len(ends), "cameras": len(np.union1d(own, theirs))}
+        skipped = len(probes) - len(scored)
+        return Result(
+            summary, notes=[f"{skipped:,} probe(s) have no match in another camera"] * bool(skipped)
         )
 
     def _not_copies(self, probes: np.ndarray, gallery: np.ndarray, best: np.ndarray) -> np.ndarray:
@@ -74,6 +116,10 @@ class IdentificationTarget:
         if example and job.rank() == 0:
             log.warning(f"{problem}, and are not scored")
         return kept
+
+
+def _share(probes: np.ndarray) -> np.ndarray:
+    return np.array_split(probes, job.world_size())[job.rank()]
 
 
 def _open_set(

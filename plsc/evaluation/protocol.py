@@ -11,8 +11,10 @@ from plsc.data import ImageSource
 from plsc.data.formats.landmarks import Landmarks
 from plsc.declarations import default
 from plsc.declarations.values import Size
+from plsc.errors import UserError
 from plsc.evaluation.details import Details
 from plsc.evaluation.roc import Roc
+from plsc.preprocessing import ArrayKind
 
 
 class Embedder(Protocol):
@@ -36,9 +38,14 @@ class Options:
     progress: bool = False
     landmarks: Landmarks | None = None
     resize_filter: str = default("resize_filter")
+    array: ArrayKind | None = None
+    """What the model takes, if not images."""
 
     def seen(self, images: ImageSource, embedder: Embedder) -> ImageSource:
         """The images as the model is to get them."""
+        if images.array != self.array:
+            wanted, found = (f"arrays of {each}" if each else "images" for each in (self.array, images.array))
+            raise UserError(f"the model takes {wanted}, and not {found}")
         return self.landmarks.aligned(images, embedder.image_size) if self.landmarks else images
 
 

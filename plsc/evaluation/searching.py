@@ -11,6 +11,8 @@ _QUERIES_AT_ONCE, _IMAGES_AT_ONCE = 1024, 2048
 # Float32 picks the candidates and float64 orders them, so a few more are kept for near ties.
 _SPARE = 2
 
+Cameras = tuple[np.ndarray, np.ndarray] | None  # those of the probes, and of the gallery
+
 
 def nearest_identities(
     queries: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray, top_k: int
@@ -54,6 +56,40 @@ def ranks_and_best(
             of_classes = np.maximum.reduceat(scores[rows], bounds[first:end] - bounds[first], axis=1)
             ranks[start + rows] += np.count_nonzero(of_classes >= least[start + rows, None], axis=1)
     return np.stack([ranks, best], axis=1)
+
+
+def image_ranks(
+    probes: np.ndarray, answers: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray, cameras: Cameras
+) -> np.ndarray:
+    """For each probe, the place of its first match among the gallery's images, and its average precision.
+
+    With `cameras`, a probe's own class in its own camera is left out. It must have another match.
+    A tie counts against the probe.
+    """
+    bounds, found = np.append(0, class_ends), [np.empty((0, 2))]
+    classes = np.repeat(np.arange(len(class_ends)), np.diff(bounds))
+    for start in range(0, len(probes), _QUERIES_AT_ONCE):
+        block, own = probes[start : start + _QUERIES_AT_ONCE].astype(float), []
+        for row, (probe, answer) in enumerate(zip(block, answers[start:], strict=False)):
+            images = np.arange(bounds[answer], bounds[answer + 1])
+            images = images[cameras[1][images] != cameras[0][start + row]] if cameras else images
+            own.append(np.sort(gallery[images] @ probe) - TIE)
+        rows, ends = np.repeat(np.arange(len(own)), list(map(len, own))), np.cumsum(list(map(len, own)))
+        # Complex numbers sort by their real part first, so one search serves all the probes.
+        keys, lowest = rows + 1j * np.concatenate(own), np.array([each[0] for each in own])
+        passed = np.zeros(len(keys) + 1, np.int64)  # the images that beat this match, but not the next better
+        for first in range(0, len(gallery), _IMAGES_AT_ONCE):
+            scores = block @ gallery[first : first + _IMAGES_AT_ONCE].astype(float).T
+            which, where = np.nonzero(scores >= lowest[:, None])
+            is_other = classes[first + where] != answers[start + which]
+            which, where = which[is_other], where[is_other]
+            places = np.searchsorted(keys, which + 1j * scores[which, where], "right") - 1
+            passed += np.bincount(places, minlength=len(passed))
+        from_here_on = np.cumsum(passed[::-1])[::-1]
+        ahead, matches = from_here_on[:-1] - from_here_on[ends[rows]], ends[rows] - np.arange(len(keys))
+        precision = np.bincount(rows, matches / (matches + ahead)) / np.bincount(rows)
+        found.append(np.stack([1 + ahead[ends - 1], precision], axis=1))
+    return np.concatenate(found)
 
 
 def _tiles(bounds: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,8 @@ from plsc.evaluation.ijb import IjbTarget
 from plsc.evaluation.protocol import Target
 from plsc.evaluation.verification import PairTarget
 
+_GALLERY_AND_PROBE = (("gallery", "probe"), ("gallery", "query"), ("bounding_box_test", "query"))
+
 
 def open_target(data_dir: PathNames | None, name: str, hints: Hints = Hints()) -> Target:
     """The set `name` in `data_dir` (one folder or several), with its lists read and checked."""
@@ -25,11 +27,15 @@ def open_target(data_dir: PathNames | None, name: str, hints: Hints = Hints()) -
     places = list(filter(os.path.isdir, named))
     places = places or [folder for folder in folders if folder.is_dir() and folder.resolve().name == name]
     for place in places:
-        gallery, probe = (_labelled_set(place / part) for part in ("gallery", "probe"))
-        if gallery and probe:
-            return IdentificationTarget(open_dataset(gallery, hints=hints), open_dataset(probe, hints=hints))
-        if gallery:
-            raise UserError(f"val_targets: {place} has a gallery but no `probe` folder or probe.txt")
+        for names in _GALLERY_AND_PROBE:
+            gallery, probe = (_labelled_set(place / part) for part in names)
+            if gallery and probe:
+                return IdentificationTarget(*(open_dataset(each, hints=hints) for each in (gallery, probe)))
+        for gallery_name, probe_name in _GALLERY_AND_PROBE:
+            if _labelled_set(place / gallery_name):
+                raise UserError(
+                    f"val_targets: {place} has a gallery but no `{probe_name}` folder or {probe_name}.txt"
+                )
     places += filter(None, map(_labelled_set, named))
     if places and name != GENERATED and not find_pairs(data_dir, name):
         return AllPairsTarget(open_dataset(places[0], hints=hints))

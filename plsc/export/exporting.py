@@ -14,7 +14,6 @@ from plsc.convert import open_foreign
 from plsc.convert.record import KEY, Record
 from plsc.convert.to_torch import write_arcface_torch
 from plsc.convert.torch_files import is_written_here
-from plsc.declarations.values import sides
 from plsc.drafts import draft_folder
 from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
@@ -55,7 +54,7 @@ def export_checkpoint(
                 files, exported = _write_state_dict(checkpoint, Path(scratch, "model.pt"))
             else:
                 files, exported = _write(original, record, kind, Path(scratch).resolve() / name)
-            differences = _differences(original, exported)
+            differences = _differences(original, exported, record.fed.examples(max(BATCH_SIZES)))
             if not all(difference <= TOLERANCE for difference in differences.values()):
                 raise ParityError(
                     f"the {kind} model differs from {checkpoint.path} by "
@@ -105,8 +104,6 @@ def _write_state_dict(checkpoint: Checkpoint, file: Path) -> tuple[list[Path], E
     return [file], WeightsEmbedder(written.architecture, written.backbone_weights())
 
 
-def _differences(original: Embedder, exported: Embedder) -> dict[int, float]:
-    size = sides(original.image_size)
-    images = np.random.default_rng(0).uniform(-1, 1, (max(BATCH_SIZES), 3, *size)).astype(np.float32)
+def _differences(original: Embedder, exported: Embedder, images: np.ndarray) -> dict[int, float]:
     expected = unit_rows(original(images))
     return {n: float(np.abs(unit_rows(exported(images[:n])) - expected[:n]).max()) for n in BATCH_SIZES}

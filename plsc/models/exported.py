@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from plsc.convert.record import Record
-from plsc.declarations.values import sides
 from plsc.errors import UserError
 from plsc.preprocessing import Preprocessing
 
@@ -18,7 +17,7 @@ class ExportedEmbedder(ABC):
 
     def __init__(self, record: Record | None, fed: Preprocessing, batch: int | None) -> None:
         self.record, self.fed, self.image_size, self._batch = record, fed, fed.image_size, batch
-        shape = self(np.zeros((3, 3, *sides(self.image_size)), np.float32)).shape
+        shape = self(fed.examples(3)).shape
         if len(shape) != 2 or shape[0] != 3:
             raise ValueError(f"3 images give an output of shape {list(shape)}")
         self.embedding_size: int = shape[1]

@@ -1,4 +1,4 @@
-"""Images that a Python caller hands over: paths, PIL images and arrays."""
+"""Images that a Python caller hands over: paths, PIL images and arrays. Or a model's own kind of array."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -8,11 +8,13 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+from plsc.data.formats.arrays import as_array, require_kind
 from plsc.data.images.alignment import AlignedFaces
 from plsc.data.images.decoding import BrokenImage, decode_image, rgb_pixels
 from plsc.data.images.sources import ImageSource, read_file
 from plsc.declarations.values import Size
 from plsc.errors import UserError
+from plsc.preprocessing import ArrayKind
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 # For each image, five (x, y) points in pixels, or None if it has no face.
@@ -20,7 +22,12 @@ LandmarksLike = Sequence[Any] | np.ndarray
 
 
 class GivenImages(ImageSource):
-    def __init__(self, images: Iterable[ImageLike]) -> None:
+    def __init__(self, images: Iterable[ImageLike], array: ArrayKind | None = None) -> None:
+        self.array = array
+        if array:
+            arrays = (as_array(each, f"input {index}") for index, each in enumerate(images))
+            self._images: list[Any] = [_fitted(each, array, index) for index, each in enumerate(arrays)]
+            return
         if isinstance(images, str | os.PathLike | Image.Image | bytes) or getattr(images, "ndim", 4) < 4:
             raise UserError("images must be a list; for one image, write [image]")
         self._images = list(images)
@@ -52,7 +59,7 @@ class GivenImages(ImageSource):
     def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:
         image = self._images[index]
         if isinstance(image, np.ndarray):
-            return np.ascontiguousarray(image)
+            return image if self.array else np.ascontiguousarray(image)
         if not isinstance(image, Image.Image):
             return decode_image(read_file(os.path.expanduser(image)))
         try:
@@ -63,6 +70,8 @@ class GivenImages(ImageSource):
     def aligned(self, landmarks: LandmarksLike | None, size: Size) -> ImageSource:
         if landmarks is None:
             return self
+        if self.array:
+            raise UserError(f"the model takes arrays of {self.array}, which have no landmarks")
         if len(landmarks) != len(self):
             raise UserError(
                 f"landmarks has {len(landmarks)} entries for {len(self)} image(s); give five points for each"
@@ -75,6 +84,13 @@ class GivenImages(ImageSource):
             return points
 
         return AlignedFaces(self, face, size)
+
+
+def _fitted(given: np.ndarray, kind: ArrayKind, index: int) -> np.ndarray:
+    """Lists of Python's whole numbers arrive as int64, whatever the model takes."""
+    converted = given.astype(kind.dtype) if given.dtype.kind == "i" else given
+    fits = np.array_equal(converted, given)
+    return require_kind(converted if fits else given, kind, f"input {index}", "the model takes")
 
 
 def _is_rgb(image: object) -> bool:

@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import plsc
+from plsc import logs
 from plsc.checkpoint import Checkpoint, open_checkpoint
 from plsc.checkpoint.reading import candidates
 from plsc.convert import open_foreign
@@ -17,7 +17,11 @@ from plsc.models.exported import ExportedEmbedder
 from plsc.models.model import Model
 from plsc.preprocessing import INPUT_SETTINGS
 
+if TYPE_CHECKING:
+    from plsc.device import Device
 
+
+@logs.keeping_the_root_logger()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -54,9 +58,10 @@ def from_checkpoint(
     checkpoint: Checkpoint, given: dict[str, Any], device: str, backbone: str | None
 ) -> Model:
     given = beyond_the_record(given, checkpoint.architecture, checkpoint.path)
-    plsc.init(device)
     preprocessing, name = replace(checkpoint.preprocessing, **given), checkpoint.architecture.backbone
-    return Model(checkpoint.embedder(backbone), preprocessing, checkpoint.path, checkpoint, name)
+    return Model(
+        checkpoint.embedder(backbone, _ready(device)), preprocessing, checkpoint.path, checkpoint, name
+    )
 
 
 def from_onnx(file: Path, given: dict[str, Any], device: str) -> Model:
@@ -67,10 +72,9 @@ def from_onnx(file: Path, given: dict[str, Any], device: str) -> Model:
 
 
 def from_paddle(model_file: Path, params_file: Path, given: dict[str, Any], device: str) -> Model:
-    plsc.init(device)
     from plsc.models.paddle_runtime import PaddleEmbedder
 
-    return _exported(PaddleEmbedder(model_file, params_file, given), model_file)
+    return _exported(PaddleEmbedder(model_file, params_file, given, _ready(device)), model_file)
 
 
 def _exported(embedder: ExportedEmbedder, file: Path) -> Model:
@@ -80,12 +84,16 @@ def _exported(embedder: ExportedEmbedder, file: Path) -> Model:
 
 def _from_foreign(path: Path, given: dict[str, Any], device: str) -> Model:
     foreign = open_foreign(path, **given)
-    plsc.init(device)
     from plsc.backbones.embedder import WeightsEmbedder
 
-    return Model(
-        WeightsEmbedder(foreign.architecture, foreign.backbone_weights()), foreign.preprocessing, path
-    )
+    embedder = WeightsEmbedder(foreign.architecture, foreign.backbone_weights(), here=_ready(device))
+    return Model(embedder, foreign.preprocessing, path)
+
+
+def _ready(device: str) -> "Device":
+    from plsc.distributed.joining import device_for_inference
+
+    return device_for_inference(device)
 
 
 def _model_file(path: Path) -> Path:

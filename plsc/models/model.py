@@ -39,15 +39,16 @@ class Model:
         """Return one float32 row of unit length for each image, as `plsc inference` does.
 
         An image is a path, a PIL image, or a uint8 RGB array of shape `[height, width, 3]`. With `landmarks`,
-        which has five (x, y) points for each image, faces are aligned first.
+        which has five (x, y) points for each image, faces are aligned first. A model that was trained on
+        other arrays takes a list of those.
         """
-        faces = GivenImages(images).aligned(landmarks, self.embedder.image_size)
+        faces = GivenImages(images, self.preprocessing.array).aligned(landmarks, self.embedder.image_size)
         with job.alone():
             return embed_all(self.embedder, faces, self.options())
 
     def options(self, **more: Any) -> Options:
         own = self.preprocessing
-        return Options(own.mirror, self.batch_size, resize_filter=own.resize_filter, **more)
+        return Options(own.mirror, self.batch_size, resize_filter=own.resize_filter, array=own.array, **more)
 
     @cached_property
     def signature(self) -> np.ndarray:
@@ -55,6 +56,8 @@ class Model:
 
         Users' files hold these, so the pictures must never change.
         """
+        if array := self.preprocessing.array:
+            return self.embed(array.examples(4))
         with job.alone():
             return embed_all(self.embedder, GeneratedIdentities(4, 1).images, self.options())
 

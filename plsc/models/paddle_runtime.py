@@ -11,6 +11,7 @@ import paddle
 
 from passes import ir
 from plsc import device, launcher
+from plsc.backbones.embedder import using_paddle
 from plsc.convert.record import Record, beyond_the_record
 from plsc.declarations.values import image_size_of
 from plsc.errors import UserError
@@ -21,13 +22,16 @@ _ARITHMETIC = ("scale", "add", "subtract", "multiply", "divide", "elementwise_",
 
 
 class PaddleEmbedder(ExportedEmbedder):
-    def __init__(self, model_file: Path, params_file: Path, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model_file: Path, params_file: Path, given: Mapping[str, Any], here: device.Device | None = None
+    ) -> None:
         require_files(model_file, params_file)
         record = Record.of_paddle_model(model_file)
         # oneDNN's layout is kept per thread. Any NHWC program that ran on ours would scramble this model.
         self._thread = ThreadPoolExecutor(1)
         with failing_as(f"{model_file} and {params_file} do not run as a Paddle model of embeddings"):
-            (batch, *_, height, width), readers = _declared_input(model_file)
+            with using_paddle():
+                (batch, *shape), readers = _declared_input(model_file)
             if record:
                 given = beyond_the_record(given, record.architecture, model_file)
             elif any(kind.startswith(_ARITHMETIC) for kind in readers) and "input_mean" not in given:
@@ -35,14 +39,14 @@ class PaddleEmbedder(ExportedEmbedder):
                     f"{model_file} scales its own input. Give --input_mean 0 --input_std 1 if it takes "
                     "pixels from 0 to 255, or else the mean and the standard deviation that it expects"
                 )
-            size = {"image_size": image_size_of([height, width])} if min(height, width) > 0 else {}
+            size = {"image_size": image_size_of(shape[-2:])} if not record and min(shape[-2:]) > 0 else {}
             fed = replace(record.fed if record else Preprocessing(mirror=True), **{**given, **size})
             config = paddle.inference.Config(str(model_file), str(params_file))
             config.disable_glog_info()
             if b"NHWC" in model_file.read_bytes():  # oneDNN takes one layout a model, and images are NCHW.
                 config.disable_onednn()
             config.set_cpu_math_library_num_threads(launcher.default_threads())
-            device.current().configure_predictor(config)
+            (here or device.current()).configure_predictor(config)
             self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
             super().__init__(record, fed, batch if batch > 0 else None)
 

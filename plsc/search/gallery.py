@@ -79,7 +79,7 @@ class Gallery:
         """Enrol images under a name, which may be there already. If one is broken, none is added."""
         if not isinstance(identity, str) or not identity.strip() or "\0" in identity:
             raise UserError(f"an identity is a name, not {identity!r}")
-        given, size = GivenImages(images), self.model.embedder.image_size
+        given, size = GivenImages(images, self.model.preprocessing.array), self.model.embedder.image_size
         if not len(given):
             raise UserError(f"there are no images to add for {identity!r}")
         faces = given.aligned(landmarks, size)
@@ -106,7 +106,9 @@ class Gallery:
         """For each image, its `top_k` nearest identities. An identity scores as its nearest image."""
         if not isinstance(top_k, int | np.integer) or top_k < 1:
             raise UserError(f"top_k must be a whole number, 1 or more, not {top_k!r}")
-        faces = GivenImages(images).aligned(landmarks, self.model.embedder.image_size)
+        faces = GivenImages(images, self.model.preprocessing.array).aligned(
+            landmarks, self.model.embedder.image_size
+        )
         with job.alone():
             return list(self.search_images(faces, top_k))
 

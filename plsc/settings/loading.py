@@ -6,28 +6,34 @@ from typing import Any
 from pydantic import ValidationError
 
 from plsc.data.formats.generated import GENERATED
+from plsc.declarations.checking import FIELDS
 from plsc.declarations.values import Span
 from plsc.errors import UserError
 from plsc.settings.hints import hint
-from plsc.settings.recipe import BUNDLED, Entry, Text, find_recipe, read_chain
+from plsc.settings.recipe import BUNDLED, Entry, find_recipe, read_chain
 from plsc.settings.schema import Settings
 
 
-def load_settings(config_file: str | None, given: Mapping[str, Text]) -> Settings:
-    flags = {name: Entry(text, "command line") for name, text in given.items()}
+def load_settings(
+    config_file: str | None, given: Mapping[str, Any], source: str = "command line", data: Any = None
+) -> Settings:
+    """`given` wins over the recipe. `source` names it in messages, and `data` is that of `plsc.train`."""
+    flags = {name: Entry(value, source) for name, value in given.items()}
     path = find_recipe(config_file) if config_file else None
     chain = read_chain(path) if path else []
-    _refuse_unknown(flags, (*Settings.model_fields, "config_file"))
+    _refuse_unknown(flags, (*FIELDS, "config_file"))
     entries: dict[str, Entry] = {}
     bundled: set[str] = set()
     for file, lines in chain:
-        _refuse_unknown(lines, (*Settings.model_fields, "extends"))
+        _refuse_unknown(lines, (*FIELDS, "extends"))
         if file != path:  # Another recipe's folder is not this one's.
             lines.pop("output", None)
         entries = _overridden(entries, lines, bundled)
         bundled = bundled | lines.keys() if file.resolve().parent == BUNDLED else bundled - lines.keys()
     entries = _overridden(entries, flags, bundled)
-    values: dict[str, Any] = {name: entry.value for name, entry in entries.items()}
+    if data is not None:
+        entries = _for_own_data(entries, flags, bundled)
+    values: dict[str, Any] = {name: entry.value for name, entry in entries.items()} | {"data": data}
     settings = _validate(values, entries)
     if "max_loss_scaling" not in entries:
         values["max_loss_scaling"] = max(settings.max_loss_scaling, settings.init_loss_scaling)
@@ -55,7 +61,7 @@ def _overridden(below: dict[str, Entry], above: dict[str, Entry], bundled: set[s
             ]
             entries[name] = Entry(",".join(pinned), below[name].where)
     outdated = _about_replaced_data(settings, above, "num_classes" in bundled)
-    if "loss" in below and str(below["loss"].value).lower() != settings.loss.lower():
+    if "loss" in below and str(below["loss"].value).lower() != str(settings.loss).lower():
         outdated |= {"margin1", "margin2", "margin3", "scale"}
     return {name: entry for name, entry in entries.items() if name in above or name not in outdated}
 
@@ -71,6 +77,16 @@ def _about_replaced_data(settings: Settings, flags: dict[str, Entry], count_is_o
     if settings.use_synthetic_dataset:
         return {"use_synthetic_dataset", "num_classes", "val_targets"}
     return {"num_classes"} if count_is_ours else set()
+
+
+def _for_own_data(entries: dict[str, Entry], given: dict[str, Entry], bundled: set[str]) -> dict[str, Entry]:
+    """Without the recipe's settings that describe its own data."""
+    sources = {"data_dir", "label_file", "use_synthetic_dataset"}
+    for name in sorted(name for name in sources & given.keys() if given[name].value):
+        raise UserError(f"give data or {name}, not both")
+    outdated = sources | (bundled & {"num_classes", "val_targets", "dataset"}) - given.keys()
+    kept = {name: entry for name, entry in entries.items() if name not in outdated}
+    return kept if "val_dir" in kept else {"val_targets": Entry([], "")} | kept
 
 
 def _refuse_unknown(entries: dict[str, Entry], known: tuple[str, ...]) -> None:

@@ -4,9 +4,11 @@ import difflib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from plsc.declarations.values import keywords_of
 from plsc.errors import UserError
 
 MAX_RECIPE_BYTES = 64 * 1024
@@ -22,7 +24,7 @@ Text = str | list[str] | None
 class Entry:
     """A setting as it was written, and where."""
 
-    value: Text
+    value: Any  # `Text`, but from Python or for backbone_args
     where: str
 
 
@@ -106,7 +108,12 @@ def _compose(path: Path) -> yaml.Node | None:
         raise UserError(f"{path} line {line} is not UTF-8 text: {error.reason}") from error
 
 
-def _text(node: yaml.Node, name: str, where: str) -> Text:
+def _text(node: yaml.Node, name: str, where: str) -> Any:
+    if name == "backbone_args" and isinstance(node, yaml.MappingNode):
+        try:
+            return keywords_of(node)
+        except ValueError as error:
+            raise UserError(f"{where}: {name} {error}") from None
     if isinstance(node, yaml.ScalarNode):
         return text_or_none(node.value.strip())
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):

@@ -5,15 +5,21 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, field_serializer
+
 from plsc.backbones import Architecture, check_backbone_name
+from plsc.backbones.registry import GivenArchitecture, plain_keywords
 from plsc.data import Augmentation
 from plsc.declarations import groups
 from plsc.errors import UserError
-from plsc.preprocessing import INPUT_SETTINGS, Preprocessing
+from plsc.importing import import_own
+from plsc.own_code import name_of
+from plsc.preprocessing import INPUT_SETTINGS, ArrayKind, Preprocessing
 
 
 class Settings(
     groups.OutputSettings,
+    groups.OwnFunctionSettings,
     groups.ValidationSettings,
     groups.AugmentationSettings,
     groups.DataSettings,
@@ -23,19 +29,42 @@ class Settings(
     groups.HeadSettings,
     groups.BackboneSettings,
 ):
+    # These two have no flag: the `data` of `plsc.train`, and what its arrays turn out to be.
+    data: Any = Field(None, exclude=True, repr=False)
+    input_array: ArrayKind | None = Field(None, exclude=True)
+
+    @field_serializer("backbone", "loss", "sampler", *groups.OwnFunctionSettings.model_fields)
+    def _by_name(self, value: Any) -> str | None:
+        return None if value is None else name_of(value)
+
+    @field_serializer("backbone_args")
+    def _as_json(self, value: dict[str, Any]) -> dict[str, Any]:
+        return plain_keywords(value)
+
     @property
     def output_folder(self) -> Path:
         return Path(self.output or "output/run")
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(**{each.name: getattr(self, each.name) for each in fields(Architecture)})
+        values = {each.name: getattr(self, each.name) for each in fields(Architecture)}
+        values |= {"backbone": name_of(self.backbone), "backbone_args": plain_keywords(self.backbone_args)}
+        if isinstance(self.backbone, str) and not self.backbone_args:
+            return Architecture(**values)
+        return GivenArchitecture(**values, given=(self.backbone, self.backbone_args))
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(
-            **{name: getattr(self, name) for name in INPUT_SETTINGS}, mirror=self.random_mirror
-        )
+        values = {name: getattr(self, name) for name in INPUT_SETTINGS}
+        return Preprocessing(**values, mirror=self.random_mirror, array=self.input_array)
+
+    def function(self, name: str) -> Any:
+        """That of a setting such as `transform`, or None."""
+        given = getattr(self, name)
+        found = import_own(name, given, "function") if isinstance(given, str) else given
+        if found is not None and not callable(found):
+            raise UserError(f"{name} {given} is not a function")
+        return found
 
     def with_values(self, **values: Any) -> "Settings":
         parsed = Settings.model_validate(values)
@@ -52,7 +81,7 @@ class Settings(
 
     def check(self) -> None:
         """Refuse values that are each well formed, but that no run can have together."""
-        check_backbone_name(self.backbone)
+        check_backbone_name(name_of(self.backbone))
         if not self.is_static:
             raise UserError(
                 "is_static is False, but there is no dynamic-graph trainer: leave is_static out; "
@@ -60,7 +89,7 @@ class Settings(
             )
         if self.use_synthetic_dataset and self.num_classes is None:
             raise UserError("use_synthetic_dataset needs num_classes")
-        if not self.use_synthetic_dataset and not self.data_dir:
+        if not self.use_synthetic_dataset and not self.data_dir and self.data is None:
             raise UserError("there is no data: give --data_dir, or try --config_file quickstart")
         if self.holdout_share and self.use_synthetic_dataset:
             raise UserError("holdout_share needs real data; generated data has `val_targets: generated`")

@@ -42,11 +42,12 @@ def figures(recipe: str, flags: dict[str, str], timer: Timer) -> dict[str, Any]:
 
 
 def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
-    random, steps, between = np.random.default_rng(job.rank()), itertools.count(), []
+    random, steps, between = np.random.default_rng(job.rank()), itertools.count(), list[float]()
+    classes = settings.num_classes or 0
     pixels = random.integers(256, size=(settings.batch_size, *sides(settings.image_size), 3), dtype=np.uint8)
 
     def batch() -> Batch:
-        labels = random.integers(settings.num_classes, size=len(pixels))
+        labels = random.integers(classes, size=len(pixels))
         return Batch(pixels, labels, labels, 0, 0)
 
     def update() -> None:
@@ -60,7 +61,7 @@ def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
     still = settings.model_copy(update={"lr": 0.0, "init_loss_scaling": 1.0})
     skipped: list[bool] = []
     with paddle.static.scope_guard(paddle.static.Scope()):
-        model = Model(still, settings.num_classes, Schedule(still, job.world_size(), 10**9, Progress()))
+        model = Model(still, classes, Schedule(still, job.world_size(), 10**9, Progress()))
         model.batch.put(batch())
         timed = timer(update)
     if any(skipped):

@@ -4,7 +4,6 @@ import numpy as np
 
 from plsc.backbones.embedder import ScopeEmbedder
 from plsc.backbones.own_layer import blaming
-from plsc.declarations.values import sides
 from plsc.errors import UserError
 from plsc.settings import Settings
 from plsc.training.model import Model
@@ -25,7 +24,7 @@ class EvaluationCopy:
             return
         works = False
         try:
-            self(np.zeros((2, 3, *sides(self.image_size)), np.float32))
+            self(architecture.preprocessing.examples(2))
             works = True
             self.network = self._built().graph.dump()
         except UserError as error:
@@ -35,7 +34,7 @@ class EvaluationCopy:
             console.warn(f"{error}. So checkpoints hold its weights alone, and using one needs --backbone")
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        with blaming(self._architecture.backbone, "in evaluation mode"):
+        with blaming(f"backbone {self._architecture.backbone}", "in evaluation mode"):
             return self._built()(images)
 
     def _built(self) -> ScopeEmbedder:

@@ -18,7 +18,9 @@ def freeze(network: Network, settings: Settings) -> None:
     if settings.freeze_batch_norm:
         norms = {layers[key] for key in tensors if key.endswith("._variance")}
         if not norms:
-            raise UserError(f"freeze_batch_norm is set, but backbone {settings.backbone} has no batch norm")
+            raise UserError(
+                f"freeze_batch_norm is set, but backbone {settings.architecture.backbone} has no batch norm"
+            )
         frozen |= norms
     for wanted in settings.freeze_layers:
         frozen |= _matching(wanted, list(dict.fromkeys(layers.values())))

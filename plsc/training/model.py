@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+import passes
 import plsc
-from passes import optimizers
+from passes import ir, optimizers
 from passes.ir import dtype_name, host_tensor
+from passes.lazy.table import LazyTable
 from plsc import device, precision, scope
 from plsc.backbones.network import Network
 from plsc.backbones.vit import Attention
@@ -17,11 +19,13 @@ from plsc.data import Batch
 from plsc.distributed import job
 from plsc.head.options import HeadOptions
 from plsc.settings import Settings
-from plsc.step import machine, update
+from plsc.step import gradients, machine, update
 from plsc.step.backbone_memory import BackboneMemory
 from plsc.step.plan import Head, Plan, make_plan
+from plsc.training.extra_loss import ExtraLoss
 from plsc.training.feeding import StagedBatch, fed
 from plsc.training.freezing import freeze
+from plsc.training.own_tables import Arrays, OwnTables
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
 
@@ -54,29 +58,39 @@ class Model:
         self._rate = _Rate(schedule, settings.backbone_lr_scale)
         self._program, startup = paddle.static.Program(), paddle.static.Program()
         paddle.seed(settings.seed)
-        with paddle.static.program_guard(self._program, startup), paddle.utils.unique_name.guard():
+        with paddle.static.program_guard(self._program, startup), ir.fresh_names():
             backbone = _backbone(settings)
             _fuse_attention(settings, backbone)
             self.head = plsc.LargeScaleClassifier(**_head_arguments(settings, num_classes))
-            self.batch = StagedBatch(settings.batch_size, settings.image_size)
+            self.batch = StagedBatch(settings.batch_size, settings.preprocessing)
             features = _features(settings, backbone, self.batch.images)
             _memory(settings)
             loss = self.head(features, self.batch.labels)
+            function = settings.function("extra_loss")
+            extra = None if function is None else ExtraLoss(function, features, self.batch.labels)
             self.batch.receive_next()
             health = self.head.health()
+            if extra:
+                loss = loss + extra.value
+                health |= {"extra_loss": extra.value.detach(), "loss": loss.detach().reshape([])}
+            tensors, self.constants = backbone.tensors(), backbone.constants()
+            looked_up = {each.name for each in tensors.values() if _is_trained_table(each)}
             signals = fed("signals", [len(STOP_SIGNALS)], paddle.int64).astype("float32")
             step = _minimize(
                 settings, self._rate, loss, paddle.concat([signals, paddle.stack(list(health.values()))])
             )
+            reports = passes.optimize_tables(self._program, startup) if looked_up else []
         self._health = list(health)
-        tensors, self.constants = backbone.tensors(), backbone.constants()
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
-        self.state_variables = {name: name for name in step.state_names}
-        self.plan, self.reports = step.plan, step.reports
+        self.state_variables = {
+            name: name for name in (*step.state_names, *(extra.variables if extra else ()))
+        }
+        self.tables = OwnTables([each for each in LazyTable.all_in(self._program) if each.name in looked_up])
+        self.plan, self.reports = step.plan, [*step.reports, *reports]
         self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
         self._fetches = [step.loss, step.skipped, step.loss_scale, step.tallies]
         self._executor = paddle.static.Executor(device.current().place)
-        self._executor.run(startup, backbone.startup_feed())
+        self._executor.run(startup, backbone.startup_feed | (extra.startup_feed if extra else {}))
 
     def run(self, steps_done: int, part: int, following: Batch, signal: int) -> Outcome:
         """Train on the staged batch, the `part`-th of the next step, and stage `following`.
@@ -92,15 +106,28 @@ class Model:
         loss, skipped, loss_scale, tallies = self._executor.run(self._program, feed, self._fetches)
         asked, sums = np.split(tallies, [len(signals)])
         health = dict(zip(self._health, (sums / job.world_size()).tolist(), strict=True))
-        return Outcome(
-            loss.item(), skipped.item(), loss_scale.item(), health, int(signals[asked > 0].max(initial=0))
-        )
+        mean_loss = health.pop("loss", loss.item())  # An extra loss differs from rank to rank.
+        stop = int(signals[asked > 0].max(initial=0))
+        return Outcome(mean_loss, skipped.item(), loss_scale.item(), health, stop)
+
+    def saved_tensors(self) -> tuple[Arrays, Arrays]:
+        """The backbone's and the state's, by their keys in a checkpoint."""
+        with self.tables.reading() as lagging:
+            backbone, state = (
+                {key: scope.read(name) for key, name in variables.items()}
+                for variables in (self.backbone_variables, self.state_variables)
+            )
+        return backbone, state | lagging
 
     def share_statistics(self) -> None:
         """Give every rank the batch-norm statistics of rank 0, which are those that a checkpoint holds."""
         if job.world_size() > 1:
             for name in self._statistics:
                 scope.write(name, job.all_gather_array(scope.read(name)[None])[0][0])
+
+
+def _is_trained_table(tensor: Any) -> bool:
+    return not tensor.stop_gradient and gradients.is_table(tensor)
 
 
 def _backbone(settings: Settings) -> Network:
@@ -143,7 +170,7 @@ def _memory(settings: Settings) -> BackboneMemory:
 
 def plan(settings: Settings, num_classes: int) -> tuple[Plan, BackboneMemory]:
     """The one that a run would have. The backbone alone is built, in the current program."""
-    images = StagedBatch(settings.batch_size, settings.image_size).images
+    images = StagedBatch(settings.batch_size, settings.preprocessing).images
     features, memory = _features(settings, _backbone(settings), images), _memory(settings)
     options = HeadOptions.of(**_head_arguments(settings, num_classes))
     options.check_shards(job.world_size() if options.model_parallel else 1)

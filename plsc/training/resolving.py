@@ -1,10 +1,14 @@
-"""From the user's settings to all that a run needs to know. It imports no Paddle, and writes nothing."""
+"""From the user's settings to all that a run needs to know. It writes nothing.
+
+Paddle is imported only to measure a backbone of the user's own.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from plsc import logs
 from plsc.checkpoint import Checkpoint
 from plsc.checkpoint.manifest import Lineage
 from plsc.convert import Foreign
@@ -12,11 +16,13 @@ from plsc.data import Dataset, GeneratedIdentities, Hints, holdout, open_dataset
 from plsc.data.dataset import StoredDataset
 from plsc.data.images.alignment import warn_of_whole_photos
 from plsc.data.opening import refuse_unused, why_not_for_training
+from plsc.declarations.groups import OwnFunctionSettings
 from plsc.errors import UserError
 from plsc.settings import Settings
 from plsc.training import starting_point
 from plsc.training.data_defaults import with_data_defaults
 from plsc.training.inheritance import Inheritance
+from plsc.training.own_data import open_own_data
 
 Say = Callable[[str], None]
 
@@ -41,7 +47,20 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
     hints = Hints(
         settings.label_column, settings.class_depth, bool(resumed and resumed.manifest.earlier_data_rules)
     )
-    dataset = _open_data(settings, hints, is_checked=not resumed)
+    for name in OwnFunctionSettings.model_fields:
+        settings.function(name)  # which refuses one that cannot be imported
+    dataset: Dataset
+    if settings.data is None:
+        dataset = _open_data(settings, hints, is_checked=not resumed)
+    else:
+        settings, dataset, unused = open_own_data(settings)
+        if unused:
+            say(f"not used, because the data is not images: {', '.join(unused)}")
+    if settings.input_array and settings.val_targets:
+        raise UserError(
+            f"val_targets are images, and the model takes {settings.input_array}: use holdout_share"
+        )
+    settings = _with_measured_size(settings)
     warn_of_whole_photos(dataset.images, settings.image_size)
     inheritance = Inheritance.of(dataset, pretrained)
     if settings.holdout_share and isinstance(dataset, StoredDataset):
@@ -55,7 +74,21 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
     )
 
 
+def _with_measured_size(settings: Settings) -> Settings:
+    """A Layer that is not told the length of its embeddings has its own."""
+    architecture = settings.architecture
+    if "embedding_size" in settings.model_fields_set or architecture.is_built_in:
+        return settings
+    with logs.keeping_the_root_logger():
+        from plsc.backbones.graph import output_size
+    if architecture.is_told_its_size and "embedding_size" not in settings.backbone_args:
+        return settings
+    return settings.with_values(embedding_size=output_size(architecture) or settings.embedding_size)
+
+
 def _open_data(settings: Settings, hints: Hints, is_checked: bool) -> Dataset:
+    if settings.input_array:
+        raise UserError(f"the weights to start from take {settings.input_array}: give plsc.train such data")
     if settings.use_synthetic_dataset:
         return GeneratedIdentities(settings.num_classes or 0)
     dataset = open_dataset(settings.data_dir, settings.label_file, settings.num_classes, hints)

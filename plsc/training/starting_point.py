@@ -1,7 +1,6 @@
 """What a run starts from, and whether its settings and data agree with that. Imports no Paddle."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ _FIXED = (
     "freeze_batch_norm",
     "holdout_share",
 )
+_NOT_THE_RUNS = ("resume", "checkpoint_dir", "output", "verbose")
 _ADVICE = "; to fine-tune from it, give it as --pretrained, with another --output"
 
 
@@ -88,22 +88,26 @@ def from_pretrained(settings: Settings) -> tuple[Settings, Checkpoint | Foreign]
     except UserError as error:
         raise UserError(f"pretrained: {error}") from error
     settings = settings.with_values(**{name: getattr(foreign.preprocessing, name) for name in INPUT_SETTINGS})
-    settings = settings.with_unset(**asdict(foreign.architecture))
-    _refuse_differences(settings, asdict(foreign.architecture), f"pretrained {foreign.path}")
+    settings = settings.with_unset(**foreign.architecture.settings())
+    _refuse_differences(settings, foreign.architecture.settings(), f"pretrained {foreign.path}")
     return settings, foreign
 
 
 def refuse_other_data(settings: Settings, dataset: Dataset, checkpoint: Checkpoint) -> None:
     source = f"checkpoint {checkpoint.path}"
     if dataset.num_classes != checkpoint.num_classes:
-        subject = "num_classes is" if settings.num_classes else "data_dir gives num_classes"
+        subject = "num_classes is" if settings.num_classes else f"{_data_name(settings)} gives num_classes"
         raise UserError(
             f"{subject} {dataset.num_classes}, but {source} has {checkpoint.num_classes}{_ADVICE}"
         )
     saved = checkpoint.manifest.data_marks
     differs = saved and any(saved.get(kind, mark) != mark for kind, mark in dataset.marks.items())
     if differs or dataset.fingerprint != checkpoint.manifest.data_fingerprint:
-        subject = "use_synthetic_dataset gives" if settings.use_synthetic_dataset else "data_dir holds"
+        subject = (
+            "use_synthetic_dataset gives"
+            if settings.use_synthetic_dataset
+            else f"{_data_name(settings)} holds"
+        )
         raise UserError(f"{subject} other images or labels than {source} was trained on{_ADVICE}")
 
 
@@ -113,7 +117,7 @@ def changed_settings(settings: Settings, checkpoint: Checkpoint) -> dict[str, st
     return {
         name: f"{name} {before[name]} -> {value}"
         for name, value in now.items()
-        if before.get(name, value) != value and name not in ("resume", "checkpoint_dir", "output", "verbose")
+        if before.get(name, value) != value and name not in _NOT_THE_RUNS
     }
 
 
@@ -125,10 +129,14 @@ def recorded(settings: Settings) -> dict[str, Any]:
     return values
 
 
+def _data_name(settings: Settings) -> str:
+    return "data_dir" if settings.data is None else "data"
+
+
 def _with_network_of(settings: Settings, checkpoint: Checkpoint) -> Settings:
     if "backbone" not in settings.model_fields_set:
         checkpoint.require_named(None)
-    architecture = asdict(checkpoint.architecture)
+    architecture = checkpoint.architecture.settings()
     settings = settings.with_unset(**architecture, resize_filter=checkpoint.preprocessing.resize_filter)
     _refuse_differences(settings, architecture, f"checkpoint {checkpoint.path}")
     return settings
@@ -141,7 +149,7 @@ def _with_unit(spans: str | list[str], saved: dict[str, Any]) -> str | list[str]
 
 
 def _refuse_differences(settings: Settings, saved: dict[str, Any], source: str, advice: str = "") -> None:
-    own = {**dict(settings), **asdict(settings.architecture)}
+    own = {**dict(settings), **settings.architecture.settings()}
     for name, value in saved.items():
         if own[name] != value:
             raise UserError(f"{name} is {own[name]}, but {source} has {value}{advice}")

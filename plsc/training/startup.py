@@ -28,9 +28,26 @@ from plsc.training.validator import Validator
 from plsc.training.warm_start import start
 
 # What one host may set differently from another.
-_LOCAL_SETTINGS = ("data_dir", "label_file", "val_dir", "logdir", "num_workers", "stall_timeout")
+_LOCAL_SETTINGS = ("data_dir", "label_file", "val_dir", "logdir", "num_workers", "stall_timeout", "on_log")
 # Changing one of these adds state or drops some, so that a resume cannot expect every tensor.
-_STATEFUL_SETTINGS = {"fp16", "amp_dtype", "use_dynamic_loss_scaling", "loss", "accumulate_steps"}
+_STATEFUL_SETTINGS = {
+    "fp16",
+    "amp_dtype",
+    "use_dynamic_loss_scaling",
+    "loss",
+    "extra_loss",
+    "accumulate_steps",
+}
+
+
+@contextmanager
+def keeping_the_mode() -> Iterator[None]:
+    was_dynamic = paddle.in_dynamic_mode()
+    try:
+        yield
+    finally:
+        if was_dynamic and not paddle.in_dynamic_mode():
+            paddle.disable_static()
 
 
 @contextmanager
@@ -69,9 +86,7 @@ def started(
         else:
             start(run, model, validator.embedder, console, watchdog.beat)
         journal = stack.enter_context(closing(Journal(run, console, progress.step if checkpoint else -1)))
-        yield Trainer(
-            run, schedule, progress, bool(checkpoint), loader, model, validator, journal, stop, watchdog
-        )
+        yield Trainer(run, schedule, progress, checkpoint, loader, model, validator, journal, stop, watchdog)
 
 
 def _loader(settings: Settings, dataset: Dataset) -> Loader:
@@ -87,6 +102,7 @@ def _loader(settings: Settings, dataset: Dataset) -> Loader:
         settings.max_broken_share,
         Visits(settings.images_per_visit, settings.batch_size * job.world_size() * settings.accumulate_steps),
         settings.resize_filter,
+        settings.function("transform"),
     )
 
 
@@ -144,7 +160,7 @@ def _checkpoint_to_resume(
 
 def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: Console) -> None:
     name = settings.dataset or (
-        "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir)
+        "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir) or "data"
     )
     console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes:,} classes")
     if held := dataset.held_out:
@@ -152,7 +168,7 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
             f"{len(held.class_ends):,} of the classes are held out, to validate on {len(held):,} more images"
         )
     console.say(
-        f"{settings.backbone} on {job.world_size()} {device.current().kind} rank(s): "
+        f"{settings.architecture.backbone} on {job.world_size()} {device.current().kind} rank(s): "
         f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
         f"learning rate {schedule.base_rate:.4g}"
     )
@@ -165,6 +181,7 @@ def _resume(
 ) -> None:
     changes = starting_point.changed_settings(settings, checkpoint)
     state, variables = checkpoint.manifest.state.read(checkpoint.path), model.state_variables
+    lagging = model.tables.take_from(state)
     if changes.keys() & _STATEFUL_SETTINGS:
         variables = {name: name for name in variables.keys() & state.keys()}
         state = {name: state[name] for name in variables}
@@ -172,6 +189,7 @@ def _resume(
         checkpoint, model.constants | checkpoint.backbone_weights(), model.backbone_variables
     )
     restoring.restore_tensors(checkpoint, state, variables)
+    model.tables.restore(lagging)
     restoring.restore_centers(checkpoint, model.head.store, watchdog.beat)
     console.say(f"resumed from {checkpoint.path} at step {checkpoint.step}")
     if changes:

@@ -9,16 +9,18 @@ from types import FrameType
 
 import psutil
 
+from plsc.errors import UserError
+
 NO_DATA = 255  # Passed on like a signal, by a rank that cannot read its next batch.
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, NO_DATA)
 
 
-class Aborted(Exception):
-    """The run did not reach its last step, through no mistake in its settings."""
+class StoppedByCaller(UserError):
+    """`on_log` raised `error`. The run saves first, and `plsc.train` then raises that error itself."""
 
-    def __init__(self, reason: str, status: int = 1) -> None:
+    def __init__(self, reason: str, error: Exception) -> None:
         super().__init__(reason)
-        self.status = status
+        self.error = error
 
 
 class StopRequest:

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plsc import scope
-from plsc.checkpoint import folder
-from plsc.checkpoint.agreement import on_first_rank
+from plsc.checkpoint import Checkpoint, folder
+from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import Description, Progress, StandardInput
 from plsc.checkpoint.saving import save_checkpoint
 from plsc.data import Batch, Loader, WorkerError
 from plsc.distributed import job
-from plsc.errors import UserError
+from plsc.errors import Aborted, UserError
 from plsc.training.model import Model
 from plsc.training.reporting.closing_lines import closing_lines
 from plsc.training.reporting.health import HealthWatch
@@ -24,7 +23,7 @@ from plsc.training.reporting.journal import Journal
 from plsc.training.resolving import ResolvedRun
 from plsc.training.schedule import Schedule
 from plsc.training.starting_point import recorded
-from plsc.training.stopping import NO_DATA, Aborted, StopRequest, Watchdog
+from plsc.training.stopping import NO_DATA, StopRequest, Watchdog
 from plsc.training.validator import Summaries, Validator
 
 
@@ -42,7 +41,7 @@ class Trainer:
     resolved: ResolvedRun
     schedule: Schedule
     progress: Progress
-    is_resumed: bool
+    resumed: Checkpoint | None
     loader: Loader
     model: Model
     validator: Validator
@@ -65,9 +64,10 @@ class Trainer:
         self._data_failure: Exception | None = None
         self._tried_to_save = self.progress.step
 
-    def run(self) -> None:
+    def run(self) -> Path:
+        """Returns the last checkpoint."""
         try:
-            self._run()
+            return self._run()
         except Exception as error:
             # Saving takes every rank, and only a `UserError` is raised on all alike.
             can_save = isinstance(error, UserError) or (
@@ -78,18 +78,17 @@ class Trainer:
                     self._console.say(f"saved {self._save({})} before giving up")
             raise
 
-    def _run(self) -> None:
+    def _run(self) -> Path:
         settings, progress, last_step = self.settings, self.progress, self.schedule.last_step
-        if progress.step >= last_step:
+        if self.resumed and progress.step >= last_step:
             self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
-            return
+            return self.resumed.path
         batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
-        if not self.is_resumed:
+        on_every_rank(lambda: self._stage(next(batches)), "read the first batch")
+        if not self.resumed:
             self._validate_the_start()
         self._console.start_bar(progress.step, last_step)
         asked = max(job.all_gather_json(int(self.stop.pending())))
-        self._staged = next(batches)
-        self.model.batch.put(self._staged)
         while progress.step < last_step:
             if asked:
                 self._stop(asked)
@@ -113,6 +112,11 @@ class Trainer:
             self._console.warn(
                 f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
             )
+        return saved
+
+    def _stage(self, batch: Batch) -> None:
+        self._staged = batch
+        self.model.batch.put(batch)
 
     def _validate_the_start(self) -> None:
         """Pretrained weights are saved with their scores, so that `best` is never worse than they are."""
@@ -201,9 +205,10 @@ class Trainer:
             return {}
         step = self.progress.step
         self.watchdog.beat(f"validating step {step}")
-        summaries = self.validator.evaluate(self.model, step)
-        if summaries or not (self.validator.targets or self.validator.copy.obstacle):
-            self.journal.project(step, self.validator.projection)
+        with self.model.tables.reading():
+            summaries = self.validator.evaluate(self.model, step)
+            if summaries or not (self.validator.targets or self.validator.copy.obstacle):
+                self.journal.project(step, self.validator.projection)
         return summaries
 
     def _log(self, summaries: Summaries) -> None:
@@ -224,10 +229,10 @@ class Trainer:
             "data_wait_seconds": round(waiting / timing.steps, 6),
             **({"validation": summaries} if summaries else {}),
         }
+        progress.loss_sum, progress.loss_count, progress.health_sums, self._timing = 0.0, 0, {}, _Timing()
         self.journal.add(record)
         for warning in self._watch.warnings(record):
             self._console.warn(warning)
-        progress.loss_sum, progress.loss_count, progress.health_sums, self._timing = 0.0, 0, {}, _Timing()
 
     def _save_is_due(self) -> bool:
         # Not while steps fail: saving a diverged run over and over would prune its good checkpoints.
@@ -243,7 +248,7 @@ class Trainer:
         return on_first_rank(lambda: folder.score_floor(output, scores), f"read {output}")
 
     def _save(self, scores: dict[str, float], error: float = 0.0) -> Path:
-        settings, model, on_first = self.settings, self.model, job.rank() == 0
+        settings, model = self.settings, self.model
         self.watchdog.beat(f"saving step {self.progress.step}")
         self._tried_to_save = self.progress.step
         with suppress(UserError):  # Logs that cannot be written are no reason to lose the weights.
@@ -259,11 +264,12 @@ class Trainer:
             scores=scores,
             score_floor=max(self._score_floor(scores), sum(scores.values()) - error) if scores else None,
         )
+        backbone, state = model.saved_tensors() if job.rank() == 0 else ({}, {})
         path = save_checkpoint(
             settings.output_folder,
             description,
-            {key: scope.read(name) for key, name in model.backbone_variables.items() if on_first},
-            state={key: scope.read(name) for key, name in model.state_variables.items() if on_first},
+            backbone,
+            state=state,
             class_names=self.dataset.class_names,
             network=self.validator.copy.network,
             lineage=self.resolved.lineage,

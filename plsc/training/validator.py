@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from plsc.data import preprocess
-from plsc.declarations.values import Size, sides
+from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Embedder, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
@@ -18,8 +17,8 @@ from plsc.training.resolving import ResolvedRun
 
 Summaries = dict[str, dict[str, float | None]]
 
-# What ranks checkpoints, for a pair set, a folder of classes, an identification set and IJB.
-_HEADLINES = ("accuracy", "map", "rank", "tar@0.0001", "tar@")
+# What ranks checkpoints, for a pair set, a folder of classes or a re-identification set, and IJB.
+_HEADLINES = ("accuracy", "map", "tar@0.0001", "tar@")
 _PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
 
 
@@ -62,6 +61,7 @@ class Validator:
             tuple(settings.fars),
             tuple(settings.top_k),
             resize_filter=settings.resize_filter,
+            array=settings.input_array,
         )
         summaries = {}
         for name, target in self.targets.items():
@@ -87,7 +87,13 @@ class Validator:
 
     @staticmethod
     def headline(summary: dict[str, float | None]) -> str | None:
-        keys = (key for headline in _HEADLINES for key in summary if key.startswith(headline))
+        is_identification = "probes" in summary and "cameras" not in summary
+        keys = (
+            key
+            for headline in (("rank",) if is_identification else _HEADLINES)
+            for key in summary
+            if key.startswith(headline)
+        )
         return next((key for key in keys if summary[key] is not None), None)
 
     def projection(self) -> tuple[np.ndarray, list[str]]:
@@ -96,9 +102,7 @@ class Validator:
         # A class's images lie together, so each of these runs is mostly one class.
         starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
         indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
-        pixels = np.zeros((len(indices), *sides(size), 3), np.uint8)
-        broken = list(dataset.images.fill(indices, pixels, self._settings.resize_filter))
-        indices, images = np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))
+        indices, images = dataset.images.readable(indices, size, self._settings.resize_filter)
         embed, batch = self.embedder, self._settings.batch_size
         rows = np.concatenate([embed(images[at : at + batch]) for at in range(0, len(images), batch)])
         labels = [dataset.class_names[class_id] for class_id in dataset.labels_of(indices).tolist()]

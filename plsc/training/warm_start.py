@@ -12,8 +12,7 @@ from plsc.checkpoint import restoring
 from plsc.checkpoint.agreement import on_every_rank
 from plsc.checkpoint.restoring import Heartbeat
 from plsc.convert.parts import EPSILON, PLACEHOLDER
-from plsc.data import Dataset, hashing, preprocess
-from plsc.declarations.values import sides
+from plsc.data import Dataset, hashing
 from plsc.distributed import job
 from plsc.evaluation import Embedder
 from plsc.evaluation.embedding import unit_rows
@@ -122,6 +121,4 @@ def _center_on_means(
 
 
 def _readable(dataset: Dataset, indices: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    pixels = np.zeros((len(indices), *sides(settings.image_size), 3), np.uint8)
-    broken = list(dataset.images.fill(indices, pixels, settings.resize_filter))
-    return np.delete(indices, broken), preprocess(np.delete(pixels, broken, axis=0))
+    return dataset.images.readable(indices, settings.image_size, settings.resize_filter)

@@ -166,7 +166,7 @@ def own_module(tmp_path, monkeypatch):
             def __init__(self, embedding_size, depth): ...
 
         def make(embedding_size):
-            raise AssertionError("a function must not be called")
+            return embedding_size
     """
     (tmp_path / "own_net.py").write_text(textwrap.dedent(source))
     monkeypatch.chdir(tmp_path)
@@ -187,7 +187,8 @@ def test_own_layer_from_the_working_folder(own_module, path):
     ("name", "message"),
     [
         ("fresresnet50", "did you mean FresResNet50"),
-        ("own_net:make", "not a subclass of paddle.nn.Layer"),
+        ("own_net:make", "must give a paddle.nn.Layer, not int"),
+        ("pathlib:Path", "not a subclass of paddle.nn.Layer"),
         ("own_net:Absent", "cannot be imported"),
         ("absent_module:Net", "No module named 'absent_module'"),
         ("nets/own_net.py", "package.module:Class"),

@@ -1,6 +1,17 @@
+import http.client
+import json
 import re
+import socket
+import subprocess
+import sys
+from contextlib import closing
 
-from tests.launching import ROOT, launch
+import cv2
+import numpy as np
+
+from tests.launching import ROOT, environment, launch
+from tests.people import picture, pixel_model
+from tests.training.runs import wait_until
 
 
 def losses(printed):
@@ -22,3 +33,34 @@ def test_the_program_on_the_page_about_the_head(fresh_program):
     names = {}
     exec((ROOT / "docs/head.md").read_text().split("```python")[1].split("```")[0], names)
     assert names["value"] > 0 and not names["skipped"] and names["centers"].shape == (100_000, 128)
+
+
+def test_the_service_enrols_searches_and_removes(tmp_path):
+    script, file = ROOT / "examples/service.py", tmp_path / "gallery.npz"
+    assert len(script.read_text().splitlines()) < 30
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def ask(method, name="", person=None, shot=0):
+        body = b"no image" if person is None else cv2.imencode(".png", picture(person, shot))[1].tobytes()
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, f"/{name}", body)
+            return (reply := connection.getresponse()).status, json.load(reply)
+
+    def is_up():
+        assert service.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    command = [sys.executable, script, pixel_model(tmp_path), file, str(port)]
+    with subprocess.Popen(command, env=environment()) as service:
+        try:
+            wait_until(is_up)
+            ask("PUT", "ann", 1)
+            assert ask("PUT", "bob", 2) == (200, ["ann", "bob"])
+            assert [match["identity"] for match in ask("POST", "", 2, shot=1)[1]] == ["bob", "ann"]
+            assert ask("DELETE", "bob") == (200, ["ann"])
+            assert ask("DELETE", "bob")[0] == ask("POST")[0] == 400
+        finally:
+            service.kill()
+    assert np.load(file)["identities"].tolist() == ["ann"]

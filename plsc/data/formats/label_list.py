@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plsc.data import index_cache
+from plsc.data import cameras, index_cache
 from plsc.data.dataset import Hints, StoredDataset
 from plsc.data.formats.pickles import BadPickle, as_image_bytes, load_plain_data
 from plsc.data.formats.text_table import Table
@@ -71,7 +71,12 @@ def _index(table: Table, hints: Hints) -> index_cache.Arrays:
     labels, lines, (path_column,) = LabelReader(), array("q"), table.path_columns
     headings = [] if hints.earlier_rules else [heading.lower() for heading in table.header]
     split_column = next((at for at, heading in enumerate(headings) if heading in _SPLIT_HEADINGS), None)
-    column = _label_column(table, hints.label_column, split_column)
+    camera_column = next((at for at, heading in enumerate(headings) if heading in cameras.HEADINGS), None)
+    column = _label_column(table, hints.label_column, split_column, camera_column)
+    if not table.header and table.width == 3 and column == 1 and _known_layout(table) == "re-identification":
+        camera_column = 2
+    camera_column = None if camera_column == column else camera_column
+    camera_numbers, junk = array("q"), []
 
     def split_of(cells: list[str]) -> str | None:
         return None if split_column is None else split_named([cells[split_column]])
@@ -86,12 +91,23 @@ def _index(table: Table, hints: Hints) -> index_cache.Arrays:
                 label = os.path.dirname(os.path.normpath(path)) if column is None else cells[column]
                 if label in ("", "."):
                     raise table.mistake(line, f"expected a path and a label, but {path[:100]!r} has no label")
+                if camera_column is not None:
+                    if label in (cameras.JUNK, f"{cameras.JUNK}.0"):
+                        junk.append(line)
+                        continue
+                    if not cells[camera_column]:
+                        raise table.mistake(line, f"{path[:100]!r} has no camera")
+                    camera_numbers.append(cameras.camera_number(cells[camera_column]))
                 labels.add(label)
                 lines.append(line)
                 yield os.fsencode(path)
 
     text, bounds = pack_paths(paths())
+    if not lines:
+        raise UserError(f"{table.file}: every identity is {cameras.JUNK}")
+    left_out += [f"{len(junk):,} row(s) of identity {cameras.JUNK}"] * bool(junk)
     order, classes = labels.grouped(lambda row: f"{table.file} line {lines[row]}")
+    classes |= {"cameras": np.asarray(camera_numbers)[order]} if camera_numbers else {}
     if (np.diff(order) != 1).any():
         view, starts, ends = text.data, bounds[order], bounds[order + 1]
         text, bounds = pack_paths(bytes(view[start:end]) for start, end in zip(starts, ends, strict=True))
@@ -99,14 +115,20 @@ def _index(table: Table, hints: Hints) -> index_cache.Arrays:
     return {"text": text, "bounds": bounds, "lines": numbers, "left_out": np.array(left_out, str), **classes}
 
 
-def _label_column(table: Table, asked: str | None, split_column: int | None) -> int | None:
+def _label_column(
+    table: Table, asked: str | None, split_column: int | None, camera_column: int | None
+) -> int | None:
     """None if the list has paths alone, whose folders are then the classes."""
-    others = [column for column in table.other_columns if column != split_column]
+    others = [
+        column
+        for column in table.other_columns
+        if column != split_column and (asked or column != camera_column)
+    ]
     if not others and not asked:
         return None
     column = label_column(asked, table.header, others)
-    if column is None and not asked and not table.header:
-        column = _known_layout(table)
+    if column is None and not asked and not table.header and (layout := _known_layout(table)):
+        column = _LAYOUTS[layout][1]
     if column is None:
         choices = " or ".join(repr(table.header[at]) if table.header else str(at + 1) for at in others)
         problem = f"column {asked} has no label" if asked else f"{len(others)} columns could be the label"
@@ -117,16 +139,16 @@ def _label_column(table: Table, asked: str | None, split_column: int | None) -> 
     return column
 
 
-def _known_layout(table: Table) -> int | None:
+def _known_layout(table: Table) -> str | None:
     shapes, hashes = set(), [array("q") for _ in range(3)]
     for _, cells in table.rows():
         kinds = [match.lastgroup or "" for match in map(_KINDS.fullmatch, cells) if match]
         shapes.add("".join("P" if at in table.path_columns else kind for at, kind in enumerate(kinds)))
         for seen, cell in zip(hashes, cells, strict=False):
             seen.append(hash(cell))
-    for shape, label, column, rule in _LAYOUTS.values():
+    for name, (shape, _, column, rule) in _LAYOUTS.items():
         distinct = np.unique(hashes[column]).tolist()
         holds = {"distinct": len(distinct) == len(hashes[0]), "flag": distinct in ([hash("0")], [hash("1")])}
         if all(re.fullmatch(shape, each) for each in shapes) and holds.get(rule, True):
-            return label
+            return name
     return None

@@ -72,7 +72,9 @@ class AlignedFaces(ImageSource):
 
 def some_sizes(images: ImageSource, size: Size) -> dict[int, tuple[int, ...]]:
     """The height and width of a few images, before they are resized to `size`."""
-    sizes = {}
+    sizes: dict[int, tuple[int, ...]] = {}
+    if images.array:
+        return sizes
     for index in np.unique(np.arange(_JUDGED_IMAGES) * len(images) // _JUDGED_IMAGES).tolist():
         with suppress(BrokenImage):
             sizes[index] = images.pixels(index, sides(size)).shape[:2]

@@ -12,12 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from plsc.data.images.decoding import MAX_IMAGE_BYTES, BrokenImage, decode_image, resize
+from plsc.data.images.decoding import MAX_IMAGE_BYTES, BrokenImage, decode_image, preprocess, resize
 from plsc.declarations.values import Size, sides
+from plsc.preprocessing import ArrayKind
 
 
 class ImageSource(ABC):
     """Images by index. A source is pickled for the workers, so it keeps its index in arrays."""
+
+    array: ArrayKind | None = None  # If it is set, the "pixels" are such arrays, and are fed as they are.
+    may_change = False  # from one reading to the next
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,6 +52,9 @@ class ImageSource(ABC):
 
     def fill(self, indices: np.ndarray, out: np.ndarray, resize_filter: str = "area") -> dict[int, str]:
         """Decode images into the rows of `out`, and return a message for each row that failed."""
+        if self.array:
+            out[...] = [self.pixels(index, (0, 0)) for index in indices.tolist()]
+            return {}
         failures, size = {}, (out.shape[1], out.shape[2])
         for row, index in enumerate(indices.tolist()):
             try:
@@ -59,10 +66,25 @@ class ImageSource(ABC):
     def load(self, indices: Iterable[int], image_size: Size, resize_filter: str = "area") -> np.ndarray:
         """RGB uint8 `[len(indices), height, width, 3]`; a broken image is an error."""
         wanted = np.fromiter(indices, np.int64)
-        out = np.empty((len(wanted), *sides(image_size), 3), np.uint8)
+        out = self.blank(len(wanted), image_size)
         for message in self.fill(wanted, out, resize_filter).values():
             raise BrokenImage(message)
         return out
+
+    def blank(self, count: int, image_size: Size) -> np.ndarray:
+        """An `out` for `fill`."""
+        if self.array:
+            return np.zeros((count, *self.array.shape), self.array.dtype)
+        return np.zeros((count, *sides(image_size), 3), np.uint8)
+
+    def as_input(self, filled: np.ndarray) -> np.ndarray:
+        """What an embedder takes."""
+        return filled if self.array else preprocess(filled)
+
+    def readable(self, indices: np.ndarray, size: Size, resize_filter: str) -> tuple[np.ndarray, np.ndarray]:
+        """Those of `indices` that are not broken, and an embedder's input for them."""
+        broken = list(self.fill(indices, filled := self.blank(len(indices), size), resize_filter))
+        return np.delete(indices, broken), self.as_input(np.delete(filled, broken, axis=0))
 
 
 class ImageFiles(ImageSource):
@@ -156,6 +178,7 @@ class SelectedImages(ImageSource):
 
     def __init__(self, source: ImageSource, indices: np.ndarray) -> None:
         self._source, self._indices = source, indices.astype(np.min_scalar_type(len(source)))
+        self.array, self.may_change = source.array, source.may_change
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -1,15 +1,21 @@
 """The pixels at a place in an epoch, as a pure function of the seed and that place."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from plsc import own_code
 from plsc.data import hashing
+from plsc.data.formats.arrays import as_array, require_kind
 from plsc.data.images.augmentation import Augmentation
+from plsc.data.images.decoding import resize
 from plsc.data.images.sources import ImageSource
 from plsc.declarations import checked
 from plsc.errors import UserError
+from plsc.preprocessing import ArrayKind
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +25,7 @@ _REPLACEMENT_ATTEMPTS = 50
 
 # The indices of the images in a batch, and a message for each broken image met on the way.
 Outcome = tuple[np.ndarray, dict[int, str]]
+Transform = Callable[[np.ndarray, np.random.Generator], Any]
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class BatchMaker:
     keep_decoded: bool = False
     visits: Visits = field(default_factory=Visits)
     resize_filter: str = "area"
+    transform: Transform | None = None
     _decoded: dict[int, np.ndarray] = field(default_factory=dict)
 
     def make(self, epoch: int, start: int, out: np.ndarray) -> Outcome:
@@ -59,8 +67,24 @@ class BatchMaker:
         for row, message in self._fill(indices, out).items():
             broken[int(indices[row])] = message
             indices[row] = self._replace(epoch, start + row, out[row : row + 1], broken)
-        self.augmentation.apply(out, hashing.stream("augmentation", self.seed, epoch), positions)
+        if not self.images.array:
+            self.augmentation.apply(out, hashing.stream("augmentation", self.seed, epoch), positions)
+        for row, index in enumerate(indices.tolist()) if self.transform else ():
+            random = np.random.default_rng([self.seed, epoch, start + row])
+            out[row] = self._transformed(np.array(out[row]), index, random)
         return indices, broken
+
+    def _transformed(self, given: np.ndarray, index: int, random: np.random.Generator) -> np.ndarray:
+        assert self.transform
+        what = f"transform {own_code.name_of(self.transform)}"
+        with own_code.running(lambda: f"{what}, on {self.images.describe(index)},"):
+            result = self.transform(given, random)
+        array = as_array(result, f"the result of {what}")
+        if self.images.array:
+            return require_kind(array, self.images.array, f"the result of {what}", "it was given")
+        if not (found := ArrayKind(array.dtype.name, array.shape)).is_rgb:
+            raise UserError(f"{what} must return a uint8 RGB array [height, width, 3], not {found}")
+        return resize(np.ascontiguousarray(array), given.shape[:2], self.resize_filter)
 
     def _fill(self, indices: np.ndarray, out: np.ndarray) -> dict[int, str]:
         if not self.keep_decoded:

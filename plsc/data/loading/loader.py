@@ -1,6 +1,5 @@
 """One rank's stream of training batches."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +8,7 @@ import numpy as np
 
 from plsc.data.dataset import Dataset, StoredDataset
 from plsc.data.images.augmentation import Augmentation
-from plsc.data.images.decoding import preprocess
-from plsc.data.loading.batches import BatchMaker, BrokenTally, Visits
+from plsc.data.loading.batches import BatchMaker, BrokenTally, Transform, Visits
 from plsc.data.loading.workers import InProcess, WorkerPool
 from plsc.declarations import default
 from plsc.declarations.values import Size, sides
@@ -49,6 +47,7 @@ class Loader:
         max_broken_share: float = default("max_broken_share"),
         visits: Visits | None = None,
         resize_filter: str = default("resize_filter"),
+        transform: Transform | None = None,
     ) -> None:
         if min(batch_size, *sides(image_size)) < 1 or num_workers < 0:
             raise UserError("batch_size and image_size must be 1 or more, and num_workers 0 or more")
@@ -63,12 +62,13 @@ class Loader:
         self._rank_offset = rank * batch_size
         self._broken = BrokenTally(len(dataset), max_broken_share)
         self._pending: deque[tuple[int, int]] = deque()
-        cache_bytes = len(dataset) * (3 * math.prod(sides(image_size)) + 256) * max(num_workers, 1)
-        keep_decoded = isinstance(dataset, StoredDataset) and cache_bytes <= DECODED_CACHE_BYTES
+        out = dataset.images.blank(batch_size, image_size)
+        cache_bytes = len(dataset) * (out[0].nbytes + 256) * max(num_workers, 1)
+        is_kept = isinstance(dataset, StoredDataset) and not dataset.images.may_change
+        keep_decoded = is_kept and cache_bytes <= DECODED_CACHE_BYTES
         augmentation, visits = augmentation or Augmentation(), visits or Visits()
-        maker = BatchMaker(dataset.images, seed, augmentation, keep_decoded, visits, resize_filter)
-        shape = (batch_size, *sides(image_size), 3)
-        self._pool = WorkerPool(maker, shape, num_workers) if num_workers else InProcess(maker, shape)
+        maker = BatchMaker(dataset.images, seed, augmentation, keep_decoded, visits, resize_filter, transform)
+        self._pool = WorkerPool(maker, out, num_workers) if num_workers else InProcess(maker, out)
 
     @property
     def broken_count(self) -> int:
@@ -91,7 +91,7 @@ class Loader:
                 pending.append((epoch, position))
             pixels, (indices, broken) = self._pool.take()
             self._broken.add(len(indices), broken)
-            images = pixels if raw else preprocess(pixels)
+            images = pixels if raw else self._dataset.images.as_input(pixels)
             yield Batch(images, self._dataset.labels_of(indices), indices, *pending.popleft())
 
     def close(self) -> None:

@@ -5,11 +5,8 @@ multiprocessing's spawn would import the user's main script, and with it Paddle,
 and pixels are shared through unnamed files, which leave nothing behind when a process is killed.
 """
 
-import io
-import math
 import mmap
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -20,13 +17,14 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import cv2
 import numpy as np
 
 from plsc import launcher
 from plsc.data.loading.batches import BatchMaker, Outcome
+from plsc.data.loading.sending import pack, unpack
 from plsc.errors import UserError
 
 STALL_SECONDS = 600
@@ -43,9 +41,8 @@ class InProcess:
 
     capacity = 1
 
-    def __init__(self, maker: BatchMaker, shape: tuple[int, ...]) -> None:
-        self._maker = maker
-        self._pixels = np.empty(shape, np.uint8)
+    def __init__(self, maker: BatchMaker, out: np.ndarray) -> None:
+        self._maker, self._pixels = maker, out
 
     def submit(self, epoch: int, start: int) -> None:
         self._request = (epoch, start)
@@ -63,21 +60,20 @@ class InProcess:
 class WorkerPool:
     """Hands requests to the workers in turn, at most `capacity` at once, and returns results in order."""
 
-    def __init__(self, maker: BatchMaker, shape: tuple[int, ...], count: int) -> None:
+    def __init__(self, maker: BatchMaker, like: np.ndarray, count: int) -> None:
         self.capacity = count * _BATCHES_PER_WORKER
         self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._busy_slots: deque[int] = deque()
         self._next_slot = 0
         self.close = weakref.finalize(self, _stop, self._workers)
         with _unnamed_file() as shared:
-            slots_shape = (self.capacity, *shape)
-            shared.seek(math.prod(slots_shape))
-            setup = io.BytesIO()
-            _SharingPickler(setup, shared).dump((maker, slots_shape))
+            slots = ((self.capacity, *like.shape), like.dtype)
+            shared.seek(self.capacity * like.nbytes)
+            setup = pack((maker, slots), shared)
             setup_offset = shared.tell()
-            shared.write(setup.getvalue())
+            shared.write(setup)
             shared.flush()
-            self._slots: np.ndarray = np.ndarray(slots_shape, np.uint8, mmap.mmap(shared.fileno(), 0))
+            self._slots: np.ndarray = np.ndarray(*slots, mmap.mmap(shared.fileno(), 0))
             for _ in range(count):
                 self._workers.append(_start(shared.fileno(), setup_offset))
 
@@ -148,46 +144,18 @@ def _stop(workers: list[tuple["subprocess.Popen[bytes]", Connection]]) -> None:
             process.wait(timeout=5)
 
 
-class _SharingPickler(pickle.Pickler):
-    """Leaves arrays out of the pickle: one that maps a file is named, and any other goes into `shared`."""
-
-    def __init__(self, out: BinaryIO, shared: BinaryIO) -> None:
-        super().__init__(out)
-        self._shared = shared
-
-    def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
-        if not isinstance(item, np.ndarray):
-            return None
-        if isinstance(item, np.memmap) and isinstance(item.base, mmap.mmap):
-            return item.filename, item.offset, item.dtype.str, item.shape
-        offset = self._shared.seek(-self._shared.tell() % 64, os.SEEK_CUR)
-        self._shared.write(np.ascontiguousarray(item).data)
-        return None, offset, item.dtype.str, item.shape
-
-
-class _SharingUnpickler(pickle.Unpickler):
-    def __init__(self, shared: mmap.mmap, setup_offset: int) -> None:
-        super().__init__(io.BytesIO(shared[setup_offset:]))
-        self._shared = shared
-
-    def persistent_load(self, place: Any) -> np.ndarray:
-        filename, offset, dtype, shape = place
-        if filename:
-            return np.memmap(filename, dtype, "r", offset, shape)
-        return np.ndarray(shape, dtype, self._shared, offset)
-
-
 def serve(parent: int, channel: int, shared_file: int, setup_offset: int) -> None:
     """A worker's whole life."""
     threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
     cv2.setNumThreads(0)
-    shared = mmap.mmap(shared_file, 0)
-    maker, slots_shape = _SharingUnpickler(shared, setup_offset).load()
-    slots: np.ndarray = np.ndarray(slots_shape, np.uint8, shared)
     with Connection(channel) as connection, suppress(EOFError, ConnectionError):
+        maker = None
         while True:
             slot, epoch, start = connection.recv()
             try:
+                if maker is None:
+                    maker, like = unpack(shared_file, setup_offset)
+                    slots: np.ndarray = np.ndarray(like[0], like[1], mmap.mmap(shared_file, 0))
                 connection.send(maker.make(epoch, start, slots[slot]))
             except UserError as error:
                 connection.send(error)

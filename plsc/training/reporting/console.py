@@ -53,6 +53,10 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.note(f"warning: {record.getMessage()}")
+        logger = logging.getLogger("plsc")
+        # Being a handler, this one would silence Python's last resort where the caller has set up no logging.
+        if logger.handlers == [self] and not logging.root.handlers and logging.lastResort:
+            logging.lastResort.handle(record)
 
     def start_bar(self, step: int, last_step: int) -> None:
         self._first, self._last = step, last_step

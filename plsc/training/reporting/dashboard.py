@@ -13,6 +13,7 @@ from plsc.training.reporting.metrics import Record
 
 _TAGS = {
     "loss": "train/loss",
+    "extra_loss": "train/extra_loss",
     "lr": "train/lr",
     **{name: f"train/{name}" for name in HEALTH},
     "loss_scale": "train/loss_scale",

@@ -1,5 +1,6 @@
 """All that a run reports: the console, metrics.jsonl, VisualDL and a copy of its settings."""
 
+import copy
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,12 +9,15 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from plsc import own_code
 from plsc.checkpoint.agreement import on_first_rank
+from plsc.errors import Aborted, UserError
 from plsc.training.reporting.console import Console
 from plsc.training.reporting.dashboard import Dashboard
 from plsc.training.reporting.metrics import MetricsFile, Record
 from plsc.training.resolving import ResolvedRun
 from plsc.training.starting_point import recorded
+from plsc.training.stopping import StoppedByCaller
 
 
 class Journal:
@@ -26,6 +30,7 @@ class Journal:
         self._metrics = MetricsFile(output)
         self._writing = f"write the logs in {output} and {logdir}"
         self._dashboard: Dashboard | None = None
+        self._on_log = settings.function("on_log")
 
         def begin() -> None:
             (output / "settings.yaml").write_text(yaml.safe_dump(recorded(settings), sort_keys=False))
@@ -39,15 +44,25 @@ class Journal:
 
     def add(self, record: Record) -> None:
         record = {**record, "time": round(time.time(), 3)}
+        raised: list[Exception] = []
 
-        def write() -> None:
+        def write() -> str | None:
             self._metrics.append(record)
             if self._dashboard:
                 self._dashboard.add(record)
             if record["step"]:
                 self.console.show(record)
+            try:
+                if self._on_log:
+                    with own_code.running(lambda: f"on_log {own_code.name_of(self._on_log)}"):
+                        self._on_log(copy.deepcopy(record))
+            except UserError as error:
+                raised.append(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+                return str(error)
+            return None
 
-        on_first_rank(write, self._writing)
+        if failure := on_first_rank(write, self._writing):
+            raise StoppedByCaller(failure, raised[0] if raised else Aborted(failure))
 
     def project(self, step: int, projection: Callable[[], tuple[np.ndarray, list[str]]]) -> None:
         def write() -> None:

@@ -218,3 +218,19 @@ def flash_attn(query, key, value, *_, scale=1.0):
 def test_the_comparison_of_attention_sees_a_wrong_scale(scale, agrees, monkeypatch):
     monkeypatch.setattr(ir.ops, "flash_attn", functools.partial(flash_attn, scale=scale))
     assert (next(attention.disagreements(), None) is None) == agrees
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_own_arrays_reach_the_card_as_they_are(dtype, tmp_path):
+    """Each step's extra loss is the mean of its batch, which is the whole set."""
+
+    class Net(paddle.nn.Layer):
+        def forward(self, x):
+            return x.astype("float32")
+
+    data = [(np.array([n + 1.25, 2, 3, 4], dtype), n % 2) for n in range(4)]
+    sizes = {"batch_size": 4, "num_workers": 0, "train_num": 3, "log_interval_step": 1, "fp16": False}
+    records = []
+    first = lambda embeddings, _: embeddings[:, 0].mean()  # noqa: E731
+    plsc.train(data=data, backbone=Net, extra_loss=first, on_log=records.append, output=tmp_path, **sizes)
+    assert [record["extra_loss"] for record in records] == [np.mean([array[0] for array, _ in data])] * 3

@@ -1,0 +1,50 @@
+"""`plsc.evaluate`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from plsc.data import Hints
+from plsc.data.formats.arrays import OwnItems
+from plsc.data.formats.landmarks import Landmarks
+from plsc.declarations import checked, default
+from plsc.declarations.values import PathNames, as_paths
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.evaluation import AllPairsTarget, Target, open_target
+from plsc.models.model import Model
+
+
+def evaluate(
+    model: Model,
+    target: str | os.PathLike[str] | Any,
+    *,
+    fars: Sequence[float] = (),
+    top_k: Sequence[int] = tuple(default("top_k")),
+    data_dir: PathNames | None = None,
+    landmarks: PathNames | None = None,
+    label_column: str | int | None = None,
+    class_depth: int | None = None,
+) -> dict[str, float | None]:
+    """Score a model on one validation set. The result and the keywords are those of `plsc validation --json`.
+
+    `target` is the set's path, or its name in `data_dir`. It may also be data as `plsc.train` takes it, of
+    which all pairs are scored.
+    """
+    if not isinstance(model, Model):
+        raise UserError(f"model must come from plsc.load; it is {type(model).__name__}")
+    options = model.options(
+        fars=tuple(checked("fars", fars)),
+        top_k=tuple(checked("top_k", top_k)),
+        landmarks=Landmarks(as_paths(landmarks)) if landmarks else None,
+    )
+    hints = Hints(None if label_column is None else str(label_column), checked("class_depth", class_depth))
+    with job.alone():
+        return _open(model, target, data_dir, hints).evaluate(model.embedder, options).summary
+
+
+def _open(model: Model, target: Any, data_dir: PathNames | None, hints: Hints) -> Target:
+    if isinstance(target, str | os.PathLike):
+        return open_target(data_dir, os.fspath(target), hints)
+    items = OwnItems(target, None)
+    return AllPairsTarget(items.dataset(None, items.kind.is_rgb and not model.preprocessing.array))

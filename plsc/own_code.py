@@ -1,0 +1,49 @@
+"""Functions and objects that a user hands over: what to call them, and running them."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from plsc.errors import UserError
+
+TRACEBACK = "Traceback (most recent call last)"
+
+
+def name_of(thing: Any) -> str:
+    """`module:name`, for records and messages. An object goes by its class, and a script by its file."""
+    if isinstance(thing, str):
+        return thing
+    if isinstance(thing, functools.partial):
+        return name_of(thing.func)
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    module = getattr(named, "__module__", None) or "builtins"
+    if module == "__main__":
+        module = Path(getattr(sys.modules[module], "__file__", module)).stem
+    return f"{module}:{named.__qualname__.rpartition('<locals>.')[2].replace('<lambda>', 'lambda')}"
+
+
+def eagerly() -> AbstractContextManager[None]:
+    """Users write for the dynamic graph, and the trainer calls them in static mode."""
+    if "paddle" not in sys.modules or sys.modules["paddle"].in_dynamic_mode():
+        return nullcontext()
+    from passes import ir
+
+    return ir.dynamic_mode()
+
+
+@contextmanager
+def running(describe: Callable[[], str]) -> Iterator[None]:
+    """An error inside becomes a `UserError` with its traceback as text, which can cross processes."""
+    try:
+        with eagerly():
+            yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__, limit=1000)
+        own = [each for each in frames if not each.filename.startswith(f"{Path(__file__).parent}/")]
+        cause = f"{type(error).__name__}: {error}"
+        trace = "".join(traceback.format_list(own))
+        raise UserError(f"{describe()} failed: {cause}\n{TRACEBACK}:\n{trace}{cause}") from error
