@@ -9,7 +9,7 @@ from paddle.distributed import fleet
 from passes import patches
 from plsc import device as devices
 from plsc import launcher, logs
-from plsc.distributed import job, loopback
+from plsc.distributed import gloo_timeout, job, loopback
 from plsc.errors import UserError
 
 _LEAST_PADDLE = "3.3.1"
@@ -40,6 +40,8 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
         loopback.keep_job_on_it()
         paddle.distributed.init_parallel_env()
         chosen.connect()
+        if chosen.backend == "gloo":
+            gloo_timeout.lengthen()
     paddle.enable_static()
     if launcher.ranks() > 1:
         fleet.init(is_collective=True, log_level="WARNING")

@@ -115,7 +115,12 @@ def test_text_output_options_and_plots(command, tmp_path):
         "threshold@0.5",
         "pairs",
     ]
-    assert [line.split()[0] for line in identification.splitlines()] == ["rank2", "probes", "identities"]
+    assert [line.split()[0] for line in identification.splitlines()] == [
+        "rank2",
+        "map",
+        "probes",
+        "identities",
+    ]
     assert sorted(file.name for file in (tmp_path / "plots").iterdir()) == ["toy_roc.png", "toy_scores.png"]
 
 

@@ -97,8 +97,8 @@ def test_a_repository_with_other_splits_and_a_picture(tmp_path, caplog):
     assert contents(open_dataset(tmp_path)) == EXPECTED
     assert "of the split test" in caplog.text
     (data / "train-00001-of-00002.parquet").rename(data / "train-00001-of-00003.parquet")
-    open_dataset(tmp_path)
-    assert "only 1 of these files" in caplog.text
+    with pytest.raises(UserError, match="only 1 of these files"):
+        open_dataset(tmp_path)
 
 
 @pytest.mark.parametrize("write", [write_tars, write_parquet])

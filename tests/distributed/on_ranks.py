@@ -12,7 +12,7 @@ import plsc
 from plsc import device, scope
 from plsc.check.cases import scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
-from plsc.distributed import job
+from plsc.distributed import gloo_timeout, job
 from plsc.errors import UserError
 from plsc.evaluation import pair_sweep, thresholds
 from plsc.evaluation.all_pairs import score_all_pairs
@@ -128,8 +128,12 @@ def input_tables():
     beyond_faces.input_table("Momentum", with_head=False)
 
 
+def a_late_rank_is_waited_for():
+    assert gloo_timeout.lengthen() == gloo_timeout.WAIT_MS
+
+
 def own_shards_only():
-    head = plsc.LargeScaleClassifier(100, 4, kernels="graph")
+    head = plsc.LargeScaleClassifier(120, 4, kernels="graph")
     loss = head(paddle.static.data("x", [2, 4]), paddle.static.data("y", [2], "int64"))
     plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9), loss)
     main, folder = paddle.static.default_main_program(), job.all_gather_json(tempfile.mkdtemp())

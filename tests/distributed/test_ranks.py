@@ -19,6 +19,7 @@ CHECKS = {
         *("native: cosface, every class", "graph: positives above the quota, on one rank"),
         *("shuffle", "partial_fc_sample", "start_values", "own_margins", "too_few_classes", "all_pairs"),
         "own_shards_only",
+        "a_late_rank_is_waited_for",
         "native: bias, correction, weights and an ignored label",
     ],
     4: ["native: arcface", "native: positives above the quota, on one rank", "graph: combined margin, dense"],

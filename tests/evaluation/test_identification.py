@@ -37,9 +37,13 @@ def test_label_lists_in_place_of_folders(tmp_path):
     expected = open_target(tmp_path, "who").evaluate(direct.Projection(), Options(False)).summary
     for part in ("gallery", "probe"):
         folder = (tmp_path / "who" / part).rename(tmp_path / "who" / f"{part}_images")
-        rows = [f"{folder.name}/{f.parent.name}/{f.name}\t{f.parent.name}\n" for f in folder.glob("*/*.png")]
+        rows = [
+            f"{folder.name}/{f.parent.name}/{f.name}\t{f.parent.name}\n"
+            for f in sorted(folder.glob("*/*.png"))
+        ]
         (tmp_path / "who" / f"{part}.txt").write_text("".join(rows))
-    assert open_target(tmp_path, "who").evaluate(direct.Projection(), Options(False)).summary == expected
+    found = open_target(tmp_path, "who").evaluate(direct.Projection(), Options(False)).summary
+    assert found == expected
 
 
 def test_refusals(tmp_path):
@@ -48,6 +52,6 @@ def test_refusals(tmp_path):
         folder.rename(folder.with_name(folder.name.title()))
     with pytest.raises(UserError, match=r"Person1/2.png: its class 'Person1' is not in .*gallery"):
         open_target(tmp_path, "who")
-    (tmp_path / "who/probe").rename(tmp_path / "who/query")
+    (tmp_path / "who/probe").rename(tmp_path / "who/asked")
     with pytest.raises(UserError, match="has a gallery but no `probe`"):
         open_target(tmp_path, "who")

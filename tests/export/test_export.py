@@ -105,7 +105,13 @@ def test_onnx_has_the_shape_that_insightface_expects(tmp_path, own_layers):
         "plsc",
         {
             "architecture": {"backbone": "own_layers:Scaled", "embedding_size": 6, "image_size": 112},
-            "preprocessing": {"color": "RGB", "mean": 127.5, "std": 127.5, "mirror": True},
+            "preprocessing": {
+                "color": "RGB",
+                "mean": 127.5,
+                "std": 127.5,
+                "mirror": True,
+                "resize_filter": "area",
+            },
             "step": 3,
         },
     )
@@ -170,5 +176,5 @@ def test_an_own_backbone_with_channels_last_layers_is_exported(tmp_path, own_lay
     images = random_images(7, 16)
     windows = np.lib.stride_tricks.sliding_window_view(images.astype("float64"), (3, 3), axis=(2, 3))
     expected = np.einsum("ncij,ocij->no", windows.mean((2, 3)), weights["conv.weight"]) + weights["conv.bias"]
-    embedder = PaddleEmbedder(tmp_path / "out/ChannelsLast.json", tmp_path / "out/ChannelsLast.pdiparams")
+    embedder = PaddleEmbedder(tmp_path / "out/ChannelsLast.json", tmp_path / "out/ChannelsLast.pdiparams", {})
     assert_matches(embedder, expected, images)

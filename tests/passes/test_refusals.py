@@ -123,7 +123,12 @@ def test_passes_with_wrong_arguments():
     for wrong in (main, None):
         refused(main, startup, "startup_program", lambda: passes.lazy_momentum_pass(main, "table", wrong))  # noqa: B023
     passes.sampled_momentum_pass(main, "table", startup)
-    refused(main, startup, "another update", lambda: passes.lazy_momentum_pass(main, "table", startup))
+    refused(
+        main,
+        startup,
+        "already given table the sampled update",
+        lambda: passes.lazy_momentum_pass(main, "table", startup),
+    )
 
 
 def test_a_pass_before_minimize():

@@ -5,6 +5,7 @@ import pytest
 
 from plsc.commands import run
 from plsc.commands.train import read_settings
+from plsc.declarations.checking import FIELDS
 from plsc.declarations.page import with_reference
 from plsc.declarations.values import Span
 from plsc.errors import UserError
@@ -90,7 +91,7 @@ def test_every_arcface_paddle_flag_is_read_alike_as_a_flag_and_from_yaml(from_ya
 def test_the_docs_reference_is_the_declarations():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == with_reference(page), "run make docs"
-    assert all(f"| `{name}` |" in page for name in Settings.model_fields)
+    assert all(f"| `{name}` |" in page for name in FIELDS)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +231,7 @@ def test_help_shows_every_setting(capsys):
     with pytest.raises(SystemExit):
         read_settings(["--help"])
     shown = capsys.readouterr().out
-    assert all(f"--{name} " in shown for name in Settings.model_fields)
+    assert all(f"--{name} " in shown for name in FIELDS)
 
 
 @pytest.mark.parametrize(
@@ -255,3 +256,13 @@ def test_arcface_torchs_recipes_decay_linearly_and_clip_the_backbone_alone(recip
 )
 def test_the_layout_follows_the_precision_unless_it_is_set(flags, layout):
     assert read_settings(["--data_dir", "unused", *flags.split()]).data_format == layout
+
+
+def test_backbone_args_are_typed_as_people_mean_them(from_yaml):
+    expected = {"depth": 10, "rate": 1e-3, "name": "007", "bias": False, "sizes": [1, 2], "act": "relu"}
+    text = "{depth: 010, rate: 1e-3, name: '007', bias: False, sizes: [1, 2], act: relu}"
+    assert from_yaml(f"data_dir: x\nbackbone_args: {text}").backbone_args == expected
+    assert read_settings(["--data_dir=x", "--backbone_args", text]).backbone_args == expected
+    for bad in ("depth=4", "{depth:4}", "{a: &x [*x]}"):
+        with pytest.raises(UserError, match="backbone_args"):
+            read_settings(["--data_dir=x", "--backbone_args", bad])

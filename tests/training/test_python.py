@@ -89,9 +89,9 @@ def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
         plsc.Gallery.load(tmp_path / "gallery.npz", exported).search([arrays[7].tolist()])[0][0].identity
         == "7"
     )
-    cosines, labels = model.embed(arrays) @ model.embed(arrays).T, np.array([label for _, label in data])
-    rank1 = np.mean(labels[(cosines - 9 * np.eye(len(data))).argmax(1)] == labels)
-    assert plsc.evaluate(exported, data)["rank1"] == rank1 > 0.5
+    rows, labels = model.embed(arrays).astype(float), np.array([label for _, label in data])
+    rank1 = np.mean(labels[(rows @ rows.T - 9 * np.eye(len(data))).argmax(1)] == labels)
+    assert plsc.evaluate(model, data)["rank1"] == rank1 > 0.5
     with pytest.raises(plsc.UserError, match=r"input 0 is int64 \[4\], but the model takes int64 \[5\]"):
         exported.embed([[1, 2, 3, 4]])
     with pytest.raises(plsc.UserError, match=r"takes arrays of int64 .*, and not images"):

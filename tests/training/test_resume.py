@@ -200,6 +200,6 @@ def test_non_finite_steps_change_nothing_and_stop_the_run(finished, output, fp16
     assert [metrics(output)[-1][key] for key in ("loss", "loss_scale", "skipped_steps")] == [None, 1, 11]
 
     train(output, **settings, train_num=15)
-    assert "the last 3 step(s) were not finite" in error_line(capsys)
+    assert "warning: the last 3 step(s) were not finite" in capsys.readouterr().err
     assert saved_steps(output) == [4, 8, 12, 15]
     assert_same_weights(output, finished)
