@@ -128,7 +128,8 @@ def _draw(head: HeadGraph) -> list[Value]:
             return call("plsc_sample", **inputs, **shard, aside=False)
     if ir.producer(sample.labels) == "all_gather":
         here.move_aside([sample.labels.get_defining_op()])
-    with ir.inserting_before(ops[(start + end) // 2]):
+    products = [op for op in ops[start:end] if ir.kind(op) in ("conv2d", "matmul")] or ops[start:end]
+    with ir.inserting_before(products[len(products) // 2]):
         index, target = call("plsc_sample", **inputs, **shard, aside=True)
     with ir.inserting_before(ops[end]):
         return call("plsc_join", index=index, target=target, **inputs)

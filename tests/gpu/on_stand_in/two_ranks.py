@@ -49,7 +49,8 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
 
     # Buckets leave during the backward pass, which waits for none. The flags ride in one more exchange.
     *sent, flags = places(log, "collective", "all_reduce")
-    assert len(sent) == 4 and sent[-2] < backward[-1] and log[flags].stream == main
+    # There are four of float16 gradients and one of float32. The last of each kind waits for the end.
+    assert len(sent) == 5 and sent[-3] < backward[-1] and log[flags].stream == main
     assert {log[place].stream for place in sent} == {log[exchange].stream}
     assert first_join(log, main, log[exchange].stream, sent[0]) > backward[-1]
 
