@@ -3,13 +3,13 @@
 #   plsc train --config_file finetune --pretrained model.pt --data_dir people
 
 fit_to_data: true
+fit_to_network: true
 center_init: mean
 
 loss: CosFace
 margin3: 0.3
 scale: 32
 
-lr: 0.2  # For 512 images a step.
 backbone_lr_scale: 0.25
 lr_schedule: cosine
 backbone_grad_clip: 5

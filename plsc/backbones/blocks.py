@@ -69,3 +69,10 @@ def final_sides(image_size: Size, halvings: int = 4) -> tuple[int, int]:
 
 def final_area(image_size: Size, halvings: int = 4) -> int:
     return math.prod(final_sides(image_size, halvings))
+
+
+def projection(features: int, embedding_size: int) -> nn.Layer:
+    """From a published network's features to an embedding of another length."""
+    return (
+        nn.Identity() if features == embedding_size else nn.Linear(features, embedding_size, bias_attr=False)
+    )

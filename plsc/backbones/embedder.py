@@ -99,8 +99,14 @@ class ScopeEmbedder(_BackboneEmbedder):
     `names` gives the scope variable for each `state_dict` key.
     """
 
-    def __init__(self, architecture: Architecture, names: Mapping[str, str], native: bool = False) -> None:
-        super().__init__(architecture, Graph.build(architecture), native, device.current())
+    def __init__(
+        self,
+        architecture: Architecture,
+        names: Mapping[str, str],
+        native: bool = False,
+        graph: Graph | None = None,
+    ) -> None:
+        super().__init__(architecture, graph or Graph.build(architecture), native, device.current())
         for key in sorted(self.graph.tensors.keys() - names.keys()):
             raise UserError(
                 f"backbone {architecture.backbone} makes its parameter {key} in evaluation mode alone"

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,8 +35,8 @@ class Graph:
     constants: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def build(cls, architecture: Architecture) -> "Graph":
-        with _evaluating(architecture) as (program, network, image):
+    def build(cls, architecture: Architecture, set_mode: Callable[[Network], None] = Network.eval) -> "Graph":
+        with _evaluating(architecture, set_mode) as (program, network, image):
             embedding = paddle.assign(network(image))  # so that it is the last op's result
         return cls(program, image, embedding, network.tensors(), network.constants())
 
@@ -78,8 +78,16 @@ def output_size(architecture: Architecture) -> int | None:
     return shape[1] if len(shape) == 2 and shape[1] > 0 else None
 
 
+def op_kinds(architecture: Architecture) -> set[str]:
+    with ir.static_mode(), _evaluating(architecture, lambda _: None) as (program, network, image):
+        network.forward(image)
+    return set(map(ir.kind, ir.walk(program.global_block())))
+
+
 @contextmanager
-def _evaluating(architecture: Architecture) -> Iterator[tuple[Program, Network, Value]]:
+def _evaluating(
+    architecture: Architecture, set_mode: Callable[[Network], None] = Network.eval
+) -> Iterator[tuple[Program, Network, Value]]:
     program = paddle.static.Program()
     with (
         paddle.static.program_guard(program, paddle.static.Program()),
@@ -87,7 +95,7 @@ def _evaluating(architecture: Architecture) -> Iterator[tuple[Program, Network, 
         paddle.static.scope_guard(paddle.static.Scope()),
     ):
         network = Network(architecture)
-        network.eval()
+        set_mode(network)
         name = _ARRAY if architecture.input_array else _IMAGE
         yield program, network, paddle.static.data(name, *architecture.preprocessing.batch_type)
 

@@ -5,6 +5,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
+from plsc.backbones.blocks import projection
 from plsc.backbones.own_layer import OwnLayer, blaming
 from plsc.backbones.registry import Architecture
 from plsc.errors import UserError
@@ -53,7 +54,9 @@ class Network:
         before = set(ir.variables(program))
         embeddings = self.forward(images)
         shape, size = list(getattr(embeddings, "shape", ())), self._architecture.embedding_size
-        if shape[1:] != [size]:
+        if len(shape) == 2 and shape[1] > 0 and not self._architecture.is_told_its_size:
+            embeddings = projection(shape[1], size)(embeddings)
+        elif shape[1:] != [size]:
             raise UserError(
                 f"backbone {name} must return one tensor [batch, {size}] (embedding_size), "
                 f"not {shape or type(embeddings).__name__}"

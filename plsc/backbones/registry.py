@@ -34,6 +34,8 @@ IRESNET_UNITS = {
 # width and depth
 VIT_SIZES = {"tiny": (256, 12), "small": (512, 12), "base": (512, 24), "large": (768, 24), "huge": (1024, 48)}
 
+TRANSLATED = "OnnxNet"
+
 # name -> the class, below this package, and the arguments that the name stands for
 _BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "SmallNet": ("small:SmallNet", {}),
@@ -52,8 +54,20 @@ _BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
         f"ViT_{size}": ("vit:VisionTransformer", {"width": w, "depth": d})
         for size, (w, d) in VIT_SIZES.items()
     },
+    "ResNet": ("resnet:ResNet", {}),
+    "ViT": ("general_vit:ViT", {}),
+    TRANSLATED: ("onnx_net:OnnxNet", {}),
 }
-BACKBONES = tuple(_BUILT_IN)
+BACKBONES = tuple(name for name in _BUILT_IN if name != TRANSLATED)
+
+# In what a run may differ from the weights that it starts from.
+_ADAPTABLE = {
+    "ResNet": ("embedding_size", "image_size"),
+    "ViT": ("embedding_size", "image_size"),
+    TRANSLATED: ("embedding_size",),
+}
+# The key of the weights that take these networks' features to another `embedding_size`.
+PROJECTION = "projection.weight"
 
 # What arcface_torch and AdaFace call them. AdaFace's ir_101 has the units of r100.
 _OTHER_NAMES = {
@@ -78,6 +92,7 @@ class Architecture:
     channel_order: str = default("channel_order")
     backbone_args: dict[str, Any] = field(default_factory=dict)
     input_array: ArrayKind | None = None  # if it takes no images
+    translation: str | None = field(default=None, repr=False)  # of an ONNX file, for `TRANSLATED`
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
@@ -94,6 +109,11 @@ class Architecture:
         return Preprocessing(self.image_size, **levels, array=self.input_array)
 
     @property
+    def adaptable(self) -> tuple[str, ...]:
+        """The fields that a run which starts from these weights may set otherwise."""
+        return _ADAPTABLE.get(self.backbone, ())
+
+    @property
     def is_told_its_size(self) -> bool:
         """Whether the constructor gets `embedding_size`."""
         return _takes_embedding_size(_maker(self._source()[0])[0])
@@ -108,6 +128,12 @@ class Architecture:
     def build(self, dropout: float = 0.0, data_format: str = "NCHW") -> "paddle.nn.Layer":
         """Whatever the network's own input is, the Layer takes RGB from -1 to 1, as the loader gives it."""
         source, keywords = self._source()
+        if self.backbone == TRANSLATED:
+            if not self.translation:
+                raise UserError(
+                    f"backbone {TRANSLATED} comes from a file: give it as --pretrained MODEL.onnx"
+                )
+            keywords = {**keywords, "translation": self.translation}
         layer = build_backbone(source, self.embedding_size, self.image_size, dropout, data_format, keywords)
         if not self.preprocessing.is_standard:
             layer.register_forward_pre_hook(lambda _, inputs: self._own_input(*inputs))

@@ -13,7 +13,7 @@ _PATCH = 9
 HEADS = 8
 
 
-def _small_normal() -> nn.initializer.Initializer:
+def small_normal() -> nn.initializer.Initializer:
     return nn.initializer.TruncatedNormal(std=0.02)
 
 
@@ -25,8 +25,8 @@ class Linear(nn.Linear):
         return product if self.bias is None else product + ir.cast(self.bias, product.dtype)
 
 
-def _linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Layer:
-    return Linear(inputs, outputs, weight_attr=_small_normal(), bias_attr=None if bias else False)
+def linear(inputs: int, outputs: int, *, bias: bool = True) -> nn.Layer:
+    return Linear(inputs, outputs, weight_attr=small_normal(), bias_attr=None if bias else False)
 
 
 def plain_attention(heads: paddle.Tensor) -> paddle.Tensor:
@@ -47,27 +47,24 @@ def fused_attention(heads: paddle.Tensor) -> paddle.Tensor:
 class Attention(nn.Layer):
     is_fused = False
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, heads: int = HEADS, bias: bool = False) -> None:
         super().__init__()
-        self.width = width
-        self.qkv = _linear(width, 3 * width, bias=False)
-        self.project = _linear(width, width)
+        self.width, self.heads = width, heads
+        self.qkv = linear(width, 3 * width, bias=bias)
+        self.project = linear(width, width)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         tokens = x.shape[1]
-        heads = self.qkv(x).reshape([-1, tokens, 3 * HEADS, self.width // HEADS])
+        heads = self.qkv(x).reshape([-1, tokens, 3 * self.heads, self.width // self.heads])
         attend = fused_attention if self.is_fused and heads.dtype != paddle.float32 else plain_attention
         return self.project(attend(heads).reshape([-1, tokens, self.width]))
 
 
 class Block(nn.Layer):
-    def __init__(self, width: int, drop_rate: float) -> None:
+    def __init__(self, attention: list[nn.Layer], perceptron: list[nn.Layer], drop_rate: float) -> None:
         super().__init__()
         self.drop_rate = drop_rate
-        self.attention = nn.Sequential(nn.LayerNorm(width), Attention(width))
-        self.perceptron = nn.Sequential(
-            nn.LayerNorm(width), _linear(width, 4 * width), nn.ReLU6(), _linear(4 * width, width)
-        )
+        self.attention, self.perceptron = nn.Sequential(*attention), nn.Sequential(*perceptron)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         x = x + self._drop_whole_images(self.attention(x))
@@ -87,15 +84,23 @@ class VisionTransformer(nn.Layer):
         if min(sides(image_size)) < _PATCH:
             raise UserError(f"image_size {image_size} is smaller than a ViT's patch of {_PATCH} pixels")
         tokens = math.prod(side // _PATCH for side in sides(image_size))
-        self.patches = nn.Conv2D(3, width, _PATCH, stride=_PATCH, weight_attr=_small_normal())
-        self.positions = self.create_parameter([1, tokens, width], default_initializer=_small_normal())
-        self.blocks = nn.Sequential(*(Block(width, dropout * index / (depth - 1)) for index in range(depth)))
+        self.patches = nn.Conv2D(3, width, _PATCH, stride=_PATCH, weight_attr=small_normal())
+        self.positions = self.create_parameter([1, tokens, width], default_initializer=small_normal())
+        blocks = (
+            Block(
+                [nn.LayerNorm(width), Attention(width)],
+                [nn.LayerNorm(width), linear(width, 4 * width), nn.ReLU6(), linear(4 * width, width)],
+                dropout * index / (depth - 1),
+            )
+            for index in range(depth)
+        )
+        self.blocks = nn.Sequential(*blocks)
         self.embed = nn.Sequential(
             nn.LayerNorm(width),
             nn.Flatten(),
-            _linear(tokens * width, width, bias=False),
+            linear(tokens * width, width, bias=False),
             nn.BatchNorm1D(width),
-            _linear(width, embedding_size, bias=False),
+            linear(width, embedding_size, bias=False),
             nn.BatchNorm1D(embedding_size),
         )
 

@@ -25,7 +25,8 @@ class StandardInput(BaseModel, frozen=True):
     mean: float = MIDDLE_GREY
     std: float = MIDDLE_GREY
     mirror: bool  # The run trained on mirrored images too, so a mirror image keeps its class.
-    resize_filter: Literal["area", "bilinear", "bicubic"] = "area"  # Formats 1 and 2 had no other.
+    # Formats 1 and 2 had only the default.
+    resize_filter: Literal["area", "bilinear", "bicubic", "pillow_bilinear"] = "area"
 
     @classmethod
     def of(cls, preprocessing: Preprocessing) -> "StandardInput":

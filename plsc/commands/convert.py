@@ -1,4 +1,4 @@
-"""Turn arcface_torch's, AdaFace's or arcface_paddle's weights, also in ONNX, into a checkpoint."""
+"""Turn another trainer's weights, a model of the Hugging Face hub or an ONNX file into a checkpoint."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from plsc.errors import UserError
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("plsc convert", __doc__)
     add = parser.add_argument
-    add("weights", type=path, metavar="WEIGHTS", help="a file, or the folder that the trainer wrote")
+    add("weights", type=path, metavar="WEIGHTS", help="a file, a folder, or hf:OWNER/NAME")
     add("--output_dir", type=path, required=True, metavar="RUN")
     add_input_flags(parser)
     flags = parser.parse_args(arguments)

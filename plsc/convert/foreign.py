@@ -16,6 +16,9 @@ from plsc.data import ClassNames
 from plsc.errors import UserError
 from plsc.preprocessing import Preprocessing
 
+# Runs the converted weights beside the original, on these images or else on generated ones.
+Check = Callable[["Foreign", Tensors, np.ndarray | None], None]
+
 
 @dataclass(frozen=True)
 class RankCenters:
@@ -31,9 +34,9 @@ class Foreign:
     family: str  # whose it is
     architecture: Architecture
     tensors: Tensors  # by their names there
-    parts: Parts
+    parts: Parts | None = None  # None if those are our own keys
     ranks: Sequence[RankCenters] = ()
-    check: Callable[["Foreign", Tensors], None] | None = None
+    check: Check | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     # Such models are mostly of faces, which the protocols mirror.
     input: StandardInput = field(default_factory=lambda: StandardInput(mirror=True))
@@ -59,16 +62,16 @@ class Foreign:
             StandardInput.of(preprocessing),
         )
 
-    def backbone_weights(self) -> Tensors:
-        """By our keys."""
+    def backbone_weights(self, images: np.ndarray | None = None) -> Tensors:
+        """By our keys. `images` are for `check`."""
         try:
-            weights = fill(self.architecture, self.parts, self.tensors)
+            weights = fill(self.architecture, self.parts, self.tensors) if self.parts else self.tensors
         except UserError as error:
             raise UserError(
                 f"{self.path}, read as {self.family}'s {self.architecture.backbone}: {error}"
             ) from None
         if self.check:
-            self.check(self, weights)
+            self.check(self, weights, images)
         return weights
 
     def class_names(self) -> ClassNames:

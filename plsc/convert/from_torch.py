@@ -64,6 +64,12 @@ def open_torch(path: Path, saved: Any, knows_channel_order: bool) -> Foreign:
     )
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with open(path, "rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise UserError(f"{path} is a pointer of Git LFS, and not the weights: run `git lfs pull`")
+
+
 def read_weights(path: Path) -> Any:
     if path.suffix.lower() != ".safetensors":
         return read_torch(path)
@@ -119,7 +125,7 @@ def _without_prefix(tensors: Tensors) -> tuple[str, Tensors]:
             return family, inner
     raise UserError(
         f"the network is unknown: {', '.join(list(tensors)[:3])} are not names of arcface_torch's or "
-        "AdaFace's"
+        "AdaFace's; any other network can be given as an ONNX file"
     )
 
 

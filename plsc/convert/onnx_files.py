@@ -21,8 +21,12 @@ def load_onnx(path: Path) -> onnx.ModelProto:
     return model
 
 
-def open_session(model: Path | bytes, before_the_cpu: Sequence[tuple[str, dict[str, Any]]] = ()) -> Any:
+def open_session(
+    model: Path | bytes, before_the_cpu: Sequence[tuple[str, dict[str, Any]]] = (), optimises: bool = True
+) -> Any:
     options = onnxruntime.SessionOptions()
+    if not optimises:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = launcher.default_threads()
     options.log_severity_level = 4  # Errors are raised as well as logged.
     return onnxruntime.InferenceSession(model, options, [*before_the_cpu, ("CPUExecutionProvider", {})])

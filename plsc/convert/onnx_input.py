@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 from plsc.convert.config_files import read_config_beside
+from plsc.convert.hub_files import input_of_processor
 from plsc.convert.onnx_files import open_session
 from plsc.convert.onnx_layers import constants_of
 from plsc.convert.record import KEY, Record, beyond_the_record
@@ -95,7 +96,7 @@ class OnnxInput:
         size = shape[1:3] if _is_channels_last(shape) else shape[2:]
         if record:
             given = beyond_the_record(given, record.architecture, path)
-        known = {**({} if record else read_config_beside(path)), **given}
+        known = {**({} if record else input_of_processor(path.parent) | read_config_beside(path)), **given}
         known |= {"image_size": image_size_of(size)} if all(size) else {}
         fed = replace(record.fed if record else Preprocessing(mirror=True), **known)
         try:
@@ -110,12 +111,16 @@ class OnnxInput:
     def batch(self) -> int | None:
         return self.shape[0]
 
+    @property
+    def is_channels_last(self) -> bool:
+        return not self.fed.array and _is_channels_last(self.shape)
+
     def feed(self, standard: np.ndarray) -> dict[str, np.ndarray]:
         if self.fed.array:
             return {self.name: standard}
         images = self.fed.from_standard(standard)
         images = np.rint(images) if self.dtype.kind in "ui" else images
-        images = images.transpose(0, 2, 3, 1) if _is_channels_last(self.shape) else images
+        images = images.transpose(0, 2, 3, 1) if self.is_channels_last else images
         return {self.name: np.ascontiguousarray(images, self.dtype)}
 
     def of_the_network(self, usual_size: Size) -> Preprocessing:

@@ -6,8 +6,9 @@ from typing import Any
 
 from plsc.convert.config_files import read_config_beside
 from plsc.convert.foreign import Foreign
+from plsc.convert.from_hub import has_hub_form, open_hub_model
 from plsc.convert.from_paddle import open_paddle, read_pdparams
-from plsc.convert.from_torch import open_torch, read_weights
+from plsc.convert.from_torch import open_torch, read_weights, refuse_lfs_pointer
 from plsc.errors import UserError
 from plsc.importing import require_extra
 
@@ -16,10 +17,12 @@ _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".pdparams")
 
 
 def open_foreign(path: Path, **given: Any) -> Foreign:
-    """A file, or a folder that a trainer wrote.
+    """A file, a folder that a trainer wrote, or `hf:OWNER/NAME`.
 
     `given` are fields of `Preprocessing` that the user has set.
     """
+    if has_hub_form(path):
+        return open_hub_model(path, given)
     path = _weights_in(path)
     if path.suffix.lower() == ".onnx":
         require_extra("onnx", "onnx", "onnxruntime")
@@ -48,9 +51,7 @@ def _weights_in(path: Path) -> Path:
             if any(folder.glob("*.pdparam")):
                 return folder
         path = _file_in(path)
-    with open(path, "rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise UserError(f"{path} is a pointer of Git LFS, and not the weights: run `git lfs pull`")
+    refuse_lfs_pointer(path)
     return path
 
 

@@ -25,9 +25,8 @@ class Record(BaseModel, frozen=True):
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Record":
         manifest = checkpoint.manifest
-        return cls(
-            architecture=manifest.architecture, preprocessing=manifest.preprocessing, step=checkpoint.step
-        )
+        architecture = replace(manifest.architecture, translation=None)
+        return cls(architecture=architecture, preprocessing=manifest.preprocessing, step=checkpoint.step)
 
     @classmethod
     def parse(cls, text: str, source: Path) -> "Record":

@@ -74,10 +74,11 @@ class BackboneSettings(_Group):
     embedding_size: Int = _setting(512, "Length of an embedding.", ge=1, le=65536)
     image_size: ImageSize = _setting(112, "Images are resized to a square of this side, or to HEIGHTxWIDTH.")
     resize_filter: str = _choice(
-        "How images are resized: OpenCV's INTER_AREA, OpenCV's INTER_LINEAR, or Pillow's BICUBIC.",
+        "How images are resized: OpenCV's INTER_AREA or INTER_LINEAR, or Pillow's BICUBIC or BILINEAR.",
         "area",
         "bilinear",
         "bicubic",
+        "pillow_bilinear",
     )
     input_mean: Levels = _setting(
         [127.5],
@@ -86,7 +87,9 @@ class BackboneSettings(_Group):
     input_std: Deviations = _setting([127.5], "Likewise.")
     channel_order: str = _choice("In which the network gets the colours.", "RGB", "BGR")
     dropout: float = _setting(0.0, "Dropout before the embedding layer.", ge=0, lt=1)
-    pretrained: PathText | None = _setting(None, "A checkpoint, or another trainer's weights, to start from.")
+    pretrained: PathText | None = _setting(
+        None, "A checkpoint, another trainer's weights, an ONNX file or hf:OWNER/NAME, to start from."
+    )
     pretrained_centers: bool | None = _setting(
         None,
         "Keep the pretrained class centres of labels that both datasets have. If not set, a centre is kept "
@@ -146,6 +149,9 @@ class OptimizerSettings(_Group):
         *dict.fromkeys(["momentum", "sgdw", *sorted(file.stem for file in _OPTIMIZERS.glob("[a-z]*.py"))]),
     )
     weight_decay: float = _setting(5e-4, "Weight decay, of backbone and centres.", ge=0)
+    decay_norms_and_biases: bool = _setting(
+        True, "For adamw. False exempts the backbone's vectors from decay."
+    )
     momentum: float = _setting(0.9, "For momentum and sgdw.", ge=0, lt=1)
     use_nesterov: bool = _setting(False, "Nesterov's form of momentum.")
     adam_beta1: float = _setting(0.9, "For adamw.", ge=0, lt=1)
@@ -171,6 +177,9 @@ class ScheduleSettings(_Group):
     fit_to_data: bool = _setting(
         False,
         "Choose a batch size, a length and a validation interval that suit fine-tuning, where not set.",
+    )
+    fit_to_network: bool = _setting(
+        False, "Choose an optimizer, rates and a decay that suit fine-tuning this backbone, where not set."
     )
     lr_schedule: str = _choice("The decay after the warm-up.", "step", "polynomial", "cosine")
     lr_decay: float = _setting(0.1, "step: the factor at each boundary.", gt=0, le=1)

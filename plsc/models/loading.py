@@ -9,6 +9,7 @@ from plsc import logs
 from plsc.checkpoint import Checkpoint, open_checkpoint
 from plsc.checkpoint.reading import candidates
 from plsc.convert import open_foreign
+from plsc.convert.from_hub import has_hub_form
 from plsc.convert.record import beyond_the_record
 from plsc.declarations import checked, default
 from plsc.errors import UserError
@@ -31,7 +32,7 @@ def load(
     backbone: str | None = None,
     **preprocessing: Any,
 ) -> Model:
-    """Open a run, a checkpoint, an exported model, an ONNX file, or another trainer's weights.
+    """Open a run, a checkpoint, an exported model, an ONNX file, another trainer's weights or a hub model.
 
     `mirror` adds the embedding of the mirror image; by default it follows how the model was trained.
     `backbone` permits the import of a Layer that a checkpoint names but does not hold. A model from elsewhere
@@ -44,6 +45,8 @@ def load(
     given |= {} if mirror is None else {"mirror": mirror}
     if candidates(path):
         model = from_checkpoint(open_checkpoint(path), given, device, backbone)
+    elif has_hub_form(path):
+        model = _from_foreign(path, given, device)
     elif (file := _model_file(path)).suffix.lower() == ".onnx":
         model = from_onnx(file, given, device)
     elif file.suffix in (".json", ".pdmodel", ".pdiparams"):

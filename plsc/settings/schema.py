@@ -29,9 +29,10 @@ class Settings(
     groups.HeadSettings,
     groups.BackboneSettings,
 ):
-    # These two have no flag: the `data` of `plsc.train`, and what its arrays turn out to be.
+    # These have no flag: the `data` of `plsc.train`, the kind of its arrays, and an ONNX file's graph.
     data: Any = Field(None, exclude=True, repr=False)
     input_array: ArrayKind | None = Field(None, exclude=True)
+    translation: str | None = Field(None, exclude=True, repr=False)
 
     @field_serializer("backbone", "loss", "sampler", *groups.OwnFunctionSettings.model_fields)
     def _by_name(self, value: Any) -> str | None:

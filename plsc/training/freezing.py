@@ -4,6 +4,7 @@ import re
 
 from passes.ir import Value
 from plsc.backbones.network import Network
+from plsc.backbones.registry import PROJECTION
 from plsc.errors import UserError
 from plsc.settings import Settings
 
@@ -14,7 +15,9 @@ def freeze(network: Network, settings: Settings) -> None:
     """A frozen layer's parameters get no gradient, and its batch norm uses its running statistics."""
     tensors = network.tensors()
     layers = {key: key.rpartition(".")[0] or key for key in tensors}
-    frozen = set(layers.values()) if settings.freeze_backbone else set()
+    # A projection starts from random weights.
+    always_trained = {PROJECTION} if settings.architecture.adaptable else set()
+    frozen = {layers[key] for key in layers.keys() - always_trained if settings.freeze_backbone}
     if settings.freeze_batch_norm:
         norms = {layers[key] for key in tensors if key.endswith("._variance")}
         if not norms:

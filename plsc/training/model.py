@@ -1,6 +1,7 @@
 """The training program: backbone, head and optimizer, built from the settings."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -17,6 +18,7 @@ from plsc.backbones.network import Network
 from plsc.backbones.vit import Attention
 from plsc.data import Batch
 from plsc.distributed import job
+from plsc.errors import UserError
 from plsc.head.options import HeadOptions
 from plsc.settings import Settings
 from plsc.step import gradients, machine, update
@@ -76,9 +78,8 @@ class Model:
             tensors, self.constants = backbone.tensors(), backbone.constants()
             looked_up = {each.name for each in tensors.values() if _is_trained_table(each)}
             signals = fed("signals", [len(STOP_SIGNALS)], paddle.int64).astype("float32")
-            step = _minimize(
-                settings, self._rate, loss, paddle.concat([signals, paddle.stack(list(health.values()))])
-            )
+            tally = paddle.concat([signals, paddle.stack(list(health.values()))])
+            step = _minimize(settings, _optimizer(settings, self._rate, tensors.values()), loss, tally)
             reports = passes.optimize_tables(self._program, startup) if looked_up else []
         self._health = list(health)
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
@@ -198,17 +199,23 @@ def _decays_beside_the_optimizer(settings: Settings) -> bool:
     return settings.optimizer == "sgdw" or not optimizers.by_name()[settings.optimizer].takes_decay
 
 
-def _optimizer(settings: Settings, rate: Any) -> Any:
+def _optimizer(settings: Settings, rate: Any, backbone: Iterable[Any] = ()) -> Any:
     kind = optimizers.by_name()["momentum" if settings.optimizer == "sgdw" else settings.optimizer]
-    return kind.create(
+    optimizer = kind.create(
         rate, None if _decays_beside_the_optimizer(settings) else settings.weight_decay, settings
     )
+    if not settings.decay_norms_and_biases:
+        if settings.optimizer != "adamw":
+            raise UserError(f"decay_norms_and_biases can be False only with adamw, not {settings.optimizer}")
+        vectors = {each.name for each in backbone if sum(size > 1 for size in each.shape) < 2}
+        optimizer._apply_decay_param_fun = lambda name: name not in vectors
+    return optimizer
 
 
-def _minimize(settings: Settings, rate: _Rate, loss: Any, tally: Any) -> Any:
+def _minimize(settings: Settings, optimizer: Any, loss: Any, tally: Any) -> Any:
     scaling = {field.name: getattr(settings, field.name) for field in fields(plsc.LossScaling)}
     return plsc.minimize(
-        _optimizer(settings, rate),
+        optimizer,
         loss,
         loss_scaling=plsc.LossScaling(**scaling) if settings.fp16 else None,
         grad_norm_clip=settings.grad_norm_clip,

@@ -1,6 +1,6 @@
 """From the user's settings to all that a run needs to know. It writes nothing.
 
-Paddle is imported only to measure a backbone of the user's own.
+Paddle is imported only to look into a backbone.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plsc import logs
 from plsc.checkpoint import Checkpoint
 from plsc.checkpoint.manifest import Lineage
 from plsc.convert import Foreign
@@ -22,6 +21,7 @@ from plsc.settings import Settings
 from plsc.training import starting_point
 from plsc.training.data_defaults import with_data_defaults
 from plsc.training.inheritance import Inheritance
+from plsc.training.network_defaults import with_network_defaults
 from plsc.training.own_data import open_own_data
 
 Say = Callable[[str], None]
@@ -60,7 +60,7 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
         raise UserError(
             f"val_targets are images, and the model takes {settings.input_array}: use holdout_share"
         )
-    settings = _with_measured_size(settings)
+    settings = with_network_defaults(settings)
     warn_of_whole_photos(dataset.images, settings.image_size)
     inheritance = Inheritance.of(dataset, pretrained)
     if settings.holdout_share and isinstance(dataset, StoredDataset):
@@ -72,18 +72,6 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
     return ResolvedRun(
         with_data_defaults(settings, dataset), dataset, hints, lineage, resumed, pretrained, centers
     )
-
-
-def _with_measured_size(settings: Settings) -> Settings:
-    """A Layer that is not told the length of its embeddings has its own."""
-    architecture = settings.architecture
-    if "embedding_size" in settings.model_fields_set or architecture.is_built_in:
-        return settings
-    with logs.keeping_the_root_logger():
-        from plsc.backbones.graph import output_size
-    if architecture.is_told_its_size and "embedding_size" not in settings.backbone_args:
-        return settings
-    return settings.with_values(embedding_size=output_size(architecture) or settings.embedding_size)
 
 
 def _open_data(settings: Settings, hints: Hints, is_checked: bool) -> Dataset:
@@ -127,6 +115,9 @@ def _inherited_centers(
     if not pretrained or settings.pretrained_centers is False:
         return none
     if not (shared := np.count_nonzero(inheritance.namesakes >= 0)):
+        return none
+    if pretrained.architecture.embedding_size != settings.embedding_size:
+        say("the pretrained centres are not used: they have another embedding_size")
         return none
     if (sub_centers := pretrained.settings.get("sub_centers", 1)) != settings.sub_centers:
         say(

@@ -1,5 +1,6 @@
 """What a run starts from, and whether its settings and data agree with that. Imports no Paddle."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from plsc.errors import UserError
 from plsc.preprocessing import INPUT_SETTINGS
 from plsc.settings import Settings
 from plsc.training.data_defaults import FITTED_FOR_TUNING, FOLLOW_THE_DATA
+from plsc.training.network_defaults import FOLLOW_THE_NETWORK
 
 # With the architecture, these decide which tensors a run has and what they mean.
 _FIXED = (
@@ -63,6 +65,7 @@ def continuing(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """What is not set stays as the checkpoint's run had it, and what may not change is refused."""
     saved, source = checkpoint.settings, f"checkpoint {checkpoint.path}"
     kept = {*FOLLOW_THE_DATA, *(FITTED_FOR_TUNING if settings.fit_to_data else ())} & saved.keys()
+    kept |= saved.keys() & (FOLLOW_THE_NETWORK if settings.fit_to_network else ())
     in_steps = {
         name: _with_unit(saved[name], saved)
         for name in kept & {"train_num", "warmup_num", "decay_boundaries"}
@@ -79,7 +82,7 @@ def from_pretrained(settings: Settings) -> tuple[Settings, Checkpoint | Foreign]
     try:
         if candidates(path):
             checkpoint = open_checkpoint(path)
-            return _with_network_of(settings, checkpoint), checkpoint
+            return _with_network_of(settings, checkpoint, checkpoint.architecture.adaptable), checkpoint
         # Its file may not say what it was fed, so the settings may.
         given = {
             name: getattr(settings, name) for name in settings.model_fields_set.intersection(INPUT_SETTINGS)
@@ -89,7 +92,8 @@ def from_pretrained(settings: Settings) -> tuple[Settings, Checkpoint | Foreign]
         raise UserError(f"pretrained: {error}") from error
     settings = settings.with_values(**{name: getattr(foreign.preprocessing, name) for name in INPUT_SETTINGS})
     settings = settings.with_unset(**foreign.architecture.settings())
-    _refuse_differences(settings, foreign.architecture.settings(), f"pretrained {foreign.path}")
+    fixed = _without(foreign.architecture.settings(), foreign.architecture.adaptable)
+    _refuse_differences(settings, fixed, f"pretrained {foreign.path}")
     return settings, foreign
 
 
@@ -133,13 +137,17 @@ def _data_name(settings: Settings) -> str:
     return "data_dir" if settings.data is None else "data"
 
 
-def _with_network_of(settings: Settings, checkpoint: Checkpoint) -> Settings:
+def _with_network_of(settings: Settings, checkpoint: Checkpoint, free: Collection[str] = ()) -> Settings:
     if "backbone" not in settings.model_fields_set:
         checkpoint.require_named(None)
     architecture = checkpoint.architecture.settings()
     settings = settings.with_unset(**architecture, resize_filter=checkpoint.preprocessing.resize_filter)
-    _refuse_differences(settings, architecture, f"checkpoint {checkpoint.path}")
+    _refuse_differences(settings, _without(architecture, free), f"checkpoint {checkpoint.path}")
     return settings
+
+
+def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def _with_unit(spans: str | list[str], saved: dict[str, Any]) -> str | list[str]:

@@ -170,7 +170,7 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
     console.say(
         f"{settings.architecture.backbone} on {job.world_size()} {device.current().kind} rank(s): "
         f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
-        f"learning rate {schedule.base_rate:.4g}"
+        f"learning rate {schedule.base_rate:.4g} with {settings.optimizer}"
     )
     if schedule.warmup_end > schedule.last_step:
         console.say(f"the run ends inside its warm-up of {schedule.warmup_end:,} steps (warmup_num)")

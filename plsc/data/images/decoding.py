@@ -24,6 +24,7 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # libjpeg's warnings that part of a picture is lost. Its others are about habits of cameras, such as padding.
 _LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
+_OF_PILLOW = {"bicubic": Image.Resampling.BICUBIC, "pillow_bilinear": Image.Resampling.BILINEAR}
 
 
 class BrokenImage(UserError):
@@ -36,8 +37,8 @@ def resize(pixels: np.ndarray, size: Size, resize_filter: str = "area") -> np.nd
         return pixels
     if resize_filter == "bilinear":
         return cv2.resize(pixels, new)
-    if resize_filter == "bicubic":
-        return np.asarray(Image.fromarray(pixels).resize(new, Image.Resampling.BICUBIC))
+    if resize_filter in _OF_PILLOW:
+        return np.asarray(Image.fromarray(pixels).resize(new, _OF_PILLOW[resize_filter]))
     smaller = min(old[0], new[0]), min(old[1], new[1])
     if smaller not in (old, new):
         # OpenCV averages over areas only when no side grows, and would alias the side that shrinks.

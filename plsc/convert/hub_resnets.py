@@ -1,0 +1,70 @@
+"""How timm and transformers describe a ResNet, and what they call its layers."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from plsc.checkpoint.files import Tensors
+from plsc.convert.hub_names import Found, renaming
+from plsc.convert.recognising import count, shape_of
+from plsc.errors import UserError
+
+TIMM_NAMES = re.compile(r"resnet\d+[cdst]?|wide_resnet\d+_2|resnext\d+d?_\d+x\d+d")
+
+_TRANSFORMERS_LAYERS = {
+    r"^stem\.0": "embedder.embedder",
+    r"^stages\.(\d+)": r"encoder.stages.\1.layers",
+    **{rf"branch\.{2 * number}": f"layer.{number}" for number in range(3)},
+    r"shortcut\.0": "shortcut",
+    "conv$": "convolution",
+    "norm$": "normalization",
+}
+
+
+def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
+    if (activation := config.get("hidden_act", "relu")) != "relu":
+        raise UserError(f"its hidden_act is {activation}, and our ResNet has only relu")
+    widths, is_basic = config["hidden_sizes"], config.get("layer_type") == "basic"
+    arguments = {
+        "depths": config["depths"],
+        "widths": widths,
+        "bottlenecks": [] if is_basic else [width // 4 for width in widths],
+        "strides": [2 if config.get("downsample_in_first_stage") else 1] + [2] * (len(widths) - 1),
+        "stem": [config["embedding_size"]],
+        "strides_first": bool(config.get("downsample_in_bottleneck")),
+    }
+    return Found("ResNet", widths[-1], arguments, tensors, renaming(_TRANSFORMERS_LAYERS))
+
+
+def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
+    """timm's config has little but a name, so the sizes come from the tensors."""
+    if (pool := config.get("model_args", {}).get("global_pool", config.get("global_pool", "avg"))) != "avg":
+        raise UserError(f"its global_pool is {pool!r}, and our ResNet has only 'avg'")
+
+    def outputs(layer: str) -> int:
+        return shape_of(tensors, f"{layer}.weight", 4)[0]
+
+    stages = [f"layer{number}" for number in range(1, 5)]
+    has_bottlenecks, is_deep = "layer1.0.conv3.weight" in tensors, "conv1.0.weight" in tensors
+    inner, each_group = shape_of(tensors, "layer1.0.conv2.weight", 4)[:2]
+    pools = "layer2.0.downsample.2.weight" in tensors
+    stem = (
+        [("conv1.0", "conv1.1"), ("conv1.3", "conv1.4"), ("conv1.6", "bn1")]
+        if is_deep
+        else [("conv1", "bn1")]
+    )
+    widths = [outputs(f"{stage}.0.conv{2 + has_bottlenecks}") for stage in stages]
+    arguments = {
+        "depths": [count(rf"{stage}\.(\d+)\.", tensors) for stage in stages],
+        "widths": widths,
+        "bottlenecks": [outputs(f"{stage}.0.conv2") for stage in stages if has_bottlenecks],
+        "stem": [outputs(conv) for conv, _ in stem],
+        "groups": inner // each_group,
+        "pools_shortcut": pools,
+    }
+    rules = {rf"^stages\.{number}": stage for number, stage in enumerate(stages)}
+    for at, kind, theirs in ((0, "conv", "conv"), (1, "norm", "bn")):
+        rules |= {rf"^stem\.{2 * number}\.{kind}": names[at] for number, names in enumerate(stem)}
+        rules |= {rf"branch\.{2 * number}\.{kind}": f"{theirs}{number + 1}" for number in range(3)}
+        rules[rf"shortcut\.\d\.{kind}"] = f"downsample.{at + pools}"
+    return Found("ResNet", widths[-1], arguments, tensors, renaming(rules))
