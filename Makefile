@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: quickstart test lint docs lock peers test-peers test-paddle2 device-check cuda-check cuda12-check
+.PHONY: quickstart test lint docs lock peers test-peers test-hub test-paddle2 device-check cuda-check cuda12-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -14,7 +14,7 @@ quickstart: $(VENV)/.trainer
 # A file stays on one worker, so that the runs which its tests share are trained once.
 test: $(VENV)/.developer
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder -m 'not device' $(PYTEST_FLAGS)
+		--dist loadfile --no-loadscope-reorder -m 'not device and not hub' $(PYTEST_FLAGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -28,7 +28,7 @@ docs: $(VENV)/.trainer
 
 # Keeps the versions that still fit pyproject.toml. Delete the file first to take the newest.
 lock:
-	uv pip compile pyproject.toml --extra cpu --extra onnx --extra heic --extra parquet --extra dev \
+	uv pip compile pyproject.toml --extra cpu --extra onnx --extra hub --extra heic --extra parquet --extra dev \
 		--universal --python-version 3.10 --quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
 
 # PyTorch, for the benchmark's peers and the stand-alone CUDA check.
@@ -36,6 +36,10 @@ peers: $(VENV)/.peers
 
 test-peers: peers
 	$(BIN)/python -m pytest -m peers
+
+# Downloads 700 MB of published models from the Hugging Face hub.
+test-hub: $(VENV)/.developer
+	$(BIN)/python -m pytest -m hub tests/convert
 
 # The GPU program, and training, stopping, resuming and exporting on two stand-ins for GPUs.
 device-check: $(VENV)/.developer
@@ -63,7 +67,7 @@ $(VENV)/.trainer: pyproject.toml requirements.lock
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.trainer
-	$(INSTALL) '.[cpu,onnx,heic,parquet,dev]'
+	$(INSTALL) '.[cpu,onnx,hub,heic,parquet,dev]'
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.developer

@@ -4,10 +4,13 @@ python benchmarks/prepare_data.py hold_out omniglot/background OUT   # OUT/train
 python benchmarks/prepare_data.py turn omniglot/background OUT       # eight classes of each character
 python benchmarks/prepare_data.py flip omniglot/background OUT       # 30% in a wrong class's folder
 python benchmarks/prepare_data.py lfwcrop lfwcrop OUT                # OUT/train, OUT/test, OUT/dev...
+python benchmarks/prepare_data.py few_characters omniglot OUT        # OUT/train, OUT/test, OUT/dev
+python benchmarks/prepare_data.py few_faces LFWCROP_OUT/dev_train OUT
 """
 
 import argparse
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +82,32 @@ def lfwcrop(source: Path, output: Path) -> None:
                 link(path, output / train / path.parent.name / path.name)
 
 
+def few_characters(source: Path, output: Path) -> None:
+    """Five drawings each of 50 characters. `dev` and `test` have ten each of 100, from other alphabets."""
+    background, evaluation = (drawings(source / part) for part in ("background", "evaluation"))
+    for name, found, classes, images in (
+        ("train", [each for each in background if not each[0].startswith(HELD_OUT_ALPHABETS)], 50, 5),
+        ("dev", [each for each in background if each[0].startswith(HELD_OUT_ALPHABETS)], 100, 10),
+        ("test", evaluation, 100, 10),
+    ):
+        _link_some(found, classes, images, output / name)
+
+
+def few_faces(source: Path, output: Path) -> None:
+    """Five images each of 50 people."""
+    _link_some([(path.parent.name, path) for path in sorted(source.glob("*/*"))], 50, 5, output)
+
+
+def _link_some(found: Sequence[tuple[str, Path]], classes: int, images: int, output: Path) -> None:
+    by_class = {name: [path for _, path in group] for name, group in groupby(found, lambda each: each[0])}
+    enough = [name for name, paths in by_class.items() if len(paths) >= images]
+    for name in np.random.default_rng(0).choice(enough, classes, replace=False):
+        for path in by_class[name][:images]:
+            link(path, output / name / path.name)
+
+
 if __name__ == "__main__":
-    splits = {split.__name__: split for split in (hold_out, turn, flip, lfwcrop)}
+    splits = {split.__name__: split for split in (hold_out, turn, flip, lfwcrop, few_characters, few_faces)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("split", choices=splits)
     parser.add_argument("source", type=Path)

@@ -1,6 +1,8 @@
-"""Tune a model on half of ORL's people and score the other half, beside the same run from random weights.
+"""Score a model before tuning, after the `finetune` recipe, and after the same steps from random weights.
 
-python benchmarks/transfer.py PRETRAINED orl [--swap] [FLAGS OF THE RUNS]
+python benchmarks/transfer.py PRETRAINED TRAINING_SET SCORED_SET [FLAGS OF THE RUNS]
+
+`prepare_data.py few_characters` and `few_faces` make the sets.
 """
 
 import argparse
@@ -12,70 +14,63 @@ from pathlib import Path
 
 import numpy as np
 
+import plsc
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
+from plsc.declarations.values import shown_size
+from plsc.training.validator import Validator
 
-FIGURES = ("map", "tar@0.001", "tar@0.01", "rank1")
 
-
-def scores(output: Path, *flags: str) -> list[list[float]]:
-    """Before the first step, and after the last."""
+def trained(output: Path, *flags: str) -> Path:
+    usual = ["--config_file=finetune", "--holdout_share=0", "--num_workers=0", "--validate_first=False"]
     with contextlib.redirect_stdout(io.StringIO()):
-        assert (
-            run("train", ["--config_file=finetune", "--holdout_share=0", f"--output={output}", *flags]) == 0
-        )
-    records = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+        assert run("train", [*usual, f"--output={output}", *flags]) == 0
+    return output
+
+
+def from_scratch(like: Path) -> list[str]:
+    """The flags for that run's network, at the full learning rate."""
+    own = open_checkpoint(like).architecture
     return [
-        [record["validation"]["scored"][name] for name in FIGURES] for record in (records[0], records[-1])
+        *(f"--backbone={own.backbone}", f"--backbone_args={json.dumps(own.backbone_args)}"),
+        *(f"--embedding_size={own.embedding_size}", f"--image_size={shown_size(own.image_size)}"),
+        *("--center_init=random", "--backbone_lr_scale=1"),
     ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("pretrained")
-    parser.add_argument("orl", type=Path)
-    parser.add_argument("--swap", action="store_true", help="tune on people 21 to 40, to choose settings")
+    parser.add_argument("training", type=Path)
+    parser.add_argument("scored", type=Path)
+    parser.add_argument("--image_size", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--no_scratch", action="store_true")
-    options, flags = parser.parse_known_args()
-    architecture = open_checkpoint(options.pretrained).architecture
-    network = [
-        f"--{name}={getattr(architecture, name)}" for name in ("backbone", "embedding_size", "image_size")
+    given, flags = parser.parse_known_args()
+    flags += [
+        f"--data_dir={given.training}",
+        *([f"--image_size={given.image_size}"] if given.image_size else []),
     ]
-    with tempfile.TemporaryDirectory() as scratch:
-        for number in range(1, 41):
-            link = Path(scratch, "tuned" if (number <= 20) != options.swap else "scored", f"s{number}")
-            link.parent.mkdir(exist_ok=True)
-            link.symlink_to((options.orl / f"s{number}").resolve())
-        flags += [
-            f"--data_dir={scratch}/tuned",
-            f"--val_dir={scratch}",
-            "--val_targets=scored",
-            "--num_workers=0",
-        ]
-        flags += ["--validation_interval_step=100000"]
-        starts = {"tuned": [f"--pretrained={options.pretrained}"]}
-        if not options.no_scratch:
-            starts["from scratch"] = [
-                *network,
-                "--center_init=random",
-                "--backbone_lr_scale=1",
-                "--validate_first=True",
-            ]
-        print(f"{'':<22}", *(f"{name:>10}" for name in FIGURES))
-        for name, start in starts.items():
-            runs = np.array(
-                [
-                    scores(Path(scratch, f"{name}{seed}"), f"--seed={seed}", *flags, *start)
-                    for seed in range(options.seeds)
-                ]
+
+    def score(model: str | Path) -> float:
+        summary = plsc.evaluate(plsc.load(model, mirror=False, image_size=given.image_size), given.scored)
+        return 100 * summary[Validator.headline(summary)]
+
+    print(f"before: {score(given.pretrained):.1f}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("tuned", "from scratch")[: 2 - given.no_scratch]:
+            start = (
+                [f"--pretrained={given.pretrained}"]
+                if name == "tuned"
+                else from_scratch(Path(folder, "tuned0"))
             )
-            rows = {"before": runs[0, 0]} if name == "tuned" else {}
-            rows |= {f"{name}, seed {seed}": each[1] for seed, each in enumerate(runs)} | {
-                f"{name}, mean": runs[:, 1].mean(0)
-            }
-            for label, row in rows.items():
-                print(f"{label:<22}", *(f"{100 * value:>10.1f}" for value in row), flush=True)
+            scores = [
+                score(trained(Path(folder, f"{name}{seed}"), f"--seed={seed}", *flags, *start))
+                for seed in range(given.seeds)
+            ]
+            print(f"{name}: {np.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})", flush=True)
 
 
 if __name__ == "__main__":

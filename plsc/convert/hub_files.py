@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from plsc.checkpoint.files import Tensors
 from plsc.convert.from_torch import read_weights, refuse_lfs_pointer
 from plsc.declarations import checked
@@ -23,6 +25,13 @@ def is_on_the_hub(path: Path) -> bool:
     return str(path).startswith(PREFIX)
 
 
+class _Bar(tqdm):
+    """It shows only on a terminal."""
+
+    def __init__(self, *arguments: Any, name: str = "", **keywords: Any) -> None:
+        super().__init__(*arguments, **{**keywords, "disable": None, "leave": False})
+
+
 def download(path: Path, weights: bool) -> Path:
     """The folder in the hub's cache that holds the configs of `hf:OWNER/NAME`, and the weights if asked."""
     require_extra("hub", "huggingface_hub")
@@ -32,7 +41,9 @@ def download(path: Path, weights: bool) -> Path:
     logging.getLogger("httpx").setLevel(logging.WARNING)  # Paddle has the root logger print INFO.
     try:
         wanted = [CONFIG, PROCESSOR, *([_WEIGHTS, _SHARDS] if weights else [])]
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+        return Path(
+            snapshot_download(name, revision=revision or None, allow_patterns=wanted, tqdm_class=_Bar)
+        )
     except errors.HFValidationError:
         raise UserError(f"{path} is no model's name: write it as hf:OWNER/NAME") from None
     except Exception as error:  # Those of the HTTP library come through as they are.

@@ -18,10 +18,7 @@ _WITH_ADAMW: dict[str, Any] = {
 FOLLOW_THE_NETWORK = {"optimizer", *_WITH_MOMENTUM, *_WITH_ADAMW}
 
 
-def with_network_defaults(settings: Settings) -> Settings:
-    settings = _with_measured_size(settings)
-    if not settings.fit_to_network:
-        return settings
+def with_tuning_defaults(settings: Settings) -> Settings:
     if "optimizer" not in settings.model_fields_set and _needs_adamw(settings):
         settings = settings.with_values(optimizer="adamw")
     return settings.with_unset(**(_WITH_ADAMW if settings.optimizer == "adamw" else _WITH_MOMENTUM))
@@ -36,7 +33,7 @@ def _needs_adamw(settings: Settings) -> bool:
     return is_merged or bool(kinds & {"softmax", "layer_norm"})
 
 
-def _with_measured_size(settings: Settings) -> Settings:
+def with_measured_size(settings: Settings) -> Settings:
     """A Layer that is not told the length of its embeddings has its own."""
     architecture = settings.architecture
     if "embedding_size" in settings.model_fields_set or architecture.is_built_in:

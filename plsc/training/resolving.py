@@ -21,7 +21,7 @@ from plsc.settings import Settings
 from plsc.training import starting_point
 from plsc.training.data_defaults import with_data_defaults
 from plsc.training.inheritance import Inheritance
-from plsc.training.network_defaults import with_network_defaults
+from plsc.training.network_defaults import with_measured_size, with_tuning_defaults
 from plsc.training.own_data import open_own_data
 
 Say = Callable[[str], None]
@@ -60,7 +60,9 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
         raise UserError(
             f"val_targets are images, and the model takes {settings.input_array}: use holdout_share"
         )
-    settings = with_network_defaults(settings)
+    settings = with_measured_size(settings)
+    if settings.fit_to_network and not resumed:
+        settings = with_tuning_defaults(settings)
     warn_of_whole_photos(dataset.images, settings.image_size)
     inheritance = Inheritance.of(dataset, pretrained)
     if settings.holdout_share and isinstance(dataset, StoredDataset):

@@ -72,13 +72,14 @@ def test_onnx_with_its_batch_norms_merged_or_not(name, tmp_path):
     convert(case.write(tmp_path), tmp_path / "run")
     whole = export(tmp_path / "run", "onnx", tmp_path / "onnx")
     for file in (whole, merged(whole)):
-        case.check(convert(file, tmp_path / file.stem), 1e-4)
+        case.check(converted := convert(file, tmp_path / file.stem), 1e-4)
+        assert converted.architecture == open_checkpoint(tmp_path / "run").architecture
     model = onnx.load(whole)
     next(node for node in model.graph.node if node.op_type in ("PRelu", "Softmax")).CopyFrom(
         onnx.helper.make_node("Tanh", *(each[:1] for each in ends(model)))
     )
     onnx.save(model, whole)
-    assert run("convert", [str(whole), f"--output_dir={tmp_path}/other"]) == 2
+    assert open_foreign(whole).architecture.backbone == "OnnxNet"
 
 
 def ends(model):

@@ -44,3 +44,12 @@ class SmoothNet(ConvBackbone):
             nn.Tanh(),
         ]
         super().__init__(body, 16 * (image_size // 2) ** 2, embedding_size, 0, data_format)
+
+
+class BehindANorm(nn.Layer):
+    def __init__(self, offset):
+        super().__init__()
+        self.offset, self.norm = offset, nn.BatchNorm1D(3 * 8 * 8)
+
+    def forward(self, image):
+        return self.norm(image.flatten(1) + self.offset)

@@ -1,0 +1,169 @@
+"""The hub's ResNets and ViTs, against the features that their own libraries give."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import plsc
+from plsc.checkpoint import open_checkpoint
+from plsc.commands import run
+from plsc.convert import open_foreign
+from plsc.data import preprocess
+from plsc.declarations.values import sides
+from plsc.errors import UserError
+from tests.convert import hub_cases
+from tests.training.runs import assert_same_weights, metrics
+
+DINO, RESNET = "small_Dinov2WithRegistersModel", "small_resnet18"
+
+
+def check_features(source, case, tolerance, stride=1):
+    for size, expected in case["features"]:
+        model = plsc.load(source, image_size=size)
+        found = model.embedder(preprocess(hub_cases.pixels(*sides(model.preprocessing.image_size))))
+        np.testing.assert_allclose(found[:, ::stride], expected, rtol=0, atol=tolerance)
+        assert not model.preprocessing.mirror
+
+
+def written(name, folder):
+    return hub_cases.write(hub_cases.described(name), folder / "model")
+
+
+@pytest.mark.parametrize("name", hub_cases.names("small_*"))
+def test_each_form_gives_its_librarys_features(name, tmp_path):
+    check_features(written(name, tmp_path), hub_cases.described(name), 2e-5)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", hub_cases.names("published_*"))
+def test_a_published_model_gives_its_librarys_features(name):
+    case = hub_cases.described(name)
+    check_features(f"hf:{case['name']}", case, 1e-4, hub_cases.STRIDE)
+
+
+@pytest.mark.hub
+def test_a_wrong_name_is_one_line(tmp_path, capfd):
+    assert run("convert", ["hf:timm/resnet18.no_such_tag", f"--output_dir={tmp_path}"]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "hf:timm/resnet18.no_such_tag: the hub has no such model" in line
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("hf:owner/name", "not in the cache"), ("hf:a/b/c", "OWNER/NAME")]
+)
+def test_no_network_is_one_line(name, words, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "plsc", "convert", name, f"--output_dir={tmp_path}/run"],
+        env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and words in line
+
+
+def edit_config(**changes):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+
+    return edit
+
+
+def edit_tensors(change):
+    def edit(folder):
+        change(tensors := safetensors.numpy.load_file(folder / "model.safetensors"))
+        safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        (DINO, edit_config(model_type="swin"), "is a swin, and only"),
+        (DINO, edit_config(hidden_act="silu"), "hidden_act is silu"),
+        (DINO, lambda folder: (folder / "preprocessor_config.json").unlink(), "--input_mean"),
+        (DINO, lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (DINO, edit_tensors(lambda each: each.pop("layernorm.bias")), "norm.bias is missing"),
+        (DINO, edit_tensors(lambda each: each.pop("embeddings.cls_token")), "cls_token' is missing"),
+        (RESNET, edit_config(architecture="resnet50_gn"), "is a resnet50_gn"),
+        (RESNET, edit_config(model_args={"output_stride": 16}), "output_stride"),
+        (RESNET, edit_tensors(lambda each: each.update(extra=np.ones(2, "f"))), "extra is left over"),
+        (RESNET, lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "no model.safetensors"),
+    ],
+)
+def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
+    edit(folder := written(name, tmp_path))
+    with pytest.raises(UserError, match=message):
+        open_foreign(folder).backbone_weights()
+
+
+def tune(pretrained, output, **settings):
+    usual = {"use_synthetic_dataset": True, "num_classes": 12, "holdout_share": 0, "num_workers": 0}
+    usual |= {"batch_size": 32, "train_num": 4, "warmup_num": 1, "log_interval_step": 1}
+    return plsc.train("finetune", pretrained=pretrained, output=output, **usual | settings).last
+
+
+def test_a_transformer_tunes_at_other_sizes_resumes_and_exports(tmp_path):
+    assert run("convert", [str(written(DINO, tmp_path)), f"--output_dir={tmp_path}/converted"]) == 0
+    sizes = {"image_size": "16x24", "embedding_size": 10, "save_interval_step": 2}
+    whole = tune(tmp_path / "converted", tmp_path / "whole", **sizes)
+    direct = tune(tmp_path / "model", tmp_path / "direct", **sizes)
+    assert_same_weights(whole, direct)
+    resumed = tune(None, tmp_path / "resumed", resume=True, checkpoint_dir=whole.with_name("step-00000002"))
+    assert_same_weights(whole, resumed)
+    assert open_checkpoint(whole).settings["optimizer"] == "adamw"
+    assert (
+        run("export", [f"--checkpoint_dir={whole}", "--export_type=onnx", f"--output_dir={tmp_path}/e"]) == 0
+    )
+    assert plsc.load(tmp_path / "e").embed(hub_cases.pixels(30, 30)).shape == (2, 10)
+
+
+def test_a_transformers_norms_and_biases_do_not_decay(tmp_path):
+    """With so large an epsilon, AdamW moves nothing but by its decay."""
+    folder = written(DINO, tmp_path)
+    before = open_foreign(folder).backbone_weights()
+    settings = {"adam_epsilon": 1e9, "lr": 1.6, "weight_decay": 1, "train_num": 1, "warmup_num": 0}
+    after = open_checkpoint(tune(folder, tmp_path / "run", image_size=16, **settings)).backbone_weights()
+    for key, values in before.items():
+        kept = 1 if values.ndim == 1 else 1 - 1.6 * 32 / 512 * 0.25
+        np.testing.assert_allclose(after[key], kept * values, atol=1e-6, err_msg=key)
+
+
+def test_a_frozen_resnet_trains_its_new_projection_alone(tmp_path):
+    folder = written(RESNET, tmp_path)
+    settings = {"image_size": 32, "embedding_size": 6, "freeze_backbone": True, "save_interval_step": 2}
+    last = open_checkpoint(tune(folder, tmp_path / "run", **settings))
+    after, earlier = (
+        last.backbone_weights(),
+        open_checkpoint(tmp_path / "run/step-00000002").backbone_weights(),
+    )
+    assert last.settings["optimizer"] == "momentum"
+    assert not np.allclose(after.pop("projection.weight"), earlier["projection.weight"])
+    np.testing.assert_equal(after, open_foreign(folder).backbone_weights())
+
+
+def test_centres_start_from_the_embeddings_that_training_sees(tmp_path):
+    """A new batch norm's stored statistics leave the features' large mean in, and a batch's take it out."""
+    plain = {"random_crop": 0, "color_jitter": 0, "random_mirror": False, "lr": 0, "save_interval_step": 1}
+    plain |= {"backbone": "tests.training.tiny_nets:BehindANorm", "image_size": 8}
+    angles = []
+    for offset in (0, 100):
+        last = tune(None, tmp_path / str(offset), backbone_args={"offset": offset}, **plain)
+        angles.append(metrics(last.parent)[0]["center_angle"])
+    assert angles[1] == pytest.approx(angles[0], abs=0.01) and angles[1] < 80
+    # The stored statistics have moved by the steps alone.
+    first = open_checkpoint(last.with_name("step-00000002")).backbone_weights()
+    assert first["norm._mean"].mean() == pytest.approx(100 * (1 - 0.9**2), abs=1)
+
+
+def test_paddles_own_models_are_backbones(tmp_path):
+    settings = {"backbone": "paddle.vision.models:resnet18", "backbone_args": {"num_classes": 0}}
+    last = tune(None, tmp_path, **settings, image_size=16, embedding_size=6, train_num=1, batch_size=8)
+    assert plsc.load(last).embed(hub_cases.pixels(16, 16)).shape == (2, 6)
