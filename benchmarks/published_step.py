@@ -33,7 +33,7 @@ def ours(name: str, size: int, batch: int) -> float:
         }
         logs = {"log_interval_step": 1, "on_log": records.append, "output": folder}
         plsc.train("finetune", pretrained=f"hf:{name}", **data, **shape, **logs)
-    return median([record["step_ms"] for record in records if "step_ms" in record][WARM_UP:])
+    return 1000 * median([each["step_seconds"] for each in records if "step_seconds" in each][WARM_UP:])
 
 
 def theirs(name: str, size: int, batch: int) -> float:

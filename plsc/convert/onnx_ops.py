@@ -270,8 +270,12 @@ def _group_norm(steps: Steps, node: Node) -> Varying:
     return x
 
 
+def _squared(steps: Steps, x: Varying) -> Varying:
+    return steps.combined("pow", steps.each("float", x), np.array(2.0))  # It would overflow half precision.
+
+
 def _rms_norm(steps: Steps, node: Node) -> Varying:
-    power = steps.reduced("mean", steps.combined("mul", node.x, node.x), range(node.axis(-1), node.x.ndim))
+    power = steps.reduced("mean", _squared(steps, node.x), range(node.axis(-1), node.x.ndim))
     root = steps.each("sqrt", steps.combined("add", power, np.array(node.get("epsilon", 1e-5))))
     return steps.combined("mul", steps.combined("truediv", node.x, root), node.constant(1))
 
@@ -279,7 +283,7 @@ def _rms_norm(steps: Steps, node: Node) -> Varying:
 def _length(steps: Steps, x: Varying, axes: Sequence[int], order: int) -> Varying:
     if order == 1:
         return steps.reduced("sum", steps.each("abs", x), axes)
-    return steps.each("sqrt", steps.reduced("sum", steps.combined("mul", x, x), axes))
+    return steps.each("sqrt", steps.reduced("sum", _squared(steps, x), axes))
 
 
 def _reduce(steps: Steps, node: Node) -> Varying:
@@ -288,7 +292,7 @@ def _reduce(steps: Steps, node: Node) -> Varying:
     if not (axes := sorted({axis % x.ndim for axis in listed})):
         return x
     if kind == "SumSquare":
-        return steps.reduced("sum", steps.combined("mul", x, x), axes)
+        return steps.reduced("sum", _squared(steps, x), axes)
     return _length(steps, x, axes, int(kind[1])) if kind[0] == "L" else steps.reduced(kind.lower(), x, axes)
 
 

@@ -95,7 +95,9 @@ class BackboneSettings(_Group):
         "Keep the pretrained class centres of labels that both datasets have. If not set, a centre is kept "
         "only where a shared image shows that the class is the same.",
     )
-    freeze_backbone: bool = _setting(False, "Train only the centres. Batch-norm statistics stay put too.")
+    freeze_backbone: bool = _setting(
+        False, "Train only the centres and any projection. Batch-norm statistics stay too."
+    )
     freeze_layers: Names = _setting([], "Layers that stay as they are: names, or the first share, as in 50%.")
     freeze_batch_norm: bool = _setting(False, "Batch norms keep their statistics, scales and biases.")
     center_init: str = _choice(

@@ -13,6 +13,7 @@ from plsc.backbones.graph import Graph
 from plsc.backbones.network import Network
 from plsc.convert.parts import EPSILON, PLACEHOLDER
 from plsc.distributed import job
+from plsc.errors import UserError
 from plsc.settings import Settings
 from plsc.training.freezing import freeze
 
@@ -91,7 +92,9 @@ def _measured(
             means.append(mean.flatten())
             variances.append((x - mean).square().mean(axes))
         moments = paddle.stack([paddle.concat(means), paddle.concat(variances)])
-    found, counts = zip(*((copy.fetch(images, moments), len(images)) for images in batches()), strict=True)
+    if not (fetched := [(copy.fetch(images, moments), len(images)) for images in batches()]):
+        raise UserError("no image of a sample of the data can be read: see `plsc dataset inspect`")
+    found, counts = zip(*fetched, strict=True)
     mean, within = np.average(found, 0, counts)
     variance = within + np.average((np.array(found)[:, 0] - mean) ** 2, 0, counts)
     of_rank_0 = job.all_gather_array(np.stack([mean, variance])[None])[0][0]

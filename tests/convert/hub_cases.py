@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+import plsc
 from tests.convert.cases import draw
 
 FOLDER = Path(__file__).with_name("hub")
@@ -38,3 +39,13 @@ def write(case, folder):
     arrays = {row[0]: draw(0, at, row) for at, row in enumerate(case["tensors"])}
     safetensors.numpy.save_file(arrays, folder / "model.safetensors")
     return folder
+
+
+def written(name, folder):
+    return write(described(name), folder / "model")
+
+
+def tune(pretrained, output, **settings):
+    usual = {"use_synthetic_dataset": True, "num_classes": 12, "holdout_share": 0, "num_workers": 0}
+    usual |= {"batch_size": 32, "train_num": 4, "warmup_num": 1, "log_interval_step": 1}
+    return plsc.train("finetune", pretrained=pretrained, output=output, **usual | settings).last

@@ -17,6 +17,7 @@ from plsc.data import preprocess
 from plsc.declarations.values import sides
 from plsc.errors import UserError
 from tests.convert import hub_cases
+from tests.convert.hub_cases import tune, written
 from tests.training.runs import assert_same_weights, metrics
 
 DINO, RESNET = "small_Dinov2WithRegistersModel", "small_resnet18"
@@ -28,10 +29,6 @@ def check_features(source, case, tolerance, stride=1):
         found = model.embedder(preprocess(hub_cases.pixels(*sides(model.preprocessing.image_size))))
         np.testing.assert_allclose(found[:, ::stride], expected, rtol=0, atol=tolerance)
         assert not model.preprocessing.mirror
-
-
-def written(name, folder):
-    return hub_cases.write(hub_cases.described(name), folder / "model")
 
 
 @pytest.mark.parametrize("name", hub_cases.names("small_*"))
@@ -102,12 +99,6 @@ def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
     edit(folder := written(name, tmp_path))
     with pytest.raises(UserError, match=message):
         open_foreign(folder).backbone_weights()
-
-
-def tune(pretrained, output, **settings):
-    usual = {"use_synthetic_dataset": True, "num_classes": 12, "holdout_share": 0, "num_workers": 0}
-    usual |= {"batch_size": 32, "train_num": 4, "warmup_num": 1, "log_interval_step": 1}
-    return plsc.train("finetune", pretrained=pretrained, output=output, **usual | settings).last
 
 
 def test_a_transformer_tunes_at_other_sizes_resumes_and_exports(tmp_path):

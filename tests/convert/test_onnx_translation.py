@@ -1,8 +1,6 @@
-"""ONNX graphs as backbones, against onnxruntime. They are written in ONNX's own text form."""
+"""ONNX graphs as backbones, against onnxruntime."""
 
 import numpy as np
-import onnx
-import onnx.parser
 import onnxruntime
 import pytest
 
@@ -12,24 +10,8 @@ from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
 from plsc.convert import onnx_ops, open_foreign
 from plsc.errors import UserError
+from tests.convert.onnx_cases import CLASS_TOKEN, SIDE, attention_weights, write
 from tests.training.runs import assert_same_weights, train
-
-SIDE = 7
-
-
-def write(file, body, weights=None, batch="N", opset=17, image=f"3,{SIDE},{SIDE}", **saving):
-    """`body` leads from `x` to `y`. In `weights`, a tuple is the shape of a random tensor."""
-    model = onnx.parser.parse_model(
-        f'<ir_version: 9, opset_import: ["": {opset}]> net (float[{batch},{image}] x) => (out) '
-        f"{{ {body}\n out = Flatten(y) }}"
-    )
-    random = np.random.default_rng(0)
-    for name, given in (weights or {}).items():
-        values = random.uniform(-1, 1, given) if isinstance(given, tuple) else np.array(given)
-        values = values.astype("f") if values.dtype.kind == "f" else values
-        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
-    onnx.save(model, file, **saving)
-    return file
 
 
 def assert_translates(file, batch=1):
@@ -50,22 +32,6 @@ def joined(*nodes):
 
 
 NORM = {"s": (3,), "b": (3,), "m": (3,), "v": [0.5, 1.0, 2.0]}
-CLASS_TOKEN = """
-    p = Conv<strides=[3,3]>(x, w) q = Reshape(p, flat) r = Transpose<perm=[0,2,1]>(q)
-    t = Concat<axis=1>(token, r) u = Add(t, places) n = LayerNormalization(u, scale)
-    l = Transpose<perm=[1,0,2]>(n) h = Reshape(l, heads) k = Transpose<perm=[1,2,0]>(h)
-    v = Transpose<perm=[1,0,2]>(h) a = MatMul(v, k) s = Softmax(a) o = MatMul(s, v)
-    i = Transpose<perm=[1,0,2]>(o) j = Reshape(i, back) y = Gather(j, first)
-"""
-
-
-def attention(batch):
-    """As PyTorch exports it: the batch size is in constants, and merged with the heads on the second axis."""
-    token = np.tile(np.linspace(-1, 1, 4), (batch, 1, 1)).tolist()
-    shapes = {"flat": [batch, 4, 4], "heads": [5, 2 * batch, 2], "back": [5, batch, 4], "first": 0}
-    return {"w": (4, 3, 3, 3), "token": token, "places": (1, 5, 4), "scale": (4,), **shapes}
-
-
 GRAPHS = {
     "functions": (
         "a = Abs(x) p = Add(a, one) "
@@ -190,7 +156,7 @@ def test_no_op_is_left_untried():
 
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_fixed_batch_takes_any_number_of_images(batch, tmp_path):
-    assert_translates(write(tmp_path / "model.onnx", CLASS_TOKEN, attention(batch), batch), batch)
+    assert_translates(write(tmp_path / "model.onnx", CLASS_TOKEN, attention_weights(batch), batch), batch)
 
 
 def test_channels_last_with_external_data(tmp_path):
@@ -202,7 +168,7 @@ def test_channels_last_with_external_data(tmp_path):
 def test_it_trains_resumes_without_its_file_and_exports(tmp_path):
     body = "z = Sub(x, mean) d = Div(z, deviation) " + CLASS_TOKEN.replace("(x, w)", "(d, w)")
     levels = {"mean": [[[120.0]], [[125.0]], [[130.0]]], "deviation": 60.0}
-    file = write(tmp_path / "model.onnx", body, attention(3) | levels, 3)
+    file = write(tmp_path / "model.onnx", body, attention_weights(3) | levels, 3)
     before = open_foreign(file).backbone_weights()
     settings = {"backbone": "OnnxNet", "image_size": SIDE, "batch_size": 8, "train_num": 4, "lr": 0.5}
     whole = train(tmp_path / "whole", pretrained=file, save_interval_step=2, **settings)

@@ -15,8 +15,11 @@ from plsc.check.running import cases
 from plsc.device import trial
 from plsc.errors import UserError
 from plsc.step import gradients, machine
+from tests.convert.hub_cases import tune, written
+from tests.convert.onnx_cases import CLASS_TOKEN, attention_weights, write
 from tests.gpu.on_stand_in.steps import kernels, model_of, second_step
 from tests.head import beyond_faces
+from tests.training.runs import metrics
 
 # `make device-check` has the quick cases. With them, these take every route through the head and the update.
 ROUTES = {
@@ -51,6 +54,21 @@ def test_a_backbone_stays_in_half_precision(backbone, dtype):
     assert np.isfinite(outcome.loss) and kernels(log, "conv2d")
     for name in ("conv2d", "depthwise_conv2d", "prelu", "batch_norm"):
         assert set(kernels(log, name) + kernels(log, f"{name}_grad")) <= {dtype}, name
+
+
+@pytest.mark.parametrize("source", ["small_resnet26t", "small_Dinov2WithRegistersModel", "ONNX"])
+def test_a_published_model_tunes_in_half_precision(source, card, tmp_path):
+    if source == "ONNX":
+        given = {"pretrained": write(tmp_path / "model.onnx", CLASS_TOKEN, attention_weights(3), 3)}
+    else:
+        given = {"pretrained": written(source, tmp_path), "image_size": 32, "embedding_size": 6}
+    losses = []
+    for fp16 in (False, True):
+        card.take_log()
+        last = tune(**given, output=tmp_path / str(fp16), fp16=fp16, batch_size=8, train_num=2, num_classes=4)
+        losses.append([record["loss"] for record in metrics(last.parent) if "loss" in record])
+    assert set(kernels(card.take_log(), "conv2d_grad")) == {"float16"}
+    np.testing.assert_allclose(*losses, rtol=0.02)
 
 
 def test_the_black_list_keeps_prelu_in_float32():
