@@ -50,7 +50,7 @@ class ResNet(nn.Layer):
         def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Layer:
             return ConvNorm(inputs, outputs, kernel, data_format, stride=stride, groups=groups)
 
-        def unit(inputs: int, inner: int | None, outputs: int, stride: int) -> nn.Layer:
+        def unit(inputs: int, inner: int, outputs: int, stride: int) -> nn.Layer:
             if inner:
                 first, second = (stride, 1) if strides_first else (1, stride)
                 branch = [
@@ -74,7 +74,7 @@ class ResNet(nn.Layer):
         self.stem = nn.Sequential(*_chain(first), nn.ReLU(), nn.MaxPool2D(3, 2, 1, data_format=data_format))
         channels, stages = stem[-1], []
         for depth, inner, width, stride in zip(
-            depths, bottlenecks or [None] * len(depths), widths, strides, strict=True
+            depths, bottlenecks or [0] * len(depths), widths, strides, strict=True
         ):
             units = [unit(channels, inner, width, stride)]
             stages.append(nn.Sequential(*units, *(unit(width, inner, width, 1) for _ in range(depth - 1))))

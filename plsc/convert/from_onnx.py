@@ -20,8 +20,8 @@ from plsc.convert.foreign import Check, Foreign
 from plsc.convert.onnx_files import load_onnx, open_session
 from plsc.convert.onnx_input import OnnxInput
 from plsc.convert.onnx_layers import Layer, constants_of, layers_of
-from plsc.convert.onnx_translation import translate
 from plsc.convert.parts import Part, Slot
+from plsc.convert.translation.translating import translate
 from plsc.data import GeneratedIdentities
 from plsc.declarations.values import shown_size
 from plsc.errors import UserError

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from plsc.convert.config_files import read_config_beside
-from plsc.convert.hub_files import input_of_processor
+from plsc.convert.hub.files import input_of_processor
 from plsc.convert.onnx_files import open_session
 from plsc.convert.onnx_layers import constants_of
 from plsc.convert.record import KEY, Record, beyond_the_record

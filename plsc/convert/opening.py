@@ -6,9 +6,9 @@ from typing import Any
 
 from plsc.convert.config_files import read_config_beside
 from plsc.convert.foreign import Foreign
-from plsc.convert.from_hub import has_hub_form, open_hub_model
 from plsc.convert.from_paddle import open_paddle, read_pdparams
 from plsc.convert.from_torch import open_torch, read_weights, refuse_lfs_pointer
+from plsc.convert.hub.opening import has_hub_form, open_hub_model
 from plsc.errors import UserError
 from plsc.importing import require_extra
 

@@ -9,7 +9,7 @@ from plsc import logs
 from plsc.checkpoint import Checkpoint, open_checkpoint
 from plsc.checkpoint.reading import candidates
 from plsc.convert import open_foreign
-from plsc.convert.from_hub import has_hub_form
+from plsc.convert.hub.opening import has_hub_form
 from plsc.convert.record import beyond_the_record
 from plsc.declarations import checked, default
 from plsc.errors import UserError

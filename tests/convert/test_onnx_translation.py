@@ -8,7 +8,8 @@ import plsc
 from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
-from plsc.convert import onnx_ops, open_foreign
+from plsc.convert import open_foreign
+from plsc.convert.translation.ops import OPS
 from plsc.errors import UserError
 from tests.convert.onnx_cases import CLASS_TOKEN, SIDE, attention_weights, write
 from tests.training.runs import assert_same_weights, train
@@ -151,7 +152,7 @@ def test_each_op_gives_onnxruntimes_numbers(name, tmp_path):
 
 def test_no_op_is_left_untried():
     text = " ".join(body for body, _, _ in GRAPHS.values()) + CLASS_TOKEN
-    assert [op for op in onnx_ops.OPS if f" {op}(" not in text and f" {op}<" not in text] == []
+    assert [op for op in OPS if f" {op}(" not in text and f" {op}<" not in text] == []
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -203,7 +204,7 @@ def test_what_is_not_translated_is_named(body, message, tmp_path):
 
 
 def test_a_wrong_translation_is_refused_before_the_first_step(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(onnx_ops.OPS, "Relu", onnx_ops.OPS["Abs"])
+    monkeypatch.setitem(OPS, "Relu", OPS["Abs"])
     file = write(tmp_path / "model.onnx", "y = Relu(x)")
     train(tmp_path / "run", 2, pretrained=file, backbone="OnnxNet", image_size=SIDE)
     assert "differ from onnxruntime's" in capsys.readouterr().err

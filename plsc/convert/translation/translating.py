@@ -1,4 +1,4 @@
-"""Any ONNX embedding model as an `OnnxNet`."""
+"""From an ONNX model to the architecture and the weights of an `OnnxNet`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,11 @@ import onnx
 
 from plsc.backbones.registry import TRANSLATED, Architecture
 from plsc.checkpoint.files import Tensors
-from plsc.convert import onnx_probing
 from plsc.convert.onnx_input import OnnxInput
-from plsc.convert.onnx_ops import OPS, Node, Unsupported
-from plsc.convert.onnx_steps import Steps, Varying
+from plsc.convert.translation import probing
+from plsc.convert.translation.node import Node, Unsupported
+from plsc.convert.translation.ops import OPS
+from plsc.convert.translation.steps import Steps, Varying
 from plsc.errors import UserError
 
 _STANDARD = ("", "ai.onnx")
@@ -22,10 +23,10 @@ def translate(model: onnx.ModelProto, image: OnnxInput) -> tuple[Architecture, T
     examples = image.fed.examples(image.batch or 1)
     feed = image.feed(examples)
     with _running():
-        model = onnx_probing.without_branches(model, feed)
-    _refuse_unknown_ops(onnx_probing.needed_nodes(model, feed))
+        model = probing.without_branches(model, feed)
+    _refuse_unknown_ops(probing.needed_nodes(model, feed))
     with _running():
-        probed = onnx_probing.probe(model, feed)
+        probed = probing.probe(model, feed)
     opset = next(each.version for each in model.opset_import if each.domain in _STANDARD)
 
     steps, start = Steps(len(examples)), Varying(0, examples.shape, examples.shape[1:])

@@ -8,7 +8,7 @@ a reshape is written only where a step needs another layout than the last one le
 """
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from plsc.checkpoint.files import Tensors
-from plsc.convert.onnx_probing import Shape
+from plsc.convert.translation.probing import Shape
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,10 @@ class Steps:
         trains = trains and not self.freezes and values.dtype.kind == "f" and np.abs(values).max() < 1e4
         return self.keep(self.add("constant", shape=values.shape, trains=bool(trains)), weight=values)
 
+    def vector(self, values: np.ndarray | None) -> int | None:
+        """A bias or a scale, if there is one."""
+        return None if values is None else self.constant(values.ravel())
+
     def laid_out(self, x: Varying, tail: Shape) -> int:
         if x.tail == tail:
             return x.step
@@ -102,10 +106,10 @@ class Steps:
         result = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         return self.along(name, x, axes, result, axis=[axis - x.ndim for axis in axes], keepdim=True)
 
-    def taken(self, x: Varying, axis: int, indices: Sequence[int]) -> Varying:
+    def taken(self, x: Varying, axis: int, entries: Iterable[int]) -> Varying:
         """These entries of one axis."""
         indices, result = (
-            [int(each) for each in indices],
+            [int(each) for each in entries],
             (*x.shape[:axis], len(indices), *x.shape[axis + 1 :]),
         )
         place = axis + (axis == 0)

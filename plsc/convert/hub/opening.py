@@ -1,4 +1,4 @@
-"""ResNets and ViTs in the form of timm or transformers."""
+"""Chooses the reader for a config, and puts the model together."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,9 +8,9 @@ from typing import Any
 
 from plsc.backbones import Architecture
 from plsc.checkpoint.files import Tensors
-from plsc.convert import hub_files, hub_resnets, hub_vits
 from plsc.convert.foreign import Foreign
-from plsc.convert.hub_names import Found
+from plsc.convert.hub import files, resnets, vits
+from plsc.convert.hub.names import Found
 from plsc.convert.parts import Part, Slot
 from plsc.convert.torch_names import TORCH_ATTRIBUTES
 from plsc.errors import UserError
@@ -20,10 +20,10 @@ Reader = Callable[[Mapping[str, Any], Tensors], Found]
 
 _USUAL_SIZE = 224
 _OF_TRANSFORMERS: dict[str, Reader] = {
-    "resnet": hub_resnets.of_transformers,
-    **dict.fromkeys(("vit", "dinov2", "dinov2_with_registers"), hub_vits.of_transformers),
+    "resnet": resnets.of_transformers,
+    **dict.fromkeys(("vit", "dinov2", "dinov2_with_registers"), vits.of_transformers),
 }
-_OF_TIMM = {hub_resnets.TIMM_NAMES: hub_resnets.of_timm, hub_vits.TIMM_NAMES: hub_vits.of_timm}
+_OF_TIMM = {resnets.TIMM_NAMES: resnets.of_timm, vits.TIMM_NAMES: vits.of_timm}
 # Arguments of timm's models that the tensors show, that we read, or that do not change the features.
 _TIMM_ARGUMENTS = {
     *("img_size", "dynamic_img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio"),
@@ -36,37 +36,37 @@ _NOT_OF_THE_FEATURES = ("classifier.", "fc.", "head.", "pooler.", "embeddings.ma
 
 def has_hub_form(path: Path) -> bool:
     """Whether it is `hf:OWNER/NAME`, or weights with a config of timm's or transformers'."""
-    if hub_files.is_on_the_hub(path):
+    if files.is_on_the_hub(path):
         return True
-    file = (path if path.is_dir() else path.parent) / hub_files.CONFIG
+    file = (path if path.is_dir() else path.parent) / files.CONFIG
     if path.is_dir():
         has_weights = any(path.glob("*.safetensors")) or (path / "pytorch_model.bin").exists()
     else:
         has_weights = path.suffix.lower() == ".safetensors" and path.exists()
     if not (has_weights and file.is_file()) or b"color_space" in file.read_bytes():  # which is CVLface's
         return False
-    config = hub_files.read_json(file)
+    config = files.read_json(file)
     if "architecture" in config:
         return bool(config.keys() & {"pretrained_cfg", "num_features"})
     return "transformers_version" in config or str(config.get("model_type")) in _OF_TRANSFORMERS
 
 
 def open_hub_model(path: Path, given: Mapping[str, Any]) -> Foreign:
-    is_remote = hub_files.is_on_the_hub(path)
-    local = hub_files.download(path, weights=False) if is_remote else path
+    is_remote = files.is_on_the_hub(path)
+    local = files.download(path, weights=False) if is_remote else path
     folder = local if local.is_dir() else local.parent
-    config = hub_files.read_json(folder / hub_files.CONFIG)
+    config = files.read_json(folder / files.CONFIG)
     family, read = _reader(config, path)  # before gigabytes are downloaded for nothing
-    local = hub_files.download(path, weights=True) if is_remote else local
+    local = files.download(path, weights=True) if is_remote else local
     try:
-        known = hub_files.input_of_timm(config) if family == "timm" else hub_files.input_of_processor(folder)
+        known = files.input_of_timm(config) if family == "timm" else files.input_of_processor(folder)
         known = {"image_size": config.get("image_size", _USUAL_SIZE), **known, **given}
         if not known.keys() >= {"input_mean", "input_std"}:
             raise UserError(
-                f"it has no {hub_files.PROCESSOR} that gives its input's mean and deviation; give "
+                f"it has no {files.PROCESSOR} that gives its input's mean and deviation; give "
                 "--input_mean and --input_std, in pixels from 0 to 255"
             )
-        found = read(config, _features_tensors(hub_files.read_tensors(local), config))
+        found = read(config, _features_tensors(files.read_tensors(local), config))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except (KeyError, TypeError, ValueError, IndexError) as error:
@@ -88,7 +88,7 @@ def _reader(config: Mapping[str, Any], path: Path) -> tuple[str, Reader]:
                 return "timm", read
     elif name in _OF_TRANSFORMERS:
         return "transformers", _OF_TRANSFORMERS[name]
-    what = f"is a {name}" if name else f"has no {hub_files.CONFIG} of timm's or transformers'"
+    what = f"is a {name}" if name else f"has no {files.CONFIG} of timm's or transformers'"
     raise UserError(
         f"{path} {what}, and only ResNets, ViTs and DINOv2 are read in that form; export it to ONNX, and "
         "give that file"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from plsc.checkpoint.files import Tensors
 from plsc.convert.from_torch import read_weights, refuse_lfs_pointer
@@ -29,7 +29,8 @@ class _Bar(tqdm):
     """It shows only on a terminal."""
 
     def __init__(self, *arguments: Any, name: str = "", **keywords: Any) -> None:
-        super().__init__(*arguments, **{**keywords, "disable": None, "leave": False})
+        keywords.update(disable=None, leave=False)
+        super().__init__(*arguments, **keywords)
 
 
 def download(path: Path, weights: bool) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from plsc.checkpoint.files import Tensors
-from plsc.convert.hub_names import Found, renaming
+from plsc.convert.hub.names import Found, renaming
 from plsc.convert.recognising import count, shape_of
 from plsc.errors import UserError
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from plsc.checkpoint.files import Tensors
-from plsc.convert.hub_names import Found, renaming
+from plsc.convert.hub.names import Found, renaming
 from plsc.convert.recognising import count, shape_of
 from plsc.errors import UserError
 

@@ -1,0 +1,1 @@
+"""Any ONNX embedding model as an `OnnxNet`, op by op."""
