@@ -108,10 +108,8 @@ class Steps:
 
     def taken(self, x: Varying, axis: int, entries: Iterable[int]) -> Varying:
         """These entries of one axis."""
-        indices, result = (
-            [int(each) for each in entries],
-            (*x.shape[:axis], len(indices), *x.shape[axis + 1 :]),
-        )
+        indices = [int(each) for each in entries]
+        result = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
         place = axis + (axis == 0)
         if indices == list(range(x.shape[axis])):
             return x
