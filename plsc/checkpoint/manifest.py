@@ -1,7 +1,9 @@
 """manifest.json: what a checkpoint holds, and the size and checksum of each of its files."""
 
+import base64
 import json
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,6 +18,7 @@ from plsc.preprocessing import MIDDLE_GREY, Preprocessing
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 3
+SIGNATURE_IMAGES = 4
 
 
 class StandardInput(BaseModel, frozen=True):
@@ -36,6 +39,23 @@ class StandardInput(BaseModel, frozen=True):
 
     def into(self, architecture: Architecture) -> Preprocessing:
         return replace(architecture.preprocessing, mirror=self.mirror, resize_filter=self.resize_filter)
+
+
+class TeacherRecord(BaseModel, frozen=True):
+    """The model whose embeddings a run learned."""
+
+    source: str
+    signatures: list[str]  # `Model.signature` without and with mirroring, as float16 in Base64
+    shares_space: bool  # No projection lay between the two models' embeddings.
+
+    @classmethod
+    def of(cls, source: str, signatures: Iterable[np.ndarray], shares_space: bool) -> "TeacherRecord":
+        texts = [base64.b64encode(each.astype("<f2").tobytes()).decode() for each in signatures]
+        return cls(source=source, signatures=texts, shares_space=shares_space)
+
+    def signature(self, mirror: bool) -> np.ndarray:
+        values = np.frombuffer(base64.b64decode(self.signatures[mirror]), "<f2")
+        return values.astype(np.float32).reshape(SIGNATURE_IMAGES, -1)
 
 
 class Progress(BaseModel):
@@ -64,6 +84,7 @@ class Description(BaseModel):
     # Runs that began in format 1 or 2 go on reading their data as they did: see `Hints.earlier_rules`.
     earlier_data_rules: bool = True
     network_obstacle: str | None = None  # Why a user's Layer could not be stored.
+    teacher: TeacherRecord | None = None
     settings: dict[str, Any] = {}
     scores: dict[str, float] = {}  # Accuracy by validation set, if this step was validated.
     score_floor: float | None = None  # The sum that a later checkpoint needs, to become the best.

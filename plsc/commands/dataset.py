@@ -1,4 +1,4 @@
-"""`plsc dataset`: inspect or pack a set, or draw one from fonts."""
+"""`plsc dataset`: inspect or pack a set, find its duplicate classes, or draw one from fonts."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from plsc.commands import duplicates
 from plsc.commands.model_flags import add_hint_flags, add_landmarks_flag, hints_of, landmarks_of
 from plsc.commands.parser import Parser, add_setting, path
 from plsc.data import PairSet, open_dataset
@@ -29,16 +30,19 @@ _PRINTED_BROKEN = 20
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("plsc dataset", "Look into a training or verification set, pack it, or draw one.")
+    parser = Parser("plsc dataset", "Look into a set, pack it, find its duplicate classes, or draw one.")
     actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
     inspect = actions.add_parser("inspect", help="count images and classes, and find broken images")
     pack = actions.add_parser("pack", help="write a training set as train.rec, or a pair list as a .bin")
-    for action in (inspect, pack):
+    twice = actions.add_parser("duplicates", help="list the pairs of classes that seem to be one identity")
+    for action in (inspect, pack, twice):
         action.add_argument("paths", nargs="+", metavar="PATH", help="folders, .rec files, or a list or .bin")
         action.add_argument(
             "--label_file", action="append", help="the label list: one name, or once per PATH"
         )
         add_hint_flags(action)
+    duplicates.add_flags(twice)
+    for action in (inspect, pack):
         add_landmarks_flag(action)
         add_setting(
             action, "image_size", help="with --landmarks, the size of the aligned faces (default: 112)"
@@ -60,6 +64,10 @@ def main(arguments: Sequence[str]) -> None:
     if options.action in KINDS:
         return _draw(options)
     source = _open(options)
+    if options.action == "duplicates":
+        if isinstance(source, PairSet):
+            raise UserError(f"{options.paths[0]} is a list of pairs, which has no classes")
+        return duplicates.find(source, options)
     if landmarks := landmarks_of(options):
         faces = landmarks.aligned(source.images, options.image_size)
         if isinstance(source, PairSet):

@@ -28,6 +28,8 @@ from plsc.drafts import replacing
 from plsc.errors import UserError
 from plsc.evaluation import open_target
 from plsc.evaluation.mislabelled import find_suspects, write_report
+from plsc.models.loading import load
+from plsc.models.model import Model
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,6 +52,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add_setting(parser, "val_targets", Field(min_length=1))
     add_setting(parser, "fars")
     add_setting(parser, "top_k", Field(min_length=1))
+    add(
+        "--gallery_model",
+        type=path,
+        metavar="OLD",
+        help="embed the gallery, or each pair's first image, with it",
+    )
     add("--plot_dir", type=path, metavar="DIR", help="write ROC curves and score histograms here")
     add("--report", type=path, metavar="OUT.html", help="write one page with the curves and the worst pairs")
     add("--json", action="store_true", help="print one JSON object and nothing else")
@@ -65,19 +73,30 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _score(flags: argparse.Namespace) -> dict[str, Any]:
     model = open_model(flags)
     targets = {name: open_target(flags.data_dir, name, hints_of(flags)) for name in flags.val_targets}
+    # What is added to a set's name, the probes' model, and the gallery's if that is another.
+    sides: list[tuple[str, Model, Model | None]] = [("", model, None)]
+    if flags.gallery_model:
+        old = load(flags.gallery_model, device=flags.device, mirror=flags.mirror, batch_size=flags.batch_size)
+        sides = [("", model, old), (", old against old", old, None), (", new against new", model, None)]
+    asked = {"fars": tuple(flags.fars), "top_k": tuple(flags.top_k), "landmarks": landmarks_of(flags)}
+    scorings = {
+        name + ending: (target, own.embedder, own.options(other, progress=True, **asked))
+        for (name, target), (ending, own, other) in product(targets.items(), sides)
+    }
     if flags.plot_dir:
         from plsc.evaluation.plots import plot_file, save_plots
 
-        for name, kind in product(targets, ("scores", "roc")):
+        for name, kind in product(scorings, ("scores", "roc")):
             check_writable(plot_file(flags.plot_dir, name, kind), ".png")
     if flags.report:
         check_writable(flags.report, ".html")
-    asked = {"fars": tuple(flags.fars), "top_k": tuple(flags.top_k), "landmarks": landmarks_of(flags)}
-    options, results = model.options(progress=True, **asked), {}
-    for name, target in targets.items():
-        result = results[name] = target.evaluate(model.embedder, options)
+    results = {}
+    for name, (target, embedder, options) in scorings.items():
+        result = results[name] = target.evaluate(embedder, options)
         if job.rank() == 0:
-            print(f"{name}:\n{result.describe()}", flush=True)
+            print(
+                f"{name}{', new against old' * bool(options.gallery_model)}:\n{result.describe()}", flush=True
+            )
             if flags.plot_dir and result.details:
                 save_plots(result.details, name, flags.plot_dir)
     if flags.report and job.rank() == 0:
@@ -92,8 +111,10 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
-    if flags.report or flags.plot_dir:
-        raise UserError("--mislabelled_report scores nothing, so it takes no --report or --plot_dir")
+    if flags.report or flags.plot_dir or flags.gallery_model:
+        raise UserError(
+            "--mislabelled_report scores nothing, so it takes no --report, --plot_dir or --gallery_model"
+        )
     if not flags.checkpoint_dir:
         raise UserError("--mislabelled_report needs --checkpoint_dir: an exported model has no class centres")
     model = open_model(flags)

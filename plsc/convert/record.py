@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from plsc.backbones import Architecture
 from plsc.checkpoint import Checkpoint
-from plsc.checkpoint.manifest import StandardInput
+from plsc.checkpoint.manifest import StandardInput, TeacherRecord
 from plsc.errors import UserError
 from plsc.preprocessing import MIDDLE_GREY, Preprocessing
 
@@ -21,12 +21,18 @@ class Record(BaseModel, frozen=True):
     architecture: Architecture
     preprocessing: StandardInput
     step: int
+    teacher: TeacherRecord | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Record":
         manifest = checkpoint.manifest
         architecture = replace(manifest.architecture, translation=None)
-        return cls(architecture=architecture, preprocessing=manifest.preprocessing, step=checkpoint.step)
+        return cls(
+            architecture=architecture,
+            preprocessing=manifest.preprocessing,
+            step=checkpoint.step,
+            teacher=manifest.teacher,
+        )
 
     @classmethod
     def parse(cls, text: str, source: Path) -> "Record":
@@ -47,7 +53,7 @@ class Record(BaseModel, frozen=True):
     def text(self) -> str:
         """The architecture's entries that have their usual value are left out."""
         usual = self.model_dump(mode="json", exclude_defaults=True)["architecture"]
-        return json.dumps({**self.model_dump(mode="json"), "architecture": usual})
+        return json.dumps({**self.model_dump(mode="json", exclude_none=True), "architecture": usual})
 
     def add_to_paddle_model(self, model_file: Path) -> None:
         """Paddle passes over a key that it does not know, so the two files of a model are all it takes."""

@@ -39,15 +39,27 @@ class ClassNames:
 
     def __getitem__(self, class_id: int) -> str:
         offset = range(len(self))[class_id]
-        for number, (set_name, labels) in enumerate(self.sets):
-            if namesakes := sum(name == set_name for name, _ in self.sets[:number]):
-                set_name = f"{set_name} ({namesakes + 1})"
+        for set_name, (_, labels) in zip(self._set_names(), self.sets, strict=True):
             if offset < len(labels):
                 label = labels[offset]
                 text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
                 return text if len(self.sets) == 1 else f"{set_name}/{text}"
             offset -= len(labels)
         return f"(unused {offset})"
+
+    def ids_of(self, names: Sequence[str]) -> np.ndarray:
+        """The class of each name as indexing gives it, or -1. A single set's own name may be left in."""
+        ids = np.full(len(names), -1, np.int64)
+        prefixes = [f"{normalize('NFC', name)}/" for name in self._set_names()]
+        places = [*zip(prefixes, self._placed_sets(), strict=True)]
+        for prefix, (labels, start) in places + [("", places[0][1])] * (len(places) == 1):
+            rows = [at for at, name in enumerate(names) if normalize("NFC", name).startswith(prefix)]
+            if rows:
+                found = _find(
+                    text_labels([normalize("NFC", names[at])[len(prefix) :] for at in rows]), labels
+                )
+                ids[rows] = np.where(found < 0, ids[rows], found + start)
+        return ids
 
     def numbers(self) -> Labels | None:
         """The labels, if they are the numbers of a single set."""
@@ -128,6 +140,14 @@ class ClassNames:
             return cls(tuple(sets), layout["unused"], tuple(layout.get("marks", ())))
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path}: cannot read the class names ({error})") from None
+
+    def _set_names(self) -> list[str]:
+        """A second set of the same name gets a number."""
+        names = [name for name, _ in self.sets]
+        return [
+            f"{name} ({namesakes + 1})" if (namesakes := names[:at].count(name)) else name
+            for at, name in enumerate(names)
+        ]
 
     def _placed_sets(self) -> Iterator[tuple[Labels, int]]:
         start = 0

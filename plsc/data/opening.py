@@ -6,6 +6,8 @@ from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
+
 from plsc.data.dataset import Hints, StoredDataset, join
 from plsc.data.formats.folders import Tree, open_folder_tree
 from plsc.data.formats.label_list import ListedImages, open_label_list
@@ -15,7 +17,8 @@ from plsc.data.formats.rendered import MARKER, open_rendered
 from plsc.data.formats.shards import ShardImages
 from plsc.data.formats.tar import TAR_SUFFIXES, open_tar_shards
 from plsc.data.formats.text_table import LIST_SUFFIXES
-from plsc.data.images.sources import ImageFiles
+from plsc.data.images.sources import ImageFiles, JoinedImages
+from plsc.data.names import ClassNames
 from plsc.declarations.values import PathNames, as_paths
 from plsc.errors import UserError
 from plsc.importing import require_extra
@@ -76,6 +79,20 @@ def open_dataset(
             "the data's"
         )
     return dataset
+
+
+def open_unlabelled(data_dirs: PathNames) -> StoredDataset | None:
+    """All images as one class, if each of the folders holds images and nothing that could label them."""
+    roots = [Path(os.path.abspath(path)) for path in as_paths(data_dirs)]
+    if not all(root.is_dir() and not any(root.glob("[!.]*/")) for root in roots):
+        return None
+    trees = list(map(Tree, roots))
+    if not all(tree.listings and not tree.files(SET_SUFFIXES) and not open_market(tree) for tree in trees):
+        return None
+    for tree in (tree for tree in trees if tree.left_out()):
+        log.warning("%s: left out %s", tree.root, "; ".join(tree.left_out()))
+    images = JoinedImages([ImageFiles.of(tree.names(""), tree.root) for tree in trees])
+    return StoredDataset(images, ClassNames.of(roots[0].name, range(1)), np.array([len(images)]))
 
 
 def refuse_unused(hints: Hints, dataset: StoredDataset) -> None:

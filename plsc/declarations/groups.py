@@ -40,6 +40,7 @@ MARGINS = {
 # Each file there is an optimizer. Importing them would import Paddle.
 _OPTIMIZERS = Path(getattr(find_spec("passes"), "origin", "")).with_name("optimizers")
 _ENOUGH_CLASSES, _LEAST_RATIO = 8192, 0.1
+TEACHER_WEIGHT = 64
 
 
 def usual_sample_ratio(num_classes: int, has_own_sampler: bool) -> float:
@@ -105,6 +106,20 @@ class BackboneSettings(_Group):
     )
     is_static: bool = _setting(True, "Only True: there is no dynamic-graph trainer.")
     classifier: str = _choice("There is no other head.", "LargeScaleClassifier")
+
+
+class TeacherSettings(_Group):
+    """Teacher"""
+
+    teacher: PathText | None = _setting(None, "A model whose embeddings to learn: any that plsc.load takes.")
+    teacher_weight: float | None = _setting(
+        None,
+        f"The loss gains this times the mean of 1 - cos(student, teacher). If not set, {TEACHER_WEIGHT}.",
+        gt=0,
+    )
+    teacher_once: bool = _setting(
+        False, "Embed each image with the teacher once, without augmentation, and not in every step."
+    )
 
 
 class HeadSettings(_Group):
@@ -233,6 +248,9 @@ class DataSettings(_Group):
     )
     class_depth: Int | None = _setting(
         None, "In nested folders, the level that names the class: 1 for PERSON/video/1.jpg.", ge=1
+    )
+    merge_classes: PathText | None = _setting(
+        None, "A CSV file of `plsc dataset duplicates`. The two classes of each row become one."
     )
     is_bin: bool = _setting(False, "Not needed: arcface_paddle's .bin images are recognised by content.")
     num_classes: Int | None = _setting(None, "Read from the data if not given.", ge=1, lt=2**31)

@@ -9,7 +9,7 @@ from plsc.data.dataset import StoredDataset
 from plsc.errors import UserError
 from plsc.evaluation import uncertainty
 from plsc.evaluation.details import Curves, Details
-from plsc.evaluation.embedding import embed_all
+from plsc.evaluation.embedding import embed_all, embed_as_gallery
 from plsc.evaluation.pair_sweep import Sweep, count_pairs, sweep
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import DIFFERENT_PAIRS, allowed_accepts, too_few
@@ -30,7 +30,10 @@ class AllPairsTarget:
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         embeddings = embed_all(embedder, self.dataset.images, options)
-        summary, found = score_all_pairs(embeddings, self.dataset.class_ends, options.fars, options.top_k)
+        gallery = embed_as_gallery(self.dataset.images, options, embeddings)
+        summary, found = score_all_pairs(
+            embeddings, self.dataset.class_ends, options.fars, options.top_k, gallery
+        )
         return Result(
             summary, details=self._details(found, summary, options.seen(self.dataset.images, embedder))
         )
@@ -66,12 +69,13 @@ def score_all_pairs(
     class_ends: np.ndarray,
     fars: tuple[float, ...] = (),
     top_k: tuple[int, ...] = (1,),
+    gallery: np.ndarray | None = None,
 ) -> tuple[dict[str, float | None], Sweep]:
     """Of unit embeddings in the order of their classes. Call it on every rank."""
     genuine, impostors = count_pairs(class_ends)
     too_few(fars, impostors, DIFFERENT_PAIRS, True)
     fars = fars or tuple(far for far in _USUAL_FARS if far * impostors >= 1) or _USUAL_FARS[-1:]
-    found = sweep(embeddings, class_ends, fars)
+    found = sweep(embeddings, class_ends, fars, gallery)
     weights = uncertainty.weights(len(found.genuine))
     summary: dict[str, float | None] = {}
     people = int(np.count_nonzero(np.diff(class_ends, prepend=0) > 1))

@@ -81,6 +81,14 @@ def embed_all(embedder: Embedder, images: ImageSource, options: Options) -> np.n
     return embed_with_norms(embedder, images, options)[0]
 
 
+def embed_as_gallery(images: ImageSource, options: Options, otherwise: np.ndarray) -> np.ndarray:
+    """By the gallery's model, if there is one. `otherwise` has the other model's embeddings."""
+    if not options.gallery_model:
+        return otherwise
+    embedder, own = options.gallery_model
+    return embed_all(embedder, images, own)
+
+
 def gather_rows(batches: list[np.ndarray]) -> np.ndarray:
     """Every rank's batches as one array, in the order of the images. Empties the list, to free it early."""
     share = np.concatenate(batches)

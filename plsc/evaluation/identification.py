@@ -8,7 +8,7 @@ from plsc.data.dataset import StoredDataset
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import uncertainty
-from plsc.evaluation.embedding import embed_all, gather_rows
+from plsc.evaluation.embedding import embed_all, embed_as_gallery, gather_rows
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import allowed_accepts, threshold_of, too_few
 from plsc.evaluation.searching import image_ranks, nearest_identities, ranks_and_best
@@ -40,16 +40,22 @@ class IdentificationTarget:
             )
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
-        gallery = embed_all(embedder, self._gallery.images, options)
+        enrolling, own = options.gallery_model or (embedder, options)
+        gallery = embed_all(enrolling, self._gallery.images, own)
         answers = np.searchsorted(self._gallery.class_ids, self._answers)
         probes = embed_all(embedder, self._probe.images, options)
         if self._probe.cameras is not None:
             return self._across_cameras(probes, answers, gallery, options)
         share = _share(np.arange(len(probes)))
-        found = gather_rows(
-            [ranks_and_best(probes[share], answers[share], gallery, self._gallery.class_ends)]
-        )
-        kept = self._not_copies(probes, gallery, found[:, 1])
+
+        def searched(rows: np.ndarray) -> np.ndarray:
+            return gather_rows(
+                [ranks_and_best(rows[share], answers[share], gallery, self._gallery.class_ends)]
+            )
+
+        # Only the gallery's own model gives a copy the same embedding.
+        found, alike = searched(probes), embed_as_gallery(self._probe.images, options, probes)
+        kept = self._not_copies(alike, gallery, (found if alike is probes else searched(alike))[:, 1])
         (ranks, best), known, labels = found[kept].T, self._answers[kept] >= 0, self._probe.labels[kept]
         summary: Figures = {}
         for k in options.top_k:

@@ -38,7 +38,9 @@ class IjbTarget:
         self._weights = faces["score"] / _images_in_own_media(membership)
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
-        roc = Roc(pair_scores(self._pool(embedder, options), self._pairs), self._same)
+        templates = self._pool(embedder, options)
+        enrolled = self._pool(*options.gallery_model) if options.gallery_model else templates
+        roc = Roc(pair_scores(templates, self._pairs, enrolled), self._same)
         counts = {"pairs": len(self._pairs), "templates": self._templates}
         summary, notes = roc.figures(options.fars, _USUAL_FARS)
         return Result(
@@ -59,13 +61,14 @@ class IjbTarget:
         return templates
 
 
-def pair_scores(templates: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """On every rank, the dot product of each pair of rows."""
+def pair_scores(templates: np.ndarray, pairs: np.ndarray, enrolled: np.ndarray | None = None) -> np.ndarray:
+    """On every rank, the dot product of each pair of rows. The first is a row of `enrolled`, if given."""
+    enrolled = templates if enrolled is None else enrolled
     share = np.array_split(pairs, job.world_size())[job.rank()]
     scores = np.empty(len(share), np.float32)
     for start in range(0, len(share), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)
-        first, second = templates[share[part].T]
+        first, second = enrolled[share[part, 0]], templates[share[part, 1]]
         np.einsum("ij,ij->i", first, second, out=scores[part])
     return gather_rows([scores])
 

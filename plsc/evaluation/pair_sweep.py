@@ -57,18 +57,29 @@ def count_pairs(class_ends: np.ndarray) -> tuple[int, int]:
     return genuine, images * (images - 1) // 2 - genuine
 
 
-def sweep(embeddings: np.ndarray, class_ends: np.ndarray, fars: Sequence[float]) -> Sweep:
-    """Each rank takes its share of the blocks, and all get the same result."""
-    deviations = _DEVIATIONS
-    while (found := _Sweeper(embeddings, class_ends, fars, deviations).run()) is None:
+def sweep(
+    embeddings: np.ndarray, class_ends: np.ndarray, fars: Sequence[float], gallery: np.ndarray | None = None
+) -> Sweep:
+    """Each rank takes its share of the blocks, and all get the same result.
+
+    `gallery` has the columns' embeddings, if another model makes those. A genuine pair then counts both ways.
+    """
+    deviations, gallery = _DEVIATIONS, embeddings if gallery is None else gallery
+    while (found := _Sweeper(embeddings, gallery, class_ends, fars, deviations).run()) is None:
         deviations *= 4  # The sample misled, which is all but impossible.
     return found
 
 
 class _Sweeper:
     def __init__(
-        self, embeddings: np.ndarray, class_ends: np.ndarray, fars: Sequence[float], deviations: float
+        self,
+        embeddings: np.ndarray,
+        gallery: np.ndarray,
+        class_ends: np.ndarray,
+        fars: Sequence[float],
+        deviations: float,
     ):
+        self._gallery = np.ascontiguousarray(gallery, np.float32)
         self._embeddings, sizes = np.ascontiguousarray(embeddings, np.float32), np.diff(class_ends, prepend=0)
         self._starts, self._ends = np.repeat(class_ends - sizes, sizes), np.repeat(class_ends, sizes)
         self._groups = np.repeat(np.arange(len(sizes)) % GROUPS, sizes)
@@ -127,7 +138,7 @@ class _Sweeper:
         with ThreadPoolExecutor(threads) as pool:
             for first, twins in self._blocks():
                 scores = np.matmul(
-                    embeddings[first : first + len(twins)], embeddings.T, products[: len(twins)]
+                    embeddings[first : first + len(twins)], self._gallery.T, products[: len(twins)]
                 )
                 work, share = (
                     list(zip(itertools.count(first), twins, scores, strict=False)),
@@ -163,7 +174,7 @@ class _Sweeper:
             columns = np.arange(self._starts[first], self._ends[images[-1]])
             parts = np.array_split(columns, -(-len(columns) // _COLUMNS_AT_ONCE))
             own = embeddings[images].astype(float)
-            scores = np.concatenate([own @ embeddings[part].astype(float).T for part in parts], axis=1)
+            scores = np.concatenate([own @ self._gallery[part].astype(float).T for part in parts], axis=1)
             is_twin = (self._starts[images, None] == self._starts[columns]) & (images[:, None] != columns)
             yield first, np.split(scores[is_twin], np.cumsum(is_twin.sum(axis=1))[:-1])
 
@@ -220,8 +231,9 @@ class _Sweeper:
     def _scores(self, first: np.ndarray, second: np.ndarray, dtype: type = float) -> np.ndarray:
         scores: np.ndarray = np.empty(len(first), dtype)
         for start in range(0, len(first), _PAIRS_AT_ONCE):
-            left, right = (self._embeddings[each[start : start + _PAIRS_AT_ONCE]] for each in (first, second))
-            scores[start : start + _PAIRS_AT_ONCE] = np.einsum("ij,ij->i", left, right, dtype=dtype)
+            part = slice(start, start + _PAIRS_AT_ONCE)
+            left, right = self._embeddings[first[part]], self._gallery[second[part]]
+            scores[part] = np.einsum("ij,ij->i", left, right, dtype=dtype)
         return scores
 
 

@@ -40,6 +40,8 @@ class Options:
     resize_filter: str = default("resize_filter")
     array: ArrayKind | None = None
     """What the model takes, if not images."""
+    gallery_model: "tuple[Embedder, Options] | None" = None
+    """Another model, which embeds the gallery or each pair's first image."""
 
     def seen(self, images: ImageSource, embedder: Embedder) -> ImageSource:
         """The images as the model is to get them."""

@@ -7,7 +7,7 @@ import numpy as np
 from plsc.data import PairSet
 from plsc.evaluation import uncertainty
 from plsc.evaluation.details import Details
-from plsc.evaluation.embedding import embed_with_norms
+from plsc.evaluation.embedding import embed_as_gallery, embed_with_norms
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import Roc
 
@@ -23,9 +23,11 @@ class PairTarget:
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
         pairs, same = self.pair_set.pairs, self.pair_set.same
         embeddings, norms = embed_with_norms(embedder, self.pair_set.images, options)
+        enrolled = embed_as_gallery(self.pair_set.images, options, embeddings)
         distances, cosines = [], []
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            first, second = embeddings[pairs[start : start + _PAIRS_AT_ONCE].T].astype(np.float64)
+            part = pairs[start : start + _PAIRS_AT_ONCE]
+            first, second = enrolled[part[:, 0]].astype(np.float64), embeddings[part[:, 1]].astype(np.float64)
             distances.append(np.square(first - second).sum(axis=1))
             cosines.append((first * second).sum(axis=1))
         accuracies, thresholds = cross_validate(np.concatenate(distances), same, self.pair_set.folds)

@@ -62,9 +62,8 @@ def from_checkpoint(
 ) -> Model:
     given = beyond_the_record(given, checkpoint.architecture, checkpoint.path)
     preprocessing, name = replace(checkpoint.preprocessing, **given), checkpoint.architecture.backbone
-    return Model(
-        checkpoint.embedder(backbone, _ready(device)), preprocessing, checkpoint.path, checkpoint, name
-    )
+    embedder, teacher = checkpoint.embedder(backbone, _ready(device)), checkpoint.manifest.teacher
+    return Model(embedder, preprocessing, checkpoint.path, checkpoint, name, teacher=teacher)
 
 
 def from_onnx(file: Path, given: dict[str, Any], device: str) -> Model:
@@ -81,8 +80,9 @@ def from_paddle(model_file: Path, params_file: Path, given: dict[str, Any], devi
 
 
 def _exported(embedder: ExportedEmbedder, file: Path) -> Model:
-    backbone = embedder.record.architecture.backbone if embedder.record else None
-    return Model(embedder, embedder.fed, file, backbone=backbone)
+    if not (record := embedder.record):
+        return Model(embedder, embedder.fed, file)
+    return Model(embedder, embedder.fed, file, backbone=record.architecture.backbone, teacher=record.teacher)
 
 
 def _from_foreign(path: Path, given: dict[str, Any], device: str) -> Model:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from plsc.checkpoint import Checkpoint
+from plsc.checkpoint.manifest import SIGNATURE_IMAGES, TeacherRecord
 from plsc.data import GeneratedIdentities
 from plsc.declarations import default
 from plsc.distributed import job
+from plsc.errors import UserError
 from plsc.evaluation import Embedder, Options, embed_all
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
 from plsc.preprocessing import Preprocessing
@@ -30,6 +32,7 @@ class Model:
     checkpoint: Checkpoint | None = None
     backbone: str | None = None  # None for a model from elsewhere, which does not record its input either.
     batch_size: int = default("batch_size")
+    teacher: TeacherRecord | None = None
 
     @property
     def embedding_size(self) -> int:
@@ -46,8 +49,15 @@ class Model:
         with job.alone():
             return embed_all(self.embedder, faces, self.options())
 
-    def options(self, **more: Any) -> Options:
+    def options(self, gallery_model: "Model | None" = None, **more: Any) -> Options:
         own = self.preprocessing
+        if gallery_model:
+            if gallery_model.embedding_size != self.embedding_size:
+                raise UserError(
+                    f"the embeddings of {self.source} have {self.embedding_size} dimensions and those of "
+                    f"{gallery_model.source} have {gallery_model.embedding_size}, so they do not compare"
+                )
+            more = {**more, "gallery_model": (gallery_model.embedder, gallery_model.options(**more))}
         return Options(own.mirror, self.batch_size, resize_filter=own.resize_filter, array=own.array, **more)
 
     @cached_property
@@ -57,9 +67,9 @@ class Model:
         Users' files hold these, so the pictures must never change.
         """
         if array := self.preprocessing.array:
-            return self.embed(array.examples(4))
+            return self.embed(array.examples(SIGNATURE_IMAGES))
         with job.alone():
-            return embed_all(self.embedder, GeneratedIdentities(4, 1).images, self.options())
+            return embed_all(self.embedder, GeneratedIdentities(SIGNATURE_IMAGES, 1).images, self.options())
 
 
 def are_alike(first: np.ndarray, second: np.ndarray) -> bool:

@@ -25,15 +25,18 @@ def evaluate(
     landmarks: PathNames | None = None,
     label_column: str | int | None = None,
     class_depth: int | None = None,
+    gallery_model: Model | None = None,
 ) -> dict[str, float | None]:
     """Score a model on one validation set. The result and the keywords are those of `plsc validation --json`.
 
     `target` is the set's path, or its name in `data_dir`. It may also be data as `plsc.train` takes it, of
-    which all pairs are scored.
+    which all pairs are scored. `gallery_model` embeds the gallery, or each pair's first image.
     """
-    if not isinstance(model, Model):
-        raise UserError(f"model must come from plsc.load; it is {type(model).__name__}")
+    for name, given in {"model": model, "gallery_model": gallery_model or model}.items():
+        if not isinstance(given, Model):
+            raise UserError(f"{name} must come from plsc.load; it is {type(given).__name__}")
     options = model.options(
+        gallery_model,
         fars=tuple(checked("fars", fars)),
         top_k=tuple(checked("top_k", top_k)),
         landmarks=Landmarks(as_paths(landmarks)) if landmarks else None,

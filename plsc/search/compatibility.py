@@ -58,6 +58,15 @@ class _CropsOnly(SelectedImages):
         return pixels
 
 
+def is_the_teachers(origin: Origin, model: Model) -> bool:
+    """Whether the embeddings are not the model's own, but those of the teacher whose space it shares."""
+    theirs, teacher = origin.model_signature, model.teacher
+    if theirs is None or not teacher or not teacher.shares_space:
+        return False
+    is_own = are_alike(theirs, model.signature)
+    return not is_own and any(are_alike(theirs, teacher.signature(mirror)) for mirror in (False, True))
+
+
 def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trusted: bool) -> str | None:
     """Refuse a file of another model. Where it has no record, some of its images are embedded again."""
     own = model.preprocessing

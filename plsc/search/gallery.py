@@ -1,6 +1,8 @@
 """A gallery: enrolled identities that can be searched, changed and saved."""
 
+import logging
 import os
+import shlex
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,8 +20,10 @@ from plsc.evaluation.searching import nearest_identities
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
 from plsc.models.model import Model
 from plsc.search import compatibility
-from plsc.search.gallery_file import locked, read_gallery, write_gallery
+from plsc.search.gallery_file import Origin, locked, read_gallery, write_gallery
 from plsc.search.rows import Rows
+
+log = logging.getLogger(__name__)
 
 
 class Match(NamedTuple):
@@ -47,6 +51,7 @@ class Gallery:
         self._lock = threading.RLock()
         self._file: tuple[Path, int | None, bool] | None = None  # with the arguments that it was read with
         self._unsaved: list[Rows | str] = []  # additions, and the names of removed identities
+        self._of_the_teacher: Origin | None = None
 
     @classmethod
     def load(
@@ -60,13 +65,23 @@ class Gallery:
     ) -> "Gallery":
         """Open a file of `save`, `plsc gallery` or `plsc inference`, which the same model must have made.
 
+        A gallery of the model's teacher can be searched, and people can be removed from it, but none added.
         `missing_ok` gives an empty gallery if there is no such file. `class_depth` is for embeddings of
         nested folders. `trust` accepts a file whose model is not recorded and cannot be verified.
         """
         gallery, file = cls(model), Path(os.path.expanduser(path)).absolute()
         if file.exists() or not missing_ok:
             rows, origin = read_gallery(file, class_depth)
-            gallery.add_rows(rows, compatibility.checked_alignment(file, rows, origin, model, trust))
+            if compatibility.is_the_teachers(origin, model):
+                gallery.add_rows(rows, origin.alignment)
+                gallery._of_the_teacher = origin
+                teacher = shlex.quote(origin.model or "")
+                log.warning(
+                    f"{file} was made by this model's teacher. Neither model's own threshold holds between "
+                    f"the two: measure it with `plsc validation --gallery_model {teacher}`"
+                )
+            else:
+                gallery.add_rows(rows, compatibility.checked_alignment(file, rows, origin, model, trust))
         gallery._file, gallery._unsaved = (file.resolve(), class_depth, trust), []
         return gallery
 
@@ -126,11 +141,13 @@ class Gallery:
                         change, self._alignment
                     )
                 self._parts, self._alignment = current._parts, current._alignment
+                self._of_the_teacher = current._of_the_teacher
             elif file.exists():
                 read_gallery(file, class_depth=1)  # Only a gallery is replaced.
             nothing = Rows.of([], [], np.empty((0, self.model.embedding_size), np.float32))
             self._parts = (Rows.joined(self._parts or [nothing]),)
-            write_gallery(file, self._parts[0], compatibility.origin_of(self.model, self._alignment))
+            origin = self._of_the_teacher or compatibility.origin_of(self.model, self._alignment)
+            write_gallery(file, self._parts[0], origin)
             if not self._file or self._file[0] == file:
                 self._file, self._unsaved = self._file or (file, None, False), []
 
@@ -138,6 +155,11 @@ class Gallery:
         return compatibility.fit_for(self._alignment, images)
 
     def add_rows(self, rows: Rows, alignment: str | None) -> None:
+        if self._of_the_teacher:
+            raise UserError(
+                f"this gallery holds the embeddings of the teacher {self._of_the_teacher.model}: enrol with "
+                "that model, or into a second gallery"
+            )
         with self._lock:
             self._alignment, parts = compatibility.combined(self._alignment, alignment), [*self._parts, rows]
             while len(parts) > 1 and 2 * len(parts[-1]) > len(parts[-2]):

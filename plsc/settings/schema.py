@@ -27,6 +27,7 @@ class Settings(
     groups.ScheduleSettings,
     groups.OptimizerSettings,
     groups.HeadSettings,
+    groups.TeacherSettings,
     groups.BackboneSettings,
 ):
     # These have no flag: the `data` of `plsc.train`, the kind of its arrays, and an ONNX file's graph.
@@ -94,6 +95,8 @@ class Settings(
             raise UserError("there is no data: give --data_dir, or try --config_file quickstart")
         if self.holdout_share and self.use_synthetic_dataset:
             raise UserError("holdout_share needs real data; generated data has `val_targets: generated`")
+        if self.use_synthetic_dataset and self.merge_classes:
+            raise UserError("merge_classes needs real data")
         self._check_lengths()
 
     def _check_lengths(self) -> None:

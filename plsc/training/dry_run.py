@@ -28,7 +28,7 @@ def describe(run: ResolvedRun, console: Console) -> None:
 
     program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()), paddle.utils.unique_name.guard():
-        plan, memory = model.plan(settings, dataset.num_classes)
+        plan, memory = model.plan(settings, dataset.num_classes, run.teacher)
     console.say(plan)
     console.say(memory)
     console.say("dry run: nothing was written")

@@ -56,8 +56,8 @@ class Inheritance:
         namesakes = np.where(was_held_out, -1, namesakes)  # Their centres were never trained.
         return cls(namesakes, is_same & (namesakes >= 0), is_new, was_held_out, trained, lineage.checksums)
 
-    def lineage(self, trained: Dataset) -> Lineage:
-        """That of a run which starts from these weights."""
+    def lineage(self, trained: Dataset, more_names: np.ndarray) -> Lineage:
+        """That of a run which starts from these weights. `more_names` are hashes of its classes' aliases."""
         held_out = np.asarray(trained.held_out.class_ids) if trained.held_out else _NO_IDS
         count = 0 if isinstance(trained, GeneratedIdentities) else min(trained.num_classes, _SAMPLED_CLASSES)
         sample = np.sort(hashing.shuffled(hashing.stream("lineage"), np.arange(count), trained.num_classes))
@@ -66,7 +66,9 @@ class Inheritance:
             trained.checksums(sample, _SAMPLED_IMAGES),
             np.stack([np.full_like(earlier, -1), earlier], 1),
         ]
-        return Lineage(held_out, self.trained_names.astype(np.uint32), np.concatenate(checksums))
+        return Lineage(
+            held_out, np.union1d(self.trained_names, more_names).astype(np.uint32), np.concatenate(checksums)
+        )
 
 
 def _by_images(dataset: Dataset, namesakes: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from plsc import device, precision, scope
 from plsc.backbones.network import Network
 from plsc.backbones.vit import Attention
 from plsc.data import Batch
+from plsc.declarations.groups import TEACHER_WEIGHT
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
@@ -24,12 +25,14 @@ from plsc.settings import Settings
 from plsc.step import gradients, machine, update
 from plsc.step.backbone_memory import BackboneMemory
 from plsc.step.plan import Head, Plan, make_plan
+from plsc.training.distillation import Distillation
 from plsc.training.extra_loss import ExtraLoss
 from plsc.training.feeding import StagedBatch, fed
 from plsc.training.freezing import freeze
 from plsc.training.own_tables import Arrays, OwnTables
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import STOP_SIGNALS
+from plsc.training.teacher import Teacher
 
 log = logging.getLogger("plsc")
 
@@ -55,7 +58,9 @@ class _Rate(paddle.optimizer.lr.LRScheduler):
 class Model:
     """Builds the program, and starts its variables in the current scope."""
 
-    def __init__(self, settings: Settings, num_classes: int, schedule: Schedule) -> None:
+    def __init__(
+        self, settings: Settings, num_classes: int, schedule: Schedule, teacher: Teacher | None = None
+    ) -> None:
         self._seed = settings.seed
         self._rate = _Rate(schedule, settings.backbone_lr_scale)
         self._program, startup = paddle.static.Program(), paddle.static.Program()
@@ -64,17 +69,26 @@ class Model:
             backbone = _backbone(settings)
             _fuse_attention(settings, backbone)
             self.head = plsc.LargeScaleClassifier(**_head_arguments(settings, num_classes))
-            self.batch = StagedBatch(settings.batch_size, settings.preprocessing)
-            features = _features(settings, backbone, self.batch.images)
+            self.batch, distillation = _inputs(settings, teacher)
+            features = _features(settings, backbone, self.batch.images_for(settings.preprocessing))
             _memory(settings)
             loss = self.head(features, self.batch.labels)
             function = settings.function("extra_loss")
             extra = None if function is None else ExtraLoss(function, features, self.batch.labels)
             self.batch.receive_next()
             health = self.head.health()
+            if num_classes == 1:
+                health = {"embedding_norm": health["embedding_norm"]}
             if extra:
-                loss = loss + extra.value
-                health |= {"extra_loss": extra.value.detach(), "loss": loss.detach().reshape([])}
+                loss, health["extra_loss"] = loss + extra.value, extra.value.detach()
+            if distillation:
+                cosine = distillation.cosine(features)
+                loss, health["teacher_cosine"] = (
+                    loss + (settings.teacher_weight or TEACHER_WEIGHT) * (1 - cosine),
+                    cosine.detach(),
+                )
+            if extra or distillation:
+                health["loss"] = loss.detach().reshape([])
             tensors, self.constants = backbone.tensors(), backbone.constants()
             looked_up = {each.name for each in tensors.values() if _is_trained_table(each)}
             signals = fed("signals", [len(STOP_SIGNALS)], paddle.int64).astype("float32")
@@ -83,15 +97,16 @@ class Model:
             reports = passes.optimize_tables(self._program, startup) if looked_up else []
         self._health = list(health)
         self.backbone_variables = {key: value.name for key, value in tensors.items()}
-        self.state_variables = {
-            name: name for name in (*step.state_names, *(extra.variables if extra else ()))
-        }
+        of_terms = [name for term in (extra, distillation) if term for name in term.variables]
+        self.state_variables = {name: name for name in (*step.state_names, *of_terms)}
         self.tables = OwnTables([each for each in LazyTable.all_in(self._program) if each.name in looked_up])
         self.plan, self.reports = step.plan, [*step.reports, *reports]
         self._statistics = [value.name for value in tensors.values() if value.stop_gradient]
         self._fetches = [step.loss, step.skipped, step.loss_scale, step.tallies]
         self._executor = paddle.static.Executor(device.current().place)
         self._executor.run(startup, backbone.startup_feed | (extra.startup_feed if extra else {}))
+        if distillation:
+            distillation.load()
 
     def run(self, steps_done: int, part: int, following: Batch, signal: int) -> Outcome:
         """Train on the staged batch, the `part`-th of the next step, and stage `following`.
@@ -107,7 +122,7 @@ class Model:
         loss, skipped, loss_scale, tallies = self._executor.run(self._program, feed, self._fetches)
         asked, sums = np.split(tallies, [len(signals)])
         health = dict(zip(self._health, (sums / job.world_size()).tolist(), strict=True))
-        mean_loss = health.pop("loss", loss.item())  # An extra loss differs from rank to rank.
+        mean_loss = health.pop("loss", loss.item())  # Further terms differ from rank to rank.
         stop = int(signals[asked > 0].max(initial=0))
         return Outcome(mean_loss, skipped.item(), loss_scale.item(), health, stop)
 
@@ -131,10 +146,21 @@ def _is_trained_table(tensor: Any) -> bool:
     return not tensor.stop_gradient and gradients.is_table(tensor)
 
 
-def _backbone(settings: Settings) -> Network:
+def _layout(settings: Settings) -> str:
     layouts = device.current().layouts
-    layout = settings.data_format if settings.data_format in layouts else layouts[0]
-    backbone = Network(settings.architecture, settings.dropout, layout)
+    return settings.data_format if settings.data_format in layouts else layouts[0]
+
+
+def _inputs(settings: Settings, teacher: Teacher | None) -> tuple[StagedBatch, Distillation | None]:
+    if not teacher:
+        return StagedBatch(settings.batch_size, settings.preprocessing), None
+    target_size = 0 if teacher.runs_in_the_step(settings) else teacher.model.embedding_size
+    batch = StagedBatch(settings.batch_size, teacher.loaded(settings), target_size)
+    return batch, Distillation(settings, teacher, batch, _layout(settings))
+
+
+def _backbone(settings: Settings) -> Network:
+    backbone = Network(settings.architecture, settings.dropout, _layout(settings))
     freeze(backbone, settings)
     return backbone
 
@@ -169,9 +195,9 @@ def _memory(settings: Settings) -> BackboneMemory:
     return memory
 
 
-def plan(settings: Settings, num_classes: int) -> tuple[Plan, BackboneMemory]:
+def plan(settings: Settings, num_classes: int, teacher: Teacher | None = None) -> tuple[Plan, BackboneMemory]:
     """The one that a run would have. The backbone alone is built, in the current program."""
-    images = StagedBatch(settings.batch_size, settings.preprocessing).images
+    images = _inputs(settings, teacher)[0].images_for(settings.preprocessing)
     features, memory = _features(settings, _backbone(settings), images), _memory(settings)
     options = HeadOptions.of(**_head_arguments(settings, num_classes))
     options.check_shards(job.world_size() if options.model_parallel else 1)

@@ -27,7 +27,7 @@ def open_own_data(settings: Settings) -> tuple[Settings, StoredDataset, list[str
     else:
         as_images = is_built_in and kind.is_rgb
     dataset = items.dataset(settings.num_classes, as_images)
-    if len(dataset.class_ends) == 1:
+    if len(dataset.class_ends) == 1 and not settings.teacher:
         raise UserError(f"every item of data has the label {dataset.class_ids[0]}")
     if as_images:
         return settings.with_unset(image_size=kind.shape[:2]), dataset, []

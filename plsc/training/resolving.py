@@ -1,20 +1,21 @@
 """From the user's settings to all that a run needs to know. It writes nothing.
 
-Paddle is imported only to look into a backbone.
+Paddle is imported only to look into a backbone or a teacher.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from plsc.checkpoint import Checkpoint
-from plsc.checkpoint.manifest import Lineage
+from plsc.checkpoint.manifest import Lineage, TeacherRecord
 from plsc.convert import Foreign
-from plsc.data import Dataset, GeneratedIdentities, Hints, holdout, open_dataset
+from plsc.data import Dataset, GeneratedIdentities, Hints, holdout, merging, open_dataset
 from plsc.data.dataset import StoredDataset
 from plsc.data.images.alignment import warn_of_whole_photos
-from plsc.data.opening import refuse_unused, why_not_for_training
+from plsc.data.opening import open_unlabelled, refuse_unused, why_not_for_training
 from plsc.declarations.groups import OwnFunctionSettings
 from plsc.errors import UserError
 from plsc.settings import Settings
@@ -23,6 +24,7 @@ from plsc.training.data_defaults import with_data_defaults
 from plsc.training.inheritance import Inheritance
 from plsc.training.network_defaults import with_measured_size, with_tuning_defaults
 from plsc.training.own_data import open_own_data
+from plsc.training.teacher import Teacher, open_teacher, refuse_other_input, with_sizes_of
 
 Say = Callable[[str], None]
 
@@ -36,14 +38,18 @@ class ResolvedRun:
     resumed: Checkpoint | None
     pretrained: Checkpoint | Foreign | None
     inherited_centers: np.ndarray  # For each class, the pretrained class whose centre it starts from, or -1.
+    teacher: Teacher | None
+    teacher_record: TeacherRecord | None
 
 
 def resolve(settings: Settings, say: Say) -> ResolvedRun:
-    resumed, pretrained = starting_point.newest_readable(settings), None
+    resumed, pretrained, given = starting_point.newest_readable(settings), None, settings.model_fields_set
     if resumed:
         settings = starting_point.continuing(settings, resumed)
     elif settings.pretrained:
         settings, pretrained = starting_point.from_pretrained(settings)
+    if (teacher := open_teacher(settings, resumed)) and not resumed:
+        settings = with_sizes_of(teacher, settings, given, bool(pretrained))
     hints = Hints(
         settings.label_column, settings.class_depth, bool(resumed and resumed.manifest.earlier_data_rules)
     )
@@ -56,6 +62,15 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
         settings, dataset, unused = open_own_data(settings)
         if unused:
             say(f"not used, because the data is not images: {', '.join(unused)}")
+    if teacher:
+        refuse_other_input(settings, teacher)
+    merged_away = np.empty(0, np.uint32)
+    if settings.merge_classes and isinstance(dataset, StoredDataset):
+        dataset, merged_away = merging.merged(dataset, Path(settings.merge_classes))
+        say(f"{len(merged_away):,} classes are merged into others")
+    if dataset.num_classes == 1 and teacher:
+        say("the images have no labels, so the student learns from the teacher alone")
+        settings = settings.with_values(model_parallel=False, sample_ratio=1, holdout_share=0)
     if settings.input_array and settings.val_targets:
         raise UserError(
             f"val_targets are images, and the model takes {settings.input_array}: use holdout_share"
@@ -69,11 +84,11 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
         dataset = _without_held_out(dataset, settings, resumed, inheritance, say)
     if resumed:
         starting_point.refuse_other_data(settings, dataset, resumed)
-    lineage = (resumed and resumed.lineage()) or inheritance.lineage(dataset)
+    lineage = (resumed and resumed.lineage()) or inheritance.lineage(dataset, merged_away)
     centers = _inherited_centers(settings, pretrained, inheritance, say)
-    return ResolvedRun(
-        with_data_defaults(settings, dataset), dataset, hints, lineage, resumed, pretrained, centers
-    )
+    record = resumed.manifest.teacher if resumed else teacher.record(settings) if teacher else None
+    settings = with_data_defaults(settings, dataset)
+    return ResolvedRun(settings, dataset, hints, lineage, resumed, pretrained, centers, teacher, record)
 
 
 def _open_data(settings: Settings, hints: Hints, is_checked: bool) -> Dataset:
@@ -81,6 +96,8 @@ def _open_data(settings: Settings, hints: Hints, is_checked: bool) -> Dataset:
         raise UserError(f"the weights to start from take {settings.input_array}: give plsc.train such data")
     if settings.use_synthetic_dataset:
         return GeneratedIdentities(settings.num_classes or 0)
+    if settings.teacher and not settings.label_file and (unlabelled := open_unlabelled(settings.data_dir)):
+        return unlabelled
     dataset = open_dataset(settings.data_dir, settings.label_file, settings.num_classes, hints)
     is_meant = settings.num_classes or hints.label_column or hints.class_depth
     if is_checked and not is_meant and (problem := why_not_for_training(dataset)):

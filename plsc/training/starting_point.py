@@ -9,7 +9,9 @@ from plsc.checkpoint import Checkpoint, DamagedCheckpoint, open_checkpoint
 from plsc.checkpoint.folder import newest_first
 from plsc.checkpoint.reading import candidates
 from plsc.convert import Foreign, open_foreign
+from plsc.convert.hub.files import is_on_the_hub
 from plsc.data import Dataset
+from plsc.declarations.groups import TeacherSettings
 from plsc.declarations.values import Span
 from plsc.errors import UserError
 from plsc.preprocessing import INPUT_SETTINGS
@@ -65,6 +67,7 @@ def continuing(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """What is not set stays as the checkpoint's run had it, and what may not change is refused."""
     saved, source = checkpoint.settings, f"checkpoint {checkpoint.path}"
     kept = {*FOLLOW_THE_DATA, *(FITTED_FOR_TUNING if settings.fit_to_data else ())} & saved.keys()
+    kept |= saved.keys() & TeacherSettings.model_fields.keys()
     kept |= saved.keys() & (FOLLOW_THE_NETWORK if settings.fit_to_network else ())
     in_steps = {
         name: _with_unit(saved[name], saved)
@@ -130,6 +133,8 @@ def recorded(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(mode="json")
     for name in ("data_dir", "val_dir"):
         values[name] = [str(Path(path).absolute()) for path in values[name]]
+    if settings.teacher and not is_on_the_hub(Path(settings.teacher)):
+        values["teacher"] = str(Path(settings.teacher).absolute())
     return values
 
 

@@ -23,12 +23,22 @@ from plsc.training.reporting.journal import Journal
 from plsc.training.resolving import ResolvedRun
 from plsc.training.schedule import Schedule
 from plsc.training.stopping import StopRequest, Watchdog
+from plsc.training.teacher_targets import targets_for
 from plsc.training.trainer import Trainer
 from plsc.training.validator import Validator
 from plsc.training.warm_start import start
 
 # What one host may set differently from another.
-_LOCAL_SETTINGS = ("data_dir", "label_file", "val_dir", "logdir", "num_workers", "stall_timeout", "on_log")
+_LOCAL_SETTINGS = (
+    "data_dir",
+    "label_file",
+    "val_dir",
+    "merge_classes",
+    "logdir",
+    "num_workers",
+    "stall_timeout",
+    "on_log",
+)
 # Changing one of these adds state or drops some, so that a resume cannot expect every tensor.
 _STATEFUL_SETTINGS = {
     "fp16",
@@ -62,7 +72,7 @@ def started(
         stop = stack.enter_context(StopRequest(launcher))
         stack.push(lambda _kind, error, _trace: console.note(f"ended: {error!r}") if error else None)
         _check_ranks_agree(settings, dataset)
-        loader = stack.enter_context(_loader(settings, dataset))
+        loader = stack.enter_context(_loader(run))
         validator = Validator(run, console, watchdog.beat)
 
         watchdog.beat("checking the checkpoint")
@@ -72,7 +82,7 @@ def started(
         announce(settings, dataset, schedule, console)
 
         watchdog.beat("building the program")
-        model = Model(settings, dataset.num_classes, schedule)
+        model = Model(settings, dataset.num_classes, schedule, run.teacher)
         console.say(model.plan)
         for report in model.reports:
             (console.say if settings.verbose else console.note)(report)
@@ -85,23 +95,28 @@ def started(
             )
         else:
             start(run, model, validator.embedder, console, watchdog.beat)
+        targets = targets_for(run, console.say, watchdog.beat)
         journal = stack.enter_context(closing(Journal(run, console, progress.step if checkpoint else -1)))
-        yield Trainer(run, schedule, progress, checkpoint, loader, model, validator, journal, stop, watchdog)
+        yield Trainer(
+            run, schedule, progress, checkpoint, loader, targets, model, validator, journal, stop, watchdog
+        )
 
 
-def _loader(settings: Settings, dataset: Dataset) -> Loader:
+def _loader(run: ResolvedRun) -> Loader:
+    settings = run.settings
+    loaded = run.teacher.loaded(settings) if run.teacher else settings.preprocessing
     return Loader(
-        dataset,
+        run.dataset,
         settings.batch_size,
         job.rank(),
         job.world_size(),
         settings.seed,
-        settings.image_size,
+        loaded.image_size,
         settings.augmentation(),
         settings.num_workers,
         settings.max_broken_share,
         Visits(settings.images_per_visit, settings.batch_size * job.world_size() * settings.accumulate_steps),
-        settings.resize_filter,
+        loaded.resize_filter,
         settings.function("transform"),
     )
 

@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from plsc.training.resolving import ResolvedRun
 from plsc.training.schedule import Schedule
 from plsc.training.starting_point import recorded
 from plsc.training.stopping import NO_DATA, StopRequest, Watchdog
+from plsc.training.teacher_targets import Targets
 from plsc.training.validator import Summaries, Validator
 
 
@@ -43,6 +44,7 @@ class Trainer:
     progress: Progress
     resumed: Checkpoint | None
     loader: Loader
+    targets: Targets | None
     model: Model
     validator: Validator
     journal: Journal
@@ -84,6 +86,8 @@ class Trainer:
             self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
             return self.resumed.path
         batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
+        if targets := self.targets:
+            batches = (replace(batch, targets=targets(batch)) for batch in batches)
         on_every_rank(lambda: self._stage(next(batches)), "read the first batch")
         if not self.resumed:
             self._validate_the_start()
@@ -260,6 +264,7 @@ class Trainer:
             num_classes=self.dataset.num_classes,
             **self._identity,
             network_obstacle=self.validator.copy.obstacle,
+            teacher=self.resolved.teacher_record,
             settings=recorded(settings),
             scores=scores,
             score_floor=max(self._score_floor(scores), sum(scores.values()) - error) if scores else None,

@@ -2,38 +2,24 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from plsc.declarations.values import Size
 from plsc.errors import UserError
-from plsc.evaluation import AllPairsTarget, Embedder, Options, Target, open_target
+from plsc.evaluation import AllPairsTarget, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
 from plsc.training.evaluation_copy import EvaluationCopy
 from plsc.training.model import Model
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
+from plsc.training.watched import WatchedEmbedder
 
 Summaries = dict[str, dict[str, float | None]]
 
 # What ranks checkpoints, for a pair set, a folder of classes or a re-identification set, and IJB.
 _HEADLINES = ("accuracy", "map", "tar@0.0001", "tar@")
 _PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
-
-
-@dataclass
-class _WatchedEmbedder:
-    """Tells the watchdog of each batch, since a validation may take longer than a stall is allowed to."""
-
-    embed: Embedder
-    heartbeat: Callable[[], None]
-    image_size: Size
-    embedding_size: int
-
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        self.heartbeat()
-        return self.embed(images)
 
 
 class Validator:
@@ -49,7 +35,7 @@ class Validator:
     def attach(self, model: Model) -> None:
         """Before the first step, so that a Layer which cannot be validated is refused then."""
         self.copy = copy = EvaluationCopy(self._settings, model, bool(self.targets), self._console)
-        self.embedder = _WatchedEmbedder(copy, self._heartbeat, copy.image_size, copy.embedding_size)
+        self.embedder = WatchedEmbedder(copy, self._heartbeat)
 
     def evaluate(self, model: Model, step: int) -> Summaries:
         """Call on every rank."""

@@ -25,6 +25,7 @@ class Batch:
     indices: np.ndarray  # int64 [batch], the images' places in the data set
     epoch: int
     next_position: int  # `Loader.batches(epoch, next_position)` goes on after this batch.
+    targets: np.ndarray | None = None  # a teacher's embeddings, which the trainer may add
 
 
 class Loader:

@@ -74,6 +74,7 @@ class Console(logging.Handler):
             "train_accuracy": "accuracy {:.1%}",
             "center_angle": "angle {:.1f}",
             "embedding_norm": "norm {:.3g}",
+            "teacher_cosine": "cosine to teacher {:.3f}",
         }
         health = "".join(
             f", {form.format(record[key])}" for key, form in shown.items() if record.get(key) is not None

@@ -14,6 +14,7 @@ from plsc.training.reporting.metrics import Record
 _TAGS = {
     "loss": "train/loss",
     "extra_loss": "train/extra_loss",
+    "teacher_cosine": "train/teacher_cosine",
     "lr": "train/lr",
     **{name: f"train/{name}" for name in HEALTH},
     "loss_scale": "train/loss_scale",

@@ -28,7 +28,7 @@ class HealthWatch:
         if record["loss"] is None:
             return
         self._losses += [record["loss"]] * self._watches_loss
-        if record["step"] < self._judged_from or record["train_accuracy"] >= _LEARNT:
+        if record["step"] < self._judged_from or record.get("train_accuracy", 1) >= _LEARNT:
             return
         similarity, norm = record["pair_similarity"], record["embedding_norm"]
         if self._watches_collapse and (similarity > _COLLAPSED_SIMILARITY or norm < _COLLAPSED_NORM):

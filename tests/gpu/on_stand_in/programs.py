@@ -10,6 +10,7 @@ import passes
 import plsc
 from passes import ir
 from plsc import scope
+from plsc.backbones import Architecture
 from plsc.check import attention, whole_step
 from plsc.check.running import cases
 from plsc.device import trial
@@ -17,9 +18,10 @@ from plsc.errors import UserError
 from plsc.step import gradients, machine
 from tests.convert.hub_cases import tune, written
 from tests.convert.onnx_cases import CLASS_TOKEN, attention_weights, write
+from tests.export.checkpoints import write_checkpoint
 from tests.gpu.on_stand_in.steps import kernels, model_of, second_step
 from tests.head import beyond_faces
-from tests.training.runs import metrics
+from tests.training.runs import metrics, train
 
 # `make device-check` has the quick cases. With them, these take every route through the head and the update.
 ROUTES = {
@@ -69,6 +71,24 @@ def test_a_published_model_tunes_in_half_precision(source, card, tmp_path):
         losses.append([record["loss"] for record in metrics(last.parent) if "loss" in record])
     assert set(kernels(card.take_log(), "conv2d_grad")) == {"float16"}
     np.testing.assert_allclose(*losses, rtol=0.02)
+
+
+def test_a_teacher_runs_in_half_precision_and_gets_no_gradient(card, tmp_path):
+    write_checkpoint(tmp_path / "teacher", Architecture("SmallNet", 8, 16))
+    given = {
+        "teacher": tmp_path / "teacher",
+        "image_size": 16,
+        "train_num": 1,
+        "random_mirror": False,
+        "fp16": False,
+    }
+    cosines = []
+    for once in (True, False):
+        card.take_log()
+        cosines += [metrics(train(tmp_path / str(once), teacher_once=once, **given))[0]["teacher_cosine"]]
+    log = card.take_log()
+    assert "float16" in kernels(log, "conv2d") and not kernels(log, "conv2d_grad")
+    assert cosines[0] == pytest.approx(cosines[1], abs=0.002)
 
 
 def test_the_black_list_keeps_prelu_in_float32():

@@ -1,0 +1,89 @@
+"""Making one class of each pair in a table, as `plsc dataset duplicates` writes and a person edits it."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from plsc.data.dataset import StoredDataset, group_by_class
+from plsc.data.formats.text_table import read_lines
+from plsc.data.images.sources import SelectedImages
+from plsc.data.names import ClassNames, as_array
+from plsc.errors import UserError
+
+COLUMNS = ("first", "second")
+
+
+def merged(dataset: StoredDataset, file: Path) -> tuple[StoredDataset, np.ndarray]:
+    """A group takes the name of its first class. Also returns the hashes of the names that are gone."""
+    names, into = dataset.class_names, np.arange(dataset.num_classes)
+
+    def root(class_id: int) -> int:
+        while into[class_id] != class_id:
+            into[class_id] = into[into[class_id]]
+            class_id = int(into[class_id])
+        return class_id
+
+    for pair in _read_pairs(file, names):
+        first, second = sorted(map(root, pair))
+        into[second] = first
+    while (into[into] != into).any():
+        into = into[into]
+    stays = into == np.arange(len(into))
+    if np.count_nonzero(stays[dataset.class_ids]) < 2:
+        raise UserError(f"{file} joins all classes into one; was its threshold too low?")
+    order, class_ids, ends = group_by_class((np.cumsum(stays) - 1)[into][dataset.labels])
+    result = StoredDataset(SelectedImages(dataset.images, order), _only(names, stays), ends, class_ids)
+    return result, names.hashes()[~stays]
+
+
+def _only(names: ClassNames, stays: np.ndarray) -> ClassNames:
+    parts = np.split(stays, np.cumsum([len(labels) for _, labels in names.sets]))
+    sets = [(name, as_array(labels)[part]) for (name, labels), part in zip(names.sets, parts, strict=False)]
+    kept = [at for at, (_, labels) in enumerate(sets) if len(labels)]
+    return replace(
+        names, sets=tuple(sets[at] for at in kept), marks=tuple(names.set_marks()[at] for at in kept)
+    )
+
+
+def _read_pairs(file: Path, names: ClassNames) -> list[list[int]]:
+    try:
+        rows = list(_rows(file))
+    except OSError as error:
+        raise UserError(f"merge_classes: cannot read {file}: {error.strerror}") from None
+    cells = [cell for _, pair in rows for cell in pair]
+    # A name that starts like a formula was written with an apostrophe before it.
+    found, bare = (names.ids_of(each) for each in (cells, [cell.removeprefix("'") for cell in cells]))
+    found = np.where(found < 0, bare, found)
+    for at in np.flatnonzero(found < 0)[:1].tolist():
+        problem = f"the data has no class {cells[at]!r}" if cells[at] else "one of the two classes is missing"
+        raise UserError(
+            f"{file} line {rows[at // 2][0]}: {problem}. Its classes have names such as {names[0]!r}. If a "
+            "spreadsheet has changed this one, import the columns as text"
+        )
+    return found.reshape(-1, 2).tolist()
+
+
+def _rows(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """The line numbers and the names. The header shows the separator."""
+    lines = read_lines(file)
+    _, header = next(lines, (0, ""))
+    for separator in ",;\t":
+        headings = [cell.lower() for cell in _cells(header, separator)]
+        if set(COLUMNS) <= set(headings):
+            break
+    else:
+        raise UserError(f"{file} must start with a header that has the columns first and second")
+    for number, line in lines:
+        cells = _cells(line, separator) + [""] * len(headings)
+        if (
+            any(pair := [cells[headings.index(name)] for name in COLUMNS])
+            and cells[: len(headings)] != headings
+        ):
+            yield number, pair
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]

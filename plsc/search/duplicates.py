@@ -1,0 +1,54 @@
+"""Classes that are probably the same identity: their mean embeddings, and a page to check them by."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from html import escape
+
+import numpy as np
+
+from plsc.data import Dataset, ImageSource
+from plsc.data.images.sources import SelectedImages
+from plsc.evaluation import Embedder, Options, embed_all, pages
+from plsc.evaluation.embedding import ForgivingImages, unit_rows
+from plsc.progress import progress
+
+IMAGES_A_CLASS, SHOWN_PAIRS = 32, 1000
+_CLASSES_AT_ONCE, _SHOWN_IMAGES, _THUMBNAIL = 512, 3, 80
+
+
+def class_means(dataset: Dataset, embedder: Embedder, options: Options) -> tuple[np.ndarray, list[str]]:
+    """Unit rows, zero for a class without a readable image, and what was broken. Call it on every rank."""
+    images, options = options.seen(dataset.images, embedder), replace(options, landmarks=None)
+    means, broken = np.zeros((dataset.num_classes, embedder.embedding_size), np.float32), []
+    for start in progress(range(0, len(means), _CLASSES_AT_ONCE), "Embedding", "groups of classes"):
+        own = means[start : start + _CLASSES_AT_ONCE]
+        indices = dataset.some_images_of(start + np.arange(len(own)), IMAGES_A_CLASS)
+        chosen = ForgivingImages(SelectedImages(images, indices))
+        rows = embed_all(embedder, chosen, options)
+        for row, problem in chosen.problems().items():
+            rows[row] = 0
+            broken.append(f"{chosen.describe(row)}: {problem}")
+        np.add.at(own, dataset.labels_of(indices) - start, rows)
+        own[:] = unit_rows(own)
+    return means, broken
+
+
+def page(dataset: Dataset, pairs: np.ndarray, cosines: np.ndarray) -> str:
+    shown = f"The first {SHOWN_PAIRS:,} are shown. " * (len(pairs) > SHOWN_PAIRS)
+    parts = [
+        pages.head("Duplicate identities"),
+        f"<p>{len(pairs):,} pair(s) of classes, nearest first. {shown}Delete the rows of the CSV file "
+        "whose two classes are not one identity.</p><table><tr><th>Row<th>Cosine<th>First<th>Second",
+    ]
+    for row, (pair, cosine) in enumerate(zip(pairs[:SHOWN_PAIRS].tolist(), cosines, strict=False), 2):
+        cells = (
+            f"<td>{escape(dataset.class_names[each])}<br>{''.join(_pictures(dataset, each))}" for each in pair
+        )
+        parts.append(f"<tr><td>{row}<td>{cosine:.3f}{''.join(cells)}")
+    return "\n".join([*parts, "</table>"])
+
+
+def _pictures(dataset: Dataset, class_id: int) -> Iterator[str]:
+    indices = dataset.some_images_of(np.array([class_id]), _SHOWN_IMAGES)
+    images: ImageSource = ForgivingImages(SelectedImages(dataset.images, indices))
+    return pages.thumbnails(images, range(len(indices)), _THUMBNAIL)

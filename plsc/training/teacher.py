@@ -1,0 +1,101 @@
+"""The model whose embeddings a run learns: opening it, and the settings that follow from it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from plsc.backbones import Architecture
+from plsc.checkpoint import Checkpoint
+from plsc.checkpoint.files import Tensors
+from plsc.checkpoint.manifest import TeacherRecord
+from plsc.convert import open_foreign
+from plsc.declarations.values import Size, image_size_of, sides
+from plsc.errors import UserError
+from plsc.models.loading import load
+from plsc.models.model import Model, are_alike
+from plsc.preprocessing import Preprocessing
+from plsc.settings import Settings
+
+
+@dataclass(frozen=True)
+class Teacher:
+    model: Model  # on the CPU, and without mirroring
+
+    @cached_property
+    def network(self) -> tuple[Architecture, Tensors] | None:
+        """What a step's program needs to hold it. A Paddle export and a user's stored Layer lack that."""
+        checkpoint, source = self.model.checkpoint, self.model.source
+        if checkpoint:
+            is_known = checkpoint.architecture.is_built_in
+            return (checkpoint.architecture, checkpoint.backbone_weights()) if is_known else None
+        try:
+            foreign = open_foreign(source)
+            return foreign.architecture, foreign.backbone_weights()
+        except UserError:
+            return None
+
+    def runs_in_the_step(self, settings: Settings) -> bool:
+        return not settings.teacher_once and self.network is not None
+
+    def record(self, settings: Settings) -> TeacherRecord:
+        own = self.model.preprocessing
+        mirrored = replace(self.model, preprocessing=replace(own, mirror=not own.array))
+        shares_space = settings.embedding_size == self.model.embedding_size
+        return TeacherRecord.of(
+            str(self.model.source), (self.model.signature, mirrored.signature), shares_space
+        )
+
+    def loaded(self, settings: Settings) -> Preprocessing:
+        """What the loader makes. Each model's images are shrunk from it, so that neither loses detail."""
+        student, own = settings.preprocessing, self.model.preprocessing
+        if settings.teacher_once or student.array:
+            return student
+        size: Size = image_size_of(list(map(max, sides(student.image_size), sides(own.image_size))))
+        return student if size == student.image_size else replace(own, image_size=size)
+
+
+def open_teacher(settings: Settings, resumed: Checkpoint | None) -> Teacher | None:
+    teacher = None
+    if settings.teacher:
+        try:
+            teacher = Teacher(
+                load(settings.teacher, device="cpu", mirror=False, batch_size=settings.batch_size)
+            )
+        except UserError as error:
+            advice = " (to `plsc convert`, and take its checkpoint)" * ("--input_mean" in str(error))
+            raise UserError(f"teacher: {error}{advice}") from error
+    if resumed:
+        _refuse_another(teacher, resumed)
+    elif not teacher and (settings.teacher_weight or settings.teacher_once):
+        raise UserError("teacher_weight or teacher_once is set, but there is no teacher: give --teacher")
+    return teacher
+
+
+def with_sizes_of(
+    teacher: Teacher, settings: Settings, given: Collection[str], is_pretrained: bool
+) -> Settings:
+    """The student takes the teacher's sizes, unless they are `given` by the user or fixed by its weights."""
+    is_free = not is_pretrained or "embedding_size" in settings.architecture.adaptable
+    if is_free and "embedding_size" not in given:
+        settings = settings.with_values(embedding_size=teacher.model.embedding_size)
+    return settings.with_unset(image_size=teacher.model.preprocessing.image_size)
+
+
+def refuse_other_input(settings: Settings, teacher: Teacher) -> None:
+    if (array := teacher.model.preprocessing.array) != settings.input_array:
+        raise UserError(
+            f"the teacher takes {array or 'images'}, and the student {settings.input_array or 'images'}"
+        )
+
+
+def _refuse_another(teacher: Teacher | None, resumed: Checkpoint) -> None:
+    saved = resumed.manifest.teacher
+    if saved and teacher and are_alike(saved.signature(False), teacher.model.signature):
+        return
+    if saved or teacher:
+        now = teacher.model.source if teacher else "not set"
+        before = f"another model, which was {saved.source}" if saved else "none"
+        raise UserError(
+            f"teacher is {now}, but checkpoint {resumed.path} had {before}; to go on with this one, give the "
+            "checkpoint as --pretrained, with another --output"
+        )

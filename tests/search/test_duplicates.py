@@ -1,0 +1,96 @@
+"""Finding the classes that are one identity, and training on them merged."""
+
+import numpy as np
+import pytest
+
+from plsc.checkpoint import open_checkpoint
+from plsc.data import merging, open_dataset
+from plsc.errors import UserError
+from plsc.search import near_pairs
+from tests.evaluation.direct import unit
+from tests.people import command, pixel_model, table, write_people
+from tests.training.runs import train
+
+
+def test_people_in_two_folders_are_found_and_merged(tmp_path):
+    first, second = write_people(tmp_path / "a", range(8), range(3)), tmp_path / "b"
+    write_people(first, [2], [3, 4], "=<again>/{shot}.png")
+    write_people(second, [2, 5, 20], [5, 6])
+    (second / "p5/broken.png").write_bytes(b"no image")
+    output, model = tmp_path / "pairs.csv", pixel_model(tmp_path)
+    command(f"dataset duplicates {first} {second} --model {model} --threshold 0.8 --output {output}")
+    assert {(row["first"], row["second"]) for row in table(output)} == {
+        *(("a/=<again>", "a/p2"), ("a/=<again>", "b/p2"), ("a/p2", "b/p2"), ("a/p5", "b/p5"))
+    }
+    page = output.with_suffix(".html").read_text()
+    assert "=&lt;again&gt;" in page and "<again>" not in page and page.count("data:image/jpeg") == 20
+    run = train(
+        tmp_path / "run", data_dir=f"{first},{second}", num_classes=None, merge_classes=output, train_num=1
+    )
+    names = open_checkpoint(run).class_names()
+    assert list(names) == ["a/=<again>", *(f"a/p{person}" for person in (0, 1, 3, 4, 5, 6, 7)), "b/p20"]
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    root = tmp_path_factory.mktemp("people")
+    for person, name in enumerate(("007", "=b", "Zo\xeb, Ann", "d", "e")):
+        write_people(root, [person], range(2), name + "/{shot}.png")
+    return open_dataset(root)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufeff"first","second","cosine"\r\n"007","d",0.9\r\n"\'=b","Zo\xeb, Ann",0.8\r\n',
+        "first;second;cosine;note\r\n7;d;0,9;sure\r\n;;;\r\n;;0,85;not the same\r\n=b;Zo\xeb, Ann;0,8;\r\n",
+        'Cosine\tSecond\tFirst\n0.9\t7 \td\n\n0.8\t"Zoe\u0308, Ann"\t\'=b',
+    ],
+)
+def test_a_table_reads_as_spreadsheets_save_it(dataset, text, tmp_path):
+    (tmp_path / "pairs.csv").write_bytes(text.encode())
+    merged, gone = merging.merged(dataset, tmp_path / "pairs.csv")
+    folders = [merged.describe(index).split("/")[-2] for index in range(len(merged))]
+    assert dict(zip(folders, (merged.class_names[each] for each in merged.labels), strict=True)) == {
+        **{"007": "007", "d": "007", "=b": "=b", "Zo\xeb, Ann": "=b", "e": "e"}
+    }
+    assert (len(merged), len(gone)) == (10, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"007,d,0.9\n", "must start with a header"),
+        (b"first,second\nd,e\n2-Jan,d\n", "line 3: the data has no class '2-Jan'"),
+        (b"first,second\nd,\n", "line 2: one of the two classes is missing"),
+        (b'first,second\nd,"Zo\xeb, Ann"\n', "not UTF-8"),
+        ('first,second\nd,e\nd,7\n7,=b\ne,"Zo\xeb, Ann"\n'.encode(), "joins all classes"),
+    ],
+)
+def test_a_table_that_cannot_be_meant_is_refused(dataset, content, message, tmp_path):
+    (tmp_path / "pairs.csv").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        merging.merged(dataset, tmp_path / "pairs.csv")
+
+
+def test_a_table_without_rows_merges_nothing(dataset, tmp_path):
+    (tmp_path / "pairs.csv").write_text("first,second,cosine\n")
+    assert list(merging.merged(dataset, tmp_path / "pairs.csv")[0].class_names) == list(dataset.class_names)
+
+
+def test_the_exact_search_finds_every_pair_and_the_index_nearly_all(monkeypatch):
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(5000, 64))
+    vectors[4500:] = vectors[:500] + 0.8 * vectors[4500:]
+    vectors = unit(vectors).astype("f")
+    vectors[7] = 0
+    scores = np.triu(vectors.astype(float) @ vectors.T.astype(float), 1)
+    expected = set(map(tuple, np.argwhere(scores > 0.6).tolist()))
+    pairs, cosines = near_pairs.near_pairs(vectors, 0.6)
+    assert set(map(tuple, pairs.tolist())) == expected and len(pairs) == len(expected) > 450
+    np.testing.assert_allclose(cosines, np.sort(scores[scores > 0.6])[::-1], atol=1e-6)
+    indexed = set(map(tuple, near_pairs.near_pairs(vectors, 0.6, exact_up_to=0)[0].tolist()))
+    assert indexed <= expected and len(indexed) > 0.95 * len(expected)
+    monkeypatch.setattr(near_pairs, "MOST_PAIRS", 100)
+    with pytest.raises(UserError, match="raise the threshold"):
+        near_pairs.near_pairs(vectors, 0.6)
