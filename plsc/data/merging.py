@@ -69,13 +69,10 @@ def _read_pairs(file: Path, names: ClassNames) -> list[list[int]]:
 def _rows(file: Path) -> Iterator[tuple[int, list[str]]]:
     """The line numbers and the names. The header shows the separator."""
     lines = read_lines(file)
-    _, header = next(lines, (0, ""))
-    for separator in ",;\t":
-        headings = [cell.lower() for cell in _cells(header, separator)]
-        if set(COLUMNS) <= set(headings):
-            break
-    else:
-        raise UserError(f"{file} must start with a header that has the columns first and second")
+    tried = ((mark, [cell.lower() for cell in _cells(line, mark)]) for _, line in lines for mark in ",;\t")
+    separator, headings = next((each for each in tried if set(COLUMNS) <= set(each[1])), ("", []))
+    if not headings:
+        raise UserError(f"{file} has no header with the columns first and second")
     for number, line in lines:
         cells = _cells(line, separator) + [""] * len(headings)
         if (

@@ -109,12 +109,13 @@ def _lengths(rows: np.ndarray) -> np.ndarray:
 class ForgivingImages(SelectedImages):
     """Broken images are noted and replaced by black ones, for work that lists them instead of stopping."""
 
-    def __init__(self, images: ImageSource) -> None:
-        super().__init__(images, np.arange(len(images)))
+    def __init__(self, images: ImageSource, indices: np.ndarray | None = None) -> None:
+        super().__init__(images, np.arange(len(images)) if indices is None else indices)
         self._problems: list[tuple[int, str]] = []
 
     def fill(self, indices: np.ndarray, out: np.ndarray, resize_filter: str = "area") -> dict[int, str]:
-        for row, message in self._source.fill(indices, out, resize_filter).items():
+        chosen = self._indices[indices].astype(np.int64)
+        for row, message in self._source.fill(chosen, out, resize_filter).items():
             index = int(indices[row])
             self._problems.append((index, message.removeprefix(f"{self.describe(index)}: ")))
             out[row] = 0

@@ -6,8 +6,7 @@ from html import escape
 
 import numpy as np
 
-from plsc.data import Dataset, ImageSource
-from plsc.data.images.sources import SelectedImages
+from plsc.data import Dataset
 from plsc.evaluation import Embedder, Options, embed_all, pages
 from plsc.evaluation.embedding import ForgivingImages, unit_rows
 from plsc.progress import progress
@@ -23,7 +22,7 @@ def class_means(dataset: Dataset, embedder: Embedder, options: Options) -> tuple
     for start in progress(range(0, len(means), _CLASSES_AT_ONCE), "Embedding", "groups of classes"):
         own = means[start : start + _CLASSES_AT_ONCE]
         indices = dataset.some_images_of(start + np.arange(len(own)), IMAGES_A_CLASS)
-        chosen = ForgivingImages(SelectedImages(images, indices))
+        chosen = ForgivingImages(images, indices)
         rows = embed_all(embedder, chosen, options)
         for row, problem in chosen.problems().items():
             rows[row] = 0
@@ -50,5 +49,4 @@ def page(dataset: Dataset, pairs: np.ndarray, cosines: np.ndarray) -> str:
 
 def _pictures(dataset: Dataset, class_id: int) -> Iterator[str]:
     indices = dataset.some_images_of(np.array([class_id]), _SHOWN_IMAGES)
-    images: ImageSource = ForgivingImages(SelectedImages(dataset.images, indices))
-    return pages.thumbnails(images, range(len(indices)), _THUMBNAIL)
+    return pages.thumbnails(ForgivingImages(dataset.images, indices), range(len(indices)), _THUMBNAIL)

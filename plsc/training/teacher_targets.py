@@ -10,7 +10,6 @@ import numpy as np
 from plsc.checkpoint.agreement import on_first_rank
 from plsc.data import Batch, Dataset
 from plsc.data.images.decoding import preprocess, resize
-from plsc.data.images.sources import SelectedImages
 from plsc.drafts import replacing
 from plsc.evaluation import Embedder, embed_all
 from plsc.evaluation.embedding import ForgivingImages
@@ -63,7 +62,7 @@ def _stored(model: Model, dataset: Dataset, folder: Path, heartbeat: Callable[[]
     for at in progress(missing, "Embedding with the teacher", "files"):
         indices = np.arange(starts[at], min(starts[at] + _IMAGES_A_FILE, len(dataset)))
         # The loader never gives a broken image, so its row is never read.
-        rows = embed_all(embedder, ForgivingImages(SelectedImages(dataset.images, indices)), model.options())
+        rows = embed_all(embedder, ForgivingImages(dataset.images, indices), model.options())
         on_first_rank(partial(_write, files[at], rows), doing)
     return [np.load(file, mmap_mode="r") for file in files]
 

@@ -44,7 +44,7 @@ def dataset(tmp_path_factory):
     [
         '\ufeff"first","second","cosine"\r\n"007","d",0.9\r\n"\'=b","Zo\xeb, Ann",0.8\r\n',
         "first;second;cosine;note\r\n7;d;0,9;sure\r\n;;;\r\n;;0,85;not the same\r\n=b;Zo\xeb, Ann;0,8;\r\n",
-        'Cosine\tSecond\tFirst\n0.9\t7 \td\n\n0.8\t"Zoe\u0308, Ann"\t\'=b',
+        'Checked on Monday\nCosine\tSecond\tFirst\n0.9\t7 \td\n\n0.8\t"Zoe\u0308, Ann"\t\'=b',
     ],
 )
 def test_a_table_reads_as_spreadsheets_save_it(dataset, text, tmp_path):
@@ -60,7 +60,7 @@ def test_a_table_reads_as_spreadsheets_save_it(dataset, text, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"007,d,0.9\n", "must start with a header"),
+        (b"007,d,0.9\n", "has no header"),
         (b"first,second\nd,e\n2-Jan,d\n", "line 3: the data has no class '2-Jan'"),
         (b"first,second\nd,\n", "line 2: one of the two classes is missing"),
         (b'first,second\nd,"Zo\xeb, Ann"\n', "not UTF-8"),
