@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("training", type=Path)
     parser.add_argument("scored", type=Path)
     parser.add_argument("--image_size", type=int)
+    parser.add_argument("--landmarks", help="also score the set aligned, which is a face model's old domain")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--no_scratch", action="store_true")
     given, flags = parser.parse_known_args()
@@ -54,11 +55,19 @@ def main() -> None:
         *([f"--image_size={given.image_size}"] if given.image_size else []),
     ]
 
-    def score(model: str | Path) -> float:
-        summary = plsc.evaluate(plsc.load(model, mirror=False, image_size=given.image_size), given.scored)
-        return 100 * summary[Validator.headline(summary)]
+    def score(source: str | Path) -> list[float]:
+        model = plsc.load(source, mirror=False, image_size=given.image_size)
+        summaries = [
+            plsc.evaluate(model, given.scored, landmarks=each)
+            for each in dict.fromkeys([None, given.landmarks])
+        ]
+        return [100 * each[Validator.headline(each)] for each in summaries]
 
-    print(f"before: {score(given.pretrained):.1f}", flush=True)
+    def show(name: str, scores: list[list[float]]) -> None:
+        columns = (f"{each.mean():.1f} ({each.min():.1f} to {each.max():.1f})" for each in np.array(scores).T)
+        print(f"{name}: {', aligned '.join(columns)}", flush=True)
+
+    show("before", [score(given.pretrained)])
     with tempfile.TemporaryDirectory() as folder:
         for name in ("tuned", "from scratch")[: 2 - given.no_scratch]:
             start = (
@@ -70,7 +79,7 @@ def main() -> None:
                 score(trained(Path(folder, f"{name}{seed}"), f"--seed={seed}", *flags, *start))
                 for seed in range(given.seeds)
             ]
-            print(f"{name}: {np.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})", flush=True)
+            show(name, scores)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ scale: 32
 
 lr: 0.4  # For 512 images a step.
 lr_schedule: cosine
+train_num: 20 epochs
 backbone_grad_clip: 5
 
 random_crop: 0.1

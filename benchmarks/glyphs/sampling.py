@@ -1,6 +1,7 @@
 """What sampling and the smaller storage of centres cost on the glyphs, in error and in time.
 
-The runs of one seed share their initial weights, batches and augmentation. They run one after another.
+The runs of one seed share their initial weights and centres, batches and augmentation. They run one after
+another. The centres' start, which costs all of them the same, is made once and is not timed.
 """
 
 import argparse
@@ -28,9 +29,11 @@ def main() -> None:
     given, more = parser.parse_known_args()
     errors, minutes = np.empty((2, len(CHOICES), SEEDS))
     for seed in range(SEEDS):
+        flags = ["--config_file=glyphs", f"--data_dir={given.data}", f"--seed={seed}", *more]
+        start = train(given.output / f"start, seed {seed}", [*flags, "--train_num=1 step", "--lr=0"])
+        flags += [f"--pretrained={start.folder}", "--pretrained_centers=True", "--center_init=random"]
         for row, (name, own) in enumerate(CHOICES.items()):
-            flags = ["--config_file=glyphs", f"--data_dir={given.data}", f"--seed={seed}", *own, *more]
-            run = train(given.output / f"{name}, seed {seed}", flags)
+            run = train(given.output / f"{name}, seed {seed}", [*flags, *own])
             errors[row, seed], minutes[row, seed] = error(embedder(run.folder), given.data), run.seconds / 60
             print(f"{run.folder.name}: {errors[row, seed]:.2f}% in {minutes[row, seed]:.1f} min", flush=True)
     print("\n| | Rank-1 error, % | Against ratio 1 (95% interval) | Minutes |\n|---|--:|--:|--:|")
