@@ -39,9 +39,8 @@ def main(model: str, images: str, landmarks: str) -> None:
     print(f"{len(split)} of {len(people)} people were split")
     for threshold in THRESHOLDS:
         right = [row["first"][2:] == row["second"][2:] for row in rows if float(row["cosine"]) > threshold]
-        print(
-            f"above {threshold}: recall {sum(right) / len(split):.3f}, precision {sum(right) / len(right):.3f}"
-        )
+        recall, precision = sum(right) / len(split), sum(right) / len(right)
+        print(f"above {threshold}: recall {recall:.3f}, precision {precision:.3f}")
 
 
 if __name__ == "__main__":

@@ -29,11 +29,11 @@ def main() -> None:
     given, more = parser.parse_known_args()
     errors, minutes = np.empty((2, len(CHOICES), SEEDS))
     for seed in range(SEEDS):
-        flags = ["--config_file=glyphs", f"--data_dir={given.data}", f"--seed={seed}", *more]
+        flags = ["--config_file=glyphs", f"--data_dir={given.data}", f"--seed={seed}"]
         start = train(given.output / f"start, seed {seed}", [*flags, "--train_num=1 step", "--lr=0"])
         flags += [f"--pretrained={start.folder}", "--pretrained_centers=True", "--center_init=random"]
         for row, (name, own) in enumerate(CHOICES.items()):
-            run = train(given.output / f"{name}, seed {seed}", [*flags, *own])
+            run = train(given.output / f"{name}, seed {seed}", [*flags, *own, *more])
             errors[row, seed], minutes[row, seed] = error(embedder(run.folder), given.data), run.seconds / 60
             print(f"{run.folder.name}: {errors[row, seed]:.2f}% in {minutes[row, seed]:.1f} min", flush=True)
     print("\n| | Rank-1 error, % | Against ratio 1 (95% interval) | Minutes |\n|---|--:|--:|--:|")
