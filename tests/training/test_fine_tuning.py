@@ -56,15 +56,32 @@ def test_the_backbones_rate_alone_is_lowered(pretrained, tmp_path):
 
 
 def test_new_centres_start_at_their_means_and_known_ones_stay(pretrained, tmp_path):
-    tuned = open_checkpoint(
-        train(tmp_path, pretrained=pretrained, num_classes=55, center_init="mean", lr=0, train_num=1)
-    )
+    settings = {"num_classes": 55, "center_init": "mean", "freeze_batch_norm": True, "lr": 0, "train_num": 1}
+    tuned = open_checkpoint(train(tmp_path, pretrained=pretrained, **settings))
     source = open_checkpoint(pretrained)
     np.testing.assert_allclose(tuned.centers(0, 53), source.centers(), atol=1e-7)
     rows = source.embedder()(preprocess(GeneratedIdentities(55).images.load(range(54 * 20, 55 * 20, 2), 4)))
     np.testing.assert_allclose(
         tuned.centers(54, 55)[0, 0], direct.unit(sum(map(direct.unit, rows))), atol=1e-5
     )
+
+
+def test_behind_a_norm_that_trains_the_means_are_of_the_datas_statistics(pretrained, tmp_path):
+    settings = {
+        "num_classes": 12,
+        "center_init": "mean",
+        "pretrained_centers": False,
+        "lr": 0,
+        "train_num": 1,
+    }
+    tuned = open_checkpoint(train(tmp_path, pretrained=pretrained, **settings))
+    own = {key: np.float64(values) for key, values in open_checkpoint(pretrained).backbone_weights().items()}
+    images = preprocess(GeneratedIdentities(12).images.load(range(240), 4))
+    hidden = images.reshape(240, -1) @ own["hidden.weight"]
+    normed = (hidden - hidden.mean(0)) / np.sqrt(hidden.var(0) + 1e-5) * own["norm.weight"] + own["norm.bias"]
+    rows = np.tanh(normed) @ own["out.weight"] + own["out.bias"]
+    expected = [direct.unit(sum(map(direct.unit, each[::2]))) for each in np.split(rows, 12)]
+    np.testing.assert_allclose(tuned.centers()[:, 0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

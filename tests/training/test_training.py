@@ -51,10 +51,10 @@ def test_training_learns_and_logs(validated):
 
 
 def test_the_best_checkpoint_is_kept_and_scores_as_it_did_in_training(validated, capsys):
-    scores = {
-        r["step"]: r["validation"]["generated"]["accuracy"] for r in metrics(validated) if "validation" in r
-    }
-    best = max(scores, key=scores.get)
+    summaries = {r["step"]: r["validation"]["generated"] for r in metrics(validated) if "validation" in r}
+    scores = {step: summary["accuracy"] for step, summary in summaries.items()}
+    highest = max(scores.values())
+    best = max(step for step in scores if scores[step] >= highest - summaries[step]["std_accuracy"])
     assert len(scores) == 3 and scores[best] > 0.8
     assert open_checkpoint(validated / "best").step == best
     assert saved_steps(validated) == sorted({best, 210})
@@ -145,9 +145,11 @@ def test_the_quickstart_recipe_trains_on_a_folder_when_given_one(tmp_path):
     assert (checkpoint.step, checkpoint.num_classes, checkpoint.preprocessing.mirror) == (2, 16, True)
 
 
-@pytest.mark.parametrize("recipe", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {"finetune"}))
+@pytest.mark.parametrize(
+    "recipe", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {"finetune", "distill"})
+)
 def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
-    """The networks themselves are tested with the backbones, and `finetune` in test_fine_tuning.py."""
+    """The networks are tested with the backbones. The two recipes left out have tests of their own."""
     published = read_settings(["--config_file", recipe, "--data_dir", "unused"])
     reduced = {"use_synthetic_dataset": True, "train_unit": "step", "train_num": 2, "warmup_num": 0}
     arguments = flags(
