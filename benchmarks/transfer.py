@@ -2,7 +2,8 @@
 
 python benchmarks/transfer.py PRETRAINED TRAINING_SET SCORED_SET [FLAGS OF THE RUNS]
 
-`prepare_data.py few_characters` and `few_faces` make the sets.
+`prepare_data.py few_characters` and `few_faces` make the sets. The score is a pair list's accuracy, or the mAP of
+a folder of classes.
 """
 
 import argparse
@@ -18,7 +19,6 @@ import plsc
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
 from plsc.declarations.values import shown_size
-from plsc.training.validator import Validator
 
 
 def trained(output: Path, *flags: str) -> Path:
@@ -61,7 +61,7 @@ def main() -> None:
             plsc.evaluate(model, given.scored, landmarks=each)
             for each in dict.fromkeys([None, given.landmarks])
         ]
-        return [100 * each[Validator.headline(each)] for each in summaries]
+        return [100 * each["accuracy" if "accuracy" in each else "map"] for each in summaries]
 
     def show(name: str, scores: list[list[float]]) -> None:
         columns = (f"{each.mean():.1f} ({each.min():.1f} to {each.max():.1f})" for each in np.array(scores).T)

@@ -53,8 +53,8 @@ def test_training_learns_and_logs(validated):
 def test_the_best_checkpoint_is_kept_and_scores_as_it_did_in_training(validated, capsys):
     summaries = {r["step"]: r["validation"]["generated"] for r in metrics(validated) if "validation" in r}
     scores = {step: summary["accuracy"] for step, summary in summaries.items()}
-    highest = max(scores.values())
-    best = max(step for step in scores if scores[step] >= highest - summaries[step]["std_accuracy"])
+    floor = max(summary["accuracy"] - summary["std_accuracy"] for summary in summaries.values())
+    best = max(step for step in scores if scores[step] >= floor)
     assert len(scores) == 3 and scores[best] > 0.8
     assert open_checkpoint(validated / "best").step == best
     assert saved_steps(validated) == sorted({best, 210})
