@@ -2,8 +2,8 @@
 
 python benchmarks/transfer.py PRETRAINED TRAINING_SET SCORED_SET [FLAGS OF THE RUNS]
 
-`prepare_data.py few_characters` and `few_faces` make the sets. The score is a pair list's accuracy, or the mAP of
-a folder of classes.
+`prepare_data.py few_characters` and `few_faces` make the sets. The score is a pair list's accuracy, or the
+mAP of a folder of classes.
 """
 
 import argparse
