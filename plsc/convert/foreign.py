@@ -36,6 +36,7 @@ class Foreign:
     tensors: Tensors  # by their names there
     parts: Parts | None = None  # None if those are our own keys
     ranks: Sequence[RankCenters] = ()
+    rescale: Callable[[Tensors], Tensors] = dict  # of the converted weights; it keeps their function
     check: Check | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     # Such models are mostly of faces, which the protocols mirror.
@@ -70,6 +71,7 @@ class Foreign:
             raise UserError(
                 f"{self.path}, read as {self.family}'s {self.architecture.backbone}: {error}"
             ) from None
+        weights = self.rescale(weights)
         if self.check:
             self.check(self, weights, images)
         return weights

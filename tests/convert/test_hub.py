@@ -36,6 +36,12 @@ def test_each_form_gives_its_librarys_features(name, tmp_path):
     check_features(written(name, tmp_path), hub_cases.described(name), 2e-5)
 
 
+def test_a_resnets_filters_get_one_length_so_that_one_rate_suits_all(tmp_path):
+    weights = open_foreign(written(RESNET, tmp_path)).backbone_weights()
+    lengths = [np.linalg.norm(each) / np.sqrt(len(each)) for each in weights.values() if each.ndim == 4]
+    assert len(lengths) > 10 and lengths == pytest.approx([1] * len(lengths), abs=1e-5)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", hub_cases.names("published_*"))
 def test_a_published_model_gives_its_librarys_features(name):

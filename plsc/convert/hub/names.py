@@ -15,6 +15,7 @@ class Found:
     arguments: dict[str, Any]
     tensors: Tensors
     name_of: Callable[[str], str]  # their name for one of our layers
+    rescale: Callable[[Tensors], Tensors] = dict
 
 
 def renaming(rules: Mapping[str, str]) -> Callable[[str], str]:

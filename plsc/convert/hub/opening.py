@@ -73,7 +73,7 @@ def open_hub_model(path: Path, given: Mapping[str, Any]) -> Foreign:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UserError(f"{path}: its config and its tensors do not fit together: {problem}") from None
     architecture = Architecture(found.backbone, found.features, _USUAL_SIZE, backbone_args=found.arguments)
-    model = Foreign(path, family, architecture, found.tensors, partial(_parts, found))
+    model = Foreign(path, family, architecture, found.tensors, partial(_parts, found), rescale=found.rescale)
     model.take(replace(Preprocessing(), **known))
     return model
 

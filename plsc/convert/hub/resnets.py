@@ -4,8 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from plsc.checkpoint.files import Tensors
 from plsc.convert.hub.names import Found, renaming
+from plsc.convert.parts import EPSILON
 from plsc.convert.recognising import count, shape_of
 from plsc.errors import UserError
 
@@ -33,7 +36,7 @@ def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
         "stem": [config["embedding_size"]],
         "strides_first": bool(config.get("downsample_in_bottleneck")),
     }
-    return Found("ResNet", widths[-1], arguments, tensors, renaming(_TRANSFORMERS_LAYERS))
+    return Found("ResNet", widths[-1], arguments, tensors, renaming(_TRANSFORMERS_LAYERS), with_unit_filters)
 
 
 def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
@@ -67,4 +70,27 @@ def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
         rules |= {rf"^stem\.{2 * number}\.{kind}": names[at] for number, names in enumerate(stem)}
         rules |= {rf"branch\.{2 * number}\.{kind}": f"{theirs}{number + 1}" for number in range(3)}
         rules[rf"shortcut\.\d\.{kind}"] = f"downsample.{at + pools}"
-    return Found("ResNet", widths[-1], arguments, tensors, renaming(rules))
+    return Found("ResNet", widths[-1], arguments, tensors, renaming(rules), with_unit_filters)
+
+
+def with_unit_filters(weights: Tensors) -> Tensors:
+    """The same function, with each convolution's filters of length 1 in the root mean square.
+
+    A batch norm hides the filters' length from all but the optimizer: at eight times the length, as in timm's
+    newer weights, they turn 64 times more slowly. With one length, one learning rate suits all weights.
+    """
+    scaled = dict(weights)
+    for layer in [key.removesuffix("conv.weight") for key in weights if key.endswith(".conv.weight")]:
+        filters, mean, variance, scale = (
+            weights[layer + each].astype(np.float64)
+            for each in ("conv.weight", "norm._mean", "norm._variance", "norm.weight")
+        )
+        length = np.sqrt(np.square(filters).sum() / len(filters)) or 1
+        new = {
+            "conv.weight": filters / length,
+            "norm._mean": mean / length,
+            "norm._variance": variance / length**2,
+            "norm.weight": scale * np.sqrt((variance + EPSILON * length**2) / (variance + EPSILON)),
+        }
+        scaled |= {layer + key: values.astype(np.float32) for key, values in new.items()}
+    return scaled
