@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from plsc.commands import run
-from plsc.data import ImageFiles, open_dataset
+from plsc.data import GeneratedIdentities, ImageFiles, open_dataset
 from plsc.data.formats.landmarks import Landmarks
+from plsc.data.images.sources import JoinedImages, SelectedImages
 from plsc.errors import UserError
 from tests.data.samples import write_files
 from tests.evaluation import direct
@@ -64,17 +65,28 @@ def test_each_form_gives_the_faces_back(photos, form, tmp_path):
     )
 
 
-def test_packing_keeps_the_aligned_pixels_and_whole_photos_draw_a_warning(photos, tmp_path, caplog):
+def test_packing_keeps_the_aligned_pixels_and_whole_photos_draw_a_warning(photos, tmp_path, capsys):
     root, _, points = photos
     file = write_list(tmp_path / "list", "IJB", points)
     assert run("dataset", ["pack", str(root), f"--landmarks={file}", f"--output_dir={tmp_path}/set"]) == 0
     expected = Landmarks([file]).aligned(ImageFiles.of(NAMES, root)).load(range(3), 112)
     assert np.array_equal(open_dataset(tmp_path / "set").images.load(range(3), 112), expected)
-    assert "whole photo" not in caplog.text
+    assert "whole photo" not in capsys.readouterr().err
     assert (
         run("dataset", ["inspect", str(root)]) == 0
-        and "is 480x360, and looks like a whole photo" in caplog.text
+        and "is 480x360, and looks like a whole photo" in capsys.readouterr().err
     )
+
+
+def test_several_sets_and_parts_of_them_are_aligned(photos, tmp_path):
+    root, _, points = photos
+    landmarks = Landmarks([write_list(tmp_path / "list", "IJB", points)])
+    expected = landmarks.aligned(ImageFiles.of(NAMES, root)).load(range(3), 112)
+    joined = JoinedImages([ImageFiles.of(NAMES[:1], root), ImageFiles.of(NAMES[1:], root)])
+    some = SelectedImages(joined, np.array([2, 0]))
+    assert np.array_equal(landmarks.aligned(some).load(range(2), 112), expected[[2, 0]])
+    with pytest.raises(UserError, match="is for image files"):
+        landmarks.aligned(JoinedImages([joined, GeneratedIdentities(2).images]))
 
 
 @pytest.mark.parametrize(

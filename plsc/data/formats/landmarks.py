@@ -13,7 +13,7 @@ import numpy as np
 from plsc.data.formats.text_table import read_lines
 from plsc.data.images.alignment import SIZE, AlignedFaces, misfit
 from plsc.data.images.decoding import IMAGE_SUFFIXES, BrokenImage
-from plsc.data.images.sources import ImageFiles, ImageSource
+from plsc.data.images.sources import ImageSource
 from plsc.declarations.values import Size
 from plsc.errors import UserError
 
@@ -40,8 +40,8 @@ class Landmarks:
                 self._faces[file, _key(name)].append(points)
 
     def aligned(self, images: ImageSource, size: Size = SIZE) -> AlignedFaces:
-        if not isinstance(images, ImageFiles):
-            raise UserError(f"--landmarks is for image files, and {images.describe(0)} is not one of those")
+        if not images.are_files:
+            raise UserError("--landmarks is for image files, and not for packed or generated sets, or shards")
         return AlignedFaces(images, lambda index: self._of(os.path.abspath(images.path(index))), size)
 
     def _of(self, path: str) -> np.ndarray:

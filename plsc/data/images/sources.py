@@ -22,6 +22,7 @@ class ImageSource(ABC):
 
     array: ArrayKind | None = None  # If it is set, the "pixels" are such arrays, and are fed as they are.
     may_change = False  # from one reading to the next
+    are_files = False  # If so, each image has a `path`.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -33,6 +34,9 @@ class ImageSource(ABC):
     @abstractmethod
     def describe(self, index: int) -> str:
         """Where a person finds this image."""
+
+    def path(self, index: int) -> str:
+        raise NotImplementedError
 
     def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:
         """RGB uint8 of any size. A source that makes its pixels may make them for this `size`."""
@@ -89,6 +93,8 @@ class ImageSource(ABC):
 
 class ImageFiles(ImageSource):
     """Path i is `text[bounds[i]:bounds[i + 1]]`, relative to `root`."""
+
+    are_files = True
 
     def __init__(self, root: Path, text: np.ndarray, bounds: np.ndarray) -> None:
         self._root, self._text, self._bounds = root.absolute(), text, bounds
@@ -151,6 +157,7 @@ class JoinedImages(ImageSource):
     def __init__(self, sources: Sequence[ImageSource]) -> None:
         self._sources = sources
         self._starts = [0, *accumulate(map(len, sources))]
+        self.are_files = all(source.are_files for source in sources)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -164,13 +171,21 @@ class JoinedImages(ImageSource):
             ).items()
         }
 
-    def read(self, index: int) -> bytes:
+    def _place(self, index: int) -> tuple[ImageSource, int]:
         part = bisect_right(self._starts, index) - 1
-        return self._sources[part].read(index - self._starts[part])
+        return self._sources[part], index - self._starts[part]
+
+    def read(self, index: int) -> bytes:
+        source, index = self._place(index)
+        return source.read(index)
 
     def describe(self, index: int) -> str:
-        part = bisect_right(self._starts, index) - 1
-        return self._sources[part].describe(index - self._starts[part])
+        source, index = self._place(index)
+        return source.describe(index)
+
+    def path(self, index: int) -> str:
+        source, index = self._place(index)
+        return source.path(index)
 
 
 class SelectedImages(ImageSource):
@@ -178,7 +193,7 @@ class SelectedImages(ImageSource):
 
     def __init__(self, source: ImageSource, indices: np.ndarray) -> None:
         self._source, self._indices = source, indices.astype(np.min_scalar_type(len(source)))
-        self.array, self.may_change = source.array, source.may_change
+        self.array, self.may_change, self.are_files = source.array, source.may_change, source.are_files
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -194,3 +209,6 @@ class SelectedImages(ImageSource):
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
         return self._source.listing(self._indices[class_starts].astype(np.int64))
+
+    def path(self, index: int) -> str:
+        return self._source.path(self._indices.item(index))
