@@ -15,6 +15,8 @@ from plsc.errors import UserError
 from plsc.evaluation.protocol import Embedder, Options
 from plsc.progress import progress
 
+_ROWS_AT_ONCE = 8192  # An exchange holds several copies of what it moves.
+
 
 @dataclass(frozen=True)
 class Embedded:
@@ -93,7 +95,15 @@ def gather_rows(batches: list[np.ndarray]) -> np.ndarray:
     """Every rank's batches as one array, in the order of the images. Empties the list, to free it early."""
     share = np.concatenate(batches)
     batches.clear()
-    return share if job.world_size() == 1 else np.concatenate(job.all_gather_array(share))
+    if job.world_size() == 1:
+        return share
+    counts = np.concatenate(job.all_gather_array(np.array([len(share)])))
+    whole = np.empty((counts.sum(), *share.shape[1:]), share.dtype)
+    for at in range(0, counts.max(), _ROWS_AT_ONCE):
+        pieces = job.all_gather_array(share[at : at + _ROWS_AT_ONCE])
+        for start, piece in zip(np.cumsum(counts) - counts + at, pieces, strict=True):
+            whole[start : start + len(piece)] = piece
+    return whole
 
 
 def _embed(embedder: Embedder, indices: np.ndarray, pixels: np.ndarray, mirror: bool) -> Embedded:

@@ -14,7 +14,7 @@ from plsc.check.cases import scenarios
 from plsc.check.scenario import TOLERANCE, Scenario
 from plsc.distributed import gloo_timeout, job
 from plsc.errors import UserError
-from plsc.evaluation import pair_sweep, thresholds
+from plsc.evaluation import embedding, pair_sweep, thresholds
 from plsc.evaluation.all_pairs import score_all_pairs
 from plsc.step import buckets as step_buckets
 from tests.evaluation import test_all_pairs
@@ -130,6 +130,13 @@ def input_tables():
 
 def a_late_rank_is_waited_for():
     assert gloo_timeout.lengthen() == gloo_timeout.WAIT_MS
+
+
+def rows_are_gathered_in_pieces():
+    rows = np.arange(36.0).reshape(18, 2)
+    with patch.object(embedding, "_ROWS_AT_ONCE", 4):
+        gathered = embedding.gather_rows([np.split(rows, [5, 5])[job.rank()]])
+    np.testing.assert_array_equal(gathered, rows)
 
 
 def own_shards_only():

@@ -20,6 +20,7 @@ CHECKS = {
         *("shuffle", "partial_fc_sample", "start_values", "own_margins", "too_few_classes", "all_pairs"),
         "own_shards_only",
         "a_late_rank_is_waited_for",
+        "rows_are_gathered_in_pieces",
         "native: bias, correction, weights and an ignored label",
     ],
     4: ["native: arcface", "native: positives above the quota, on one rank", "graph: combined margin, dense"],
