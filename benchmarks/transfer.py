@@ -16,9 +16,13 @@ from pathlib import Path
 import numpy as np
 
 import plsc
+from plsc import logs
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
 from plsc.declarations.values import shown_size
+
+with logs.keeping_the_root_logger():
+    from plsc.training.validator import Validator
 
 
 def trained(output: Path, *flags: str) -> Path:
@@ -61,7 +65,7 @@ def main() -> None:
             plsc.evaluate(model, given.scored, landmarks=each)
             for each in dict.fromkeys([None, given.landmarks])
         ]
-        return [100 * each["accuracy" if "accuracy" in each else "map"] for each in summaries]
+        return [100 * each[Validator.headline(each)] for each in summaries]
 
     def show(name: str, scores: list[list[float]]) -> None:
         columns = (f"{each.mean():.1f} ({each.min():.1f} to {each.max():.1f})" for each in np.array(scores).T)
