@@ -5,6 +5,7 @@ OUTPUT/unseen/gallery   every class, in one training typeface
 OUTPUT/unseen/probe     the left-out classes, in the left-out typefaces
 """
 
+import multiprocessing
 import sys
 import zlib
 from collections.abc import Iterable, Sequence
@@ -48,7 +49,8 @@ def write_set(kind: Kind, root: Path, probes: Sequence[Typeface], output: Path) 
         for each in word_lists:
             texts.update(_words(root / each.files[0], each.encoding, kind.characters))
         others = [*(typeface for typeface in TRAINING if typeface != GALLERY), *probes]
-        with ProcessPoolExecutor() as pool:
+        # Not forked: a forked child that garbage-collects one of its parent's Paddle executors crashes.
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
             work = pool.map(partial(draw, root, wanted=frozenset(gallery.code_points.tolist())), others)
             drawn = [gallery, *progress(work, "Drawing", "typefaces", len(others))]
         parts = split(kind, texts, drawn[: len(TRAINING)], drawn[len(TRAINING) :])
