@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: quickstart test lint docs lock peers test-peers test-hub test-paddle2 device-check cuda-check cuda12-check
+.PHONY: quickstart test lint docs lock peers test-docs test-peers test-hub test-paddle2 device-check cuda-check cuda12-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -14,7 +14,7 @@ quickstart: $(VENV)/.trainer
 # A file stays on one worker, so that the runs which its tests share are trained once.
 test: $(VENV)/.developer
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder -m 'not device and not hub' $(PYTEST_FLAGS)
+		--dist loadfile --no-loadscope-reorder -m 'not device and not hub and not docs' $(PYTEST_FLAGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -22,9 +22,9 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-# The reference in docs/settings.md, from the declarations.
+# The reference pages for the settings and the Python API, from the code.
 docs: $(VENV)/.trainer
-	$(BIN)/python -m plsc.declarations.page docs/settings.md
+	$(BIN)/python docs/generate.py
 
 # Keeps the versions that still fit pyproject.toml. Delete the file first to take the newest.
 lock:
@@ -37,11 +37,14 @@ peers: $(VENV)/.peers
 test-peers: peers
 	$(BIN)/python -m pytest -m peers
 
+test-docs: $(VENV)/.developer
+	$(BIN)/python -m pytest -m docs tests/docs
+
 # Downloads 700 MB of published models from the Hugging Face hub.
 test-hub: $(VENV)/.developer
 	$(BIN)/python -m pytest -m hub tests/convert
 
-# The GPU program, and training, stopping, resuming and exporting on two stand-ins for GPUs.
+# The GPU program, and training, stopping, resuming and exporting on two simulated GPUs.
 device-check: $(VENV)/.developer
 	$(BIN)/python -m pytest --capture no --verbose tests/gpu/test_on_stand_in.py tests/gpu/device_check.py
 

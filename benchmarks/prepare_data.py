@@ -1,4 +1,4 @@
-"""Make the splits that docs/results.md trains on, as folders of links and copies.
+"""Make the splits that docs/reference/results.md trains on, as folders of links and copies.
 
 python benchmarks/prepare_data.py hold_out omniglot/background OUT   # OUT/train, OUT/held_out
 python benchmarks/prepare_data.py turn omniglot/background OUT       # eight classes of each character

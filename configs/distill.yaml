@@ -2,7 +2,7 @@
 #
 #   plsc train --config_file distill --teacher large.onnx --data_dir people --backbone mbf
 #
-# docs/replacing.md explains it.
+# docs/guides/replacing-a-model.md explains it.
 
 teacher_weight: 64  # Setting it also makes a run without a teacher an error.
 

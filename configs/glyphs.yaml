@@ -3,7 +3,7 @@
 #   plsc dataset glyphs --output_dir glyphs
 #   plsc train --config_file glyphs --data_dir glyphs --val_targets unseen
 #
-# docs/results.md has the time and the accuracy.
+# docs/reference/results.md has the time and the accuracy.
 
 dataset: glyphs
 image_size: 32

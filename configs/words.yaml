@@ -4,7 +4,7 @@
 #   python -m paddle.distributed.launch --nproc_per_node 2 tools/train.py \
 #       --config_file words --data_dir words --val_targets unseen
 #
-# docs/results.md has the time and the accuracy.
+# docs/reference/results.md has the time and the accuracy.
 
 dataset: words
 image_size: 16x64

@@ -24,7 +24,13 @@ _SAME, _DIFFERS = "the numbers are the same", "the rewrite changes the numbers"
 
 @dataclass(frozen=True)
 class Comparison:
-    """The largest absolute difference in each fetched value, at any step, and in each final variable."""
+    """The result of `compare`. Print it for a summary.
+
+    - `differences` has the largest absolute difference by name, for each fetched value over all steps and for
+      each variable at the end.
+    - `largest` is the largest of those.
+    - `verdict` says whether the rewrite is the cause of a difference.
+    """
 
     steps: int
     differences: dict[str, float]
@@ -47,12 +53,11 @@ def compare(
     fetch_list: Sequence[Value] = (),
     place: Any = None,
 ) -> Comparison:
-    """Train on `feeds` twice: with `program` as it is, and after `rewrite(program, startup_program)`.
+    """Train on `feeds` with and without `rewrite(program, startup_program)`, and return a `Comparison`.
 
-    Both runs use copies of the programs, scopes of their own, and the same start values and random numbers.
-    A learning-rate scheduler is copied and stepped after each feed. `place` defaults to Paddle's device.
-    If the runs differ, the program as it is runs up to twice more, to find out whether the rewrite is to
-    blame.
+    Both runs use copies of the programs, separate scopes, and the same initial values and random numbers. A
+    learning-rate scheduler is copied, and stepped after each feed. `place` defaults to Paddle's device. Up to
+    three copies of the model are in memory at once.
     """
     feeds = list(feeds)
     if not feeds:

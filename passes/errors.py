@@ -1,2 +1,2 @@
 class PassError(Exception):
-    """A pass cannot do its job safely. The message gives the reason; the program is as it was."""
+    """A pass cannot rewrite the program safely. The message says why, and the program is unchanged."""

@@ -247,7 +247,7 @@ def declare_variable(program: Program, name: str, shape: Sequence[int], dtype: A
 
 
 def create_parameter(name: str, shape: Sequence[int], initializer: Any, dtype: Any, **settings: Any) -> Value:
-    """A parameter whose start value is what `initializer` returns."""
+    """A parameter whose initial value is what `initializer` returns."""
     with appending_to(paddle.static.default_main_program()):
         return paddle.pir.core.create_parameter(dtype, shape, name, initializer=initializer, **settings)
 
@@ -393,7 +393,7 @@ def host_data(name: str, shape: Sequence[int], dtype: Any) -> Value:
 
 
 def create_variable(program: Program, startup: Program, name: str, initial: Value) -> Value:
-    """A persistent variable of `program`. Its start value is built under `appending_to(startup)`."""
+    """A persistent variable of `program`. Its initial value is built under `appending_to(startup)`."""
     with appending_to(startup):
         initial.persistable = True
         give_name(initial, name)
@@ -453,7 +453,7 @@ def _is_dead(op: Operation) -> bool:
 
 
 def clone(program: Program) -> tuple[Program, Any]:
-    """A copy of `program`, and a mapping whose `look_up` gives a value's twin in the copy."""
+    """A copy of `program`, and a mapping whose `look_up` gives the matching value in the copy."""
     mapping = paddle.pir.IrMapping()
     return program.clone(mapping), mapping
 

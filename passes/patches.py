@@ -5,7 +5,7 @@
 - Paddle prints the whole program in every run, to find it in the executor's cache. That takes 20 ms for a
   large network. For programs that ask for it, the text is kept until any program is edited, and on a CPU a
   large fed array is shared and not copied.
-- Weights that are set on a Layer before the startup program has run become its start values.
+- Weights that are set on a Layer before the startup program has run become its initial values.
 """
 
 from __future__ import annotations

@@ -13,9 +13,11 @@ _NO_FULL_WRITE = ("parameter", "data", "split", "scatter_", "index_put_", "put_a
 
 @dataclass(frozen=True)
 class Report:
-    """What a pass did. `removed` and `added` count ops by name.
+    """What a pass did. Print it for a summary.
 
-    `bytes_saved` is the size of the table-sized tensors that each step no longer writes.
+    - `removed` and `added` count ops by name.
+    - `bytes_saved` is the size of the table-sized tensors that a step no longer writes.
+    - `left` is set by `optimize_tables`, and says why the table's update stays dense.
     """
 
     name: str

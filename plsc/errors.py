@@ -2,11 +2,14 @@
 
 
 class UserError(ValueError):
-    """A bad setting, file or label. Commands print its one-line message and exit with status 2."""
+    """A `ValueError` for a bad setting, file or label. A command prints it and exits with status 2."""
 
 
 class Aborted(Exception):
-    """A run did not reach its last step, through no mistake in its settings."""
+    """A run ended early because it was stopped, diverged, or lost a process.
+
+    `status` is the exit status that `plsc train` would have.
+    """
 
     def __init__(self, reason: str, status: int = 1) -> None:
         super().__init__(reason)

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from plsc import launcher
 
-_SECONDS_BETWEEN_LINES = 20
+SECONDS_BETWEEN_LINES = 20
 
 
 class _Lines:
@@ -27,7 +27,7 @@ def progress(
 ) -> Any:
     """A `tqdm` on rank 0. Work that is over in a moment shows nothing."""
     is_live = sys.stderr.isatty()
-    interval = 0.2 if is_live else _SECONDS_BETWEEN_LINES
+    interval = 0.2 if is_live else SECONDS_BETWEEN_LINES
     file: Any = sys.stderr if is_live else _Lines()
     return tqdm(
         items,

@@ -41,10 +41,9 @@ _shards_to_check: set[int] = set()
 
 
 def catch_up(program: Program, scope: Any = None) -> list[str]:
-    """Bring each lazily updated table of `program`, and its optimizer state, up to date. Returns their names.
+    """Bring each lazy table of `program` and its optimizer state up to date, and return the tables' names.
 
-    It works in place, a block of rows at a time, and training can go on afterwards. `scope` defaults to the
-    global scope.
+    It works in place, and training can continue afterwards. `scope` defaults to the global scope.
     """
     if not ir.is_program(program):
         raise PassError(f"catch_up takes a paddle.static.Program, not {type(program).__name__}")

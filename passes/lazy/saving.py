@@ -21,7 +21,9 @@ PathName = str | os.PathLike[str]
 
 
 def save(program: Program, model_path: PathName, protocol: int = 4, **configs: Any) -> None:
-    """`paddle.static.save` with current tables. It loads into the plain or the rewritten program."""
+    """Call `paddle.static.save` with up-to-date tables. The files load into the program with or without
+    passes.
+    """
     catch_up(program)
     scope = paddle.static.global_scope()
     with ir.static_mode():
@@ -41,7 +43,7 @@ def save(program: Program, model_path: PathName, protocol: int = 4, **configs: A
 
 
 def load(program: Program, model_path: PathName, executor: Any = None, var_list: Any = None) -> None:
-    """`paddle.static.load`, of what either the plain or the rewritten program saved."""
+    """Call `paddle.static.load`. The files may have been saved from the program with or without passes."""
     path = os.fspath(model_path)
     with ir.static_mode():
         if ir.is_program_desc(program):
@@ -74,7 +76,7 @@ def load(program: Program, model_path: PathName, executor: Any = None, var_list:
 def save_inference_model(
     path_prefix: PathName, feed_vars: Any, fetch_vars: Any, executor: Any, **kwargs: Any
 ) -> None:
-    """`paddle.static.save_inference_model` with plain lookups in tables that are up to date."""
+    """Call `paddle.static.save_inference_model`. The saved model has plain lookups in up-to-date tables."""
     with ir.static_mode():
         path = os.fspath(path_prefix)
         kwargs["program"] = program = kwargs.get("program") or paddle.static.default_main_program()

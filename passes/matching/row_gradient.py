@@ -214,7 +214,7 @@ def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
     if scale is None and (user := before_regulariser(update)[0]) != update:
         term = ir.producer(user.operand_source(1).get_defining_op().operand_source(0))
         raise PassError(
-            f"{table.name} has a regulariser (pd_op.{term}) whose effect on idle rows cannot be caught up; "
+            f"{table.name} has a regulariser (pd_op.{term}) whose effect on unused rows cannot be caught up; "
             "use L2 decay instead, or leave the table dense"
         )
     if scale is None:

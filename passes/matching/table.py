@@ -161,7 +161,7 @@ class Table:
         if found is None:
             way_on = f"use {optimizers.class_names()}, or leave the table dense"
         elif names and optimizers.name_of(type(found)) not in names:
-            way_on = "this pass does not take it, and optimize_table does"
+            way_on = "this pass does not support it, but optimize_table does"
         else:
             return found
         raise PassError(f"{self.name} is updated by {op.name()}; {way_on}")

@@ -30,7 +30,7 @@ from passes.errors import PassError
 from passes.ir import Operation, Value, ops
 from passes.optimizers import Optimizer, affine
 
-# Of the whole distance that the element would coast if the learning rate stayed at its highest.
+# Of the whole distance that the element would move if the learning rate stayed at its highest.
 ERROR_BOUND = 2e-5
 # As in plsc/kernels/common/math.h.
 LEADING, MOST_TERMS = 4, 16

@@ -19,10 +19,9 @@ from passes.rewrites.runner import run_pass
 
 
 def amp_pass(program: Program, weight_name: str, *, unique_indices: bool = False) -> Report:
-    """Keep the table's dense gradient out of the loss-scaling ops. The numbers do not change.
+    """Make the loss-scaling ops unscale and check only the gradient of the rows that were looked up.
 
-    `gather_optimization_pass` must do the same to be correct, so after it there is nothing left to do.
-    `unique_indices` is as for that pass.
+    The results do not change. `gather_optimization_pass` includes this pass, so their order does not matter.
     """
     if ir.is_program_desc(program):
         return program_desc.amp_pass(program, weight_name, unique_indices)

@@ -21,10 +21,9 @@ NAME = "gather_optimization_pass"
 
 
 def gather_optimization_pass(program: Program, weight_name: str, *, unique_indices: bool = False) -> Report:
-    """Update the table, under Momentum or SGD, from the gradient of its rows. The numbers do not change.
+    """Remove the table's dense gradient, under Momentum or SGD. The results do not change.
 
-    `unique_indices=True` promises that in any one step the indices are distinct and not negative, over all
-    lookups that have a gradient. That saves merging repeats; a broken promise gives wrong numbers.
+    Momentum becomes Paddle's `sparse_momentum` op, and SGD without weight decay updates the rows directly.
     """
     if ir.is_program_desc(program):
         return program_desc.gather_optimization_pass(program, weight_name, unique_indices)

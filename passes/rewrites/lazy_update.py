@@ -3,7 +3,7 @@
     before: gather(table) ... optimizer(table, gradient, state)                   visits the whole table
     after:  gather(table, state) -> catch up ... optimizer(rows) -> scatter_(table, state), history
 
-A row without a gradient still decays and coasts, but that can wait until the row is next read (see
+A row without a gradient still decays and moves, but that can wait until the row is next read (see
 `history`). The forward half writes nothing; every write stands where the old update stood.
 """
 
@@ -30,7 +30,10 @@ from passes.rewrites.runner import already_done, check_startup, run_pass
 def lazy_momentum_pass(
     program: Program, weight_name: str, startup_program: Program, *, unique_indices: bool = False
 ) -> Report:
-    """Under Momentum or SGD, work on the rows looked up only. The numbers do not change."""
+    """Give the table the lazy update, under Momentum or SGD. The results do not change.
+
+    It works with or without `gather_optimization_pass` before it. With momentum 0 it removes the velocity.
+    """
     return run_lazy_pass(
         "lazy_momentum_pass", program, weight_name, startup_program, unique_indices, "momentum"
     )
@@ -59,7 +62,7 @@ def _rewrite(update: RowUpdate, startup: Program) -> None:
     table, optimizer, (index, _, axis) = update.table, update.optimizer, vars(update.gradient).values()
     if reason := optimizer.why_not_lazy():
         raise PassError(
-            f"idle rows of {table.name} cannot be caught up under {update.op.name()}: {reason}. "
+            f"unused rows of {table.name} cannot be caught up under {update.op.name()}: {reason}. "
             'update="sampled" leaves them alone, which changes the numbers; or leave the table dense'
         )
     if not (width := optimizer.history_width(update.decay is not None)):

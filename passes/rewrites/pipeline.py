@@ -31,10 +31,15 @@ def optimize_table(
     update: str = "lazy",
     unique_indices: bool = False,
 ) -> list[Report]:
-    """Run every pass that `update` calls for, or, if one of them refuses, none.
+    """Rewrite one table, whatever its size, and return a `Report` for each pass that ran.
 
-    "lazy", "sparse_momentum" and "dense" (no pass) give the same numbers. With "sampled", rows that get no
-    gradient stay put.
+    - `weight_name` is a parameter's name, or a part of one name. An exact match takes precedence.
+    - `update` is "lazy", "sampled", "sparse_momentum" or "dense". Only "sampled" changes the results.
+    - `unique_indices=True` promises that within a step the indices are distinct and not negative, over all
+      lookups that have a gradient. Repeats are then not merged, which saves work and, on a GPU, a wait for
+      the host. If the promise is broken, the results are wrong and there is no error.
+
+    If any pass refuses the program, `PassError` is raised and nothing is changed.
     """
     if update not in UPDATES:
         raise PassError(f"update is {update!r}; it must be one of: {', '.join(UPDATES)}")
@@ -63,10 +68,10 @@ def optimize_table(
 
 
 def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
-    """Give every table that gains by it the lazy update. The numbers do not change.
+    """Give the lazy update to every table that gains by it. The results stay those of the dense update.
 
-    Returns one report for each trainable parameter that is looked up. That of a table whose update stays
-    dense has the reason, and what to do about it, in `left`.
+    Returns a `Report` for each trainable parameter that is looked up. If a table stays dense, the report's
+    `left` gives the reason and what to do about it.
     """
     check_programs("optimize_tables", program, startup_program)
     patches.speed_up(program)
@@ -91,9 +96,9 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
 
 def _loss(table: Table) -> str:
     """Why the lazy update would be slower, if it would."""
-    lookups, forced = table.lookups(), "optimize_table rewrites it all the same"
+    lookups, forced = table.lookups(), "call optimize_table to rewrite it anyway"
     if (ir.known_size(table.value) or 0) < _LEAST_ELEMENTS:
-        return f"it has fewer than {_LEAST_ELEMENTS:,} numbers, and is faster as it is; {forced}"
+        return f"it has fewer than {_LEAST_ELEMENTS:,} values, so the dense update is faster; {forced}"
     ids = sum(ir.known_size(lookup.index) or 0 for lookup in lookups)
     if ids > _MOST_IDS * max(table.value.shape):
         return f"a step looks up {ids:,} of its {max(table.value.shape):,} rows; {forced}"

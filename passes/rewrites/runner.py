@@ -63,7 +63,7 @@ def check_programs(name: str, *programs: Program) -> None:
 
 
 def check_startup(name: str, table: Table, startup: Program) -> None:
-    """Swapped or repeated arguments would put the new variables' start values into the training step."""
+    """Swapped or repeated arguments would put the new variables' initial values into the training step."""
     if startup is None or any(
         "grad" in ir.kind(op) or ir.kind(op) == "sparse_momentum" for op in startup.global_block().ops
     ):

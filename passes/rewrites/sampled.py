@@ -19,12 +19,15 @@ from passes.rewrites.runner import already_done, check_startup, run_pass
 def sampled_momentum_pass(
     program: Program, weight_name: str, startup_program: Program, *, unique_indices: bool = False
 ) -> Report:
-    """Under Momentum or SGD, let rows without a gradient neither decay nor coast."""
+    """Under Momentum or SGD, update only the rows that have a gradient. This changes the results.
+
+    Other rows and their velocity stay as they are. With momentum 0 the pass removes the velocity.
+    """
     return _run("sampled_momentum_pass", program, weight_name, startup_program, unique_indices, "momentum")
 
 
 def sampled_adam_pass(program: Program, weight_name: str, *, unique_indices: bool = False) -> Report:
-    """Let Adam, AdamW or Adagrad move only the rows that have a gradient."""
+    """Under Adam, AdamW or Adagrad, update only the rows that have a gradient. This changes the results."""
     return _run("sampled_adam_pass", program, weight_name, None, unique_indices)
 
 

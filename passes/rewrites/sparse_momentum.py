@@ -1,7 +1,7 @@
 """Paddle's `sparse_momentum` op in a PIR program: building it, and reading it back.
 
 The op takes repeated, unsorted and int32 indices, silently ignores negative ones, and raises on an empty
-index. It visits every element of the table, so that rows without a gradient still decay and coast.
+index. It visits every element of the table, so that rows without a gradient still decay and move.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def refuse_rescaling(settings: dict[str, object]) -> None:
 
 
 def insert(momentum: Operation, table_name: str, gradient: RowGradient, l2: float) -> None:
-    """Put the sparse twin of the op `momentum` before it."""
+    """Put the sparse form of the op `momentum` before it."""
     state = {
         slot: value for name, slot in _STATE.items() if (value := ir.operand(momentum, name)) is not None
     }

@@ -109,7 +109,7 @@ class ScopeEmbedder(_BackboneEmbedder):
         super().__init__(architecture, graph or Graph.build(architecture), native, device.current())
         for key in sorted(self.graph.tensors.keys() - names.keys()):
             raise UserError(
-                f"backbone {architecture.backbone} makes its parameter {key} in evaluation mode alone"
+                f"backbone {architecture.backbone} makes its parameter {key} only in evaluation mode"
             )
         self._sources = {tensor.name: names[key] for key, tensor in self.graph.tensors.items()}
         self._written = {variable.name for variable in ir.written_variables(self.graph.program)}

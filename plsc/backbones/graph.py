@@ -103,4 +103,4 @@ def _evaluating(
 def _refuse_all_but_arithmetic(program: Program) -> None:
     for op in ir.walk(program.global_block()):
         if not op.name().startswith(_PADDLES_OWN) or _REACHES_OUT.search(ir.kind(op)):
-            raise UserError(f"the network has the op {op.name()}, which does more than compute")
+            raise UserError(f"the network has the op {op.name()}, which is not a pure computation")

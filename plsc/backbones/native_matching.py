@@ -1,4 +1,4 @@
-"""Finds the stock ops that the native kernels cover, each with its gradient op."""
+"""Finds the built-in ops that the native kernels cover, each with its gradient op."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """A user's Layer, constructed as in a dynamic graph and then moved into the static program.
 
 In a static graph, most of what a constructor does to its weights is lost without a word: `set_state_dict`, or
-calling an initializer on a parameter. So it runs eagerly, and the values that it leaves are the start values.
+calling an initializer on a parameter. So it runs eagerly, and training starts from the values it leaves.
 """
 
 import copy

@@ -191,10 +191,11 @@ def build_backbone(
     data_format: str = "NCHW",
     keywords: Mapping[str, Any] | None = None,
 ) -> "paddle.nn.Layer":
-    """A Layer from [N, 3, height, width] to [N, embedding_size].
+    """Build a Layer that maps `[N, 3, height, width]` to `[N, embedding_size]`.
 
-    `name` may also be a Layer, its class or a function that returns one, and `keywords` go to those two.
-    `data_format` is the layout inside the network. It changes neither the input nor the weights.
+    - `name` is a built-in backbone's name, a Layer, its class, or a function that returns a Layer.
+    - `keywords` are passed to such a class or function.
+    - `data_format` is the layout inside the network. It changes neither the input nor the weights.
     """
     import paddle
 

@@ -1,4 +1,4 @@
-"""The native head against the stock ops. `kernels: auto` runs this module before it first trusts a GPU."""
+"""The native head against the built-in ops. `kernels: auto` runs this module before it first trusts a GPU."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def compare(trained: Trained) -> Iterator[Verdict]:
     for name in cases("native", True):
         native = after_training("native", name)
         errors = native.differences_from(after_training("graph", name))
-        verdict = Verdict.of_all_ranks(f"native against stock ops, {name}", errors, native.tolerance)
+        verdict = Verdict.of_all_ranks(f"native against built-in ops, {name}", errors, native.tolerance)
         failures += [] if verdict.passed else [f"{name}: error {verdict.error:.1e}"]
         yield verdict
     head_trial().remember("; ".join(failures))

@@ -1,4 +1,4 @@
-"""The steps of `plsc check` on one rank, in order, each with the way round its failure."""
+"""The steps of `plsc check` on one rank, in order, each with a workaround for its failure."""
 
 import os
 import platform
@@ -27,11 +27,11 @@ _VARIABLES = ("CUDA_", "NCCL_", "GLOO_", "FLAGS_", "PLSC_", "CXX")
 @dataclass(frozen=True)
 class Stage:
     title: str
-    way_round: str
+    workaround: str
     run: Callable[[], Iterable[Verdict | str]]
 
     def failure(self, cause: str) -> str:
-        return f"FAIL at the step '{self.title}': {cause}\nThe way round: {self.way_round}"
+        return f"FAIL at the step '{self.title}': {cause}\nWorkaround: {self.workaround}"
 
 
 def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_streams: bool) -> list[Stage]:
@@ -44,15 +44,15 @@ def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_stre
     if ranks > 1:
         way = "set NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 (NCCL_DEBUG=INFO says more), or train on one rank"
         found.append(Stage("collectives", way, exchanges.verdicts))
-    stock = "try --side_streams False; failing that, train with --device cpu"
+    built_in = "try --side_streams False; failing that, train with --device cpu"
     native = "try --side_streams False; failing that, train with --kernels graph"
     trained: running.Trained = {}
     if kernels != "native":
-        found.append(Stage("stock ops", stock, lambda: running.verdicts("graph", quick, trained)))
+        found.append(Stage("built-in ops", built_in, lambda: running.verdicts("graph", quick, trained)))
     if kernels != "graph":
         found.append(Stage("native head", native, lambda: running.verdicts("native", quick, trained)))
     if kernels != "graph" and here.needs_trial:
-        found.append(Stage("native head against stock ops", native, lambda: comparison.compare(trained)))
+        found.append(Stage("native head against built-in ops", native, lambda: comparison.compare(trained)))
     if here.needs_trial:
         way = "train with --data_format NCHW, or with --fp16 False"
         used = "graph" if kernels == "graph" else "auto"

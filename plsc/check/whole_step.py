@@ -37,7 +37,7 @@ class Network(ConvBackbone):
 
 
 def verdicts(kernels: str) -> Iterator[Verdict]:
-    """The losses in each half type, against those of the stock ops in float32. Call it on every rank."""
+    """The losses in each half type, against those of the built-in ops in float32. Call it on every rank."""
     expected = _train(_STEPS, kernels="graph", fp16=False).losses
     for dtype in device.current().half_types:
         errors = abs(_train(_STEPS, kernels=kernels, amp_dtype=dtype).losses / expected - 1)

@@ -1,4 +1,4 @@
-"""Checkpoints, in the format of docs/checkpoints.md. Reading one does not import Paddle."""
+"""Checkpoints, in the format of docs/reference/file-formats.md. Reading one does not import Paddle."""
 
 from plsc.checkpoint.files import DamagedCheckpoint
 from plsc.checkpoint.reading import Checkpoint, open_checkpoint

@@ -34,7 +34,7 @@ class Checkpoint:
         self.settings = self.manifest.settings
 
     def backbone_weights(self) -> Tensors:
-        """The backbone's tensors, by their keys in its `state_dict()`."""
+        """Return the backbone's tensors as NumPy arrays, by their keys in its `state_dict()`."""
         return self.manifest.backbone.read(self.path)
 
     def embedder(self, backbone: str | None = None, here: "Device | None" = None) -> "WeightsEmbedder":
@@ -66,12 +66,12 @@ class Checkpoint:
         """The label that each class id had in the training data."""
         file = self.manifest.classes
         if file is None:
-            raise UserError(f"checkpoint {self.path} holds a backbone alone, and no classes")
+            raise UserError(f"checkpoint {self.path} holds only a backbone, and no classes")
         file.checked_bytes(self.path)
         return ClassNames.load(self.path / file.name)
 
     def centers(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """The centres of these classes, up to date: float32 [classes, sub-centres, embedding size]."""
+        """Return the up-to-date centres of these classes, as float32 `[classes, sub_centers, dim]`."""
         stop = self.num_classes if stop is None else stop
         if not 0 <= start < stop <= self.num_classes:
             raise UserError(f"{self.path} has {self.num_classes} classes, so none from {start} to {stop}")
@@ -126,7 +126,7 @@ def candidates(run: Path) -> list[Path]:
 
 
 def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
-    """Open a checkpoint, or the newest in a run's output folder whose backbone is whole."""
+    """Open a checkpoint. Given a run's output folder, open the newest one whose backbone is intact."""
     run = Path(os.path.expanduser(run))
     if not run.is_dir():
         problem = "is a file" if run.exists() else "does not exist"

@@ -44,7 +44,7 @@ def newest_whole(paths: Sequence[Path], classes: range, heartbeat: Heartbeat) ->
         if not found:
             return Checkpoint(path), reports
         reports.append(found[0])
-    raise UserError(f"{reports[0]}, and no earlier one is whole: restore it, or start in another --output")
+    raise UserError(f"{reports[0]}, and no earlier one is intact: restore it, or start in another --output")
 
 
 def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, str]) -> None:
@@ -84,7 +84,7 @@ def restore_centers(checkpoint: Checkpoint, store: CenterStore, heartbeat: Heart
 def inherit_centers(
     checkpoint: Source, old_ids: np.ndarray, store: CenterStore, heartbeat: Heartbeat
 ) -> None:
-    """Give each class the centre of its `old_ids` entry in the checkpoint; -1 keeps its start value."""
+    """Give each class the centre of its `old_ids` entry in the checkpoint; -1 keeps its initial value."""
     first = store.classes.start
     held = np.flatnonzero(old_ids[first : store.classes.stop] >= 0) + first
     new = held[np.argsort(old_ids[held])]

@@ -52,7 +52,7 @@ def save_checkpoint(
 ) -> Path:
     """Call on every rank, each with its head's `store`. The other arguments count on rank 0 alone."""
     step = description.progress.step
-    doing = f"save step {step} in {output} (earlier checkpoints are whole)"
+    doing = f"save step {step} in {output} (earlier checkpoints are intact)"
 
     def stage() -> str:
         name = folder.unpublished_name()

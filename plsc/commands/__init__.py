@@ -4,22 +4,22 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from plsc import logs
+from plsc import __version__, logs
 from plsc.errors import UserError
 from plsc.own_code import TRACEBACK
 
-COMMANDS = (
-    "train",
-    "convert",
-    "validation",
-    "export",
-    "inference",
-    "search",
-    "gallery",
-    "dataset",
-    "benchmark",
-    "check",
-)
+COMMANDS = {
+    "train": "Train, fine-tune or distil an embedding model.",
+    "validation": "Score a model on validation sets, or list training images that may be mislabelled.",
+    "export": "Export a checkpoint to ONNX, Paddle Inference or arcface_torch.",
+    "inference": "Compute the embeddings of images, or compare two images.",
+    "gallery": "Enrol identities in a gallery file, remove them or list them.",
+    "search": "Find each image's nearest identities in a gallery, and write them to a CSV file.",
+    "dataset": "Inspect or pack a dataset, find its duplicate classes, or generate one from fonts.",
+    "convert": "Convert another trainer's weights, a Hugging Face model or an ONNX file to a checkpoint.",
+    "check": "Test this machine's devices, communication and kernels before a long run.",
+    "benchmark": "Time training steps on this machine.",
+}
 
 
 def run(name: str, arguments: Sequence[str]) -> int:
@@ -35,7 +35,7 @@ def run(name: str, arguments: Sequence[str]) -> int:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
     except MemoryError as error:
         asked = str(error).split("Error Message Summary:")[-1].strip("-\n ")[:300]
-        cause = f"out of memory; lower batch_size, or free some ({asked})"
+        cause = f"out of memory; lower batch_size, or free some memory ({asked})"
     line, *trace = cause.partition(f"\n{TRACEBACK}")
     print(f"plsc {name}: {' '.join(line.splitlines())}{''.join(trace)}", file=sys.stderr)
     return 2
@@ -45,9 +45,20 @@ def main() -> int:
     name, *arguments = sys.argv[1:] or [""]
     if name in COMMANDS:
         return run(name, arguments)
-    usage = f"usage: plsc {{{','.join(COMMANDS)}}} [--help]"
-    if name in ("-h", "--help"):
-        print(usage)
+    if name in ("-h", "--help", "--version"):
+        print(f"plsc {__version__}" if name == "--version" else _help())
         return 0
-    print(f"plsc: no command {name!r}; {usage}" if name else usage, file=sys.stderr)
+    unknown = f"plsc: there is no command {name!r}; the commands are {', '.join(COMMANDS)}"
+    print(unknown if name else _help(), file=sys.stderr)
     return 2
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: plsc COMMAND [OPTIONS]\n\n"
+        "Train embedding models on up to millions of classes, and search with them.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`plsc COMMAND --help` lists a command's options, and `plsc --version` prints the version.\n"
+        "For a first run that needs no data, try: plsc train --config_file quickstart"
+    )

@@ -1,7 +1,4 @@
-"""Time training steps on this machine, and print tables for a report. Run nothing else meanwhile.
-
-On a GPU it times the published recipes. On a CPU it times the head, beside peers in PyTorch.
-"""
+"""`plsc benchmark`."""
 
 import argparse
 import json
@@ -12,7 +9,7 @@ from pathlib import Path
 import paddle
 
 from plsc import device
-from plsc.commands.parser import Parser
+from plsc.commands.parser import Parser, command_parser
 from plsc.device.cpu import Cpu
 from plsc.errors import UserError
 from plsc.launcher import default_threads
@@ -60,19 +57,29 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser("plsc benchmark", __doc__)
+    parser = command_parser(
+        "benchmark",
+        "On a GPU it times the published recipes. On a CPU it compares the head with PyTorch. Run "
+        "nothing else meanwhile.",
+    )
     add = parser.add_argument
-    add("--suites", help=f"some of {','.join((_RECIPES, *SUITES))}; `all` is every suite for the CPU")
-    add("--recipes", help=f"the names or files of the recipes to time (default: {','.join(GPU_RECIPES)})")
-    add("--device", default="auto", choices=("auto", "cpu", "gpu"), help="on which the recipes run")
-    add("--ranks", type=int, help="on which the recipes run (default: one for each GPU)")
-    add("--num_classes", type=int, help=f"default: the recipe's, or {Case.classes:,}")
-    add("--embedding_size", type=int, help=f"default: the recipe's, or {Case.dim}")
-    add("--sample_ratio", type=float, help=f"default: the recipe's, or {Case.ratio}")
-    add("--batch_size", type=_numbers, help="default: the recipe's, or 128,512; only `head` takes several")
-    add("--seconds", type=float, default=4, help="of timed steps for each contender in a round")
-    add("--rounds", type=int, default=3, help="in each, a table's contenders run in turn")
-    add("--output", type=Path, default=Path("output/benchmark"), help="for results.json and plot.png")
+    add("--suites", help=f"The suites to run: {', '.join((_RECIPES, *SUITES))}, or all for every CPU suite.")
+    add("--recipes", help=f"The names or files of the recipes to time. Default: {','.join(GPU_RECIPES)}.")
+    add("--device", default="auto", choices=("auto", "cpu", "gpu"), help="The device for the recipes.")
+    add("--ranks", type=int, help="The number of processes for the recipes. Default: one for each GPU.")
+    usual = "Default: the recipe's, or"
+    add("--num_classes", type=int, help=f"The number of classes. {usual} {Case.classes:,}.")
+    add("--embedding_size", type=int, help=f"The number of dimensions. {usual} {Case.dim}.")
+    add("--sample_ratio", type=float, help=f"The fraction of the classes to sample. {usual} {Case.ratio}.")
+    add("--batch_size", type=_numbers, help=f"The batch size, or several for `head`. {usual} 128,512.")
+    add("--seconds", type=float, default=4, help="How long each case is timed in a round. Default: 4.")
+    add("--rounds", type=int, default=3, help="How many times each case is run. Default: 3.")
+    add(
+        "--output",
+        type=Path,
+        default=Path("output/benchmark"),
+        help="The folder for results.json and plot.png. Default: output/benchmark.",
+    )
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Try this machine before a long run: its devices, the collectives, both heads and mixed precision."""
+"""`plsc check`."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,19 +7,27 @@ from typing import Annotated
 from pydantic import Field
 
 from plsc import launcher
-from plsc.commands.model_flags import typed
-from plsc.commands.parser import Parser
+from plsc.commands.parser import add_setting, command_parser, typed
 from plsc.errors import UserError
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("plsc check", __doc__)
+    parser = command_parser("check")
     add = parser.add_argument
-    add("--device", default="auto", choices=("auto", "cpu", "gpu"))
-    add("--kernels", default="both", choices=("both", "graph", "native"))
-    add("--quick", action="store_true", help="only the few cases that between them use every kernel")
-    add("--ranks", type=typed(Annotated[int, Field(ge=1)]), help="to start here (default: one for each GPU)")
-    add("--side_streams", type=typed(bool), default=True, metavar="BOOL", help="as in training")
+    add_setting(parser, "device")
+    add(
+        "--kernels",
+        default="both",
+        choices=("both", "graph", "native"),
+        help="Test Paddle's built-in ops (graph), the native kernels, or both. Default: both.",
+    )
+    add("--quick", action="store_true", help="Run only a few cases, which together use every kernel.")
+    add(
+        "--ranks",
+        type=typed(Annotated[int, Field(ge=1)]),
+        help="The number of processes to start. Default: one for each GPU.",
+    )
+    add_setting(parser, "side_streams", metavar="BOOL")
     add("--supervised", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args(arguments)
     from plsc import device

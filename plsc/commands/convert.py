@@ -1,21 +1,28 @@
-"""Turn another trainer's weights, a model of the Hugging Face hub or an ONNX file into a checkpoint."""
+"""`plsc convert`."""
 
 from collections.abc import Sequence
 
 import plsc
 from plsc.checkpoint.folder import newest_first
 from plsc.commands.model_flags import add_input_flags, given_input
-from plsc.commands.parser import Parser, path
+from plsc.commands.parser import command_parser, path
 from plsc.convert import open_foreign
 from plsc.declarations.values import shown_size
 from plsc.errors import UserError
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("plsc convert", __doc__)
+    parser = command_parser("convert")
     add = parser.add_argument
-    add("weights", type=path, metavar="WEIGHTS", help="a file, a folder, or hf:OWNER/NAME")
-    add("--output_dir", type=path, required=True, metavar="RUN")
+    add(
+        "weights",
+        type=path,
+        metavar="WEIGHTS",
+        help="A file, a folder, or a Hugging Face model as hf:OWNER/NAME.",
+    )
+    add(
+        "--output_dir", type=path, required=True, metavar="RUN", help="The folder to write the checkpoint to."
+    )
     add_input_flags(parser)
     flags = parser.parse_args(arguments)
     if newest_first(flags.output_dir):

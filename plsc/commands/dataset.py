@@ -1,4 +1,4 @@
-"""`plsc dataset`: inspect or pack a set, find its duplicate classes, or draw one from fonts."""
+"""`plsc dataset`."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 from plsc.commands import duplicates
 from plsc.commands.model_flags import add_hint_flags, add_landmarks_flag, hints_of, landmarks_of
-from plsc.commands.parser import Parser, add_setting, path
+from plsc.commands.parser import Parser, add_action, add_setting, command_parser, path
 from plsc.data import PairSet, open_dataset
 from plsc.data.dataset import StoredDataset
 from plsc.data.formats.pairs import holds_pairs, read_pairs
@@ -30,34 +30,41 @@ _PRINTED_BROKEN = 20
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("plsc dataset", "Look into a set, pack it, find its duplicate classes, or draw one.")
+    parser = command_parser("dataset")
     actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
-    inspect = actions.add_parser("inspect", help="count images and classes, and find broken images")
-    pack = actions.add_parser("pack", help="write a training set as train.rec, or a pair list as a .bin")
-    twice = actions.add_parser("duplicates", help="list the pairs of classes that seem to be one identity")
+    inspect = add_action(actions, "inspect", "Count the images and classes, and find unreadable images.")
+    pack = add_action(actions, "pack", "Write a training set as RecordIO, or a pair list as a .bin file.")
+    twice = add_action(actions, "duplicates", "List the pairs of classes that seem to be one identity.")
     for action in (inspect, pack, twice):
-        action.add_argument("paths", nargs="+", metavar="PATH", help="folders, .rec files, or a list or .bin")
         action.add_argument(
-            "--label_file", action="append", help="the label list: one name, or once per PATH"
+            "paths", nargs="+", metavar="PATH", help="One or more datasets, or one verification set."
+        )
+        action.add_argument(
+            "--label_file",
+            action="append",
+            help="The label list, if it is not label.txt. Give it once, or once for each PATH.",
         )
         add_hint_flags(action)
     duplicates.add_flags(twice)
     for action in (inspect, pack):
         add_landmarks_flag(action)
         add_setting(
-            action, "image_size", help="with --landmarks, the size of the aligned faces (default: 112)"
+            action, "image_size", help="With --landmarks, the size of the aligned faces. Default: 112."
         )
-    inspect.add_argument("--json", action="store_true", help="print one JSON object")
-    inspect.add_argument("--sample", type=int, metavar="N", help="decode only N images, evenly spread")
+    inspect.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    inspect.add_argument("--sample", type=int, metavar="N", help="Decode only N images, spread evenly.")
     inspect.add_argument(
-        "--contact_sheet", type=path, metavar="PICTURE", help="draw some images in this file"
+        "--contact_sheet",
+        type=path,
+        metavar="PICTURE",
+        help="Write a grid of sample images, with a row for each class, to this image file.",
     )
-    pack.add_argument("--output_dir", type=path, required=True)
+    pack.add_argument("--output_dir", type=path, required=True, help="The folder to write to.")
     pack.add_argument(
         "--max_broken_share",
         type=float,
         default=default("max_broken_share"),
-        help="share of broken images to leave out before giving up (default: %(default)s)",
+        help="Stop if the fraction of unreadable images exceeds this. Default: %(default)s.",
     )
     _add_drawing(actions)
     options = parser.parse_args(arguments)
@@ -80,23 +87,23 @@ def main(arguments: Sequence[str]) -> None:
 
 def _add_drawing(actions: Any) -> None:
     for name, meaning in (
-        ("glyphs", "draw a set of 40,000 Han and Hangul characters from the installed fonts"),
-        ("words", "draw a set of a million words from the installed fonts and word lists"),
+        ("glyphs", "Render a dataset of 40,000 Han and Hangul characters from the installed fonts."),
+        ("words", "Render a dataset of a million words from the installed fonts and word lists."),
     ):
-        add = actions.add_parser(name, help=meaning).add_argument
-        add("--output_dir", type=path, required=True)
+        add = add_action(actions, name, meaning).add_argument
+        add("--output_dir", type=path, required=True, help="The folder to write to.")
         add(
             "--probe_fonts",
             type=path,
             nargs="+",
             metavar="FONT",
-            help="font files to draw the probes in, instead of the three usual ones",
+            help="Font files for the probe images, in place of the three default typefaces.",
         )
         add(
             "--root",
             type=path,
             default=Path("/"),
-            help="the folder that the Debian packages were unpacked in, if they are not installed",
+            help="The folder in which the Debian packages were unpacked, if they are not installed.",
         )
 
 

@@ -23,13 +23,18 @@ log = logging.getLogger(__name__)
 def add_flags(parser: Parser) -> None:
     add_model_flags(parser)
     cosine = typed(Annotated[float, Field(ge=-1, le=1)])
-    parser.add_argument("--threshold", type=cosine, required=True, help="list the pairs above this cosine")
+    parser.add_argument(
+        "--threshold",
+        type=cosine,
+        required=True,
+        help="List the pairs of classes whose mean embeddings have a cosine above this.",
+    )
     parser.add_argument(
         "--output",
         type=path,
         required=True,
         metavar="PAIRS.csv",
-        help="a page of pictures is written beside it",
+        help="The CSV file to write. An HTML page with pictures of the pairs is written beside it.",
     )
 
 

@@ -1,21 +1,27 @@
-"""Write a checkpoint's backbone for Paddle Inference, as ONNX or for arcface_torch, and check it."""
+"""`plsc export`."""
 
 import sys
 from collections.abc import Sequence
 
 import plsc
 from plsc.commands.model_flags import add_checkpoint_flags, checked_checkpoint, say_which
-from plsc.commands.parser import Parser, path
+from plsc.commands.parser import command_parser, path
 from plsc.convert.record import Record
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("plsc export", __doc__)
+    parser = command_parser("export", "The exported model is checked against the checkpoint.")
     add_checkpoint_flags(parser)
     parser.add_argument(
-        "--export_type", type=str.lower, choices=("paddle", "onnx", "arcface_torch"), default="paddle"
+        "--export_type",
+        type=str.lower,
+        choices=("paddle", "onnx", "arcface_torch"),
+        default="paddle",
+        help="The format. Default: paddle.",
     )
-    parser.add_argument("--output_dir", type=path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--output_dir", type=path, required=True, metavar="DIR", help="The folder to write the model to."
+    )
     flags = parser.parse_args(arguments)
     checkpoint = checked_checkpoint(flags)
     # A GPU's TF32 arithmetic alone would exceed the tolerance.
@@ -33,6 +39,6 @@ def main(arguments: Sequence[str]) -> int:
     for file in export.files:
         print(f"Wrote {file}")
     fed = Record.of(checkpoint).fed
-    print(f"The model takes {fed.describe()}; see docs/export.md")
+    print(f"The model takes {fed.describe()}")
     say_which(checkpoint)
     return 0

@@ -1,4 +1,4 @@
-"""Enrol identities in a gallery file, remove them, or list them."""
+"""`plsc gallery`."""
 
 import argparse
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from plsc.commands.inference import image_paths
 from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
 from plsc.commands.output_files import check_writable
-from plsc.commands.parser import Parser, add_setting, path
+from plsc.commands.parser import Parser, add_action, add_setting, command_parser, path
 from plsc.data import ImageFiles
 from plsc.data.formats.landmarks import Landmarks
 from plsc.distributed import job
@@ -23,26 +23,42 @@ from plsc.search.rows import Rows, identities_from_paths
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("plsc gallery", __doc__)
+    parser = command_parser("gallery")
     actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
-    add = actions.add_parser("add", help="enrol images; the gallery is created if it does not exist")
-    remove = actions.add_parser("remove", help="remove identities with all their embeddings")
-    for action in (add, remove, actions.add_parser("list", help="print each identity's name, one a line")):
-        action.add_argument("--gallery", type=path, required=True, metavar="GALLERY.npz")
+    add = add_action(actions, "add", "Enrol images. The gallery is created if it does not exist.")
+    remove = add_action(actions, "remove", "Remove identities with all their embeddings.")
+    for action in (
+        add,
+        remove,
+        add_action(actions, "list", "Print the name of each identity on its own line."),
+    ):
+        action.add_argument(
+            "--gallery", type=path, required=True, metavar="GALLERY.npz", help="The gallery file."
+        )
         add_gallery_flags(action)
     add_model_flags(add)
     add.add_argument(
-        "--image_path", type=path, required=True, metavar="FOLDER", help="has a folder for each identity"
+        "--image_path",
+        type=path,
+        required=True,
+        metavar="FOLDER",
+        help="A folder with one subfolder for each identity, or one image.",
     )
-    add.add_argument("--identity", metavar="NAME", help="enrol all of --image_path under this name instead")
-    remove.add_argument("--identity", action="append", required=True, metavar="NAME", help="may be repeated")
+    add.add_argument("--identity", metavar="NAME", help="Enrol all images of --image_path under this name.")
+    remove.add_argument(
+        "--identity",
+        action="append",
+        required=True,
+        metavar="NAME",
+        help="The identity to remove. The flag may be repeated.",
+    )
     flags = parser.parse_args(arguments)
     {"add": _add, "remove": _remove, "list": _list}[flags.action](flags)
 
 
 def add_gallery_flags(parser: argparse.ArgumentParser) -> None:
     add_setting(parser, "class_depth")
-    meaning = "accept a .npz file whose model or alignment is not recorded and cannot be verified"
+    meaning = "Accept a .npz file whose model or alignment is not recorded and cannot be verified."
     parser.add_argument("--trust_gallery", action="store_true", help=meaning)
 
 

@@ -1,4 +1,4 @@
-"""Embed an image or a folder of images, or compare two images."""
+"""`plsc inference`."""
 
 import argparse
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
 from plsc.commands.output_files import check_writable
-from plsc.commands.parser import Parser, path
+from plsc.commands.parser import command_parser, path
 from plsc.data import ImageFiles, find_images
 from plsc.distributed import job
 from plsc.errors import UserError
@@ -39,13 +39,27 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = Parser("plsc inference", __doc__)
+    parser = command_parser("inference")
     add_model_flags(parser)
-    parser.add_argument("--image_path", type=path, required=True, metavar="FILE_OR_FOLDER")
     parser.add_argument(
-        "--output", type=path, metavar="OUT.npz", help="`paths`, `embeddings` and their model"
+        "--image_path",
+        type=path,
+        required=True,
+        metavar="FILE_OR_FOLDER",
+        help="The image or the folder of images to embed.",
     )
-    parser.add_argument("--compare", type=path, metavar="FILE", help="print its similarity to --image_path")
+    parser.add_argument(
+        "--output",
+        type=path,
+        metavar="OUT.npz",
+        help="Write the embeddings and the images' paths to this NumPy file.",
+    )
+    parser.add_argument(
+        "--compare",
+        type=path,
+        metavar="FILE",
+        help="Print the cosine similarity between this image and --image_path.",
+    )
     return parser.parse_args(arguments)
 
 

@@ -48,7 +48,7 @@ def hints_of(flags: argparse.Namespace) -> Hints:
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "input of a model from elsewhere", "Only needed if its files do not show it."
+        "Preprocessing", "For a model from another project, if its files do not record its preprocessing."
     )
     for name in INPUT_SETTINGS:
         add_setting(group, name, default=None)
@@ -63,32 +63,43 @@ def landmarks_of(flags: argparse.Namespace) -> Landmarks | None:
     return Landmarks(as_paths(flags.landmarks)) if flags.landmarks else None
 
 
-def add_landmarks_flag(parser: argparse.ArgumentParser) -> None:
-    meaning = "lists of five landmarks for each image, by which faces are aligned first"
+def add_landmarks_flag(parser: Any) -> None:
+    meaning = "Align the faces first. Give one or more text files with five landmarks for each image."
     parser.add_argument("--landmarks", type=typed(Paths), default=[], metavar="FILES", help=meaning)
 
 
-def add_checkpoint_flags(parser: Parser) -> None:
-    parser.add_argument("--checkpoint_dir", type=path, metavar="RUN", help="a checkpoint or a run's folder")
-    old = parser.add_argument_group("from arcface_paddle", "Not needed; checked against the model.")
+def add_checkpoint_flags(parser: Parser, section: Any = None) -> None:
+    meaning = "A checkpoint's folder, or a run's output folder for its newest checkpoint."
+    (section or parser).add_argument("--checkpoint_dir", type=path, metavar="RUN", help=meaning)
+    old = parser.add_argument_group("From arcface_paddle", "If given, these must agree with the model.")
     add_setting(old, "is_static")
-    old.add_argument("--backbone")
-    old.add_argument("--embedding_size", type=int)
+    old.add_argument("--backbone", help="The backbone. As module:Class, it also allows that import.")
+    old.add_argument("--embedding_size", type=int, help="The number of dimensions of an embedding.")
 
 
 def add_model_flags(parser: Parser) -> None:
-    add_checkpoint_flags(parser)
-    add = parser.add_argument
-    add("--model", type=path, help="any model: a run, a checkpoint, an export, or another trainer's weights")
-    add("--model_file", type=path, help="an exported Paddle model, with --params_file")
-    add("--params_file", type=path)
-    add("--onnx_file", type=path, help="an exported ONNX model")
-    add("--export_type", choices=("paddle", "onnx"), help="which to use, if both kinds of file are given")
-    add("--mirror", type=typed(bool), help="add the mirror image's embedding (default: as the run trained)")
-    add_setting(parser, "batch_size", Field(le=MAX_BATCH_SIZE))
-    add_setting(parser, "device")
-    add_landmarks_flag(parser)
+    section = parser.add_argument_group("Model", "Give one model. --model takes every kind.")
+    add = section.add_argument
+    add(
+        "--model",
+        type=path,
+        help="A run, a checkpoint, an exported model, an ONNX file, or published weights.",
+    )
+    add("--onnx_file", type=path, metavar="FILE", help="An ONNX model.")
+    add("--model_file", type=path, metavar="FILE", help="A Paddle Inference model's .json or .pdmodel file.")
+    add("--params_file", type=path, metavar="FILE", help="That model's .pdiparams file.")
+    add("--export_type", choices=("paddle", "onnx"), help="Which to use, if both kinds of file are given.")
     add_input_flags(parser)
+    add_checkpoint_flags(parser, section)
+    add(
+        "--mirror",
+        type=typed(bool),
+        metavar="BOOL",
+        help="Add the flipped image's embedding. Default: True if the model was trained with flipping.",
+    )
+    add_setting(section, "batch_size", Field(le=MAX_BATCH_SIZE))
+    add_setting(section, "device")
+    add_landmarks_flag(section)
 
 
 def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:

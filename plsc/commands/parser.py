@@ -8,8 +8,9 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 
+from plsc.commands import COMMANDS
 from plsc.declarations.checking import FIELDS
-from plsc.declarations.page import meaning
+from plsc.declarations.describing import meaning, shown_default
 from plsc.errors import UserError
 
 
@@ -19,6 +20,21 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
+
+
+def command_parser(name: str, more: str = "") -> Parser:
+    return Parser(f"plsc {name}", f"{COMMANDS[name]} {more}")
+
+
+def add_action(actions: Any, name: str, summary: str) -> Parser:
+    """A subcommand, such as the `pack` of `plsc dataset pack`."""
+    parser: Parser = actions.add_parser(name, help=summary, description=summary)
+    return parser
+
+
+def setting_help(name: str, with_default: bool = True) -> str:
+    default = with_default and shown_default(FIELDS[name])
+    return f"{meaning(FIELDS[name])}{f' Default: {default}.' if default else ''}".replace("%", "%%")
 
 
 def typed(annotation: Any) -> Callable[[str], Any]:
@@ -35,10 +51,8 @@ def typed(annotation: Any) -> Callable[[str], Any]:
 
 def add_setting(parser: Any, name: str, *limits: Any, **shown: Any) -> None:
     """A flag with the type, the default and the meaning of the trainer's setting of that name."""
-    field, shown = (
-        FIELDS[name],
-        {"help": meaning(FIELDS[name]).replace("%", "%%"), "default": FIELDS[name].default, **shown},
-    )
+    field = FIELDS[name]
+    shown = {"help": setting_help(name, "default" not in shown), "default": field.default, **shown}
     declared: Any = Annotated[(field.annotation, field, *limits)]
     parser.add_argument(f"--{name}", type=typed(declared), **shown)
 

@@ -1,4 +1,4 @@
-"""Find each image's nearest identities in a gallery, judge them by a threshold, and write a CSV."""
+"""`plsc search`."""
 
 import argparse
 import logging
@@ -11,7 +11,7 @@ from plsc.commands.gallery import add_gallery_flags, enrol_folder
 from plsc.commands.inference import image_paths
 from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
 from plsc.commands.output_files import check_writable
-from plsc.commands.parser import Parser, path, typed
+from plsc.commands.parser import command_parser, path, typed
 from plsc.data import ImageFiles
 from plsc.distributed import job
 from plsc.drafts import replacing
@@ -77,7 +77,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = Parser("plsc search", __doc__)
+    parser = command_parser("search")
     add_model_flags(parser)
     add = parser.add_argument
     add(
@@ -87,14 +87,27 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         nargs="+",
         action="extend",
         metavar="FOLDER_OR_NPZ",
-        help="one or more galleries: .npz files, or folders with a folder for each identity",
+        help="One or more galleries. Each is a .npz file, or a folder with one subfolder for each identity.",
     )
-    add("--image_path", type=path, required=True, metavar="FILE_OR_FOLDER")
-    add("--output", type=path, required=True, metavar="OUT.csv")
-    add("--top_k", type=typed(PositiveInt), default=1, help="identities for each image (default: 1)")
+    add(
+        "--image_path",
+        type=path,
+        required=True,
+        metavar="FILE_OR_FOLDER",
+        help="The image or the folder of images to search for.",
+    )
+    add("--output", type=path, required=True, metavar="OUT.csv", help="The CSV file to write the matches to.")
+    add(
+        "--top_k",
+        type=typed(PositiveInt),
+        default=1,
+        help="The number of identities to list for each image. Default: 1.",
+    )
     cosine = Annotated[float, Field(ge=-1, le=1)]
     add(
-        "--threshold", type=typed(cosine), help="accept above this cosine; take validation's search_threshold"
+        "--threshold",
+        type=typed(cosine),
+        help="Accept a match above this cosine. Use the search_threshold that `plsc validation` measures.",
     )
     add_gallery_flags(parser)
     return parser.parse_args(arguments)

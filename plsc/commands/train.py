@@ -3,15 +3,30 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import get_origin
+from typing import Any, get_origin
 
-from plsc.commands.parser import Parser
+from plsc.commands.parser import Parser, command_parser, setting_help
+from plsc.declarations.checking import FIELDS
 from plsc.declarations.groups import GROUPS
-from plsc.declarations.page import meaning, shown_default
 from plsc.errors import Aborted, UserError
 from plsc.settings import Settings, load_settings
-from plsc.settings.recipe import Text, text_or_none
+from plsc.settings.recipe import Text, bundled_names, text_or_none
 from plsc.training.run import run_with
+
+_COMMON = (
+    "data_dir",
+    "output",
+    "pretrained",
+    "backbone",
+    "batch_size",
+    "train_num",
+    "lr",
+    "loss",
+    "sample_ratio",
+    "val_targets",
+    "resume",
+    "dry_run",
+)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -44,21 +59,32 @@ def read_settings(arguments: Sequence[str]) -> Settings:
 
 
 def _parser() -> Parser:
-    parser = Parser("plsc train", "Train a backbone and a Partial FC head. Flags win over the recipe.")
+    parser = command_parser("train", "A recipe is a YAML file of settings, and a flag overrides the recipe.")
     parser.usage = "plsc train --config_file RECIPE [--SETTING VALUE ...]"
-    parser.add_argument("--config_file", metavar="RECIPE", help="A YAML file, or a bundled recipe's name.")
+    common = parser.add_argument_group(
+        "Common settings", "Most runs need only these. The defaults apply where the recipe has no value."
+    )
+    recipes = ", ".join(bundled_names())
+    common.add_argument(
+        "--config_file", metavar="RECIPE", help=f"A recipe's path, or a bundled recipe's name: {recipes}."
+    )
+    for name in _COMMON:
+        _add_flag(common, name)
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
-        for name, field in group.model_fields.items():
-            is_list = get_origin(field.annotation) is list
-            is_switch = field.annotation in (bool, bool | None)
-            shown = shown_default(field) and f" Default: {shown_default(field)}."
-            section.add_argument(
-                f"--{name}",
-                nargs="+" if is_list else "?" if is_switch else None,
-                const="True" if is_switch else None,
-                default=argparse.SUPPRESS,
-                metavar="A,B" if is_list else "BOOL" if is_switch else "VALUE",
-                help=f"{meaning(field)}{shown}".replace("%", "%%"),
-            )
+        for name in (name for name in group.model_fields if name not in _COMMON):
+            _add_flag(section, name)
     return parser
+
+
+def _add_flag(section: Any, name: str) -> None:
+    annotation = FIELDS[name].annotation
+    is_list, is_switch = get_origin(annotation) is list, annotation in (bool, bool | None)
+    section.add_argument(
+        f"--{name}",
+        nargs="+" if is_list else "?" if is_switch else None,
+        const="True" if is_switch else None,
+        default=argparse.SUPPRESS,
+        metavar="A,B" if is_list else "BOOL" if is_switch else "VALUE",
+        help=setting_help(name),
+    )

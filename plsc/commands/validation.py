@@ -1,4 +1,4 @@
-"""Score a checkpoint or an exported model, or list the training images that are probably mislabelled."""
+"""`plsc validation`."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ from plsc.commands.model_flags import (
     say_which,
 )
 from plsc.commands.output_files import check_writable
-from plsc.commands.parser import Parser, add_setting, path, typed
+from plsc.commands.parser import add_setting, command_parser, path, typed
 from plsc.data import open_dataset
 from plsc.distributed import job
 from plsc.drafts import replacing
@@ -45,10 +45,10 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = Parser("plsc validation", __doc__)
+    parser = command_parser("validation")
     add_model_flags(parser)
     add = parser.add_argument
-    add_setting(parser, "data_dir", help="the folder of the sets")
+    add_setting(parser, "data_dir", help="The folder in which the names in --val_targets are looked up.")
     add_setting(parser, "val_targets", Field(min_length=1))
     add_setting(parser, "fars")
     add_setting(parser, "top_k", Field(min_length=1))
@@ -56,15 +56,30 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--gallery_model",
         type=path,
         metavar="OLD",
-        help="embed the gallery, or each pair's first image, with it",
+        help="A second model, which embeds the gallery or the first image of each pair.",
     )
-    add("--plot_dir", type=path, metavar="DIR", help="write ROC curves and score histograms here")
-    add("--report", type=path, metavar="OUT.html", help="write one page with the curves and the worst pairs")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
-    add = parser.add_argument_group("mislabelled images", "Here --data_dir is the training set.").add_argument
-    add("--mislabelled_report", type=path, metavar="OUT.csv", help="write this report instead of scoring")
-    add("--max_angle", type=typed(Annotated[float, Field(gt=0, le=180)]), default=75.0, help="in degrees")
-    add("--label_file", type=path)
+    add("--plot_dir", type=path, metavar="DIR", help="Write ROC curves and score histograms to this folder.")
+    add(
+        "--report",
+        type=path,
+        metavar="OUT.html",
+        help="Write an HTML report with the scores, the curves and the worst pairs.",
+    )
+    add("--json", action="store_true", help="Print the scores as one JSON object, and nothing else.")
+    add = parser.add_argument_group("Mislabelled images", "Here --data_dir is the training set.").add_argument
+    add(
+        "--mislabelled_report",
+        type=path,
+        metavar="OUT.csv",
+        help="List the training images that may be mislabelled, instead of scoring.",
+    )
+    add(
+        "--max_angle",
+        type=typed(Annotated[float, Field(gt=0, le=180)]),
+        default=75.0,
+        help="List the images that are more than this many degrees from their class centre. Default: 75.",
+    )
+    add("--label_file", type=path, help="The training set's label list, if it is not label.txt.")
     add_setting(parser, "is_bin", help=argparse.SUPPRESS)
     add_hint_flags(parser)
     return parser.parse_args(arguments)

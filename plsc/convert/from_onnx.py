@@ -1,6 +1,6 @@
 """ONNX models: as the network of ours that they are, or else translated.
 
-Only the former have a way back to arcface_torch. Either way, the result is run beside the original.
+Only the former can be exported to arcface_torch. Either way, the result is run beside the original.
 """
 
 from collections import deque

@@ -79,5 +79,5 @@ def beyond_the_record(given: Mapping[str, Any], recorded: Architecture, source: 
     asked = replace(recorded.preprocessing, **given)
     for name in fixed:
         if getattr(asked, name) != getattr(recorded.preprocessing, name):
-            raise UserError(f"--{name} is for a model from elsewhere, and {source} records its own")
+            raise UserError(f"--{name} is for other projects' models, and {source} records its own")
     return {name: value for name, value in given.items() if name not in fixed}

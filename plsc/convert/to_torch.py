@@ -1,4 +1,4 @@
-"""The way back: a checkpoint's backbone as a state dict of arcface_torch's."""
+"""Export to PyTorch: a checkpoint's backbone as a state dict for arcface_torch."""
 
 import re
 from pathlib import Path

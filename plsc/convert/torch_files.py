@@ -129,7 +129,7 @@ def _read_old(path: Path) -> Any:
         return value
 
     if following() != _OLD_MAGIC:
-        raise BadPickle("it does not start as one")
+        raise BadPickle("its first bytes are not those of one")
     _, _, saved, names = (following() for _ in range(4))
     start = content.tell()
     for name in names:

@@ -78,7 +78,8 @@ def _interpret(spellings: list[str], uses: np.ndarray) -> np.ndarray:
         if any(text.isdigit() for text in spellings):
             for text in filter(_THOUSANDS.fullmatch, spellings):
                 raise _BadLabel(
-                    text, f"could be {text[:-4]} or {text.replace('.', '')}; write it without the point"
+                    text,
+                    f"could be {text[:-4]} or {text.replace('.', '')}; write it without the decimal point",
                 )
         return np.array([_whole_number(text) for text in spellings], np.int64)
     for text in spellings:

@@ -64,7 +64,7 @@ def open_dataset(
     try:
         sets = [(root, file and _find_list(root, file)) for root, file in zip(roots, cycle(lists))]
         if len({(root.resolve(), file) for root, file in sets}) < len(sets):
-            raise UserError("data_dir names one set twice, which would make two classes of each class")
+            raise UserError("data_dir names one set twice, which would duplicate every class")
         parts = [_open(root, file, hints).marked() for root, file in sets]
     except OSError as error:
         raise UserError(f"{error.filename or 'data_dir'}: {error.strerror}") from None

@@ -69,13 +69,18 @@ class BackboneSettings(_Group):
 
     backbone: NameOrCallable = _setting(
         "FresResNet100",
-        "A built-in network, or your own Layer or a function that returns one, as module:name.",
+        "The network that turns an image into an embedding. Give a built-in name such as FresResNet50, mbf "
+        "or SmallNet, or your own Layer as module:name.",
     )
-    backbone_args: Keywords = _setting({}, "Keywords for your backbone's constructor, as in {depth: 4}.")
-    embedding_size: Int = _setting(512, "Length of an embedding.", ge=1, le=65536)
-    image_size: ImageSize = _setting(112, "Images are resized to a square of this side, or to HEIGHTxWIDTH.")
+    backbone_args: Keywords = _setting(
+        {}, "Keyword arguments for your own backbone's constructor, as in {depth: 4}."
+    )
+    embedding_size: Int = _setting(512, "The number of dimensions of an embedding.", ge=1, le=65536)
+    image_size: ImageSize = _setting(
+        112, "The size that images are resized to: the side of a square, or HEIGHTxWIDTH."
+    )
     resize_filter: str = _choice(
-        "How images are resized: OpenCV's INTER_AREA or INTER_LINEAR, or Pillow's BICUBIC or BILINEAR.",
+        "The interpolation for resizing. area and bilinear are OpenCV's, and the other two are Pillow's.",
         "area",
         "bilinear",
         "bicubic",
@@ -83,13 +88,24 @@ class BackboneSettings(_Group):
     )
     input_mean: Levels = _setting(
         [127.5],
-        "The network gets (pixel - input_mean) / input_std. One number, or one for each of its channels.",
+        "The mean that is subtracted from pixel values (0 to 255). Give one number, or one for each channel.",
     )
-    input_std: Deviations = _setting([127.5], "Likewise.")
-    channel_order: str = _choice("In which the network gets the colours.", "RGB", "BGR")
-    dropout: float = _setting(0.0, "Dropout before the embedding layer.", ge=0, lt=1)
+    input_std: Deviations = _setting(
+        [127.5],
+        "The standard deviation that pixels are divided by, after the mean is subtracted. Give one number, "
+        "or one for each channel.",
+    )
+    channel_order: str = _choice("The order of the colour channels that the network takes.", "RGB", "BGR")
+    dropout: float = _setting(
+        0.0,
+        "The dropout rate before the embedding layer. For a ViT, it is the rate of stochastic depth.",
+        ge=0,
+        lt=1,
+    )
     pretrained: PathText | None = _setting(
-        None, "A checkpoint, another trainer's weights, an ONNX file or hf:OWNER/NAME, to start from."
+        None,
+        "The weights to start from: a checkpoint, another trainer's weights, an ONNX file, or a Hugging "
+        "Face model as hf:OWNER/NAME.",
     )
     pretrained_centers: bool | None = _setting(
         None,
@@ -97,247 +113,418 @@ class BackboneSettings(_Group):
         "only where a shared image shows that the class is the same.",
     )
     freeze_backbone: bool = _setting(
-        False, "Train only the centres and any projection. Batch-norm statistics stay too."
+        False,
+        "Freeze the backbone and its batch-norm statistics. Only the class centres and any projection train.",
     )
-    freeze_layers: Names = _setting([], "Layers that stay as they are: names, or the first share, as in 50%.")
-    freeze_batch_norm: bool = _setting(False, "Batch norms keep their statistics, scales and biases.")
+    freeze_layers: Names = _setting(
+        [], "The layers to freeze. Give their names, or a percentage such as 50% to freeze the first half."
+    )
+    freeze_batch_norm: bool = _setting(False, "Freeze the statistics, scales and biases of all batch norms.")
     center_init: str = _choice(
-        "What new centres start as; mean is their classes' mean embedding.", "random", "mean"
+        "How new class centres are initialised. With mean, a centre starts at its class's mean embedding.",
+        "random",
+        "mean",
     )
-    is_static: bool = _setting(True, "Only True: there is no dynamic-graph trainer.")
-    classifier: str = _choice("There is no other head.", "LargeScaleClassifier")
+    is_static: bool = _setting(
+        True,
+        "Accepted for arcface_paddle's scripts. It must be True, because there is no dynamic-graph trainer.",
+    )
+    classifier: str = _choice(
+        "Accepted for arcface_paddle's scripts. There is only one classifier.", "LargeScaleClassifier"
+    )
 
 
 class TeacherSettings(_Group):
     """Teacher"""
 
-    teacher: PathText | None = _setting(None, "A model whose embeddings to learn: any that plsc.load takes.")
+    teacher: PathText | None = _setting(
+        None, "The teacher model for distillation. It can be anything that plsc.load opens."
+    )
     teacher_weight: float | None = _setting(
         None,
-        f"The loss gains this times the mean of 1 - cos(student, teacher). If not set, {TEACHER_WEIGHT}.",
+        "The weight of the distillation loss, which is the mean of 1 - cos(student, teacher). If not set, it "
+        f"is {TEACHER_WEIGHT}.",
         gt=0,
     )
     teacher_once: bool = _setting(
-        False, "Embed each image with the teacher once, without augmentation, and not in every step."
+        False,
+        "Compute the teacher's embeddings once, without augmentation, instead of in every step. This is "
+        "faster.",
     )
 
 
 class HeadSettings(_Group):
     """Head"""
 
-    loss: Any = _choice("The margin.", *MARGINS, or_function=True)
+    loss: Any = _choice("The margin loss.", *MARGINS, or_function=True)
     margin1: float | None = _setting(
-        None, "m1 in s * (cos(m1 * angle + m2) - m3), if not the loss's own.", gt=0
+        None,
+        "Overrides the loss's multiplicative angular margin, m1 in s * (cos(m1 * angle + m2) - m3).",
+        gt=0,
     )
-    margin2: float | None = _setting(None, "m2, the added angle, if not the loss's own.", ge=0)
-    margin3: float | None = _setting(None, "m3, taken from the cosine, if not the loss's own.", ge=0)
-    scale: float | None = _setting(None, "s, if not the loss's own.", gt=0)
+    margin2: float | None = _setting(
+        None, "Overrides the loss's additive angular margin m2, in radians.", ge=0
+    )
+    margin3: float | None = _setting(None, "Overrides the loss's additive cosine margin m3.", ge=0)
+    scale: float | None = _setting(
+        None, "Overrides the loss's scale s, by which cosines are multiplied to give logits.", gt=0
+    )
     sample_ratio: float | None = _setting(
         None,
-        "Share of the classes that each step samples. If not set, a step takes all classes up to 8,192, and "
-        "beyond that 8,192 or a tenth, whichever is more.",
+        "The fraction of the classes that each step samples (Partial FC). If not set, a step takes a tenth "
+        "of the classes, but at least 8,192, or all of them if there are fewer.",
         gt=0,
         le=1,
     )
-    sampler: Any = _choice("What offers the negatives, if not uniform.", None, or_function=True)
+    sampler: Any = _choice(
+        "Chooses the negative classes, in place of uniform sampling.", None, or_function=True
+    )
     sampling_correction: bool = _setting(
-        False, "Weigh the sampled negatives up, so that the full softmax's probabilities are learned."
+        False,
+        "Correct the logits of the sampled negatives, so that the model learns the full softmax's "
+        "probabilities.",
     )
-    sub_centers: Int = _setting(1, "Centres for each class; an image counts against the nearest.", ge=1)
+    sub_centers: Int = _setting(
+        1,
+        "The number of centres for each class (sub-center ArcFace). An image is compared with the nearest "
+        "one.",
+        ge=1,
+    )
     interclass_filtering_threshold: float = _setting(
-        0.0, "Filter out negatives whose cosine is above this; 0 is off.", ge=0, le=1
+        0.0, "Ignore negative classes whose cosine is above this value. 0 turns the filter off.", ge=0, le=1
     )
-    model_parallel: bool = _setting(True, "Shard the centres over the ranks.")
-    center_update: str = _choice("How centres are updated.", "lazy", "sparse_momentum", "dense", "sampled")
-    kernels: str = _choice("Native kernels, or stock Paddle ops (graph).", "auto", "native", "graph")
+    model_parallel: bool = _setting(
+        True, "Shard the class centres across the ranks. If False, every rank holds all of them."
+    )
+    center_update: str = _choice(
+        "How the class centres are updated. lazy, sparse_momentum and dense give the same results, and lazy "
+        "is the fastest of them. sampled changes only the sampled centres, which gives other results.",
+        "lazy",
+        "sparse_momentum",
+        "dense",
+        "sampled",
+    )
+    kernels: str = _choice(
+        "Whether to use the native C++ and CUDA kernels, or only Paddle's built-in ops (graph). auto falls "
+        "back to the built-in ops if the kernels cannot be used.",
+        "auto",
+        "native",
+        "graph",
+    )
     bfloat16_products: bool = _setting(
-        False, "Round the factors of the head's products to bfloat16. For CPUs with AVX-512 BF16."
+        False, "Compute the head's matrix products from bfloat16 inputs. This needs a CPU with AVX-512 BF16."
     )
-    center_dtype: str = _choice("How centres are stored.", "float32", "bfloat16")
-    center_momentum: float | None = _setting(None, "The centres' momentum, if not `momentum`.", ge=0, lt=1)
-    center_lr_scale: float = _setting(1.0, "The centres' learning rate, as a multiple of the run's.", ge=0)
+    center_dtype: str = _choice(
+        "The type in which the class centres are stored. bfloat16 halves their memory.", "float32", "bfloat16"
+    )
+    center_momentum: float | None = _setting(
+        None,
+        "The momentum of the class centres, if it should differ from `momentum`. 0 halves their memory.",
+        ge=0,
+        lt=1,
+    )
+    center_lr_scale: float = _setting(
+        1.0, "The learning rate of the class centres, as a multiple of `lr`.", ge=0
+    )
 
 
 class OptimizerSettings(_Group):
     """Optimizer"""
 
     optimizer: str = _choice(
-        "The optimizer. sgdw is momentum with decoupled weight decay, and adagrad's decay is decoupled too.",
+        "The optimizer. momentum is SGD with momentum and L2 decay. The others use decoupled weight decay.",
         *dict.fromkeys(["momentum", "sgdw", *sorted(file.stem for file in _OPTIMIZERS.glob("[a-z]*.py"))]),
     )
-    weight_decay: float = _setting(5e-4, "Weight decay, of backbone and centres.", ge=0)
+    weight_decay: float = _setting(5e-4, "The weight decay of the backbone and the class centres.", ge=0)
     decay_norms_and_biases: bool = _setting(
-        True, "For adamw. False exempts the backbone's vectors from decay."
+        True, "Apply weight decay to the backbone's norm layers and biases too. False needs adamw."
     )
-    momentum: float = _setting(0.9, "For momentum and sgdw.", ge=0, lt=1)
-    use_nesterov: bool = _setting(False, "Nesterov's form of momentum.")
-    adam_beta1: float = _setting(0.9, "For adamw.", ge=0, lt=1)
-    adam_beta2: float = _setting(0.999, "For adamw.", ge=0, lt=1)
-    adam_epsilon: float = _setting(1e-8, "For adamw.", gt=0)
+    momentum: float = _setting(
+        0.9, "The momentum coefficient of the optimizers momentum and sgdw.", ge=0, lt=1
+    )
+    use_nesterov: bool = _setting(False, "Use Nesterov momentum.")
+    adam_beta1: float = _setting(0.9, "AdamW's decay rate for the first moment.", ge=0, lt=1)
+    adam_beta2: float = _setting(0.999, "AdamW's decay rate for the second moment.", ge=0, lt=1)
+    adam_epsilon: float = _setting(1e-8, "The small constant that AdamW adds to the denominator.", gt=0)
     grad_norm_clip: float | None = _setting(
-        None, "Limit on the norm of all gradients, the centres' included. It slows the head down.", ge=0
+        None,
+        "Clip the global norm of all gradients, including the class centres'. This makes the head slower.",
+        ge=0,
     )
     backbone_grad_clip: float | None = _setting(
-        None, "Limit on the norm of the backbone's gradients alone, as in arcface_torch.", ge=0
+        None, "Clip the global norm of the backbone's gradients only, as arcface_torch does.", ge=0
     )
-    accumulate_steps: Int = _setting(1, "Batches that each step averages.", ge=1)
+    accumulate_steps: Int = _setting(
+        1, "Gradient accumulation: the number of batches that are averaged for each update.", ge=1
+    )
 
 
 class ScheduleSettings(_Group):
     """Schedule"""
 
-    lr: float = _setting(0.1, "The real rate is lr * images in a step / lr_batch_size.", ge=0)
-    lr_batch_size: Int = _setting(512, "The images in a step, over all ranks, that lr is meant for.", ge=1)
+    lr: float = _setting(
+        0.1,
+        "The learning rate for a global batch of `lr_batch_size` images. It is scaled linearly to the real "
+        "batch.",
+        ge=0,
+    )
+    lr_batch_size: Int = _setting(512, "The global batch size that `lr` refers to.", ge=1)
     backbone_lr_scale: float = _setting(
-        1.0, "The backbone's rate as a multiple of that. The centres keep theirs.", gt=0
+        1.0, "The learning rate of the backbone, as a multiple of `lr`.", gt=0
     )
     fit_to_data: bool = _setting(
         False,
-        "Choose a batch size, a length and a validation interval that suit fine-tuning, where not set.",
+        "For fine-tuning, choose the batch size, the length and the validation interval from the size of "
+        "the data. Settings that you give are kept.",
     )
     fit_to_network: bool = _setting(
-        False, "Choose an optimizer, rates and a decay that suit fine-tuning this backbone, where not set."
+        False,
+        "For fine-tuning, choose the optimizer, the learning rates and the weight decay from the kind of "
+        "backbone. Settings that you give are kept.",
     )
-    lr_schedule: str = _choice("The decay after the warm-up.", "step", "polynomial", "cosine")
-    lr_decay: float = _setting(0.1, "step: the factor at each boundary.", gt=0, le=1)
-    lr_power: float = _setting(2.0, "polynomial: the power.", gt=0)
-    train_unit: str = _choice("Unit of the next three, where they name none.", "step", "epoch")
+    lr_schedule: str = _choice(
+        "How the learning rate decays after the warm-up.", "step", "polynomial", "cosine"
+    )
+    lr_decay: float = _setting(
+        0.1,
+        "For the step schedule, the factor that multiplies the learning rate at each boundary.",
+        gt=0,
+        le=1,
+    )
+    lr_power: float = _setting(2.0, "For the polynomial schedule, the exponent.", gt=0)
+    train_unit: str = _choice(
+        "The unit of `train_num`, `warmup_num` and `decay_boundaries` when they are plain numbers.",
+        "step",
+        "epoch",
+    )
     train_num: Length = _setting(
-        Span(180000, "step"), "Length of the run. If not set, it is 30 epochs, from 200 steps to the default."
+        Span(180000, "step"),
+        "The length of training, as in '20 epochs' or '5000 steps'. If not set, it is 30 epochs, but at "
+        "least 200 and at most 180,000 steps.",
     )
     warmup_num: Length = _setting(
-        Span(1000, "step"), "Length of the linear warm-up from 0. If not set, at most a tenth of the run."
+        Span(1000, "step"),
+        "The length of the linear learning-rate warm-up. If not set, it is at most a tenth of the run.",
     )
     decay_boundaries: Lengths = _setting(
-        [Span(steps, "step") for steps in (100000, 140000, 160000)], "step: where the rate falls."
+        [Span(steps, "step") for steps in (100000, 140000, 160000)],
+        "For the step schedule, the points at which the learning rate drops.",
     )
 
 
 class DeviceSettings(_Group):
     """Device and mixed precision"""
 
-    device: str = _choice("auto takes a GPU if there is one.", "auto", "cpu", "gpu")
+    device: str = _choice("The device to run on. auto uses a GPU if there is one.", "auto", "cpu", "gpu")
     data_format: str = _choice(
-        "Layout inside the backbone on a GPU; if not set, NHWC in float16 and NCHW otherwise.", "NHWC", "NCHW"
+        "The tensor layout inside the backbone on a GPU. If not set, it is NHWC in float16 and NCHW "
+        "otherwise.",
+        "NHWC",
+        "NCHW",
     )
-    side_streams: bool = _setting(True, "On a GPU, exchange and sample beside the backbone's work.")
-    fp16: bool = _setting(True, "Mixed precision and loss scaling. On a CPU, loss scaling alone.")
-    amp_dtype: str = _choice("The low-precision type.", "float16", "bfloat16")
-    init_loss_scaling: float = _setting(128.0, "The first loss scale.", ge=1, le=2.0**127)
+    side_streams: bool = _setting(
+        True,
+        "On a GPU, run communication and class sampling on separate streams, overlapped with the backbone.",
+    )
+    fp16: bool = _setting(
+        True,
+        "Train with mixed precision and loss scaling. A CPU computes in float32 and only scales the loss.",
+    )
+    amp_dtype: str = _choice("The half-precision type for mixed precision.", "float16", "bfloat16")
+    init_loss_scaling: float = _setting(128.0, "The initial loss scale.", ge=1, le=2.0**127)
     max_loss_scaling: float = _setting(
-        128.0, "The scale's ceiling; if not set, at least its start.", ge=1, le=2.0**127
+        128.0, "The largest loss scale. If not set, it is at least `init_loss_scaling`.", ge=1, le=2.0**127
     )
-    use_dynamic_loss_scaling: bool = _setting(True, "Let the scale rise and fall.")
-    incr_every_n_steps: Int = _setting(2000, "Finite steps in a row before the scale rises.", ge=1)
-    decr_every_n_nan_or_inf: Int = _setting(1, "Overflows before the scale falls.", ge=1)
-    incr_ratio: float = _setting(2.0, "Factor of a rise.", ge=1)
-    decr_ratio: float = _setting(0.5, "Factor of a fall; the floor is 1.", gt=0, le=1)
-    custom_white_list: Names = _setting([], "Further ops to run in low precision.")
-    custom_black_list: Names = _setting([], "Further ops to keep in float32.")
+    use_dynamic_loss_scaling: bool = _setting(
+        True, "Lower the loss scale after an overflow, and raise it again after steps without one."
+    )
+    incr_every_n_steps: Int = _setting(
+        2000,
+        "The number of consecutive steps without an overflow after which the loss scale is raised.",
+        ge=1,
+    )
+    decr_every_n_nan_or_inf: Int = _setting(
+        1, "The number of overflows after which the loss scale is lowered.", ge=1
+    )
+    incr_ratio: float = _setting(2.0, "The factor by which the loss scale is raised.", ge=1)
+    decr_ratio: float = _setting(
+        0.5, "The factor by which the loss scale is lowered. The scale never falls below 1.", gt=0, le=1
+    )
+    custom_white_list: Names = _setting([], "The names of additional ops to run in half precision.")
+    custom_black_list: Names = _setting([], "The names of additional ops to keep in float32.")
 
 
 class DataSettings(_Group):
     """Data"""
 
     data_dir: Paths = _setting(
-        [], "RecordIO sets, class-per-folder trees, shards or folders with a label list."
+        [],
+        "The training data: a folder with one subfolder for each class, a RecordIO set, a label list, or "
+        "tar or parquet shards. Separate several datasets with commas.",
     )
-    label_file: Paths = _setting([], "The label list of each data_dir, if not its label.txt.")
+    label_file: Paths = _setting([], "The label list of each `data_dir`, if it is not label.txt.")
     label_column: str | None = _setting(
-        None, "Which column of a list or parquet file is the label, by number from 1 or by heading."
+        None,
+        "The column of a label list or parquet file that holds the label. Give its heading, or its number "
+        "from 1.",
     )
     class_depth: Int | None = _setting(
-        None, "In nested folders, the level that names the class: 1 for PERSON/video/1.jpg.", ge=1
+        None, "For nested folders, the level that names the class. It is 1 for PERSON/video/1.jpg.", ge=1
     )
     merge_classes: PathText | None = _setting(
-        None, "A CSV file of `plsc dataset duplicates`. The two classes of each row become one."
+        None, "A CSV file written by `plsc dataset duplicates`. The two classes of each row are merged."
     )
-    is_bin: bool = _setting(False, "Not needed: arcface_paddle's .bin images are recognised by content.")
-    num_classes: Int | None = _setting(None, "Read from the data if not given.", ge=1, lt=2**31)
-    use_synthetic_dataset: bool = _setting(False, "Train on num_classes generated identities.")
-    dataset: str | None = _setting(None, "A name for the log.")
-    batch_size: Int = _setting(64, "Images in a batch, on each rank.", ge=1)
+    is_bin: bool = _setting(
+        False,
+        "Accepted for arcface_paddle's scripts. It has no effect, because .bin images are recognised by "
+        "content.",
+    )
+    num_classes: Int | None = _setting(
+        None, "The number of classes. If not set, it is read from the data.", ge=1, lt=2**31
+    )
+    use_synthetic_dataset: bool = _setting(
+        False, "Train on generated images of `num_classes` identities, in place of `data_dir`."
+    )
+    dataset: str | None = _setting(None, "A name for the dataset, which is only shown in the log.")
+    batch_size: Int = _setting(
+        64, "The number of images in a batch, on each rank (each GPU or process).", ge=1
+    )
     images_per_visit: Int = _setting(
         1,
-        "Images of a class that come in consecutive steps. Raise it if each class is seen only a few times.",
+        "The number of images of one class that are placed in consecutive steps. Raise it if training sees "
+        "each class only a few times.",
         ge=1,
         le=1024,
     )
-    num_workers: Int = _setting(8, "Decoding processes of each rank; 0 decodes in the trainer.", ge=0, le=256)
-    max_broken_share: float = _setting(0.01, "Stop when more of the images than this are broken.", ge=0, le=1)
-    seed: Int = _setting(0, "Fixes start values, data order, augmentation and sampling.", ge=0, lt=2**31)
+    num_workers: Int = _setting(
+        8,
+        "The number of data-loading processes for each rank. With 0, the trainer loads the images itself.",
+        ge=0,
+        le=256,
+    )
+    max_broken_share: float = _setting(
+        0.01, "Stop if the fraction of unreadable images exceeds this.", ge=0, le=1
+    )
+    seed: Int = _setting(
+        0, "The random seed for initial weights, data order, augmentation and class sampling.", ge=0, lt=2**31
+    )
 
 
 class AugmentationSettings(_Group):
     """Augmentation"""
 
-    random_mirror: bool = _setting(True, "Mirror half of the images, and validate with mirror images too.")
-    random_crop: float = _setting(0.0, "Most of each side that is cut off, as a share.", ge=0, le=0.9)
+    random_mirror: bool = _setting(
+        True,
+        "Flip half of the training images horizontally. Validation then adds the flipped image's embedding.",
+    )
+    random_crop: float = _setting(
+        0.0,
+        "The largest fraction of the width and of the height that is cropped off at random.",
+        ge=0,
+        le=0.9,
+    )
     color_jitter: float = _setting(
-        0.0, "Brightness, contrast and saturation are multiplied by 1 +- this.", ge=0, le=1
+        0.0, "The largest relative change in brightness, contrast and saturation.", ge=0, le=1
     )
     low_resolution: float = _setting(
-        0.0, "Share of the images that are shrunk and enlarged again.", ge=0, le=1
+        0.0, "The fraction of the images that are downscaled and upscaled again.", ge=0, le=1
     )
-    rotation_jitter: float = _setting(0.0, "Most rotation, in degrees.", ge=0, le=180)
-    scale_jitter: float = _setting(0.0, "Width and height are multiplied by 1 +- this.", ge=0, le=0.9)
-    shear_jitter: float = _setting(0.0, "Most shear, in degrees.", ge=0, le=60)
-    shift_jitter: float = _setting(0.0, "Most shift, as a share of the side.", ge=0, le=0.5)
+    rotation_jitter: float = _setting(0.0, "The largest random rotation, in degrees.", ge=0, le=180)
+    scale_jitter: float = _setting(0.0, "The largest relative change in width and in height.", ge=0, le=0.9)
+    shear_jitter: float = _setting(0.0, "The largest random shear, in degrees.", ge=0, le=60)
+    shift_jitter: float = _setting(
+        0.0, "The largest random shift, as a fraction of the image's side.", ge=0, le=0.5
+    )
     elastic_jitter: float = _setting(
-        0.0, "Largest local distortion of the image, as a share of its shorter side.", ge=0, le=0.125
+        0.0, "The largest elastic distortion, as a fraction of the image's shorter side.", ge=0, le=0.125
     )
     stroke_jitter: float = _setting(
-        0.0, "Largest thickening or thinning of strokes, in pixels on each side.", ge=0, le=1
+        0.0, "The largest thickening or thinning of strokes, in pixels on each side.", ge=0, le=1
     )
     jitter_fill: Int | None = _setting(
-        None, "Grey level of what jitter uncovers, if not the edge repeated.", ge=0, le=255
+        None,
+        "The grey level that fills areas uncovered by a rotation or shift. If not set, the edge is repeated.",
+        ge=0,
+        le=255,
     )
 
 
 class ValidationSettings(_Group):
     """Validation"""
 
-    do_validation_while_train: bool = _setting(True, "Validate at intervals and at the last step.")
-    validation_interval_step: Int = _setting(2000, "Steps between validations.", ge=1)
-    val_targets: Names = _setting(["lfw", "cfp_fp", "agedb_30"], "Validation sets, or `generated`.")
+    do_validation_while_train: bool = _setting(
+        True, "Validate every `validation_interval_step` steps and at the last step."
+    )
+    validation_interval_step: Int = _setting(2000, "The number of steps between validations.", ge=1)
+    val_targets: Names = _setting(
+        ["lfw", "cfp_fp", "agedb_30"],
+        "The validation sets, by name or by path. The name `generated` needs no files.",
+    )
     holdout_share: float = _setting(
         0.0,
-        "Share of the images to validate on. Whole classes are held out of training, 1,000 at most.",
+        "The fraction of the training images to hold out for validation. Whole classes are held out, at "
+        "most 1,000.",
         ge=0,
         lt=1,
     )
     validate_first: bool | None = _setting(
-        None, "Also validate before the first step. If not set, this happens with pretrained weights."
+        None,
+        "Validate before the first step too. If not set, this is done when there are pretrained weights.",
     )
-    val_dir: Paths = _setting([], "Where they are, if not in data_dir.")
-    fars: Shares = _setting([], "False-accept rates to report TAR at, if not those usual for the set.")
-    top_k: Counts = _setting([1, 5, 10], "Ranks to report for an identification set.")
+    val_dir: Paths = _setting([], "The folder of the validation sets, if they are not in `data_dir`.")
+    fars: Shares = _setting(
+        [],
+        "The false-accept rates at which to report the true-accept rate. If not set, they depend on the "
+        "kind of set.",
+    )
+    top_k: Counts = _setting([1, 5, 10], "The values of K for which to report rank-K accuracy.")
 
 
 class OwnFunctionSettings(_Group):
     """Your own functions"""
 
-    transform: Any = _choice("Changes each training image: function(image, rng).", None, or_function=True)
-    extra_loss: Any = _choice("Is added to the loss: function(embeddings, labels).", None, or_function=True)
-    on_log: Any = _choice("Gets each record of metrics.jsonl: function(record).", None, or_function=True)
+    transform: Any = _choice(
+        "Custom augmentation, called as function(image, rng) for each training image.", None, or_function=True
+    )
+    extra_loss: Any = _choice(
+        "An additional loss term, called as function(embeddings, labels).", None, or_function=True
+    )
+    on_log: Any = _choice(
+        "A logging callback, called as function(record) with each record of metrics.jsonl.",
+        None,
+        or_function=True,
+    )
 
 
 class OutputSettings(_Group):
-    """Output and faults"""
+    """Output and fault handling"""
 
-    output: PathText | None = _setting(None, "The run's folder, if not output/RECIPE.")
-    dry_run: bool = _setting(False, "Print the plan, the data, the length and the memory, and write nothing.")
-    verbose: bool = _setting(False, "Also print what each pass did, which train.log has anyway.")
-    logdir: PathText | None = _setting(None, "VisualDL's folder, if not OUTPUT/visualdl.")
-    log_interval_step: Int = _setting(10, "Steps between records of metrics.jsonl.", ge=1)
-    save_interval_step: Int = _setting(2000, "Steps between checkpoints; 0 for none but the last.", ge=0)
-    max_num_last_checkpoint: Int = _setting(3, "Checkpoints to keep, beside the best.", ge=1)
-    resume: bool = _setting(False, "Continue from the newest whole checkpoint, if there is one.")
-    checkpoint_dir: PathText | None = _setting(
-        None, "What resume starts from while output has no checkpoint."
+    output: PathText | None = _setting(
+        None, "The folder for checkpoints and logs. If not set, it is output/RECIPE."
     )
-    max_skipped_steps: Int = _setting(30, "Stop after this many non-finite steps in a row.", ge=1)
-    stall_timeout: Int = _setting(600, "End a rank after this many seconds without progress; 0 never.", ge=0)
+    dry_run: bool = _setting(
+        False,
+        "Print the data's size, the schedule and the memory needed, then stop without writing anything.",
+    )
+    verbose: bool = _setting(False, "Print what each graph pass did. train.log always has this.")
+    logdir: PathText | None = _setting(None, "The folder for VisualDL's logs, if not OUTPUT/visualdl.")
+    log_interval_step: Int = _setting(10, "The number of steps between records in metrics.jsonl.", ge=1)
+    save_interval_step: Int = _setting(
+        2000, "The number of steps between periodic checkpoints. 0 turns them off.", ge=0
+    )
+    max_num_last_checkpoint: Int = _setting(
+        3, "The number of recent checkpoints to keep, in addition to the best one.", ge=1
+    )
+    resume: bool = _setting(False, "Continue from the newest intact checkpoint in `output`, if there is one.")
+    checkpoint_dir: PathText | None = _setting(
+        None, "With `resume`, the run or checkpoint to continue from while `output` has no checkpoint."
+    )
+    max_skipped_steps: Int = _setting(
+        30, "Stop after this many consecutive steps with a non-finite loss or gradient.", ge=1
+    )
+    stall_timeout: Int = _setting(
+        600, "Stop a rank after this many seconds without progress. 0 turns the timeout off.", ge=0
+    )
 
 
 GROUPS: tuple[type[_Group], ...] = tuple(_Group.__subclasses__())

@@ -28,7 +28,7 @@ def find(name: str) -> Device:
         raise UserError(f"device must be auto, cpu or gpu, not {name!r}")
     if name == "cpu":
         return Cpu()
-    # The tests name their stand-in for a GPU here.
+    # The tests name their simulated GPU here.
     gpu = pkgutil.resolve_name(os.environ.get("PLSC_GPU", "plsc.device.cuda:Cuda"))
     if not (reason := gpu.why_absent()):
         return gpu()

@@ -25,7 +25,7 @@ class Device(ABC):
     is_asynchronous = False
     # Whether exchanges and sampling go on streams beside the main one.
     side_streams = False
-    # Whether the native head must first agree with the stock ops on this very hardware.
+    # Whether the native head must first agree with the built-in ops on this very hardware.
     needs_trial = False
     has_native_backbone = False
     has_fused_attention = False

@@ -1,4 +1,4 @@
-"""Which of Paddle's builds and which nvcc a card needs. docs/gpu.md shows the same table."""
+"""Which of Paddle's builds and which nvcc a card needs. docs/guides/gpu.md shows the same table."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A rank that computes on a GPU. The tests run all of this on a stand-in; cuda.py has the rest."""
+"""A rank that computes on a GPU. The tests run all of this on a simulated GPU; cuda.py has the rest."""
 
 import os
 from abc import abstractmethod

@@ -1,4 +1,4 @@
-"""Whether a fast form has agreed with the stock ops on this card and build. The answer is kept."""
+"""Whether a fast form has agreed with the built-in ops on this card and build. The answer is kept."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""Counter-based random numbers in stock ops: SplitMix64, as `hash` in kernels/common/math.h.
+"""Counter-based random numbers in built-in ops: SplitMix64, as `hash` in kernels/common/math.h.
 
 Paddle's random ops keep hidden state, which a checkpoint cannot hold and ranks cannot share.
 """
@@ -55,7 +55,7 @@ def hashed(key: Value, n: Value) -> Value:
 
 @dataclass(frozen=True)
 class StepKey:
-    """A step's key in a stream. Native operators take its two fields, which saves some 30 stock ops."""
+    """A step's key in a stream. Native operators take its two fields, which saves some 30 built-in ops."""
 
     stream: int
     step: Value

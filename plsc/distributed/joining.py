@@ -19,10 +19,15 @@ _joined = False
 
 @logs.keeping_the_root_logger()
 def init(device: str = "auto", threads: int | None = None, side_streams: bool = True) -> None:
-    """Enter static mode, and join the launcher's job if there is one. Later calls change nothing.
+    """Switch Paddle to static mode, and join the launcher's job if there is one. Later calls do nothing.
 
-    `device` is `auto`, `cpu` or `gpu`. `threads` is this rank's number of compute threads; by default
-    OMP_NUM_THREADS, or an equal share of this host's cores. `side_streams=False` keeps a GPU to one stream.
+    Call it before you build a program with `LargeScaleClassifier`. The functions for training, embedding and
+    searching do not need it.
+
+    - `device` is `auto`, `cpu` or `gpu`.
+    - `threads` is this rank's number of compute threads. The default is `OMP_NUM_THREADS`, or else an equal
+      share of the host's cores.
+    - `side_streams=False` runs all of a GPU's work on one stream.
     """
     global _joined
     if _joined:

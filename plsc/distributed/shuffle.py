@@ -7,9 +7,9 @@ from plsc.distributed import collectives, hashing, joining
 
 
 def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
-    """This rank's share of the global batch in a fresh random order, and the index that undoes the order.
+    """Shuffle the global batch across the ranks, and return `(shuffled, idx_unshuffle)`.
 
-    The order is a function of `seed` and the step, so all ranks agree on it. No gradient passes.
+    The order depends on `seed` and the step, so all ranks agree on it. No gradient flows through the result.
     """
     joining.require_joined()
     everything = collectives.all_gather(collectives.of_equal_batch(x.detach()))
@@ -21,7 +21,7 @@ def batch_shuffle(x: Value, seed: int = 0) -> tuple[Value, Value]:
 
 
 def batch_unshuffle(x: Value, idx_unshuffle: Value) -> Value:
-    """This rank's own samples again, in their first order, from anything computed per shuffled sample."""
+    """Undo `batch_shuffle` on any per-sample result, so that each rank gets its own samples back."""
     joining.require_joined()
     return _rows(collectives.all_gather(collectives.of_equal_batch(x.detach())), idx_unshuffle)
 

@@ -1,6 +1,6 @@
 """A folder of classes as a validation set: every image against every other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,8 +8,9 @@ from plsc.data import ImageSource
 from plsc.data.dataset import StoredDataset
 from plsc.errors import UserError
 from plsc.evaluation import uncertainty
-from plsc.evaluation.details import Curves, Details
+from plsc.evaluation.details import Curves, Details, Pair
 from plsc.evaluation.embedding import embed_all, embed_as_gallery
+from plsc.evaluation.label_check import LEAST_RANK1, doubtful_labels
 from plsc.evaluation.pair_sweep import Sweep, count_pairs, sweep
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import DIFFERENT_PAIRS, allowed_accepts, too_few
@@ -34,33 +35,25 @@ class AllPairsTarget:
         summary, found = score_all_pairs(
             embeddings, self.dataset.class_ends, options.fars, options.top_k, gallery
         )
-        return Result(
-            summary, details=self._details(found, summary, options.seen(self.dataset.images, embedder))
-        )
+        details = self._details(found, summary, options.seen(self.dataset.images, embedder))
+        if details.threshold and (summary["rank1"] or 0) >= LEAST_RANK1:
+            ends, (_, cosine) = self.dataset.class_ends, details.threshold
+            details = replace(details, doubtful=doubtful_labels(found, embeddings, gallery, ends, cosine))
+        return Result(summary, details=details)
 
     def _details(self, found: Sweep, summary: dict[str, float | None], seen: ImageSource) -> Details:
         images, rows = np.arange(len(self.dataset)), found.rows
-        has_twin = rows["twins"] > 0
-        strays = has_twin & (rows["nearest_other_score"] > rows["nearest_twin_score"])
 
-        def pairs(
-            kept: np.ndarray, partner: str, worst_first: np.ndarray, distinct: bool = True
-        ) -> list[tuple[int, int, float]]:
+        def pairs(kept: np.ndarray, partner: str, worst_first: np.ndarray) -> list[Pair]:
             order = images[kept][np.argsort(worst_first[kept], kind="stable")]
-            return Details.first(order, rows[partner][order], rows[f"{partner}_score"][order], distinct)
+            return Details.first(order, rows[partner][order], rows[f"{partner}_score"][order])
 
         return Details(
             Curves(found.edges, found.genuine.sum(0) / 2, found.impostor.sum(0) / 2),
             seen,
             Details.working_point(summary),
             pairs(images >= 0, "nearest_other", -rows["nearest_other_score"]),
-            pairs(has_twin, "farthest_twin", rows["farthest_twin_score"]),
-            pairs(
-                strays,
-                "nearest_other",
-                rows["nearest_twin_score"] - rows["nearest_other_score"],
-                distinct=False,
-            ),
+            pairs(rows["twins"] > 0, "farthest_twin", rows["farthest_twin_score"]),
         )
 
 

@@ -30,7 +30,7 @@ class Details:
     # The worst first, whether or not the threshold gets them wrong.
     nearest_impostors: Sequence[Pair] = ()
     farthest_twins: Sequence[Pair] = ()
-    strays: Sequence[Pair] | None = None  # images nearer to another class than their own, with that nearest
+    doubtful: Sequence[Pair] | None = None  # from label_check.py, if the model is good enough to judge
 
     @staticmethod
     def working_point(summary: Mapping[str, float | None]) -> tuple[float, float] | None:
@@ -43,11 +43,11 @@ class Details:
         return min(points, key=lambda point: abs(np.log(point[0] / _USUAL_FAR)), default=None)
 
     @staticmethod
-    def first(left: np.ndarray, right: np.ndarray, scores: np.ndarray, distinct: bool = True) -> list[Pair]:
-        """The first few pairs. With `distinct`, two images count as one pair in either order."""
+    def first(left: np.ndarray, right: np.ndarray, scores: np.ndarray) -> list[Pair]:
+        """The first few pairs. Two images count as one pair in either order."""
         pairs: dict[object, Pair] = {}
         for a, b, score in zip(
             *(each[: 2 * SHOWN_PAIRS].tolist() for each in (left, right, scores)), strict=True
         ):
-            pairs.setdefault(frozenset((a, b)) if distinct else a, (a, b, score))
+            pairs.setdefault(frozenset((a, b)), (a, b, score))
         return list(pairs.values())[:SHOWN_PAIRS]

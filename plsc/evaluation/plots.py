@@ -60,12 +60,12 @@ def _draw_histograms(axes: Axes, curves: Curves) -> None:
     )
     edges = np.linspace(low - 1e-3, high + 1e-3, _BARS + 1)
     for kind, counts, colour in (
-        ("same", curves.genuine, "tab:blue"),
-        ("different", curves.impostor, "tab:orange"),
+        ("same identity", curves.genuine, "tab:blue"),
+        ("different identities", curves.impostor, "tab:orange"),
     ):
         if counts[0]:
             share = -np.diff(np.interp(edges, curves.edges, counts, right=0)) / counts[0]
             axes.stairs(
                 share, edges, fill=True, alpha=0.55, color=colour, label=f"{kind} ({counts[0]:,.0f} pairs)"
             )
-    axes.set(xlabel="Cosine similarity", ylabel="Share of the pairs of that kind")
+    axes.set(xlabel="Cosine similarity", ylabel="Fraction of the pairs of that kind")

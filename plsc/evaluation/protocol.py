@@ -74,7 +74,7 @@ class Result:
             elif "threshold" in name:  # Rounded up, so that the printed one keeps to its FAR.
                 yield name, f"{math.ceil(value * 1e4) / 1e4:.4f}", ""
             else:
-                yield name, f"{value:.4f}", ""
+                yield name, f"{value:.3g}" if name == "xnorm" else f"{value:.2g}", ""
 
     def describe(self) -> str:
         """A table, on lines of its own."""

@@ -8,16 +8,46 @@ from plsc.data import ImageSource
 from plsc.declarations.values import Size, sides
 from plsc.evaluation import pages
 from plsc.evaluation.details import Details, Pair
+from plsc.evaluation.label_check import LEAST_RANK1
 from plsc.evaluation.plots import figures
 from plsc.evaluation.protocol import Result
 
 _THUMBNAIL = 112
+# The keys of a rate and of its threshold before the FAR, and their table's headings.
+_BY_FAR = (
+    (
+        "tar@",
+        "threshold@",
+        ("False-accept rate (FAR)", "True-accept rate (TAR)", "Cosine threshold for a pair"),
+    ),
+    (
+        "identification_rate@",
+        "search_threshold@",
+        ("Strangers accepted (FAR)", "Identification rate", "Cosine threshold for a search"),
+    ),
+)
+_NAMES = {
+    "accuracy": "Verification accuracy",
+    "std": "Standard deviation of the accuracy over the folds",
+    "cosine_threshold": "Cosine threshold with the best accuracy",
+    "xnorm": "Mean length of the embeddings",
+    "map": "Mean average precision (mAP)",
+    "pairs": "Pairs",
+    "same_pairs": "Pairs of the same identity",
+    "images": "Images",
+    "identities": "Identities",
+    "probes": "Probe images",
+    "strangers": "Probes of people who are not in the gallery",
+    "cameras": "Cameras",
+    "templates": "Templates",
+}
 
 
 def render(model: str, image_size: Size, results: Mapping[str, Result]) -> str:
     parts = [
         pages.head("Validation report"),
-        f"<p>Model: {escape(model)}. The pictures are as the model saw them.</p>",
+        f"<p>Model: {escape(model)}. The pictures are shown as the model saw them. "
+        "A range in brackets is a 95% confidence interval.</p>",
     ]
     for name, result in results.items():
         parts += [
@@ -27,28 +57,33 @@ def render(model: str, image_size: Size, results: Mapping[str, Result]) -> str:
         ]
         if result.details:
             parts += _details(result.details, image_size)
+            if "same_pairs" in result.summary and result.details.doubtful is None:
+                parts.append(f"<p>Labels are not checked: that needs a rank-1 accuracy of {LEAST_RANK1}.</p>")
     return "\n".join(parts)
 
 
 def _table(result: Result) -> Iterator[str]:
     shown = {name: f"{value} ({reach})" if reach else value for name, value, reach in result.shown()}
-    fars = [key.removeprefix("tar@") for key in shown if key.startswith("tar@")]
-    if fars:
-        yield "<table><tr><th>False-accept rate<th>True-accept rate<th>Accept a pair above the cosine"
-        yield from (
-            f"<tr><td>{far}<td>{shown.pop(f'tar@{far}')}<td>{shown.pop(f'threshold@{far}')}" for far in fars
-        )
-        yield "</table>"
+    for rate, threshold, headings in _BY_FAR:
+        if fars := [key.removeprefix(rate) for key in shown if key.startswith(rate)]:
+            yield "<table><tr><th>{}<th>{}<th>{}".format(*headings)
+            for far in fars:
+                yield f"<tr><td>{far}<td>{shown.pop(rate + far)}<td>{shown.pop(threshold + far)}"
+            yield "</table>"
     yield "<table>"
-    yield from (f"<tr><th>{escape(key)}<td>{value}" for key, value in shown.items())
+    yield from (f"<tr><th>{escape(_in_words(key))}<td>{value}" for key, value in shown.items())
     yield "</table>"
+
+
+def _in_words(key: str) -> str:
+    return f"Rank-{key.removeprefix('rank')} accuracy" if key.startswith("rank") else _NAMES[key]
 
 
 def _details(details: Details, image_size: Size) -> Iterator[str]:
     for kind, figure in figures(details):
         figure.savefig(buffer := io.BytesIO(), format="png")
         yield pages.picture(
-            buffer, "png", "The ROC curve" if kind == "roc" else "The two kinds of pairs by score", "plot"
+            buffer, "png", "The ROC curve" if kind == "roc" else "Histograms of the pairs' cosines", "plot"
         )
     if not details.images or not details.threshold:
         return
@@ -57,21 +92,21 @@ def _details(details: Details, image_size: Size) -> Iterator[str]:
     sections = (
         (
             "Worst false accepts",
-            f"Different identities above {at}.",
+            f"Pairs of different identities whose cosine is above {at}.",
             [p for p in details.nearest_impostors if p[2] > threshold],
         ),
         (
             "Worst false rejects",
-            f"One identity, and not above {at}.",
+            f"Pairs of the same identity whose cosine is not above {at}.",
             [p for p in details.farthest_twins if p[2] <= threshold],
         ),
         (
-            "Likely wrong labels",
-            "The left image is nearer to the right one than to any of its own class.",
-            details.strays,
+            "Labels to check",
+            "The left image matches none of its own class, and most of the right image's class.",
+            details.doubtful,
         ),
     )
-    for title, meaning, pairs in sections if details.strays is not None else sections[:2]:
+    for title, meaning, pairs in sections if details.doubtful is not None else sections[:2]:
         yield f"<h3>{title}</h3><p>{meaning}{'' if pairs else ' There are none.'}</p>"
         yield f'<div class="pairs">{"".join(_pairs(details.images, pairs or (), image_size))}</div>'
 

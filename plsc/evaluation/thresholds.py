@@ -41,7 +41,7 @@ class Band:
         """Just above the highest impostor that must be rejected, or None if the band has missed it."""
         above, room = zip(*job.all_gather_json([self.above, self._room]), strict=True)
         if min(room) < 0:
-            raise UserError("millions of pairs have one and the same score: the embeddings have collapsed")
+            raise UserError("millions of pairs have the same score: the embeddings have collapsed")
         kept, self._kept = np.concatenate(self._kept), []
         kept = np.concatenate(job.all_gather_array(kept)) if job.world_size() > 1 else kept
         place = self._place - sum(above)

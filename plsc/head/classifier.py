@@ -19,10 +19,14 @@ from plsc.head.store import CenterStore
 
 
 class LargeScaleClassifier:
-    """A margin softmax whose classes are sharded over the ranks and sampled in each step.
+    """A margin softmax whose classes are sharded across the ranks and sampled in each step (Partial FC).
 
-    Call it once on this rank's features and labels, and give the loss to `plsc.minimize`. `loss` is a
-    preset's name, or a function of `cosine` and `norm`. docs/head.md describes the other keywords.
+    - `num_classes` is the total over all ranks.
+    - `loss` is the name of a margin loss, or a function of `cosine` and `norm`.
+    - `bias=True` adds a bias to each class's logit. It needs `loss="Softmax"`.
+    - Examples whose label is `ignore_index` have no loss and no gradient, and do not count in the mean.
+    - The other keywords are the settings of the same names. `sampling_correction` is on by default with
+      `loss="Softmax"`.
     """
 
     def __init__(
@@ -38,7 +42,14 @@ class LargeScaleClassifier:
         self._graph: HeadGraph | None = None
 
     def __call__(self, features: Value, labels: Value, weights: Value | None = None) -> Value:
-        """The mean loss of the global batch, the same on every rank. `weights` makes it a weighted mean."""
+        """Return the mean loss of the global batch, which is the same on every rank. Call it only once.
+
+        - `features` is this rank's `[batch, embedding_size]`. All ranks need the same batch size, above 0.
+        - `labels` is int64 `[batch]`. A label out of range is an error on a CPU. On a GPU that check would
+          stall every step, so the loss becomes NaN and the step is skipped.
+        - `weights` has one non-negative number for each example, and gets no gradient. The loss is then the
+          weighted mean, or 0 if all weights are 0.
+        """
         joining.require_joined()
         options = self._options
         if self._graph is not None:
@@ -63,7 +74,11 @@ class LargeScaleClassifier:
         return self._graph.loss
 
     def health(self) -> dict[str, Value]:
-        """Scalars to fetch that say how training goes; see docs/training.md. Call it before `minimize`."""
+        """Return values to fetch, by name: `train_accuracy`, `center_angle`, `embedding_norm`,
+        `pair_similarity`.
+
+        Call it before `plsc.minimize`.
+        """
         if self._graph is None or self._graph.store is not None:
             raise UserError("call health() after the classifier, and before plsc.minimize")
         with paddle.amp.auto_cast(enable=False):
@@ -71,25 +86,36 @@ class LargeScaleClassifier:
 
     @property
     def store(self) -> CenterStore:
-        """The centres and their optimizer state as the current scope holds them."""
+        """Access to the centres and their optimizer state by ranges of classes, for tables too large to copy.
+
+        - `store.classes` is the range of classes that this rank holds.
+        - `store.current(start, stop)` returns up-to-date arrays by name, such as `centers` and `momentum`.
+        - `store.assign(start, values)` writes such arrays.
+
+        With `bias=True`, a centre has 8 more columns, and the first of them is the bias.
+        """
         if self._graph is None or self._graph.store is None:
             raise UserError("the centres are laid out by plsc.minimize: call it first")
         return self._graph.store
 
     def centers(self) -> np.ndarray:
-        """This rank's centres, up to date: float32 [classes, dim], or [classes, sub_centers, dim]."""
+        """Return this rank's up-to-date centres, as float32 `[classes, dim]` or `[classes, sub_centers,
+        dim]`.
+        """
         return self._current()[..., : self._options.embedding_size]
 
     def biases(self) -> np.ndarray:
-        """Likewise their biases, with one axis less."""
+        """Return this rank's up-to-date biases, as float32 `[classes]` or `[classes, sub_centers]`."""
         if not self._options.bias:
             raise UserError("this classifier has no bias; make it with bias=True")
         return self._current()[..., self._options.embedding_size]
 
     def top_k(self, features: Value, k: int = 1) -> Prediction:
-        """The best `k` of all ranks' classes for this rank's features, without a margin or sampling.
+        """Return `(classes, logits, probabilities)` of the best `k` classes, each of shape `[batch, k]`.
 
-        Call it on every rank, after `plsc.minimize`, in a program that does not train.
+        All ranks' classes are scored, without margin or sampling. Call it on every rank, after
+        `plsc.minimize`, in a program that does not train. The features may come from the same Layer that
+        trains.
         """
         store, program = self.store, paddle.static.default_main_program()
         if draft_of(program).is_minimized and store.tables["centers"] in ir.variables(program):

@@ -46,7 +46,7 @@ class Sample:
 
 
 def draw(labels: Value, classes: range, quota: int, key: StepKey, offered: Value | None = None) -> Sample:
-    """Sample with stock ops, at a cost that follows the sample.
+    """Sample with built-in ops, at a cost that follows the sample.
 
     The negatives are the first of the classes `offered` that this shard owns and has not yet taken, or else
     uniform.
@@ -137,11 +137,17 @@ def require_in_range(labels: Value, num_classes: int) -> None:
 def distributed_partial_fc_sample(
     weight: Value, label: Value, num_sample: int, seed: int = 0
 ) -> tuple[Value, Value, Value]:
-    """Sample rows of a class-sharded weight: `(mapped_label, sampled_label, sampled_weight)`.
+    """Sample rows of a class-sharded weight, and return `(mapped_label, sampled_label, sampled_weight)`.
 
-    `weight` is this rank's shard, and `num_sample` the total over the ranks. `sampled_label` holds the class
-    ids that this rank sampled, among them all that it owns of any rank's `label`, and `sampled_weight` their
-    rows. `mapped_label` is the place of each `label` in all ranks' `sampled_label`, joined in rank order.
+    It has the meaning of OneFlow's function of the same name. Each run of the program draws a new sample.
+
+    - `weight` is this rank's shard, `[its classes, dim]`. Shards are in rank order and may differ in size.
+    - `num_sample` is the total over the ranks, divided evenly among them. A rank that owns more of the
+      batch's labels than its share keeps them all, and its results are longer.
+    - `sampled_label` has the class ids that this rank sampled: first those that occur in any rank's `label`,
+      in ascending order, and then uniform negatives.
+    - `sampled_weight` has their rows. Only these rows get a gradient.
+    - `mapped_label` is the position of each `label` in all ranks' `sampled_label`, joined in rank order.
     """
     joining.require_joined()
     rank, sizes = job.rank(), job.all_gather_json(weight.shape[0])

@@ -1,4 +1,4 @@
-"""One rank's share of the softmax in stock ops, forward and backward.
+"""One rank's share of the softmax in built-in ops, forward and backward.
 
 A rank boils its sample down to three statistics per image: the log-sum-exp of its negatives' logits, the
 target's cosine (0 if another rank holds it), and the largest negative logit. Only these cross the ranks.

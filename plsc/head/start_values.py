@@ -1,4 +1,4 @@
-"""The centres' start values in stock ops: a function of the seed and the class, as `initial_value` in C++."""
+"""The centres' initial values in built-in ops, from the seed and the class, as `initial_value` in C++."""
 
 import math
 from typing import Any

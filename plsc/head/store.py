@@ -105,7 +105,7 @@ class CenterStore:
 
     @_on_stored_rows
     def assign(self, start: int, values: Arrays) -> None:
-        """Give classes these current values. Tables that are not given, or not held, are passed over."""
+        """Give classes these current values. Tables that are not given, or not held, are skipped."""
         count = len(next(iter(values.values())))
         rows = {name: values[name] for name in self.tables if name in values}
         if self.history:

@@ -32,11 +32,18 @@ def load(
     backbone: str | None = None,
     **preprocessing: Any,
 ) -> Model:
-    """Open a run, a checkpoint, an exported model, an ONNX file, another trainer's weights or a hub model.
+    """Open a trained model, and return a `Model`.
 
-    `mirror` adds the embedding of the mirror image; by default it follows how the model was trained.
-    `backbone` permits the import of a Layer that a checkpoint names but does not hold. A model from elsewhere
-    also takes `image_size`, `resize_filter`, `channel_order`, `input_mean` and `input_std`.
+    - `path` is a run's folder (for its newest checkpoint), a checkpoint, an exported model, an ONNX file,
+      another trainer's weights, or `hf:OWNER/NAME`. An ONNX file is run without importing Paddle.
+    - `device` is `auto`, `cpu` or `gpu`.
+    - `mirror` adds the embedding of the horizontally flipped image. By default that is done if the model was
+      trained with flipping.
+    - `batch_size` is the number of images that are embedded at once.
+    - `backbone`, as `module:Class`, allows the import of a Layer that a checkpoint names but does not
+      contain.
+    - For a model from another project, `image_size`, `resize_filter`, `channel_order`, `input_mean` and
+      `input_std` give its preprocessing.
     """
     path, device = Path(os.path.expanduser(path)), checked("device", device)
     for name in preprocessing.keys() - set(INPUT_SETTINGS):

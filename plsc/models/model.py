@@ -24,7 +24,7 @@ _SAME_MODEL_DISTANCE = 0.01
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A trained model. `preprocessing` says what it does to images, and `embedding_size` what it returns."""
+    """A trained model, as `plsc.load` returns it. Its attribute `preprocessing` describes its input."""
 
     embedder: Embedder
     preprocessing: Preprocessing
@@ -36,14 +36,15 @@ class Model:
 
     @property
     def embedding_size(self) -> int:
+        """The number of dimensions of an embedding."""
         return self.embedder.embedding_size
 
     def embed(self, images: Iterable[ImageLike], landmarks: LandmarksLike | None = None) -> np.ndarray:
-        """Return one float32 row of unit length for each image, as `plsc inference` does.
+        """Return float32 `[len(images), embedding_size]`, with one embedding of unit length for each image.
 
-        An image is a path, a PIL image, or a uint8 RGB array of shape `[height, width, 3]`. With `landmarks`,
-        which has five (x, y) points for each image, faces are aligned first. A model that was trained on
-        other arrays takes a list of those.
+        - `images` is a list of paths, PIL images, or uint8 RGB arrays of shape `[height, width, 3]`. A model
+          that was trained on other arrays takes a list of those.
+        - `landmarks` has five (x, y) points for each image. If it is given, the faces are aligned first.
         """
         faces = GivenImages(images, self.preprocessing.array).aligned(landmarks, self.embedder.image_size)
         with job.alone():
@@ -55,7 +56,7 @@ class Model:
             if gallery_model.embedding_size != self.embedding_size:
                 raise UserError(
                     f"the embeddings of {self.source} have {self.embedding_size} dimensions and those of "
-                    f"{gallery_model.source} have {gallery_model.embedding_size}, so they do not compare"
+                    f"{gallery_model.source} have {gallery_model.embedding_size}, so they cannot be compared"
                 )
             more = {**more, "gallery_model": (gallery_model.embedder, gallery_model.options(**more))}
         return Options(own.mirror, self.batch_size, resize_filter=own.resize_filter, array=own.array, **more)

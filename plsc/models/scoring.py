@@ -27,10 +27,13 @@ def evaluate(
     class_depth: int | None = None,
     gallery_model: Model | None = None,
 ) -> dict[str, float | None]:
-    """Score a model on one validation set. The result and the keywords are those of `plsc validation --json`.
+    """Score a `Model` on one validation set, and return the scores that `plsc validation --json` prints for
+    it.
 
-    `target` is the set's path, or its name in `data_dir`. It may also be data as `plsc.train` takes it, of
-    which all pairs are scored. `gallery_model` embeds the gallery, or each pair's first image.
+    - `target` is the set's path, or its name in `data_dir`. It may also be `(array, label)` items, as
+      `plsc.train` takes them. All pairs of those are then scored.
+    - `gallery_model` is a second `Model`, which embeds the gallery or the first image of each pair.
+    - The other keywords are the flags of `plsc validation` with the same names.
     """
     for name, given in {"model": model, "gallery_model": gallery_model or model}.items():
         if not isinstance(given, Model):

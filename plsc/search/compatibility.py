@@ -91,7 +91,9 @@ def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trus
         return alignment_of(ImageFiles.of(paths), own.image_size)
     if origin.model_signature is None:
         found = (
-            "this model embeds its images differently" if paths else "its images are not here to check it by"
+            "this model embeds its images differently"
+            if paths
+            else "its images are missing, so it cannot be verified"
         )
         raise UserError(
             f"{file} does not record its model, and {found}. Make it again, or give --trust_gallery if you "

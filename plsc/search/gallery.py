@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Match(NamedTuple):
-    """An identity, its cosine similarity to the query, and the path of its nearest enrolled image."""
+    """A search result: the `identity`, its `cosine` to the query, and the `path` of its nearest image."""
 
     identity: str
     cosine: float
@@ -41,7 +41,10 @@ class Matches(list[Match]):
 
 
 class Gallery:
-    """Identities with the embeddings of their images. Several threads may use one gallery at once."""
+    """The enrolled identities and the embeddings of their images. `Gallery(model)` makes an empty one.
+
+    Several threads may use one gallery at once.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -63,11 +66,13 @@ class Gallery:
         class_depth: int | None = None,
         trust: bool = False,
     ) -> "Gallery":
-        """Open a file of `save`, `plsc gallery` or `plsc inference`, which the same model must have made.
+        """Open a file that `save`, `plsc gallery` or `plsc inference` wrote with the same model.
 
-        A gallery of the model's teacher can be searched, and people can be removed from it, but none added.
-        `missing_ok` gives an empty gallery if there is no such file. `class_depth` is for embeddings of
-        nested folders. `trust` accepts a file whose model is not recorded and cannot be verified.
+        - `missing_ok` returns an empty gallery if the file does not exist.
+        - `class_depth` is the folder level that names the identity, for embeddings of nested folders.
+        - `trust` accepts a file whose model is not recorded and cannot be verified.
+
+        A gallery of the model's teacher opens too. You can search it and remove identities, but not add any.
         """
         gallery, file = cls(model), Path(os.path.expanduser(path)).absolute()
         if file.exists() or not missing_ok:
@@ -91,7 +96,10 @@ class Gallery:
         return sorted({name for part in self._parts for name in part.identities[part.ends - 1].tolist()})
 
     def add(self, identity: str, images: Iterable[ImageLike], landmarks: LandmarksLike | None = None) -> None:
-        """Enrol images under a name, which may be there already. If one is broken, none is added."""
+        """Enrol images under a new or an existing name. If one image cannot be read, none is added.
+
+        `images` and `landmarks` are as for `Model.embed`.
+        """
         if not isinstance(identity, str) or not identity.strip() or "\0" in identity:
             raise UserError(f"an identity is a name, not {identity!r}")
         given, size = GivenImages(images, self.model.preprocessing.array), self.model.embedder.image_size
@@ -118,7 +126,11 @@ class Gallery:
     def search(
         self, images: Iterable[ImageLike], top_k: int = 1, landmarks: LandmarksLike | None = None
     ) -> list[Matches]:
-        """For each image, its `top_k` nearest identities. An identity scores as its nearest image."""
+        """For each image, return a list of its `top_k` nearest identities. Each entry is a `Match`.
+
+        An identity's score is the cosine of its nearest image. An image that cannot be searched gets an empty
+        list, whose attribute `problem` gives the reason.
+        """
         if not isinstance(top_k, int | np.integer) or top_k < 1:
             raise UserError(f"top_k must be a whole number, 1 or more, not {top_k!r}")
         faces = GivenImages(images, self.model.preprocessing.array).aligned(
@@ -128,9 +140,9 @@ class Gallery:
             return list(self.search_images(faces, top_k))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .npz file atomically.
+        """Write the gallery to a .npz file, atomically.
 
-        If the gallery came from this file, it first takes in what other editors have saved there since.
+        If the gallery was loaded from this file, changes that others have saved there since are kept.
         """
         file = Path(os.path.expanduser(path)).resolve()
         with self._lock, locked(file):

@@ -1,4 +1,4 @@
-"""The .npz file of a gallery, which `plsc inference --output` writes too. docs/search.md describes it."""
+"""The .npz file of a gallery or of `plsc inference --output`; see docs/reference/file-formats.md."""
 
 import os
 import zipfile

@@ -32,19 +32,22 @@ def text_or_none(text: str) -> str | None:
     return None if text.lower() in ("", "~", "null", "none") else text
 
 
+def bundled_names() -> list[str]:
+    return sorted(recipe.stem for recipe in BUNDLED.glob("*.yaml"))
+
+
 def find_recipe(config_file: str) -> Path:
     path = Path(os.path.expanduser(config_file))
     if path.suffix == ".py":
         raise UserError(
             f"config_file {path} is Python, which is not run: write each `config.NAME = VALUE` "
-            "as a line `NAME: VALUE` of a .yaml file (docs/from-arcface-paddle.md)"
+            "as a line `NAME: VALUE` of a .yaml file"
         )
     if path.exists() and not path.is_dir():
         return path
-    recipes = {recipe.stem: recipe for recipe in sorted(BUNDLED.glob("*.yaml"))}
-    name = path.name.removesuffix(".yaml")
+    recipes, name = bundled_names(), path.name.removesuffix(".yaml")
     if name in recipes and str(path.parent) in (".", "configs"):
-        return recipes[name]
+        return BUNDLED / f"{name}.yaml"
     nearest = difflib.get_close_matches(name, recipes, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the bundled recipes are {', '.join(recipes)}"
     raise UserError(f"config_file {config_file} is neither a file nor a bundled recipe; {hint}")

@@ -103,9 +103,11 @@ class Settings(
         lengths = [("train_num", self.train_num), ("warmup_num", self.warmup_num)]
         for name, span in lengths + [("decay_boundaries", span) for span in self.decay_boundaries]:
             if (span.unit or self.train_unit) == "step" and span.count % 1:
-                raise UserError(f"{name} has {span}, but steps are whole: is train_unit meant to be epoch?")
+                raise UserError(
+                    f"{name} has {span}, but steps must be whole numbers: is train_unit meant to be epoch?"
+                )
         if not self.train_num.count:
             raise UserError("train_num is 0, but should be greater than 0")
         for before, after in pairwise(self.decay_boundaries):
             if before.unit == after.unit and before.count >= after.count:
-                raise UserError(f"decay_boundaries should rise, but {after} follows {before}")
+                raise UserError(f"decay_boundaries must increase, but {after} follows {before}")

@@ -14,7 +14,10 @@ MIN_LOSS_SCALE = 1.0
 
 @dataclass(frozen=True)
 class LossScaling:
-    """The loss is multiplied by a scale before the backward pass, and the gradients divided by it after."""
+    """Loss scaling for `plsc.minimize`. The arguments are the settings of the same names.
+
+    The loss is multiplied by the scale before the backward pass, and the gradients are divided by it.
+    """
 
     init_loss_scaling: float = default("init_loss_scaling")
     max_loss_scaling: float | None = None  # the scale then grows no further than its start

@@ -25,7 +25,9 @@ def survey(wants_native: bool, builds: bool = True, reserved: int = 0) -> Machin
     obstacles, free, bfloat16 = zip(*job.all_gather_json(own), strict=True)
     obstacle = next(filter(None, obstacles), None)
     if wants_native and builds and here.needs_trial and not obstacle and (failed := failure(head_trial())):
-        obstacle = f"did not pass its comparison with the stock ops ({failed}); run `plsc check` to try again"
+        obstacle = (
+            f"did not pass its comparison with the built-in ops ({failed}); run `plsc check` to try again"
+        )
     return Machine(
         holders=here.holders,
         ranks=job.world_size(),

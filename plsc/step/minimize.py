@@ -29,14 +29,23 @@ log = logging.getLogger("plsc")
 
 @dataclass(frozen=True)
 class Step:
-    """What `minimize` made. The values can be fetched beside the loss."""
+    """The result of `plsc.minimize`. Its first four attributes are values that you can fetch.
 
-    skipped: Value  # bool [1]: the loss or a gradient was not finite on some rank, and nothing moved
-    loss_scale: Value  # float32 [1]: the one that this run used
-    reports: list[Report]  # one for each pass
-    state_names: list[str]  # variables, equal on all ranks, to save beside the parameters and the centres
-    loss: Value = None  # this rank's. Unlike the loss itself, it is fetched without another copy from a GPU.
-    tallies: Value = None  # the sum of all ranks' `tally`
+    - `loss` is this rank's loss. On a GPU, fetching it needs no additional copy.
+    - `skipped` is true if the loss or a gradient was not finite on some rank, so that nothing was updated.
+    - `loss_scale` is the loss scale that the step used.
+    - `tallies` is the sum of all ranks' `tally`.
+    - `plan` prints the kernels and the update that were chosen, and the reason for each fallback.
+    - `reports` has a `passes.Report` for each pass.
+    - `state_names` lists the variables to save in addition to the parameters and the classifier's `store`.
+    """
+
+    skipped: Value
+    loss_scale: Value
+    reports: list[Report]
+    state_names: list[str]
+    loss: Value = None
+    tallies: Value = None
     plan: Plan | None = None
 
 
@@ -52,10 +61,24 @@ def minimize(
     tally: Value | None = None,
     fetchable: Sequence[Value] | None = None,
 ) -> Step:
-    """Add the backward pass and the update to the current program, and run every pass. Call it on every rank.
+    """Add the backward pass and the update to the current program, run the passes, and return a `Step`.
 
-    `loss` is a classifier's loss or any scalar, such as that plus other terms; the step descends its mean
-    over the ranks. docs/head.md describes the other arguments.
+    Call it on every rank, in place of `optimizer.minimize`. All ranks start from rank 0's backbone and
+    average its gradients.
+
+    - `optimizer` is Paddle's Momentum, SGD, Adam, AdamW or Adagrad.
+    - `loss` is the classifier's loss, or any scalar that is computed from it and from other terms.
+    - `loss_scaling` is a `LossScaling`, for mixed precision.
+    - `backbone_grad_clip` clips the global norm of all gradients except the centres'.
+    - `grad_norm_clip` clips the global norm of all gradients, which makes the head slower. If both limits are
+      given, this one is applied second.
+    - `accumulate_steps` updates once in that many runs of the program, with their mean gradient. With a
+      `sample_ratio` below 1 it needs a fixed batch size. With `weights` or `ignore_index`, the mean is over
+      the examples of all those runs, and `loss` must have no other term.
+    - `decoupled_decay` multiplies the weights by `1 - lr * decoupled_decay` before each update.
+    - `tally` is a small tensor to sum over the ranks, within an exchange that the step makes anyway.
+    - `fetchable` lists the values inside the backbone that you will fetch, often `[]`. If it is given, layers
+      are fused, and other intermediate values can no longer be fetched.
     """
     joining.require_joined()
     program, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
@@ -159,7 +182,7 @@ def _weight_of_a_run(heads: Sequence[HeadGraph], loss: Value) -> Value | None:
 
 def _asked(head: HeadGraph, loss: Value) -> Head:
     options, readers = head.options, head.other_readers()
-    obstacle = "the loss has a term of its own on the centres" if head.has_term_in(loss) else None
+    obstacle = "the loss has a separate term on the centres" if head.has_term_in(loss) else None
     if readers and (options.center_update == "lazy" or options.center_dtype != "float32"):
         obstacle = (
             obstacle or f"{readers[0].name()} reads the centres, and would see rows that are out of date"

@@ -11,7 +11,7 @@ from passes.rewrites import sparse_momentum
 from plsc.errors import UserError
 from plsc.head.options import HeadOptions
 
-_PARTS = ("start values", "sampler", "softmax", "row update")
+_PARTS = ("initial values", "sampler", "softmax", "row update")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class HeadPlan:
 
     def __str__(self) -> str:
         forms = ", ".join(
-            f"{'native' if part in self.native else 'stock'} {part}" for part in ("sampler", "softmax")
+            f"{'native' if part in self.native else 'built-in'} {part}" for part in ("sampler", "softmax")
         )
         update = f"{'fused' if 'row update' in self.native else 'separate'} {self.update} update"
         return (
@@ -102,7 +102,7 @@ class Plan:
             raise UserError(
                 f"kernels: native cannot build the backbone's kernels ({obstacle}); use kernels: auto"
             )
-        reason = f"the backbone uses slower stock ops, because its kernels cannot be built ({obstacle})"
+        reason = f"the backbone uses slower built-in ops, because its kernels cannot be built ({obstacle})"
         return replace(self, native_backbone=False, backbone_fallback=Fallback(reason))
 
     @property
@@ -113,11 +113,11 @@ class Plan:
         ]
 
     def __str__(self) -> str:
-        backbone = "native kernels" if self.native_backbone else "stock ops"
+        backbone = "native kernels" if self.native_backbone else "built-in ops"
         lines = [f"backbone: {backbone}{', merged updates' * self.merges_updates}"]
         lines += [f"  {self.backbone_fallback.reason}"] if self.backbone_fallback else []
         for head in self.heads:
-            lines += [f"head: {head} a rank, of {gib(self.machine.free_bytes)} free"]
+            lines += [f"head: {head} per rank, of {gib(self.machine.free_bytes)} free"]
             lines += [f"  {fallback.reason}" for fallback in head.fallbacks]
         return "\n".join(lines)
 
@@ -146,7 +146,7 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
     if update == "sparse_momentum" and not isinstance(optimizing.optimizer, Momentum):
         not_by_rows = "center_update: sparse_momentum is for momentum, and lazy takes every optimizer"
     elif update == "lazy" and (reason := optimizing.optimizer.why_not_lazy()):
-        not_by_rows = f"idle rows cannot be caught up: {reason}"
+        not_by_rows = f"unsampled rows cannot be caught up: {reason}"
     if not_by_rows and update != "dense":
         if update == "sampled" or options.center_dtype != "float32":
             setting = "center_update: sampled" if update == "sampled" else "center_dtype: bfloat16"
@@ -203,7 +203,7 @@ def _hindrances(
     if machine.obstacle:
         if options.kernels == "native":
             raise UserError(f"kernels: native {machine.obstacle}, or use kernels: graph")
-        reason = f"using Paddle's stock ops, which are slower, because the native head {machine.obstacle}"
+        reason = f"using Paddle's built-in ops, which are slower, because the native head {machine.obstacle}"
         yield set(_PARTS), Fallback(reason)
     if options.sampler:
         yield {"sampler"}, Fallback("the sampler is your own", warns=False)

@@ -13,7 +13,7 @@ LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
 
 
 def paddle_step(kernels: str, batch: int, image_size: int) -> Callable[[], None]:
-    """`kernels` is "graph" for Paddle's stock ops, or "native"."""
+    """`kernels` is "graph" for Paddle's built-in ops, or "native"."""
     import plsc
 
     plsc.init("cpu")

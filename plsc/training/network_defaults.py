@@ -6,7 +6,7 @@ from plsc import logs
 from plsc.backbones.registry import TRANSLATED
 from plsc.settings import Settings
 
-# Rates are for `lr_batch_size` images a step. docs/results.md has what they give.
+# Rates are for `lr_batch_size` images a step. docs/reference/results.md has what they give.
 _WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
 _WITH_ADAMW: dict[str, Any] = {
     "lr": 1e-3,

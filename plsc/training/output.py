@@ -53,5 +53,5 @@ def _lock(descriptor: int, output: Path) -> None:
             raise UserError(f"cannot lock output {output}: {error.strerror}") from error
         holder = os.pread(descriptor, 200, 0).decode(errors="replace") or "another process"
         raise UserError(
-            f"output {output} is in use by a live run ({holder}): stop that run, or choose another --output"
+            f"output {output} is in use by a running job ({holder}): stop it, or choose another --output"
         ) from None

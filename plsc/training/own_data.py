@@ -23,7 +23,7 @@ def open_own_data(settings: Settings) -> tuple[Settings, StoredDataset, list[str
         as_images = not settings.input_array
         if not (kind.is_rgb if as_images else kind == settings.input_array):
             wanted = settings.input_array or "images, as uint8 [height, width, 3]"
-            raise UserError(f"data holds arrays of {kind}, but the weights to start from take {wanted}")
+            raise UserError(f"data holds arrays of {kind}, but the pretrained weights take {wanted}")
     else:
         as_images = is_built_in and kind.is_rgb
     dataset = items.dataset(settings.num_classes, as_images)

@@ -93,7 +93,7 @@ def resolve(settings: Settings, say: Say) -> ResolvedRun:
 
 def _open_data(settings: Settings, hints: Hints, is_checked: bool) -> Dataset:
     if settings.input_array:
-        raise UserError(f"the weights to start from take {settings.input_array}: give plsc.train such data")
+        raise UserError(f"the pretrained weights take {settings.input_array}: give plsc.train such data")
     if settings.use_synthetic_dataset:
         return GeneratedIdentities(settings.num_classes or 0)
     if settings.teacher and not settings.label_file and (unlabelled := open_unlabelled(settings.data_dir)):

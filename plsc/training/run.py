@@ -26,7 +26,10 @@ Recipe = str | os.PathLike[str] | None
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run's folder and checkpoints. Without validation, the last is the best."""
+    """A finished run. `output` is its folder, and `best` and `last` are its best and its last checkpoint.
+
+    Without validation, `best` is the last checkpoint.
+    """
 
     output: Path
     best: Path
@@ -38,11 +41,16 @@ def train(recipe: Recipe = None, *, data: Any = None, dry_run: Literal[True], **
 @overload
 def train(recipe: Recipe = None, *, data: Any = None, **settings: Any) -> Run: ...
 def train(recipe: Recipe = None, *, data: Any = None, **settings: Any) -> Run | None:
-    """Train as `plsc train` does. Under Paddle's launcher, call it on every rank.
+    """Train a model, as `plsc train` does, and return a `Run`. Under Paddle's launcher, call it on every
+    rank.
 
-    `recipe` is a YAML file or a bundled recipe's name, and the keywords are settings that win over it.
-    `data` takes the place of `data_dir`: anything with a length whose item is `(array, label)`. A mistake
-    raises `UserError`, and a run that is stopped or diverges raises `Aborted`. docs/python.md has the rest.
+    - `recipe` is a YAML file, the name of a bundled recipe, or None.
+    - `data` takes the place of `data_dir`. It is anything with a length whose items are `(array, label)`.
+    - Any other keyword is a setting, and overrides the recipe. `backbone` also takes a Layer or its class,
+      and settings such as `transform` and `loss` take functions.
+
+    A mistake in the settings or the data raises `UserError`. A run that is stopped or diverges raises
+    `Aborted`. With `dry_run=True`, the result is None.
     """
     recipe = settings.pop("config_file", recipe)
     given = {name: _with_paths_as_text(value) for name, value in settings.items()}

@@ -82,7 +82,8 @@ def started(
         announce(settings, dataset, schedule, console)
 
         watchdog.beat("building the program")
-        model = Model(settings, dataset.num_classes, schedule, run.teacher)
+        with console.if_slow("building the model", "the first run on a machine also compiles the kernels"):
+            model = Model(settings, dataset.num_classes, schedule, run.teacher)
         console.say(model.plan)
         for report in model.reports:
             (console.say if settings.verbose else console.note)(report)

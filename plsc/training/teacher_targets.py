@@ -59,7 +59,7 @@ def _stored(model: Model, dataset: Dataset, folder: Path, heartbeat: Callable[[]
     starts, doing = range(0, len(dataset), _IMAGES_A_FILE), f"write to {folder}"
     files = [folder / f"{start:012d}.npy" for start in starts]
     missing = on_first_rank(lambda: [at for at, file in enumerate(files) if not file.exists()], doing)
-    for at in progress(missing, "Embedding with the teacher", "files"):
+    for at in progress(missing, "Embedding with the teacher", f"blocks of {_IMAGES_A_FILE:,} images"):
         indices = np.arange(starts[at], min(starts[at] + _IMAGES_A_FILE, len(dataset)))
         # The loader never gives a broken image, so its row is never read.
         rows = embed_all(embedder, ForgivingImages(dataset.images, indices), model.options())

@@ -4,7 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ from plsc.training.starting_point import recorded
 from plsc.training.stopping import NO_DATA, StopRequest, Watchdog
 from plsc.training.teacher_targets import Targets
 from plsc.training.validator import Summaries, Validator
+
+_FIRST_STEP = "the first step", "Paddle prepares the program in it, so later steps may be faster"
 
 
 @dataclass
@@ -77,13 +79,15 @@ class Trainer:
             )
             if can_save and self.progress.step > self._tried_to_save:
                 with suppress(UserError):
-                    self._console.say(f"saved {self._save({})} before giving up")
+                    self._console.say(f"saved {self._save({})} before stopping")
             raise
 
     def _run(self) -> Path:
         settings, progress, last_step = self.settings, self.progress, self.schedule.last_step
         if self.resumed and progress.step >= last_step:
-            self._console.say(f"the run has already ended, at step {progress.step}: raise train_num to go on")
+            self._console.say(
+                f"the run has already ended, at step {progress.step}: raise train_num to continue"
+            )
             return self.resumed.path
         batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
         if targets := self.targets:
@@ -93,10 +97,12 @@ class Trainer:
             self._validate_the_start()
         self._console.start_bar(progress.step, last_step)
         asked = max(job.all_gather_json(int(self.stop.pending())))
+        first_step = progress.step
         while progress.step < last_step:
             if asked:
                 self._stop(asked)
-            asked = self._step(batches)
+            with self._console.if_slow(*_FIRST_STEP) if progress.step == first_step else nullcontext():
+                asked = self._step(batches)
             self._stop_if_diverged()
             last = progress.step == last_step
             validates = last or progress.step % settings.validation_interval_step == 0

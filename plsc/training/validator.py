@@ -113,7 +113,7 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
             # The default names are what a face set usually comes with. Nobody asked for them.
             if "val_targets" in settings.model_fields_set:
                 raise
-            console.say(f"not validating on the default {error}")
+            console.say(f"skipping a default validation set: {error}")
     return targets
 
 

@@ -53,7 +53,7 @@ def start(run: ResolvedRun, model: Model, embed: Embedder, console: Console, hea
         if count := norm_statistics.fit_placeholders(settings, names, batches):
             console.note(f"{count} batch norms that the weights lack were fitted to the data")
     elif settings.freeze_backbone and settings.architecture.is_built_in:
-        console.warn("freeze_backbone without pretrained: the backbone keeps its random start values")
+        console.warn("freeze_backbone without pretrained: the backbone keeps its random initial values")
     if settings.center_init == "mean":
         console.say("new centres start from their classes' mean embeddings")
         with norm_statistics.as_in_training(settings, names, batches):

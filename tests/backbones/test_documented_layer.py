@@ -12,7 +12,7 @@ from tests.launching import ROOT
 
 def test_the_layer_in_the_docs_trains_and_its_export_needs_no_source(tmp_path, monkeypatch):
     source = re.search(
-        r"```python\n(# my_net.py.*?)```", (ROOT / "docs/backbones.md").read_text(), re.DOTALL
+        r"```python\n(# my_net.py.*?)```", (ROOT / "docs/reference/backbones.md").read_text(), re.DOTALL
     )[1]
     (tmp_path / "my_net.py").write_text(source)
     monkeypatch.chdir(tmp_path)

@@ -19,4 +19,4 @@ def test_it_names_the_step_that_failed_and_the_way_round(monkeypatch, capsys):
     assert run("check", ["--quick", "--kernels", "native"]) == 1
     failure, way_round = capsys.readouterr().out.splitlines()[-2:]
     assert failure.startswith("FAIL at the step 'native head': kernels: native, arcface: error")
-    assert way_round.startswith("The way round:") and "--kernels graph" in way_round
+    assert way_round.startswith("Workaround:") and "--kernels graph" in way_round

@@ -83,7 +83,7 @@ def test_a_compiler_that_fails_on_the_backbone_alone(tmp_path, monkeypatch, caps
 
     monkeypatch.setattr(build, "load", load)
     np.testing.assert_allclose(history(train(tmp_path / "auto", **settings)), history(native), rtol=1e-3)
-    assert "backbone: stock ops" in capsys.readouterr().out
+    assert "backbone: built-in ops" in capsys.readouterr().out
     train(tmp_path / "insisting", 2, kernels="native", **settings)
 
 

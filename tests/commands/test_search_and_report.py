@@ -1,5 +1,7 @@
 import csv
 import html.parser
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from plsc.backbones import Architecture
 from plsc.commands import run
 from tests.evaluation import direct
 from tests.export.checkpoints import write_checkpoint
+from tests.people import command, pixel_model, write_people
 
 PEOPLE = ["=cmd()", "<img src=x onerror=alert(1)>", "Zoë", "007"]
 
@@ -84,7 +87,15 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
     pictures = [attributes for tag, attributes in tags if tag == "img"]
     assert all(each["src"].startswith("data:image/") and "onerror" not in each for each in pictures)
     assert any(PEOPLE[1] in each["alt"] for each in pictures) and (folder / "gallery_roc.png").exists()
-    assert (
-        "007/stray.png" in page.split("Likely wrong labels")[1]
-        and "cosine 1.000" in page.split("false accepts")[1]
-    )
+    assert "cosine 1.000" in page.split("false accepts")[1]
+    assert "Mean average precision (mAP)" in page and "same_pairs" not in page
+
+
+@pytest.mark.parametrize(("noise", "listed"), [(15, {"p0/stray.png"}), (90, None)])
+def test_labels_are_doubted_only_by_a_model_that_is_good_enough(in_tmp_path, noise, listed):
+    write_people("people", range(60), range(4), noise=noise)
+    Path("people/p1/3.png").rename("people/p0/stray.png")
+    command(f"validation --model {pixel_model('.')} --mirror False --val_targets people --report r.html")
+    page, _, doubted = Path("r.html").read_text(encoding="utf-8").partition("Labels to check")
+    assert ("Labels are not checked" in page) == (listed is None)
+    assert set(re.findall(r"</b><br>(.*?)<br>", doubted)) == (listed or set())

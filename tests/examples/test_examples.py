@@ -9,6 +9,7 @@ from contextlib import closing
 import cv2
 import numpy as np
 
+from tests.docs.pages import follow
 from tests.launching import ROOT, environment, launch
 from tests.people import picture, pixel_model
 from tests.training.runs import wait_until
@@ -30,8 +31,8 @@ def test_momentum_encoder_on_two_ranks(tmp_path):
 
 
 def test_the_program_on_the_page_about_the_head(fresh_program):
-    names = {}
-    exec((ROOT / "docs/head.md").read_text().split("```python")[1].split("```")[0], names)
+    names = follow("docs/guides/training-loop.md")
+    assert names["best_five"].shape == (64, 5)
     assert names["value"] > 0 and not names["skipped"] and names["centers"].shape == (100_000, 128)
 
 

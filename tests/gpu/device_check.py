@@ -184,4 +184,4 @@ def test_both_fail_without_the_rings_creation(data, gpus, tmp_path):
         [sys.executable, tmp_path / "tools/check.py"], env=broken, capture_output=True, text=True
     )
     assert done.returncode == 1
-    assert re.search(r"FAIL at the step 'starting': .* no communicator.*\nThe way round: ", done.stdout)
+    assert re.search(r"FAIL at the step 'starting': .* no communicator.*\nWorkaround: ", done.stdout)

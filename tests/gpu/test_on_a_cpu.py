@@ -40,7 +40,7 @@ def test_a_cuda_build_writes_a_linear_layer_as_the_cpu_build_does(monkeypatch):
 
 
 def test_the_docs_have_the_table_of_cards():
-    page = (ROOT / "docs/gpu.md").read_text()
+    page = (ROOT / "docs/guides/gpu.md").read_text()
     for needs in cuda_versions.NEEDS:
         assert "| {} | `{}` | {}.{} |".format(needs.cards, needs.wheels, *needs.least_nvcc) in page
 

@@ -1,7 +1,5 @@
 """A user's margin and sampler."""
 
-import re
-
 import numpy as np
 import paddle
 import pytest
@@ -9,12 +7,12 @@ import pytest
 from passes import ir
 from plsc import reference, scope
 from plsc.errors import UserError
+from tests.docs.pages import blocks
 from tests.head import own_parts
 from tests.head.bare import Bare
-from tests.launching import ROOT
 
 KERNELS = ["graph", "native"]
-ALL_PARTS = {"start values", "sampler", "softmax", "row update"}
+ALL_PARTS = {"initial values", "sampler", "softmax", "row update"}
 pytestmark = pytest.mark.usefixtures("fresh_program")
 
 
@@ -98,8 +96,9 @@ def test_a_samplers_offers_follow_the_positives_without_repeats(ratio, sample, k
     assert ("row update" in model.step.plan.heads[0].native) == (kernels == "native")
 
 
-def test_the_architecture_pages_examples_train():
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL):
-        exec(example, names)
+def test_the_margin_and_the_sampler_in_the_docs_train():
+    names = {"paddle": paddle}
+    for _, example in blocks("docs/guides/training-loop.md", "python"):
+        if example.startswith("def "):
+            exec(example, names)
     assert np.isfinite(trained(loss=names["gentle"], sampler=names["neighbours"])[0]).all()

@@ -1,4 +1,4 @@
-"""The rewritten program against Paddle's stock ops, in float32 and in float64."""
+"""The rewritten program against Paddle's built-in ops, in float32 and in float64."""
 
 import contextlib
 from types import SimpleNamespace

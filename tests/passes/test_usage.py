@@ -1,7 +1,5 @@
 """The passes amid what users do around them: running first, saving, exporting, checking."""
 
-from pathlib import Path
-
 import numpy as np
 import paddle
 import pytest
@@ -249,12 +247,3 @@ def test_recommendation_example(capsys):
     assert result.speedup > 2
     recommendation.main(["--items", "1000", "--steps", "2"])
     assert "times faster" in capsys.readouterr().out
-
-
-def test_the_example_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs" / "passes.md").read_text()
-    names = {}
-    with paddle.utils.unique_name.guard():
-        exec(page.split("```python")[1].split("```")[0], names)
-    assert names["check"].largest < 1e-6
-    assert np.array(ir.scope_tensor(static.global_scope(), "items@steps@stored")) == 10

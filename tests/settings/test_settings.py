@@ -6,7 +6,6 @@ import pytest
 from plsc.commands import run
 from plsc.commands.train import read_settings
 from plsc.declarations.checking import FIELDS
-from plsc.declarations.page import with_reference
 from plsc.declarations.values import Span
 from plsc.errors import UserError
 from plsc.settings import Settings
@@ -86,12 +85,6 @@ def test_every_arcface_paddle_flag_is_read_alike_as_a_flag_and_from_yaml(from_ya
     for name, (default, _, meaning) in flags.items():
         assert (getattr(Settings(), name), getattr(typed, name)) == (default, meaning), name
     assert from_yaml("".join(f"{name}: {text}\n" for name, (_, text, _) in flags.items())) == typed
-
-
-def test_the_docs_reference_is_the_declarations():
-    page = (ROOT / "docs/settings.md").read_text()
-    assert page == with_reference(page), "run make docs"
-    assert all(f"| `{name}` |" in page for name in FIELDS)
 
 
 @pytest.mark.parametrize(

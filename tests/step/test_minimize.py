@@ -121,7 +121,7 @@ def test_without_a_compiler_auto_says_so_and_trains(caplog):
     assert np.isfinite(model.run([0, 1, 2, 3]))
     assert "native_head_pass" not in [report.name for report in model.step.reports]
     (line,) = caplog.messages
-    assert "no-such-compiler" in line and "stock ops" in line
+    assert "no-such-compiler" in line and "built-in ops" in line
 
 
 @pytest.mark.usefixtures("no_compiler")

@@ -46,7 +46,7 @@ def download(path: Path, weights: bool) -> Path:
             snapshot_download(name, revision=revision or None, allow_patterns=wanted, tqdm_class=_Bar)
         )
     except errors.HFValidationError:
-        raise UserError(f"{path} is no model's name: write it as hf:OWNER/NAME") from None
+        raise UserError(f"{path} is not a valid model name: write it as hf:OWNER/NAME") from None
     except Exception as error:  # Those of the HTTP library come through as they are.
         cause = error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)

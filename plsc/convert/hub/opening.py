@@ -82,7 +82,7 @@ def _reader(config: Mapping[str, Any], path: Path) -> tuple[str, Reader]:
     name = str(config.get("architecture") or config.get("model_type") or "")
     if "architecture" in config:
         for other in sorted(config.get("model_args", {}).keys() - _TIMM_ARGUMENTS):
-            raise UserError(f"{path}: its model_args has {other}, which plsc does not follow")
+            raise UserError(f"{path}: its model_args has {other}, which plsc does not support")
         for pattern, read in _OF_TIMM.items():
             if pattern.fullmatch(name):
                 return "timm", read

@@ -76,7 +76,7 @@ class OwnItems(ImageSource):
     def read(self, index: int) -> bytes:
         """By which the data is known again. Data that augments itself is known by its labels alone."""
         if not self._is_steady:
-            raise BrokenImage("it changes from one reading to the next")
+            raise BrokenImage("it changes between reads")
         return self._bytes(index)
 
     def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:

@@ -56,9 +56,11 @@ class RenderedImages(ImageSource):
 def open_rendered(folder: Path) -> StoredDataset:
     try:
         if json.loads((folder / MARKER).read_bytes())["format"] != _FORMAT:
-            raise UserError(f"{folder} was drawn by a later release of plsc; draw it again with this one")
+            raise UserError(
+                f"{folder} was written by a later release of plsc; generate it again with this one"
+            )
         text = RenderedText(*(np.load(folder / f"{at}.npy", mmap_mode="r") for at in RenderedText._fields))
     except (ValueError, KeyError, TypeError, EOFError) as error:
-        raise UserError(f"{folder} is damaged ({error}); draw it again") from None
+        raise UserError(f"{folder} is damaged ({error}); generate it again") from None
     images = RenderedImages(folder, text.glyphs, text.images)
     return StoredDataset(images, ClassNames.of(folder.name, text.labels), text.class_ends)

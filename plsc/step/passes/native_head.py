@@ -1,4 +1,4 @@
-"""The head's stock parts replaced by native operators.
+"""The head's built-in parts replaced by native operators.
 
     before: sampler ops, gather -> [catch up] -> softmax ops -> margin -> backward ops ... row update
     fused:  plsc_sample, plsc_softmax(table) -> margin ... plsc_update(table)
@@ -108,7 +108,7 @@ def _work_in_the_table(
 
 
 def _gradient(stock_users: list[Operation], order: dict[int, int]) -> Value:
-    """The rows' gradient as the stock optimizer gets it, but for L2 decay."""
+    """The rows' gradient as the built-in optimizer gets it, but for L2 decay."""
     stock = _with_descendants(stock_users)
     optimizer = max(filter(ir.is_optimizer, stock), key=lambda op: order[op.id()])
     gradient = ir.operand(optimizer, "grad")

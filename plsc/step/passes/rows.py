@@ -25,7 +25,7 @@ def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
             reports = passes.optimize_table(
                 program, name, draft.startup, update=plan.update, unique_indices=unique
             )
-            # The passes' advice is about stock ops, which the native head replaces.
+            # The passes' advice is about built-in ops, which the native head replaces.
             yield from (replace(report, note="") if plan.native_rows else report for report in reports)
             draft.rules |= {name: rule} if rule else {}
         except passes.PassError as error:  # Only the program could tell.

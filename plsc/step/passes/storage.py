@@ -26,7 +26,7 @@ from plsc.step.passes.draft import Draft
 def replace_start_values(draft: Draft) -> list[Report]:
     """Make the tables in their stored dtype from the start; natively, on all threads and in huge pages."""
     for head, plan, store in draft.laid_out_heads():
-        options, classes, native = head.options, head.classes, "start values" in plan.native
+        options, classes, native = head.options, head.classes, "initial values" in plan.native
         dtype, shape = getattr(paddle, options.center_dtype), [len(classes), options.width]
         for table, name in store.tables.items() if native or dtype != paddle.float32 else ():
             keeper = ir.stores(draft.startup)[name]

@@ -2,16 +2,18 @@
 
 import logging
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
 
+from plsc.progress import SECONDS_BETWEEN_LINES
 from plsc.training.reporting.metrics import Record
 
-# A log file or the launcher's relay cannot redraw a line, so there the bar is printed this often.
-_SECONDS_BETWEEN_LINES = 5
+_SLOW_SECONDS = 10.0
 LOG = "train.log"
 _LAYOUT = "step {n_fmt}/{total_fmt} {percentage:3.0f}%|{bar:10}| {remaining} left{postfix}"
 
@@ -36,6 +38,20 @@ class Console(logging.Handler):
         """Of something that all ranks notice alike."""
         if self._shown:
             logging.getLogger("plsc").warning(text)
+
+    @contextmanager
+    def if_slow(self, doing: str, reason: str) -> Iterator[None]:
+        """If the work inside takes long, say that it is under way, and afterwards how long it took."""
+        start = time.monotonic()
+        timer = threading.Timer(_SLOW_SECONDS, self.say, [f"{doing} is under way; {reason}"])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+        if (seconds := time.monotonic() - start) >= _SLOW_SECONDS:
+            self.say(f"{doing} took {seconds:.0f} s")
 
     def log_to(self, output: Path) -> None:
         self._log = output / LOG
@@ -88,7 +104,7 @@ class Console(logging.Handler):
         now = time.monotonic()
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
-        if now - self._printed >= _SECONDS_BETWEEN_LINES or record["step"] == self._last:
+        if now - self._printed >= SECONDS_BETWEEN_LINES or record["step"] == self._last:
             self._printed, place = now, (record["step"], self._last, now - self._started)
             line = tqdm.format_meter(
                 *place, ascii=True, bar_format=_LAYOUT, postfix=status, initial=self._first

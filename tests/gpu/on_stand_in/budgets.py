@@ -25,7 +25,7 @@ BUDGETS = {
 LINES = [line.split() for line in (HERE / "gpu_kernels.txt").read_text().splitlines() if line[0] != "#"]
 VIEWS = {words[0] for words in LINES if "+view" in words}
 NOT_KERNELS = {"data", "full_int_array", "if", "memcpy_d2h", "shape64"}
-# The head's operators at these sizes, from docs/gpu.md. Their traffic is not counted.
+# The head's operators at these sizes, from docs/design/gpu.md. Their traffic is not counted.
 NATIVE_LAUNCHES = {
     "plsc_sample": 4,
     "plsc_softmax": 24,

@@ -1,4 +1,4 @@
-// The sample of one step; plsc/head/sampler.py draws the same one with stock ops.
+// The sample of one step; plsc/head/sampler.py draws the same one with built-in ops.
 #pragma once
 
 #include <algorithm>

@@ -1,0 +1,87 @@
+"""Write the reference pages for the settings and the Python API from the code. `make docs` runs it."""
+
+import inspect
+import pkgutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from plsc.declarations.describing import meaning, shown_default
+from plsc.declarations.groups import GROUPS
+
+REFERENCE = Path(__file__).with_name("reference")
+_MARK = "<!-- `make docs` generates the rest of this page from the code. -->\n"
+
+# A class is followed by its members, which start with a dot.
+API = {
+    "Training": "plsc.train plsc.Run",
+    "Models and galleries": (
+        "plsc.load plsc.Model .embed .embedding_size plsc.evaluate "
+        "plsc.Gallery .load .add .remove .identities .search .save plsc.Match"
+    ),
+    "Errors": "plsc.UserError plsc.Aborted",
+    "Your own training loop": (
+        "plsc.init plsc.LargeScaleClassifier .__call__ .top_k .centers .biases .store .health "
+        "plsc.minimize plsc.step.minimize:Step plsc.LossScaling"
+    ),
+    "Distributed primitives": "plsc.distributed_partial_fc_sample plsc.batch_shuffle plsc.batch_unshuffle",
+    "Checkpoints and backbones": (
+        "plsc.checkpoint.open_checkpoint plsc.checkpoint.Checkpoint .backbone_weights .centers "
+        "plsc.backbones.build_backbone"
+    ),
+    "Passes": (
+        "passes.optimize_tables passes.optimize_table passes.lazy_momentum_pass passes.sampled_momentum_pass "
+        "passes.sampled_adam_pass passes.gather_optimization_pass passes.amp_pass passes.Report "
+        "passes.PassError passes.compare passes.Comparison passes.catch_up passes.save passes.load "
+        "passes.save_inference_model"
+    ),
+}
+# Users construct these classes. They only receive the others.
+_CONSTRUCTED = ("plsc.Gallery", "plsc.LargeScaleClassifier", "plsc.LossScaling")
+
+
+def _settings() -> Iterator[str]:
+    for group in GROUPS:
+        rows = (
+            f"| `{name}` | {shown_default(each)} | {meaning(each)} |"
+            for name, each in group.model_fields.items()
+        )
+        yield f"## {group.__doc__}"
+        yield "\n".join(["| Setting | Default | Meaning |", "|---|---|---|", *rows])
+
+
+def _api() -> Iterator[str]:
+    for title, names in API.items():
+        yield f"## {title}"
+        owner = ""
+        for name in names.split():
+            is_member = name.startswith(".")
+            owner = owner if is_member else name
+            path = owner + name if is_member else name
+            thing = pkgutil.resolve_name(path)
+            shown = path.replace(":", ".")
+            yield f"{'####' if is_member else '###'} `{shown}`"
+            if inspect.isroutine(thing) or path in _CONSTRUCTED:
+                yield f"```text\n{shown.rpartition('.')[2]}{_arguments(inspect.signature(thing))}\n```"
+            yield inspect.cleandoc(thing.__doc__)
+
+
+def _arguments(signature: inspect.Signature) -> str:
+    plain = [
+        each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"
+    ]
+    return textwrap.fill(str(inspect.Signature(plain)), 90, subsequent_indent="    ")
+
+
+def pages() -> dict[Path, str]:
+    """Each page's text. Its introduction, up to the mark, is written by hand."""
+    parts = {REFERENCE / "settings.md": _settings(), REFERENCE / "python-api.md": _api()}
+    return {
+        file: "\n".join([file.read_text().partition(_MARK)[0] + _MARK, *(f"{each}\n" for each in generated)])
+        for file, generated in parts.items()
+    }
+
+
+if __name__ == "__main__":
+    for file, text in pages().items():
+        file.write_text(text)
