@@ -4,15 +4,18 @@
 #
 # docs/guides/replacing-a-model.md explains it.
 
-teacher_weight: 64  # Setting it also makes a run without a teacher an error.
+teacher_weight: 640  # The teacher matters far more than the labels.
+teacher_once: true  # A large teacher would take most of each step.
 
 loss: CosFace
 margin3: 0.2
 scale: 32
 
-lr: 0.4  # For 512 images a step.
+optimizer: adamw
+lr: 0.04  # For 512 images a step, so 0.005 on one rank.
+weight_decay: 0.05
 lr_schedule: cosine
-train_num: 20 epochs
+train_num: 70 epochs
 backbone_grad_clip: 5
 
 random_crop: 0.1

@@ -1,4 +1,4 @@
-# Tune someone's weights on your own classes, be they 40 or 40,000. docs/guides/fine-tuning.md explains each line.
+# Fine-tune a pretrained model on your own classes. docs/guides/fine-tuning.md explains the settings.
 #
 #   plsc train --config_file finetune --pretrained model.pt --data_dir people
 

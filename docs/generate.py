@@ -12,7 +12,7 @@ from plsc.declarations.groups import GROUPS
 REFERENCE = Path(__file__).with_name("reference")
 _MARK = "<!-- `make docs` generates the rest of this page from the code. -->\n"
 
-# A class is followed by its members, which start with a dot.
+# A class is followed by its members, which start with a dot. A module before a colon is not shown.
 API = {
     "Training": "plsc.train plsc.Run",
     "Models and galleries": (
@@ -59,7 +59,7 @@ def _api() -> Iterator[str]:
             owner = owner if is_member else name
             path = owner + name if is_member else name
             thing = pkgutil.resolve_name(path)
-            shown = path.replace(":", ".")
+            shown = path.rpartition(":")[2]
             yield f"{'####' if is_member else '###'} `{shown}`"
             if inspect.isroutine(thing) or path in _CONSTRUCTED:
                 yield f"```text\n{shown.rpartition('.')[2]}{_arguments(inspect.signature(thing))}\n```"

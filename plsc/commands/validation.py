@@ -23,6 +23,7 @@ from plsc.commands.model_flags import (
 from plsc.commands.output_files import check_writable
 from plsc.commands.parser import add_setting, command_parser, path, typed
 from plsc.data import open_dataset
+from plsc.data.merging import merged
 from plsc.distributed import job
 from plsc.drafts import replacing
 from plsc.errors import UserError
@@ -80,6 +81,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="List the images that are more than this many degrees from their class centre. Default: 75.",
     )
     add("--label_file", type=path, help="The training set's label list, if it is not label.txt.")
+    add("--merge_classes", type=path, metavar="PAIRS.csv", help="The file of merged classes, as in training.")
     add_setting(parser, "is_bin", help=argparse.SUPPRESS)
     add_hint_flags(parser)
     return parser.parse_args(arguments)
@@ -136,6 +138,8 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
     assert model.checkpoint
     hints = replace(hints_of(flags), earlier_rules=model.checkpoint.manifest.earlier_data_rules)
     dataset = open_dataset(flags.data_dir, flags.label_file, hints=hints)
+    if flags.merge_classes:
+        dataset, _ = merged(dataset, flags.merge_classes)
     options = model.options(progress=True, landmarks=landmarks_of(flags))
     file = flags.mislabelled_report
     check_writable(file, ".csv")

@@ -6,7 +6,8 @@ from plsc.declarations.checking import allowed
 
 
 def shown_default(field: FieldInfo) -> str:
-    value = "" if field.default in (None, {}) else field.default
+    """Nothing if the description says what happens without a value."""
+    value = "" if field.default in (None, {}) or "If not set" in str(field.description) else field.default
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 

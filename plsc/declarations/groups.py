@@ -40,7 +40,7 @@ MARGINS = {
 # Each file there is an optimizer. Importing them would import Paddle.
 _OPTIMIZERS = Path(getattr(find_spec("passes"), "origin", "")).with_name("optimizers")
 _ENOUGH_CLASSES, _LEAST_RATIO = 8192, 0.1
-TEACHER_WEIGHT = 64
+TEACHER_WEIGHT = 32
 
 
 def usual_sample_ratio(num_classes: int, has_own_sampler: bool) -> float:
@@ -304,11 +304,13 @@ class ScheduleSettings(_Group):
     )
     warmup_num: Length = _setting(
         Span(1000, "step"),
-        "The length of the linear learning-rate warm-up. If not set, it is at most a tenth of the run.",
+        "The length of the linear learning-rate warm-up. If not set, it is 1,000 steps, but at most a "
+        "tenth of the run.",
     )
     decay_boundaries: Lengths = _setting(
         [Span(steps, "step") for steps in (100000, 140000, 160000)],
-        "For the step schedule, the points at which the learning rate drops.",
+        "For the step schedule, the points at which the learning rate drops. The default is scaled to the "
+        "run's length unless you set `train_num`.",
     )
 
 
@@ -333,7 +335,10 @@ class DeviceSettings(_Group):
     amp_dtype: str = _choice("The half-precision type for mixed precision.", "float16", "bfloat16")
     init_loss_scaling: float = _setting(128.0, "The initial loss scale.", ge=1, le=2.0**127)
     max_loss_scaling: float = _setting(
-        128.0, "The largest loss scale. If not set, it is at least `init_loss_scaling`.", ge=1, le=2.0**127
+        128.0,
+        "The largest loss scale. If not set, it is 128, but at least `init_loss_scaling`.",
+        ge=1,
+        le=2.0**127,
     )
     use_dynamic_loss_scaling: bool = _setting(
         True, "Lower the loss scale after an overflow, and raise it again after steps without one."

@@ -85,7 +85,8 @@ def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarra
     for index in np.flatnonzero(class_ids < 0):
         raise UserError(
             f"{dataset.describe(int(index))}: {checkpoint.path} was not trained on its class "
-            f"{dataset.class_names[int(labels[index])]!r}; give the training set as data_dir"
+            f"{dataset.class_names[int(labels[index])]!r}; give the training set as data_dir, and any "
+            "merge_classes that training had"
         )
     return class_ids
 

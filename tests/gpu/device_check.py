@@ -1,4 +1,4 @@
-"""`make device-check`: the commands that a user with two GPUs runs, on two stand-ins.
+"""`make device-check`: the commands that a user with two GPUs runs, on two simulated GPUs.
 
 The faces are ORL's, if PLSC_TEST_DATA names the folder of their archive, and generated ones otherwise.
 """
@@ -73,7 +73,7 @@ def losses(output):
 
 @pytest.fixture(scope="module")
 def gpus(tmp_path_factory):
-    """Two stand-ins on which the CUDA head has never been tried."""
+    """Two simulated GPUs on which the CUDA head has never been tried."""
     cache = tmp_path_factory.mktemp("cache")
     for built in cache_folder().glob("cuda-*.s[oh]*"):
         (cache / built.name).symlink_to(built)

@@ -29,6 +29,12 @@ def test_people_in_two_folders_are_found_and_merged(tmp_path):
     )
     names = open_checkpoint(run).class_names()
     assert list(names) == ["a/=<again>", *(f"a/p{person}" for person in (0, 1, 3, 4, 5, 6, 7)), "b/p20"]
+    report = (
+        f"validation --checkpoint_dir {run} --data_dir {first},{second} --mislabelled_report {tmp_path}/s.csv"
+    )
+    command(report, status=2)
+    command(f"{report} --merge_classes {output} --max_angle 0.001")
+    assert {row["class"] for row in table(tmp_path / "s.csv") if "/p2/" in row["image"]} == {"a/=<again>"}
 
 
 @pytest.fixture(scope="module")

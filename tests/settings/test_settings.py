@@ -131,7 +131,7 @@ def test_yaml_as_people_save_it(from_yaml, saved):
         (CLEAN + "---\nseed: 3\n", "is not valid YAML: expected a single document"),
         (CLEAN.encode("latin-1"), "line 1 is not UTF-8"),
         ("lr = 0.1\n", "line 1: expected lines of `name: value`"),
-        (CLEAN.replace("[10, 16]", "100,000"), "decay_boundaries should rise"),
+        (CLEAN.replace("[10, 16]", "100,000"), "decay_boundaries must increase"),
         pytest.param("#" * (MAX_RECIPE_BYTES + 1), "over 64 KiB", id="too long"),
     ],
 )
@@ -157,7 +157,7 @@ def test_a_doubtful_recipe_is_refused_with_its_line(from_yaml, saved, message):
         ("--config_file omniglot", "give --data_dir"),
         ("--train_num 0", "train_num is 0"),
         ("--train_num -5", "train_num is '-5'"),
-        ("--warmup_num 0.5", "steps are whole"),
+        ("--warmup_num 0.5", "steps must be whole"),
         ("--rotation_jitter 200", "rotation_jitter is '200', but should be less than or equal to 180"),
         ("--num_classes None", "use_synthetic_dataset needs num_classes"),
         ("--data_dir no/such/folder", "no/such/folder does not exist"),

@@ -78,7 +78,7 @@ def test_a_penalty_on_the_centres_moves_them(kernels, accumulate_steps):
     expected = -0.01 * 10 * plain.weights()[6:]
     found = penalised.moved(accumulate_steps) - plain.moved(accumulate_steps)
     np.testing.assert_allclose(found[6:], expected, atol=2e-6)
-    assert "a term of its own on the centres" in str(penalised.step.plan)
+    assert "a separate term on the centres" in str(penalised.step.plan)
 
 
 def test_a_term_on_the_labels_centres_moves_those_alone():
@@ -89,7 +89,7 @@ def test_a_term_on_the_labels_centres_moves_those_alone():
 
 
 def test_a_term_that_cannot_take_effect_is_refused():
-    with pytest.raises(UserError, match=r"center_update: sampled .* term of its own"):
+    with pytest.raises(UserError, match=r"center_update: sampled .* separate term"):
         Small(0.1, center_update="sampled").minimize(lambda m: m.loss + m.table.sum())
 
 

@@ -69,7 +69,7 @@ def test_ctrl_c_saves_and_a_live_run_holds_its_output(tmp_path, capsys):
     with running(launch_command(1, TRAIN, *flags(output, **ENDLESS), log_dir=None), log) as process:
         wait_for_steps(output, 3, process)
         train(output, 2, resume=True)
-        assert f"in use by a live run (process {process.pid} " in capsys.readouterr().err
+        assert f"in use by a running job (process {process.pid} " in capsys.readouterr().err
         for member in (process, *process.family):
             member.send_signal(signal.SIGINT)
         assert exit_status(process, 30) == 130

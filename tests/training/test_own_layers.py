@@ -84,7 +84,7 @@ def test_a_network_that_does_more_than_compute_is_not_run(hidden, tmp_path):
         update={"size": len(content), "crc32": zlib.crc32(content)}
     )
     manifest.write(folder)
-    with pytest.raises(UserError, match=r"does more than compute|cannot read the checkpoint's network"):
+    with pytest.raises(UserError, match=r"not a pure computation|cannot read the checkpoint's network"):
         open_checkpoint(folder).embedder()
 
 

@@ -124,7 +124,7 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(finished, outpu
     for state in output.glob("step-*/state.safetensors"):
         state.unlink()
     train(output, 2, resume=True)
-    assert "state.safetensors is missing, and no earlier one is whole" in error_line(capsys)
+    assert "state.safetensors is missing, and no earlier one is intact" in error_line(capsys)
     assert (saved_steps(output), history(output)) == ([4, 8, 12], history(finished))
 
 

@@ -206,7 +206,7 @@ def test_a_head_that_failed_its_comparison_is_not_taken(card, monkeypatch, tmp_p
     ],
 )
 def test_the_first_trained_norm_is_asked_for_its_inputs_gradient(backbone, frozen):
-    """The stand-in refuses the form that Paddle's GPU kernels get wrong."""
+    """The simulated GPU refuses the form that Paddle's GPU kernels get wrong."""
     assert np.isfinite(second_step(model_of(backbone, freeze_layers=frozen, kernels="graph"))[0].loss)
 
 
@@ -230,7 +230,7 @@ def test_attention_is_fused_only_once_it_has_passed_its_comparison(card, monkeyp
     monkeypatch.setattr(trial, "_under_way", False)
     monkeypatch.setattr(card, "has_fused_attention", True)
     machine.head_trial().remember(None)
-    # The stand-in has no such kernel, so this comparison really fails.
+    # The simulated GPU has no such kernel, so this comparison really fails.
     model_of("ViT_tiny")
     assert "plain attention" in caplog.text and "flash_attn" in caplog.text and ".trial.log" in caplog.text
     calls = []

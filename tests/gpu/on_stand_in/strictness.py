@@ -1,4 +1,4 @@
-"""What a GPU would not take, the stand-in does not take either."""
+"""What a GPU would not take, the simulated GPU does not take either."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Building the stand-in, and the environment in which a process has it for a GPU. Imports no Paddle."""
+"""Building the simulated GPU, and the environment in which a process has it for a GPU. Imports no Paddle."""
 
 import hashlib
 import importlib.util

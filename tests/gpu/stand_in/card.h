@@ -1,4 +1,4 @@
-// The stand-in's memory and streams.
+// The simulated GPU's memory and streams.
 //
 // Work is done the moment it is queued, but the card keeps the books of a real one: what each stream, and the
 // host, is sure to have seen finished. From those it counts the host's waits, and refuses two accesses to one

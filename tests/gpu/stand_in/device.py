@@ -1,4 +1,4 @@
-"""The stand-in as one more of plsc's devices: what plsc/device/cuda.py is to a real GPU."""
+"""The simulated GPU as one more of plsc's devices: what plsc/device/cuda.py is to a real GPU."""
 
 import ctypes
 import os
