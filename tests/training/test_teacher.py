@@ -15,6 +15,7 @@ from tests.training.runs import assert_same_weights, metrics
 
 PLAIN = {"random_mirror": False, "random_crop": 0, "color_jitter": 0, "rotation_jitter": 0}
 USUAL = {"num_workers": 0, "batch_size": 12, "log_interval_step": 1, "fp16": False}
+IN_THE_STEP = {"teacher_once": False, "teacher_weight": 64, "optimizer": "momentum", "weight_decay": 5e-4}
 
 
 def linear_model(folder):
@@ -46,8 +47,8 @@ def folder(tmp_path_factory):
 )
 def test_the_loss_gains_the_weighted_distance(folder, teacher, once):
     """One batch holds the whole set. The teacher's embedding is the student's own 4x4 input."""
-    settings = {**PLAIN, "train_num": 1, "lr": 0}
-    taught = distil(folder, teacher + "-run", teacher=folder / teacher, teacher_once=once, **settings)
+    settings = {**PLAIN, **IN_THE_STEP, "teacher_once": once, "train_num": 1, "lr": 0}
+    taught = distil(folder, teacher + "-run", teacher=folder / teacher, **settings)
     images = np.stack([picture(person, shot) for person in range(4) for shot in range(3)]) / 127.5 - 1
     images = images.transpose(0, 3, 1, 2)
     (student,) = onnxruntime.InferenceSession(folder / "linear.onnx").run(None, {"x": images.astype("f")})
@@ -55,17 +56,18 @@ def test_the_loss_gains_the_weighted_distance(folder, teacher, once):
     (record,) = metrics(taught.parent)
     assert record["teacher_cosine"] == pytest.approx(cosine, abs=1e-4 if once else 1e-6)
     if teacher == "Identity8.onnx":
-        lighter = distil(folder, "lighter", teacher=folder / teacher, teacher_weight=4, **settings)
+        lighter = distil(folder, "lighter", teacher=folder / teacher, **settings | {"teacher_weight": 4})
         assert record["loss"] - metrics(lighter.parent)[0]["loss"] == pytest.approx(
             60 * (1 - cosine), abs=1e-4
         )
 
 
-def test_a_resume_is_exact_and_refuses_another_teacher(folder):
+@pytest.mark.parametrize("once", [False, True])
+def test_a_resume_is_exact_and_refuses_another_teacher(folder, once):
     settings = {"teacher": folder / "Identity8.onnx", "embedding_size": 6, "save_interval_step": 2}
-    whole = distil(folder, "whole", **settings)
-    middle = {"resume": True, "checkpoint_dir": whole.with_name("step-00000002")}
-    assert_same_weights(whole, distil(folder, "resumed", **middle))
+    whole = distil(folder, f"whole-{once}", teacher_once=once, **settings)
+    middle = {"resume": True, "checkpoint_dir": whole.with_name("step-00000002"), "teacher_once": once}
+    assert_same_weights(whole, distil(folder, f"resumed-{once}", **middle))
     with pytest.raises(UserError, match="had another model"):
         distil(folder, "other", **middle, teacher=folder / "Neg8.onnx")
     # The projection to the teacher's size is not part of the student, which therefore has its own space.
@@ -80,7 +82,13 @@ def test_the_recipe_needs_a_teacher(folder):
 @pytest.fixture(scope="module")
 def student(folder):
     """Trained on two ranks, on images without labels."""
-    flags = {**USUAL, **PLAIN, "data_dir": folder / "flat", "pretrained": folder / "linear.onnx"}
+    flags = {
+        **USUAL,
+        **PLAIN,
+        **IN_THE_STEP,
+        "data_dir": folder / "flat",
+        "pretrained": folder / "linear.onnx",
+    }
     flags |= {"teacher": folder / "Identity8.onnx", "output": folder / "student", "train_num": 100, "lr": 40}
     flags["log_interval_step"] = 10
     words = [f"--{name}={value}" for name, value in flags.items()]
