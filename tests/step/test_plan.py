@@ -26,7 +26,7 @@ def test_the_usual_plan_is_native_fused_and_frozen():
     usual = plan()
     assert str(usual).startswith(
         "backbone: native kernels\nhead: native sampler, native softmax in float32, fused lazy update of "
-        "float32 centres; 3.9 GiB a rank"
+        "float32 centres; 3.9 GiB per rank"
     )
     assert usual == plan() and not usual.heads[0].fallbacks
     with pytest.raises(FrozenInstanceError):
