@@ -1,4 +1,4 @@
-"""Time the whole head step on the CUDA kernels, beside the PyTorch peers and the three bare matrix products.
+"""Time the whole head step on the CUDA kernels, beside the PyTorch baselines and the three matrix products.
 
 All multiply in float16 and keep centres and momentum in float32. It needs only nvcc and PyTorch.
 """
@@ -73,9 +73,9 @@ def main() -> None:
         )
         contenders = {
             "CUDA kernels": partial(ours, library, settings, flags.batch_size),
-            "PyTorch rows": partial(autocast, peers.rows, *sizes, device=device),
-            "PyTorch dense": partial(autocast, peers.dense, *sizes, device=device),
-            "floor": partial(peers.floor, *sizes, device, torch.float16),
+            "PyTorch, sampled rows": partial(autocast, peers.rows, *sizes, device=device),
+            "PyTorch, dense": partial(autocast, peers.dense, *sizes, device=device),
+            "only the matrix products": partial(peers.floor, *sizes, device, torch.float16),
         }
         first, step = None, contenders["CUDA kernels"]()
         before = library.launches()

@@ -11,9 +11,9 @@ STEPS, WARM_UP, BATCH = 60, 20, 256
 CONTENDERS = {
     "plsc, two ranks": ("", 2),
     "plsc, one rank": ("", 1),
-    "PyTorch, dense head": ("dense", 1),
-    "PyTorch rows": ("rows", 1),
-    "PyTorch rows, compiled with the backbone": ("compiled", 1),
+    "PyTorch, dense": ("dense", 1),
+    "PyTorch, sampled rows": ("rows", 1),
+    "PyTorch, sampled rows, compiled with the backbone": ("compiled", 1),
 }
 
 

@@ -33,12 +33,12 @@ def head(base: Case, batches: list[int]) -> Tables:
     others: list[tuple[str, str, dict[str, Any]]] = [
         ("bfloat16_products", "plsc", {"bfloat16_products": True}),
         ("kernels: graph", "plsc", {"kernels": "graph"}),
-        ("PyTorch rows", "torch rows", {}),
-        ("PyTorch rows, compiled", "torch compiled", {}),
-        ("PyTorch dense", "torch dense", {}),
-        ("floor, PyTorch", "torch floor", {}),
-        ("floor, NumPy", "numpy floor", {}),
-        ("the rows' traffic", "torch traffic", {}),
+        ("PyTorch, sampled rows", "torch rows", {}),
+        ("PyTorch, sampled rows, compiled", "torch compiled", {}),
+        ("PyTorch, dense", "torch dense", {}),
+        ("only the matrix products, PyTorch", "torch floor", {}),
+        ("only the matrix products, NumPy", "numpy floor", {}),
+        ("only reading and writing the rows", "torch traffic", {}),
     ]
     return {
         f"Head, batch {batch}": [
@@ -85,15 +85,15 @@ def adamw(base: Case, batches: list[int]) -> Tables:
     exact = {"optimizer": "adamw"}
     return {
         f"AdamW, {half.classes:,} classes, ratio {half.ratio:g}": [
-            replace(half, name="AdamW, exact", options=exact),
+            replace(half, name="AdamW", options=exact),
             replace(half, name="momentum"),
             replace(
                 half, name="AdamW, center_update: sampled", options={**exact, "center_update": "sampled"}
             ),
             replace(
-                half, name="AdamW, a run of accumulate_steps: 4", options={**exact, "accumulate_steps": 4}
+                half, name="AdamW, one batch of accumulate_steps: 4", options={**exact, "accumulate_steps": 4}
             ),
-            replace(half, name="PyTorch rows, fused AdamW", contender="torch adamw"),
+            replace(half, name="PyTorch's fused AdamW, sampled rows", contender="torch adamw"),
         ]
     }
 

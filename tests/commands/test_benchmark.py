@@ -14,7 +14,7 @@ from plsc.device.cpu import Cpu
     ("suite", "count", "row"),
     [
         ("clipping", 3, "backbone_grad_clip: 5"),
-        pytest.param("head", 8 + Cpu().has_bfloat16_products, "PyTorch rows", marks=pytest.mark.peers),
+        pytest.param("head", 8 + Cpu().has_bfloat16_products, "PyTorch, dense", marks=pytest.mark.peers),
     ],
 )
 def test_the_benchmark_times_each_contender_and_draws_them(suite, count, row, tmp_path, capsys):

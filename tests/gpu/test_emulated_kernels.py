@@ -29,5 +29,6 @@ def test_the_stand_alone_benchmark_times_every_contender():
         line.split(" | ") for line in stand_alone("benchmark.py", *sizes).splitlines() if "| 300 " in line
     ]
     assert launches[1].startswith("launches a step: 16")
-    assert [row[1] for row in rows] == ["CUDA kernels", "PyTorch rows", "PyTorch dense", "floor"]
+    names = ["CUDA kernels", "PyTorch, sampled rows", "PyTorch, dense", "only the matrix products"]
+    assert [row[1] for row in rows] == names
     assert all(float(row[2]) > 0 for row in rows)
