@@ -9,7 +9,7 @@ from passes import ir
 from passes.ir import Program
 from passes.optimizers import Optimizer
 from plsc.errors import UserError
-from plsc.step.plan import gib
+from plsc.step.plan import memory
 
 # The gradient of each needs its input, which is therefore kept through the forward pass.
 _KEEP_THEIR_INPUT = ("conv2d", "depthwise_conv2d", "batch_norm_", "layer_norm", "matmul")
@@ -45,11 +45,11 @@ class BackboneMemory:
     def require(self, free_bytes: int) -> None:
         if self.total > free_bytes:
             remedy = "lower batch_size" if self.weight_bytes < free_bytes else "choose a smaller backbone"
-            raise UserError(f"{self}, and a rank has {gib(free_bytes)}: {remedy}")
+            raise UserError(f"{self}, and a rank has {memory(free_bytes)}: {remedy}")
 
     def __str__(self) -> str:
         return (
-            f"the backbone's {self.parameters:,} parameters take {gib(self.weight_bytes)} of memory with "
+            f"the backbone's {self.parameters:,} parameters take {memory(self.weight_bytes)} of memory with "
             "their gradients and optimizer state, and a batch's activations at least "
-            f"{gib(self.activation_bytes)}"
+            f"{memory(self.activation_bytes)}"
         )

@@ -74,9 +74,8 @@ class HeadPlan:
             f"{'native' if part in self.native else 'built-in'} {part}" for part in ("sampler", "softmax")
         )
         update = f"{'fused' if 'row update' in self.native else 'separate'} {self.update} update"
-        return (
-            f"{forms} in {self.products}, {update} of {self.options.center_dtype} centres; {gib(self.bytes)}"
-        )
+        centres = f"{self.options.center_dtype} centres"
+        return f"{forms} in {self.products}, {update} of {centres}; {memory(self.bytes)}"
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Plan:
         lines = [f"backbone: {backbone}{', merged updates' * self.merges_updates}"]
         lines += [f"  {self.backbone_fallback.reason}"] if self.backbone_fallback else []
         for head in self.heads:
-            lines += [f"head: {head} per rank, of {gib(self.machine.free_bytes)} free"]
+            lines += [f"head: {head} per rank, of {memory(self.machine.free_bytes)} free"]
             lines += [f"  {fallback.reason}" for fallback in head.fallbacks]
         return "\n".join(lines)
 
@@ -268,16 +267,16 @@ def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: M
         needed = _plan_head(Head(changed, head.batch, head.features), optimizing, able).bytes
         if room < least > needed:
             changes, least, options = [*changes, f"{name}: {value}"], needed, changed
-    remedy = f"it would fit with {' and '.join(changes)} ({gib(least)})"
+    remedy = f"it would fit with {' and '.join(changes)} ({memory(least)})"
     if least > room:
-        remedy = f"with {' and '.join(changes)} it still needs {gib(least)}; " if changes else ""
+        remedy = f"with {' and '.join(changes)} it still needs {memory(least)}; " if changes else ""
         remedy += f"use {math.ceil(least / room)} times the {machine.holders}, "
         remedy += "or lower embedding_size or num_classes"
     raise UserError(
-        f"{options.num_classes:,} classes need about {gib(plan.bytes)} of memory on each rank, "
-        f"which has {gib(room)}: {remedy}"
+        f"{options.num_classes:,} classes need about {memory(plan.bytes)} of memory on each rank, "
+        f"which has {memory(room)}: {remedy}"
     )
 
 
-def gib(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB"
+def memory(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**28 else f"{size / 2**20:,.1f} MiB"
