@@ -129,6 +129,8 @@ class _Sweeper:
         impostor = np.maximum.accumulate(impostor[:, ::-1], axis=1)[:, ::-1]
         owners = np.arange(size) // self._height % job.world_size()
         rows = np.stack(job.all_gather_array(rows))[owners, np.arange(size)]
+        # In float64 like the thresholds, since one of these pairs may be the one that sets a threshold.
+        rows["nearest_other_score"] = self._scores(np.arange(size), rows["nearest_other"])
         return Sweep(exact.tolist(), (accepted // 2).tolist(), rows, edges, genuine, impostor)
 
     def _rows(self) -> Iterator[tuple[int, np.ndarray, list[tuple[Any, ...]]]]:
@@ -209,10 +211,13 @@ class _Sweeper:
             band.above += int(np.count_nonzero(pairs["score"] > band.high))
 
     def _rank(self, image: int, twins: np.ndarray, row: np.ndarray, top: np.ndarray) -> tuple[Any, ...]:
-        """Its entry of ROW. `top` are its highest scores with other classes. Ties count against it."""
+        """Its entry of ROW, without `nearest_other_score`. Ties count against it.
+
+        `top` are its highest scores with other classes.
+        """
         nearest = row.argmax()
         if not len(twins):
-            return 0, 0, nearest, 0, row[nearest], 0, 0, 0
+            return 0, 0, nearest, 0, 0, 0, 0, 0
         rising = np.sort(twins)
         upper = (rising + self._error).astype(np.float32)
         low, high = top.searchsorted((rising - self._error).astype(np.float32)), top.searchsorted(upper)
@@ -226,7 +231,7 @@ class _Sweeper:
         found, farthest = len(twins) - rising.searchsorted(rising - TIE), self._starts[image] + twins.argmin()
         precision = (found / (found + ahead)).sum() / len(twins)
         places = ahead[-1] + 1, nearest, farthest + (farthest >= image)
-        return len(twins), *places, row[nearest], rising[-1], rising[0], precision
+        return len(twins), *places, 0, rising[-1], rising[0], precision
 
     def _scores(self, first: np.ndarray, second: np.ndarray, dtype: type = float) -> np.ndarray:
         scores: np.ndarray = np.empty(len(first), dtype)

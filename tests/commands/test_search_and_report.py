@@ -91,6 +91,16 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
     assert "Mean average precision (mAP)" in page and "same_pairs" not in page
 
 
+def test_the_report_shows_no_more_false_accepts_than_the_far_allows(in_tmp_path):
+    model = pixel_model(".")
+    for first in range(0, 80, 10):
+        write_people(f"set{first}", range(first, first + 10), range(5), noise=90)
+        command(f"validation --model {model} --mirror False --val_targets set{first} --report r.html")
+        page = Path("r.html").read_text(encoding="utf-8")
+        # A FAR of 0.001 allows one of the 1,125 pairs of different people.
+        assert page.split("false accepts")[1].split("false rejects")[0].count("<figure>") == 1
+
+
 @pytest.mark.parametrize(("noise", "listed"), [(15, {"p0/stray.png"}), (90, None)])
 def test_labels_are_doubted_only_by_a_model_that_is_good_enough(in_tmp_path, noise, listed):
     write_people("people", range(60), range(4), noise=noise)
