@@ -38,7 +38,7 @@ test-peers: peers
 	$(BIN)/python -m pytest -m peers
 
 test-docs: $(VENV)/.developer
-	$(BIN)/python -m pytest -m docs tests/docs
+	$(BIN)/python -m pytest -m docs tests/docs tests/examples
 
 # Downloads 700 MB of published models from the Hugging Face hub.
 test-hub: $(VENV)/.developer

@@ -11,10 +11,9 @@ from plsc.checkpoint import open_checkpoint
 from tests.docs.pages import follow, run_command, write_someones_weights
 from tests.people import table, write_people
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.docs, pytest.mark.usefixtures("in_tmp_path")]
 
 
-@pytest.mark.docs
 def test_train_on_many_classes(capsys):
     write_people("people", range(10), range(10), side=32)
     follow("docs/tutorials/many-classes.md")

@@ -8,11 +8,14 @@ from contextlib import closing
 
 import cv2
 import numpy as np
+import pytest
 
 from tests.docs.pages import follow
 from tests.launching import ROOT, environment, launch
 from tests.people import picture, pixel_model
 from tests.training.runs import wait_until
+
+pytestmark = pytest.mark.docs
 
 
 def losses(printed):
