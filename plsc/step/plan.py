@@ -279,4 +279,4 @@ def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: M
 
 
 def memory(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**28 else f"{size / 2**20:,.1f} MiB"
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**28 else f"{math.ceil(size / 2**20)} MiB"

@@ -178,11 +178,11 @@ def announce(settings: Settings, dataset: Dataset, schedule: Schedule, console: 
     name = settings.dataset or (
         "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir) or "data"
     )
-    console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes:,} classes")
-    if held := dataset.held_out:
-        console.say(
-            f"{len(held.class_ends):,} of the classes are held out, to validate on {len(held):,} more images"
-        )
+    held = dataset.held_out
+    held_classes = len(held.class_ends) if held else 0
+    console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes - held_classes:,} classes")
+    if held:
+        console.say(f"held out for validation: another {len(held):,} images of {held_classes:,} classes")
     console.say(
         f"{settings.architecture.backbone} on {job.world_size()} {device.current().kind} rank(s): "
         f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from plsc.data.formats.pairs import NoSuchSet
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
@@ -100,6 +101,7 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
     targets: dict[str, Target] = {"held_out": AllPairsTarget(dataset.held_out)} if dataset.held_out else {}
     if not settings.do_validation_while_train:
         return {}
+    absent = []
     for name in settings.val_targets:
         try:
             target = _open_target(run, name)
@@ -113,7 +115,14 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
             # The default names are what a face set usually comes with. Nobody asked for them.
             if "val_targets" in settings.model_fields_set:
                 raise
-            console.say(f"skipping a default validation set: {error}")
+            if isinstance(error, NoSuchSet):
+                absent.append(name)
+            else:
+                console.say(f"skipping a default validation set: {error}")
+    if absent and not targets:
+        console.say("there is no validation set; to score the model, set holdout_share or val_targets")
+    elif absent and not dataset.held_out:
+        console.say(f"skipping the default validation sets that are not there: {', '.join(absent)}")
     return targets
 
 

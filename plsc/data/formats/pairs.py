@@ -58,6 +58,10 @@ class _PickledImages(ImageSource):
         return f"{self._file} image {np.argmax(self._places.ravel() == index)}"
 
 
+class NoSuchSet(UserError):
+    """There is no file for a verification set, as opposed to a bad one."""
+
+
 def open_pairs(data_dir: PathNames | None, name: str, column: str | None = None) -> PairSet:
     """The verification set `name` in `data_dir` (one folder or several), or the file that `name` is."""
     if name == GENERATED:
@@ -65,7 +69,7 @@ def open_pairs(data_dir: PathNames | None, name: str, column: str | None = None)
     if file := find_pairs(data_dir, name):
         return read_pairs(file, name, folders_of(data_dir), column)
     where = ", ".join(map(str, folders_of(data_dir))) or "data_dir, which is not set"
-    raise UserError(
+    raise NoSuchSet(
         f"val_targets: no verification set {name!r} in {where}; "
         f"expected {name}.bin, {name}.txt, {name}/pairs.txt, or a folder {name} of classes"
     )
