@@ -23,6 +23,10 @@ class Case:
     def uses_torch(self) -> bool:
         return self.contender.startswith("torch")
 
+    @property
+    def is_baseline(self) -> bool:
+        return self.uses_torch or self.options.get("with_passes") is False
+
 
 GPU_RECIPES = ("ms1mv3_r50", "ms1mv2_r100", "glint360k_r100", "webface42m_r100", "webface42m_vit_b")
 

@@ -51,7 +51,7 @@ def measure(case: Case, seconds: float) -> Result:
         return Result(case, note="needs a checkout, for examples/")
     if case.options.get("bfloat16_products") and not Cpu().has_bfloat16_products:
         return Result(case, note="needs a processor with AVX-512 BF16")
-    peer = PEER_ENVIRONMENT if case.uses_torch else {}
+    peer = PEER_ENVIRONMENT if case.is_baseline else {}
     environment = {**launcher.child_environment(), **peer, "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result.json"

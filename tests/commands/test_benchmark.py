@@ -8,6 +8,7 @@ from PIL import Image
 
 from plsc.commands import run
 from plsc.device.cpu import Cpu
+from plsc.timing import cases
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,11 @@ def test_the_benchmark_times_each_contender_and_draws_them(suite, count, row, tm
     assert len(timed) == count
     assert f"| {row} |" in capsys.readouterr().out
     assert Image.open(tmp_path / "plot.png").width > 1000
+
+
+def test_the_example_as_written_is_a_baseline_and_so_keeps_freed_memory():
+    (table,) = cases.recommendation(cases.Case("plsc", "plsc"), []).values()
+    assert {case.name: case.is_baseline for case in table} == {"after the passes": False, "as written": True}
 
 
 def test_an_unknown_suite_is_named(capsys):
