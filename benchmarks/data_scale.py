@@ -137,7 +137,7 @@ def measure_loader(scratch: Path, source: Dataset) -> None:
 def measure_feeding(scratch: Path, source: Dataset) -> None:
     jpegs = write_jpegs(scratch, source, 8 * BATCH)
     print(f"JPEGs of {np.mean(list(map(len, jpegs))):.0f} bytes")
-    recipe = load_settings("ms1mv3_r50", {"data_dir": str(scratch)}).augmentation()
+    recipe = Augmentation.of(load_settings("ms1mv3_r50", {"data_dir": str(scratch)}))
     for name, augmentation in (
         ("the recipes' augmentation", recipe),
         ("every augmentation", ALL_AUGMENTATIONS),

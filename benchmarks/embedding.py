@@ -8,7 +8,7 @@ import numpy as np
 
 import plsc
 from plsc.convert.onnx_files import open_session
-from plsc.declarations.values import sides
+from plsc.settings.values import sides
 
 
 def main() -> None:

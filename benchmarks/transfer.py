@@ -19,7 +19,7 @@ import plsc
 from plsc import logs
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
-from plsc.declarations.values import shown_size
+from plsc.settings.values import shown_size
 
 with logs.keeping_the_root_logger():
     from plsc.training.validator import Validator

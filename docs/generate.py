@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from plsc.declarations.describing import meaning, shown_default
-from plsc.declarations.groups import GROUPS
+from plsc.settings.checking import meaning, shown_default
+from plsc.settings.groups import GROUPS
 
 REFERENCE = Path(__file__).with_name("reference")
 _MARK = "<!-- `make docs` generates the rest of this page from the code. -->\n"

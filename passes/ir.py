@@ -510,6 +510,11 @@ def reduce_scatter(x: Value, ranks: int) -> Value:
     return ops.reduce_scatter(x, RING, ranks)
 
 
+def forget_programs(executor: Any) -> None:
+    """Its prepared programs hold threads and memory, in a cycle that only Python's collector would find."""
+    executor._executor_cache._get_cached_program_and_executor_pir_mode.cache_clear()
+
+
 def scope_tensor(scope: Any, name: str) -> Any:
     """The tensor `name` of `scope`, or None if it is empty. A lazy table is not opened for this."""
     variable = _find_variable(scope, name)

@@ -17,7 +17,7 @@ import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import paddle
@@ -39,6 +39,7 @@ class _Notes:
     is_fast: bool = False
     on_cloning: list[Callable[[Program, Any], None]] = field(default_factory=list)
     start_values: dict[str, np.ndarray] = field(default_factory=dict)
+    startups: dict[str, ref[Program]] = field(default_factory=dict)  # of its parameters, by their names
     # The rest is found when the program runs, and holds as long as the first does.
     state: tuple[int, int] | None = None  # its number of ops, and the last edit of any program
     lazy: Sequence[LazyTable] = ()
@@ -104,6 +105,7 @@ def install() -> None:
     _wrap(paddle.base.core._Scope, _finding, "find_var", "var")
     _wrap(paddle.pir.Program, _cloning, "clone")
     _wrap(paddle.pir.Program, _with_state, "state_dict", "set_state_dict")
+    _wrap(paddle.pir.core, _creating, "create_parameter")
     _wrap(paddle.nn.Layer, _setting, "set_state_dict", "set_dict", "load_dict")
     for ours in (saving.save, saving.load, saving.save_inference_model):
         _wrap(paddle.static.io, functools.partial(_saving, ours), f"{ours.__name__}_pir")
@@ -188,7 +190,7 @@ def _running_quickly(executor: Any, program: Program, feed: dict[str, Any], scop
     known = _inputs_of[runner]
     executor._pir_feed_data(prepared, feed, scope, known.feeds)
     if known.rate_dtype:
-        rate = ir.tensor_named(paddle.static.global_scope(), prepared.lr_name)
+        rate = ir.tensor_named(scope, prepared.lr_name)
         value = np.full(rate.shape(), prepared.lr_scheduler(), known.rate_dtype)
         rate._copy_from(ir.host_tensor(value), executor.place)
     return runner.run(list(feed), call["return_numpy"], executor.enable_job_schedule_profiler)
@@ -231,15 +233,31 @@ def _saving(ours: Own, own: Own, *arguments: Any, **keywords: Any) -> Any:
     return (ours if is_ours else own)(*arguments, **keywords)
 
 
+def _creating(own: Own, *arguments: Any, **keywords: Any) -> Value:
+    parameter = own(*arguments, **keywords)
+    startups = _notes_of(paddle.static.default_main_program()).startups
+    startups[parameter.name] = ref(paddle.static.default_startup_program())
+    return parameter
+
+
 def _setting(own: Own, layer: Any, *arguments: Any, **keywords: Any) -> Any:
     """Paddle sets the scope alone, and the startup program would then overwrite that without a word."""
     missing, unexpected = own(layer, *arguments, **keywords)
-    if paddle.framework.in_pir_mode():
-        startup, scope = paddle.static.default_startup_program(), paddle.static.global_scope()
-        notes, stores = _notes_of(startup), ir.stores(startup)
-        for key, value in layer.state_dict().items() if notes.state is None else ():
-            if value.name in stores and not {key, value.name} & set(missing):
-                if (feed := f"start@{value.name}") not in notes.start_values:
-                    ir.start_from_feed(stores[value.name], feed)
-                notes.start_values[feed] = np.array(scope.find_var(value.name).get_tensor())
+    if not paddle.framework.in_pir_mode():
+        return missing, unexpected
+    scope, stores_of = paddle.static.global_scope(), functools.cache(ir.stores)
+    for key, value in layer.state_dict().items():
+        startup = _startup_of(value)
+        notes, stores = _notes_of(startup), stores_of(startup)
+        if notes.state is None and value.name in stores and not {key, value.name} & set(missing):
+            if (feed := f"start@{value.name}") not in notes.start_values:
+                ir.start_from_feed(stores[value.name], feed)
+            notes.start_values[feed] = np.array(scope.find_var(value.name).get_tensor())
     return missing, unexpected
+
+
+def _startup_of(parameter: Value) -> Program:
+    program = None if ir.is_eager(parameter) else parameter.get_defining_op().get_parent_block().program
+    known = _notes_of(program).startups.get(parameter.name) if program is not None else None
+    startup = known() if known else None
+    return paddle.static.default_startup_program() if startup is None else startup

@@ -59,5 +59,5 @@ os.environ.setdefault("GLOG_minloglevel", "2")
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'plsc' has no attribute {name!r}")
-    with importlib.import_module("plsc.logs").keeping_the_root_logger():
+    with importlib.import_module("plsc.importing").late_imports():
         return getattr(importlib.import_module(f"plsc.{_HOMES[name]}"), name)

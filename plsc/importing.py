@@ -4,9 +4,23 @@ import importlib.util
 import os
 import pkgutil
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from plsc import logs
 from plsc.errors import UserError
+
+# By process, since a fork would copy a lock that another thread holds.
+_importing: dict[int, threading.RLock] = {}
+
+
+@contextmanager
+def late_imports() -> Iterator[None]:
+    """For modules that load Paddle. Two threads that enter a package at once can see it half imported."""
+    with _importing.setdefault(os.getpid(), threading.RLock()), logs.keeping_the_root_logger():
+        yield
 
 
 def import_own(setting: str, path: str, form: str) -> Any:

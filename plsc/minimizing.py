@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from passes.ir import Value
-from plsc.declarations import default
+from plsc.settings import default
 from plsc.step.building import Step, build_step
 from plsc.step.loss_scaling import LossScaling
 from plsc.step.request import Request

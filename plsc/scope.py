@@ -1,14 +1,65 @@
-"""Reading and writing the variables of the current scope, whole or by rows."""
+"""Scopes that are freed with their owners, and the variables of the current scope, whole or by rows."""
 
 import ctypes
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import paddle
 
+from passes import ir
 from plsc import device
 from plsc.errors import UserError
+
+_current: ContextVar[Any] = ContextVar("scope", default=None)
+
+
+def current() -> Any:
+    """This thread's `private` scope, or else Paddle's global one."""
+    own = _current.get()
+    return paddle.static.global_scope() if own is None else own
+
+
+@contextmanager
+def private() -> Iterator[None]:
+    """A new current scope for this thread alone. Paddle itself never frees a scope's variables."""
+    own = paddle.static.Scope()
+    token = _current.set(own)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        _empty(own)
+        device.current().release_memory()
+
+
+class Workspace:
+    """An executor with a scope of its own. Both are emptied by `close`, or when nobody holds it any more."""
+
+    def __init__(self, place: Any) -> None:
+        self.scope = paddle.static.Scope()
+        self.executor = paddle.static.Executor(place)
+        self.close = weakref.finalize(self, _close, self.executor, self.scope, os.getpid())
+        self.close.atexit = False
+
+    def run(self, program: ir.Program, feed: dict[str, Any], value: ir.Value) -> np.ndarray:
+        return self.executor.run(program, feed, [value], scope=self.scope)[0]
+
+
+def _close(executor: Any, scope: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        ir.forget_programs(executor)
+        _empty(scope)
+
+
+def _empty(scope: Any) -> None:
+    scope.drop_kids()
+    scope.erase(scope.local_var_names())
 
 
 def read(name: str) -> np.ndarray:
@@ -16,7 +67,7 @@ def read(name: str) -> np.ndarray:
 
 
 def write(name: str, array: np.ndarray) -> None:
-    write_to(paddle.static.global_scope(), device.current().place, name, array)
+    write_to(current(), device.current().place, name, array)
 
 
 def write_to(scope: Any, place: Any, name: str, array: np.ndarray) -> None:
@@ -63,7 +114,7 @@ def write_rows(name: str, start: int, rows: np.ndarray) -> None:
 
 
 def _tensor(name: str) -> Any:
-    variable = paddle.static.global_scope().find_var(name)
+    variable = current().find_var(name)
     if variable is None or not variable.get_tensor()._is_initialized():
         raise UserError(f"{name} is not in the current scope: run the startup program first")
     return variable.get_tensor()

@@ -19,11 +19,11 @@ from torch import nn
 from torch.nn import functional
 
 from plsc.checkpoint.manifest import Progress
-from plsc.commands.train import read_settings
-from plsc.data import Dataset, Loader, open_dataset
+from plsc.commands.train import read_layers
+from plsc.data import Augmentation, Dataset, Loader, open_dataset
 from plsc.data.loading.batches import Visits
-from plsc.declarations.values import sides
 from plsc.settings import Settings
+from plsc.settings.values import sides
 from plsc.timing.peers import draw
 from plsc.training.schedule import Schedule
 
@@ -104,7 +104,7 @@ def train(head: str, settings: Settings) -> None:
         settings.batch_size,
         seed=settings.seed,
         image_size=settings.image_size,
-        augmentation=settings.augmentation(),
+        augmentation=Augmentation.of(settings),
         num_workers=settings.num_workers,
         visits=Visits(settings.images_per_visit, settings.batch_size),
     )
@@ -129,4 +129,4 @@ def train(head: str, settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    train(sys.argv[1], read_settings(sys.argv[2:]))
+    train(sys.argv[1], read_layers(sys.argv[2:]).settings)

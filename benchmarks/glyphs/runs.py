@@ -16,9 +16,9 @@ import plsc
 from plsc import launcher
 from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import open_checkpoint
-from plsc.declarations.values import Size, sides
 from plsc.evaluation import Embedder, Options, open_target
 from plsc.settings import load_settings
+from plsc.settings.values import Size, sides
 from plsc.timing.cases import PEER_ENVIRONMENT
 
 HERE = Path(__file__).parent

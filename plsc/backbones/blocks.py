@@ -5,7 +5,7 @@ import math
 import paddle
 from paddle import nn
 
-from plsc.declarations.values import Size, sides
+from plsc.settings.values import Size, sides
 
 
 class ConvNorm(nn.Layer):

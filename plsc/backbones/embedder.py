@@ -1,8 +1,7 @@
 """A backbone as a function from preprocessed images to embeddings, outside the training program."""
 
-import threading
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -11,18 +10,11 @@ import paddle
 from passes import ir, patches
 from plsc import device, fusion, scope
 from plsc.backbones.graph import Graph
+from plsc.backbones.lookups import LookupCheck
 from plsc.backbones.registry import Architecture
 from plsc.errors import UserError
 from plsc.kernels.build import KernelsUnavailable
-
-_TURN = threading.RLock()
-
-
-@contextmanager
-def using_paddle() -> Iterator[None]:
-    """Static mode, for one thread at a time: Paddle builds programs in variables of the whole process."""
-    with _TURN, ir.static_mode():
-        yield
+from plsc.process import using_paddle
 
 
 class _BackboneEmbedder:
@@ -34,17 +26,19 @@ class _BackboneEmbedder:
         self.image_size = architecture.image_size
         self.embedding_size = architecture.embedding_size
         self.graph, self._families, self._device = graph, families, here
-        self._scope = paddle.static.Scope()
-        self._executor = paddle.static.Executor(here.place)
+        with using_paddle():
+            self.workspace = scope.Workspace(here.place)
+            self.check = LookupCheck(graph.program, graph.image)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         with using_paddle():
-            self._device.prepare_thread()
+            self.check(images)
             return self._run(*self._fast, images)
 
     def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
         """Any value of `graph.program`."""
-        return self._run(self.graph.program, value, images)
+        with using_paddle():
+            return self._run(self.graph.program, value, images)
 
     @cached_property
     def _fast(self) -> tuple[ir.Program, ir.Value]:
@@ -58,7 +52,8 @@ class _BackboneEmbedder:
         return program, copies.look_up(self.graph.embedding)
 
     def _run(self, program: ir.Program, value: ir.Value, images: np.ndarray) -> np.ndarray:
-        return self._executor.run(program, {self.graph.image.name: images}, [value], scope=self._scope)[0]
+        self._device.prepare_thread()
+        return self.workspace.run(program, {self.graph.image.name: images}, value)
 
 
 class WeightsEmbedder(_BackboneEmbedder):
@@ -71,8 +66,7 @@ class WeightsEmbedder(_BackboneEmbedder):
         network: bytes | None = None,
         here: device.Device | None = None,
     ) -> None:
-        with using_paddle():
-            graph = Graph.load(network) if network else Graph.build(architecture)
+        graph = Graph.load(network) if network else Graph.build(architecture)
         here = here or device.current()
         super().__init__(architecture, graph, here.families, here)
         tensors, weights = graph.tensors, {**graph.constants, **weights}
@@ -85,14 +79,14 @@ class WeightsEmbedder(_BackboneEmbedder):
                     f"but {wanted} in backbone {architecture.backbone}"
                 )
         for key, tensor in tensors.items():
-            scope.write_to(self._scope, self._device.place, tensor.name, weights[key])
+            scope.write_to(self.workspace.scope, self._device.place, tensor.name, weights[key])
 
     def save_inference_model(self, prefix: str) -> None:
         """Write PREFIX.json and PREFIX.pdiparams."""
         graph = self.graph
-        with using_paddle(), paddle.static.scope_guard(self._scope):
+        with using_paddle(), paddle.static.scope_guard(self.workspace.scope):
             paddle.static.save_inference_model(
-                prefix, [graph.image], [graph.embedding], self._executor, program=graph.program
+                prefix, [graph.image], [graph.embedding], self.workspace.executor, program=graph.program
             )
 
 
@@ -119,5 +113,5 @@ class ScopeEmbedder(_BackboneEmbedder):
 
     def _run(self, program: ir.Program, value: ir.Value, images: np.ndarray) -> np.ndarray:
         for name, source in self._sources.items():
-            scope.lend(source, self._scope, name, copy=name in self._written)
+            scope.lend(source, self.workspace.scope, name, copy=name in self._written)
         return super()._run(program, value, images)

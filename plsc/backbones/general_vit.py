@@ -8,8 +8,8 @@ from paddle import nn
 
 from plsc.backbones.blocks import projection
 from plsc.backbones.vit import Attention, Block, linear, small_normal
-from plsc.declarations.values import Size, shown_size, sides
 from plsc.errors import UserError
+from plsc.settings.values import Size, shown_size, sides
 
 
 def _swiglu(x: paddle.Tensor) -> paddle.Tensor:

@@ -16,6 +16,7 @@ from passes.ir import Program, Value
 from plsc.backbones.network import Network
 from plsc.backbones.registry import Architecture
 from plsc.errors import UserError
+from plsc.process import using_paddle
 
 _IMAGE, _ARRAY = "image", "input"  # the name of the input
 
@@ -43,8 +44,9 @@ class Graph:
     ) -> "Graph":
         with _evaluating(architecture, set_mode, layout) as (program, network, image):
             embedding = paddle.assign(network(image))  # so that it is the last op's result
-        return cls(program, image, embedding, network.tensors(), network.constants())
+            return cls(program, image, embedding, network.tensors(), network.constants())
 
+    @using_paddle()
     def dump(self) -> bytes:
         """JSON: Paddle's own form of the program, and the variable for each key."""
         _refuse_all_but_arithmetic(self.program)
@@ -56,6 +58,7 @@ class Graph:
         ).encode()
 
     @classmethod
+    @using_paddle()
     def load(cls, content: bytes) -> "Graph":
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -78,13 +81,13 @@ class Graph:
 
 def output_size(architecture: Architecture) -> int | None:
     """The length of the embeddings that the Layer really gives, if it gives any."""
-    with ir.static_mode(), _evaluating(architecture) as (_, network, image):
+    with _evaluating(architecture) as (_, network, image):
         shape = list(getattr(network.forward(image), "shape", ()))
     return shape[1] if len(shape) == 2 and shape[1] > 0 else None
 
 
 def op_kinds(architecture: Architecture) -> set[str]:
-    with ir.static_mode(), _evaluating(architecture, lambda _: None) as (program, network, image):
+    with _evaluating(architecture, lambda _: None) as (program, network, image):
         network.forward(image)
     return set(map(ir.kind, ir.walk(program.global_block())))
 
@@ -93,9 +96,9 @@ def op_kinds(architecture: Architecture) -> set[str]:
 def _evaluating(
     architecture: Architecture, set_mode: Callable[[Network], None] = Network.eval, layout: str = "NCHW"
 ) -> Iterator[tuple[Program, Network, Value]]:
-    program = paddle.static.Program()
     with (
-        paddle.static.program_guard(program, paddle.static.Program()),
+        using_paddle(),
+        paddle.static.program_guard(program := paddle.static.Program(), paddle.static.Program()),
         ir.fresh_names(),
         paddle.static.scope_guard(paddle.static.Scope()),
     ):

@@ -6,7 +6,7 @@ import paddle
 from paddle import nn
 
 from plsc.backbones.blocks import ConvBackbone, ConvNorm, final_sides
-from plsc.declarations.values import Size
+from plsc.settings.values import Size
 
 _FEATURES = 512
 _GROUPS = 64

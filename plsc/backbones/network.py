@@ -13,7 +13,7 @@ from plsc.errors import UserError
 
 class Network:
     def __init__(self, architecture: Architecture, dropout: float = 0.0, data_format: str = "NCHW") -> None:
-        self._architecture = architecture
+        self.architecture = architecture
         self._start_values: dict[str, np.ndarray] = {}
         self._unlisted: dict[str, Value] = {}
         self.startup_feed: dict[str, np.ndarray] = {}
@@ -45,16 +45,16 @@ class Network:
     def forward(self, images: Value) -> Value:
         """Whatever the Layer returns, with a pooled feature map made flat."""
         mode = "training" if self._layer.training else "evaluation"
-        with blaming(f"backbone {self._architecture.backbone}", f"in {mode} mode"):
+        with blaming(f"backbone {self.architecture.backbone}", f"in {mode} mode"):
             result = self._layer(images)
         return result.flatten(1) if list(getattr(result, "shape", ()))[2:] == [1, 1] else result
 
     def __call__(self, images: Value) -> Value:
-        program, name = paddle.static.default_main_program(), self._architecture.backbone
+        program, name = paddle.static.default_main_program(), self.architecture.backbone
         before = set(ir.variables(program))
         embeddings = self.forward(images)
-        shape, size = list(getattr(embeddings, "shape", ())), self._architecture.embedding_size
-        if len(shape) == 2 and shape[1] > 0 and not self._architecture.is_told_its_size:
+        shape, size = list(getattr(embeddings, "shape", ())), self.architecture.embedding_size
+        if len(shape) == 2 and shape[1] > 0 and not self.architecture.is_told_its_size:
             embeddings = projection(shape[1], size)(embeddings)
         elif shape[1:] != [size]:
             raise UserError(

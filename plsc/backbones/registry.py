@@ -2,20 +2,17 @@
 
 import difflib
 import inspect
-import json
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from plsc.declarations import default
-from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.importing import import_own
 from plsc.own_code import name_of
-from plsc.preprocessing import ArrayKind, Preprocessing
+from plsc.preprocessing import Preprocessing
+from plsc.settings import Settings, default
+from plsc.settings.values import ArrayKind, Size, plain_keywords
 
 if TYPE_CHECKING:
     import paddle
@@ -68,6 +65,10 @@ _ADAPTABLE = {
 # The key of the weights that take these networks' features to another `embedding_size`.
 PROJECTION = "projection.weight"
 
+EPSILON = 1e-5  # of a batch norm
+# A batch norm that changes nothing stands where the original has none. Training knows it by this variance.
+PLACEHOLDER = {"weight": 1.0, "bias": 0.0, "_mean": 0.0, "_variance": 1 - EPSILON}
+
 # What arcface_torch and AdaFace call them. AdaFace's ir_101 has the units of r100.
 _OTHER_NAMES = {
     **{f"{stem}{depth}": f"FresResNet{depth}" for stem in ("r", "iresnet") for depth in IRESNET_UNITS},
@@ -96,6 +97,15 @@ class Architecture:
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    @staticmethod
+    def of(settings: Settings) -> "Architecture":
+        values = {each.name: getattr(settings, each.name) for each in fields(Architecture)}
+        values["backbone"] = name_of(settings.backbone)
+        values["backbone_args"] = plain_keywords(settings.backbone_args)
+        if isinstance(settings.backbone, str) and not settings.backbone_args:
+            return Architecture(**values)
+        return GivenArchitecture(**values, given=(settings.backbone, settings.backbone_args))
 
     @property
     def is_built_in(self) -> bool:
@@ -158,15 +168,6 @@ class GivenArchitecture(Architecture):
 
     def _source(self) -> tuple[Any, dict[str, Any]]:
         return self.given
-
-
-def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """As a record holds them. What JSON cannot hold is only named."""
-
-    def plain(thing: Any) -> Any:
-        return thing.item() if isinstance(thing, np.generic) else f"<{name_of(thing)}>"
-
-    return json.loads(json.dumps(keywords, default=plain, skipkeys=True), parse_constant=str)
 
 
 def check_backbone_name(name: str) -> None:

@@ -6,7 +6,7 @@ import paddle
 from paddle import nn
 
 from plsc.backbones.blocks import ConvBackbone, ConvNorm, final_area
-from plsc.declarations.values import Size
+from plsc.settings.values import Size
 
 
 def _pooled_stage(inputs: int, outputs: int, data_format: str) -> nn.Layer:

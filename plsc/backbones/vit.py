@@ -7,8 +7,8 @@ import paddle
 from paddle import nn
 
 from passes import ir
-from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
+from plsc.settings.values import Size, sides
 
 _PATCH = 9
 _HEADS = 8

@@ -15,10 +15,10 @@ import paddle
 import plsc
 from plsc import device, launcher
 from plsc.check import exchanges, whole_step
-from plsc.declarations.values import FAMILIES
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.kernels.build import KernelsUnavailable
+from plsc.settings.values import FAMILIES
 from plsc.trials import record, running
 from plsc.trials.comparing import compare
 from plsc.trials.running import Verdict

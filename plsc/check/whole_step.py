@@ -13,7 +13,7 @@ from plsc.checkpoint.manifest import Progress
 from plsc.data import GeneratedIdentities, Loader
 from plsc.distributed import job
 from plsc.settings import Settings
-from plsc.training.model import Model
+from plsc.training.program import TrainingProgram
 from plsc.training.schedule import Schedule
 from plsc.trials.cases import LOW_PRECISION_TOLERANCE
 from plsc.trials.running import Verdict, exacting
@@ -83,9 +83,9 @@ def _train(steps: int, **choices: object) -> _Trained:
         paddle.static.scope_guard(paddle.static.Scope()),
         Loader(data, settings.batch_size, job.rank(), ranks, image_size=_SIDE) as loader,
     ):
-        model = Model(settings, data.num_classes, Schedule(settings, ranks, len(data), Progress()))
+        model = TrainingProgram(settings, data.num_classes, Schedule(settings, ranks, len(data), Progress()))
         batches = loader.batches(raw=True)
         model.batch.put(next(batches))
-        outcomes = [model.run(step, 0, next(batches), 0) for step in range(steps)]
+        outcomes = [model.run(step, 0, next(batches)) for step in range(steps)]
         losses = np.array([np.inf if outcome.skipped else outcome.loss for outcome in outcomes])
         return _Trained(losses, scope.read(model.backbone_variables["body.2.norm.weight"]))

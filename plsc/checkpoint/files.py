@@ -64,6 +64,12 @@ class TensorFile(BaseModel, frozen=True):
         return data
 
 
+def refuse_unstorable(tensors: Tensors) -> None:
+    for key, tensor in tensors.items():
+        if tensor.dtype not in _DTYPES.values():
+            raise UserError(f"a checkpoint cannot hold the tensor {key}, whose type is {tensor.dtype}")
+
+
 def parse_tensors(content: bytes) -> Tensors:
     return {
         key: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])

@@ -1,13 +1,14 @@
 """The checkpoints in a run's output folder. A rename is all that makes one appear or disappear."""
 
+import math
+import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from plsc.checkpoint.files import sync_folder
+from plsc.checkpoint.files import sync_folder, write_synced
 from plsc.checkpoint.manifest import MANIFEST, Manifest
 from plsc.errors import UserError
 
@@ -37,33 +38,39 @@ def publish(staged: Path, step: int) -> Path:
     return published
 
 
-def best(output: Path) -> tuple[Path, dict[str, float]] | None:
-    """The latest checkpoint whose scores cannot be told from the highest, and those scores."""
-    scored = _scored(output)
-    floor = _floor(scored)
-    return next(((path, each.scores) for path, each in scored if sum(each.scores.values()) >= floor), None)
-
-
-def score_floor(output: Path, names: Iterable[str]) -> float:
-    """What the scores on these sets must add up to, for a new checkpoint to become the best."""
-    return _floor([entry for entry in _scored(output) if entry[1].scores.keys() == set(names)])
-
-
-def _scored(output: Path) -> list[tuple[Path, Manifest]]:
+def best(output: Path, up_to: float = math.inf) -> tuple[Path, Manifest] | None:
+    """The latest checkpoint whose scores cannot be told from the highest, among those `up_to` that step."""
     scored = []
     for path in newest_first(output):
         with suppress(UserError):
-            if (manifest := Manifest.read(path)).scores:
+            manifest = Manifest.read(path)
+            if manifest.scores and manifest.may_be_best and manifest.progress.step <= up_to:
                 scored.append((path, manifest))
-    # Scores from before a change of val_targets do not compare with those after it.
-    return [entry for entry in scored if entry[1].scores.keys() == scored[0][1].scores.keys()]
+    # Scores from before a change of val_targets or best_metric do not compare with those after it.
+    scored = [(path, each) for path, each in scored if each.ranked_by == scored[0][1].ranked_by]
+    floor = max((each.least_sum for _, each in scored), default=0.0)
+    return next(((path, each) for path, each in scored if sum(each.scores.values()) >= floor), None)
 
 
-def _floor(scored: list[tuple[Path, Manifest]]) -> float:
-    floors = (
-        sum(each.scores.values()) if each.score_floor is None else each.score_floor for _, each in scored
-    )
-    return max(floors, default=0.0)
+def continue_from(checkpoint: Path, step: int, output: Path) -> None:
+    """Make `output` what the checkpoint's run had at that step, as far as `best` goes."""
+    if checkpoint.parent.resolve() == output.resolve():
+        for damaged in (path for path in newest_first(output) if (step_of(path) or 0) > step):
+            # Under a name that resuming and pruning pass over.
+            damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}"))
+        return
+    so_far = best(checkpoint.parent, step) if step_of(checkpoint) == step else None
+    # The later one goes first, so that a kill between the two does not resume from the earlier.
+    for path, its_step in {checkpoint: step, so_far[0]: so_far[1].progress.step}.items() if so_far else ():
+        staged = shutil.copytree(path, output / unpublished_name(), copy_function=_link_or_copy)
+        publish(Path(staged), its_step)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Another file system, or one without links.
+        write_synced(Path(target), Path(source).read_bytes())
 
 
 def tidy(output: Path, keep_last: int | None = None) -> None:
@@ -95,8 +102,3 @@ def _drop_copied_link(link: Path) -> None:
     link.rename(
         link.with_name(unpublished_name() if own and own in others else f"former-best-{uuid.uuid4().hex[:6]}")
     )
-
-
-def set_aside(damaged: Path) -> None:
-    """Keep a damaged checkpoint, under a name that resuming and pruning pass over."""
-    damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}"))

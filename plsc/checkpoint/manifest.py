@@ -17,7 +17,7 @@ from plsc.errors import UserError
 from plsc.preprocessing import MIDDLE_GREY, RESIZE_SETTINGS, Preprocessing
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SIGNATURE_IMAGES = 4
 
 
@@ -47,7 +47,8 @@ class TeacherRecord(BaseModel, frozen=True):
 
     source: str
     signatures: list[str]  # `Model.signature` without and with mirroring, as float16 in Base64
-    shares_space: bool  # No projection lay between the two models' embeddings.
+    shares_space: bool  # The weights have learnt to give its embeddings.
+    earlier: "TeacherRecord | None" = None  # its own teacher, if it shares that one's space
 
     @classmethod
     def of(cls, source: str, signatures: Iterable[np.ndarray], shares_space: bool) -> "TeacherRecord":
@@ -82,22 +83,31 @@ class Description(BaseModel):
     num_classes: int = 0
     data_fingerprint: str = ""
     data_marks: dict[str, str] = {}
-    # Runs that began in format 1 or 2 go on reading their data as they did: see `Hints.earlier_rules`.
-    earlier_data_rules: bool = True
-    earlier_reading: bool = True  # The run began under a release that inferred its data: see `data.earlier`.
+    began_in: int = FORMAT_VERSION  # the format of the run's first checkpoint
     network_obstacle: str | None = None  # Why a user's Layer could not be stored.
     teacher: TeacherRecord | None = None
     settings: dict[str, Any] = {}
     scores: dict[str, float] = {}  # Accuracy by validation set, if this step was validated.
     score_floor: float | None = None  # The sum that a later checkpoint needs, to become the best.
+    floors: dict[str, dict[str, float]] = {}  # And what it needs in each score of each set.
+    may_be_best: bool = True  # False if it is below one of the `floors`, or too few identities were scored.
+
+    @property
+    def ranked_by(self) -> tuple[set[str], str | None]:
+        return set(self.scores), self.settings.get("best_metric")
+
+    @property
+    def least_sum(self) -> float:
+        return sum(self.scores.values()) if self.score_floor is None else self.score_floor
 
 
 class Lineage(NamedTuple):
-    """What the weights have been trained on, beyond the names of this run's classes."""
+    """What the weights have been trained on, in this run and in all that it started from."""
 
     held_out: np.ndarray  # The ids of this run's classes that it did not train on.
-    earlier_names: np.ndarray  # `ClassNames.hashes` of the classes that the pretrained weights trained on.
-    checksums: np.ndarray  # `Dataset.checksums` of a sample. The pretrained weights' have the class id -1.
+    names: np.ndarray  # `ClassNames.hashes`
+    numbers: np.ndarray  # The same, of labels that are only positions.
+    checksums: np.ndarray  # `Dataset.checksums`. Those of earlier runs have the class id -1.
 
 
 class Part(BaseModel):
@@ -149,10 +159,18 @@ class Manifest(Description):
         if content.pop("crc32", None) != _checksum(content):
             raise DamagedCheckpoint(path, "does not match its checksum")
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(content if version == FORMAT_VERSION else _upgraded(content))
         except ValidationError as error:
             entry = ".".join(map(str, error.errors()[0]["loc"]))
             raise DamagedCheckpoint(path, f"has a missing or wrong {entry}") from None
+
+
+def _upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    began_in = 2 if content.get("earlier_data_rules", True) else 3
+    # Before its first step, a run used to claim its teacher's space.
+    if content.get("teacher") and not content.get("progress", {}).get("step"):
+        content["teacher"]["shares_space"] = False
+    return {**content, "began_in": began_in}
 
 
 def _checksum(content: dict[str, Any]) -> int:

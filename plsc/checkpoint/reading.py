@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plsc.checkpoint import folder
+from plsc.checkpoint import folder, migration
+from plsc.checkpoint.agreement import on_every_rank
 from plsc.checkpoint.files import DamagedCheckpoint, Tensors
 from plsc.checkpoint.manifest import MANIFEST, Lineage, Manifest, Part, Shard
-from plsc.data import ClassNames
+from plsc.data import ClassNames, Dataset
+from plsc.distributed import job
 from plsc.errors import UserError
 
 if TYPE_CHECKING:
@@ -58,9 +61,15 @@ class Checkpoint:
                 f"{self.path} needs the Python code {own}{why}. If you trust it, give --backbone {own}"
             )
 
-    def lineage(self) -> Lineage | None:
-        """Formats 1 and 2 have none, nor have converted weights."""
-        return Lineage(**self.manifest.lineage.read(self.path)) if self.manifest.lineage else None
+    def lineage(self) -> Lineage:
+        stored = self.manifest.lineage.read(self.path) if self.manifest.lineage else {}
+        return Lineage(**stored) if "names" in stored else migration.lineage(self, stored)
+
+    def was_trained_on(self, dataset: Dataset) -> bool:
+        marks = self.manifest.data_marks
+        if dataset.num_classes != self.num_classes or dataset.fingerprint != self.manifest.data_fingerprint:
+            return False
+        return not marks or all(marks.get(kind, mark) == mark for kind, mark in dataset.marks.items())
 
     def class_names(self) -> ClassNames:
         """The label that each class id had in the training data."""
@@ -123,6 +132,30 @@ def candidates(run: Path) -> list[Path]:
         # `best` is a link that a live run may move between two reads.
         return [run.resolve() if run.is_symlink() else run]
     return inside
+
+
+def newest_whole(paths: Sequence[Path], heartbeat: Callable[[], None]) -> tuple[Checkpoint, list[str]]:
+    """The first of `paths` that is whole for every rank, and what is wrong with each one before it."""
+
+    def damage(path: Path) -> str | None:
+        try:
+            checkpoint = Checkpoint(path)
+            bounds = (
+                checkpoint.num_classes * rank // job.world_size() for rank in (job.rank(), job.rank() + 1)
+            )
+            for _ in checkpoint.check(range(*bounds)):
+                heartbeat()
+        except DamagedCheckpoint as error:
+            return str(error)
+        return None
+
+    reports: list[str] = []
+    for path in paths:
+        found = [report for report in on_every_rank(partial(damage, path), f"read {path}") if report]
+        if not found:
+            return Checkpoint(path), reports
+        reports.append(found[0])
+    raise UserError(f"{reports[0]}, and no earlier one is intact: restore it, or start in another --output")
 
 
 def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:

@@ -1,15 +1,13 @@
 """Putting a checkpoint back into the scope, each rank reading only its own classes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from plsc import scope
-from plsc.checkpoint.agreement import on_every_rank
-from plsc.checkpoint.files import DamagedCheckpoint, Tensors
+from plsc.checkpoint.files import Tensors
 from plsc.checkpoint.reading import Checkpoint
 from plsc.checkpoint.saving import classes_per_part
 from plsc.errors import UserError
@@ -25,26 +23,6 @@ class Source(Protocol):
 
     def stretches(self) -> Iterator[range]: ...
     def centers(self, start: int, stop: int) -> np.ndarray: ...
-
-
-def newest_whole(paths: Sequence[Path], classes: range, heartbeat: Heartbeat) -> tuple[Checkpoint, list[str]]:
-    """The first of `paths` that is whole for every rank, and what is wrong with each one before it."""
-
-    def damage(path: Path) -> str | None:
-        try:
-            for _ in Checkpoint(path).check(classes):
-                heartbeat()
-        except DamagedCheckpoint as error:
-            return str(error)
-        return None
-
-    reports: list[str] = []
-    for path in paths:
-        found = [report for report in on_every_rank(partial(damage, path), f"read {path}") if report]
-        if not found:
-            return Checkpoint(path), reports
-        reports.append(found[0])
-    raise UserError(f"{reports[0]}, and no earlier one is intact: restore it, or start in another --output")
 
 
 def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, str]) -> None:

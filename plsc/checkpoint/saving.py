@@ -32,9 +32,12 @@ class Rows(Protocol):
     def shared(self) -> Tensors: ...
 
 
+def class_bytes(store: Rows) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in store.specs().values())
+
+
 def classes_per_part(store: Rows) -> int:
-    class_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in store.specs().values())
-    return max(1, PART_BYTES // class_bytes)
+    return max(1, PART_BYTES // class_bytes(store))
 
 
 def save_checkpoint(

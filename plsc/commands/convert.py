@@ -7,8 +7,8 @@ from plsc.checkpoint.folder import newest_first
 from plsc.commands.model_flags import add_input_flags, given_input
 from plsc.commands.parser import command_parser, path
 from plsc.convert import open_foreign
-from plsc.declarations.values import shown_size
 from plsc.errors import UserError
+from plsc.settings.values import shown_size
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -18,11 +18,11 @@ from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_s
 from plsc.data.opening import refuse_unused, reporting_files, why_not_for_training
 from plsc.data.packing import pack_dataset, pack_pairs
 from plsc.data.validation_sets import holds_pairs, read_pairs
-from plsc.declarations import default
-from plsc.declarations.values import Paths, as_paths
 from plsc.errors import UserError
 from plsc.glyphs.packages import PROBES, Typeface
 from plsc.glyphs.sets import KINDS, write_set
+from plsc.settings import default
+from plsc.settings.values import Paths, as_paths
 
 log = logging.getLogger(__name__)
 

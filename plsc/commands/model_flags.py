@@ -14,11 +14,11 @@ from plsc.checkpoint import Checkpoint, folder, open_checkpoint
 from plsc.commands.parser import Parser, add_setting, path, typed
 from plsc.data import Hints, hints
 from plsc.data.landmarks import Landmarks
-from plsc.declarations.values import Paths, as_paths
 from plsc.errors import UserError
 from plsc.models import loading
 from plsc.models.model import Model
 from plsc.preprocessing import MODEL_SETTINGS, with_preset
+from plsc.settings.values import Paths, as_paths
 
 # A batch of 112x112 images takes 150 MB per thousand, before any layer of the network.
 MAX_BATCH_SIZE = 4096

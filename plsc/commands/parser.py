@@ -9,9 +9,8 @@ from typing import Annotated, Any, NoReturn
 from pydantic import TypeAdapter, ValidationError
 
 from plsc.commands import COMMANDS
-from plsc.declarations.checking import FIELDS
-from plsc.declarations.describing import meaning, shown_default
 from plsc.errors import UserError
+from plsc.settings.checking import FIELDS, meaning, shown_default
 
 
 class Parser(argparse.ArgumentParser):

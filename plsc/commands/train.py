@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, get_origin
 
 from plsc.commands.parser import Parser, command_parser, setting_help
-from plsc.declarations.checking import FIELDS
-from plsc.declarations.groups import GROUPS
 from plsc.errors import Aborted, UserError
-from plsc.settings import Settings, load_settings
+from plsc.settings import Layers
+from plsc.settings.checking import FIELDS
+from plsc.settings.groups import GROUPS
 from plsc.settings.recipe import Text, bundled_names, text_or_none
 from plsc.training.run import run_with
 
@@ -30,9 +30,9 @@ _COMMON = (
 
 
 def main(arguments: Sequence[str]) -> int:
-    settings = read_settings(arguments)
+    layers = read_layers(arguments)
     try:
-        run_with(settings)
+        run_with(layers, owns_the_process=True)
     except Aborted as reason:
         print(f"plsc train: {reason}", file=sys.stderr)
         return reason.status
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def read_settings(arguments: Sequence[str]) -> Settings:
+def read_layers(arguments: Sequence[str]) -> Layers:
     known, rest = _parser().parse_known_args(arguments)
     flags: dict[str, Text] = {}
     for name, text in vars(known).items():
@@ -55,7 +55,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
         # An unknown flag is refused like an unknown name in a recipe, with the nearest known one.
         flags[rest[0].partition("=")[0].removeprefix("--")] = None
     del flags["config_file"]
-    return load_settings(known.config_file, flags)
+    return Layers.read(known.config_file, flags)
 
 
 def _parser() -> Parser:

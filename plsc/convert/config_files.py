@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from plsc.declarations import checked
 from plsc.errors import UserError
+from plsc.settings import checked
 
 _MOST_BYTES = 1 << 20
 

@@ -101,7 +101,6 @@ class Foreign:
             architecture=self.architecture,
             preprocessing=self.input,
             num_classes=self.num_classes,
-            earlier_data_rules=False,
         )
         if not self.ranks:
             return save_checkpoint(output, description, self.backbone_weights())

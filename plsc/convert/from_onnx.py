@@ -20,9 +20,9 @@ from plsc.convert.onnx_networks import KnownNetwork
 from plsc.convert.steadiness import refuse_unsteady
 from plsc.convert.translation.translating import translate
 from plsc.data import GeneratedIdentities
-from plsc.declarations.values import shown_size
 from plsc.errors import UserError, failing_as
 from plsc.evaluation.embedding import unit_rows
+from plsc.settings.values import shown_size
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from plsc.convert.onnx_files import open_session
 from plsc.convert.onnx_networks import KnownNetwork
 from plsc.convert.onnx_output import embedding_output
 from plsc.convert.record import KEY, Record, beyond_the_record
-from plsc.declarations.checking import from_text
-from plsc.declarations.groups import PRESETS
-from plsc.declarations.values import Size, image_size_of, shown_size, sides
 from plsc.errors import UserError, failing_as
 from plsc.preprocessing import Preprocessing, UnknownInput
+from plsc.settings.checking import from_text
+from plsc.settings.groups import PRESETS
+from plsc.settings.values import Size, image_size_of, shown_size, sides
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _REARRANGING = ("Identity", "Cast", "Transpose", "Gather", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze")

@@ -12,8 +12,8 @@ from plsc.checkpoint.files import Tensors
 from plsc.convert import recognising
 from plsc.convert.onnx_layers import Layer, layers_of
 from plsc.convert.parts import Part, Parts, Slot, fill, slots_of
-from plsc.declarations.values import Size
 from plsc.errors import UserError
+from plsc.settings.values import Size
 
 _FIRST_SHORTCUT = "body.2.0.shortcut.conv"
 

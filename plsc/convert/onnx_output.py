@@ -9,6 +9,7 @@ import onnx
 
 from plsc.convert.onnx_files import open_session
 from plsc.errors import UserError
+from plsc.preprocessing import UnknownOutput
 
 _OF_FEATURES = re.compile(r"embed|feat|pool", re.IGNORECASE)
 _OF_CLASSES = re.compile(r"logit|prob|score|softmax|class_?(id|pred)|predict", re.IGNORECASE)
@@ -34,7 +35,9 @@ def embedding_output(
     if not shapes:
         raise UserError(f"{path}: none of its outputs ({', '.join(names)}) has one vector for each image")
     choices = " or ".join(f"{name} ({shape[1]} numbers)" for name, shape in shapes.items())
-    raise UserError(f"{path} has several outputs that could be the embedding; give --output_name {choices}")
+    raise UnknownOutput(
+        f"{path} has several outputs that could be the embedding; give --output_name {choices}"
+    )
 
 
 def _is_a_row_each(result: object, count: int) -> bool:

@@ -6,12 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from plsc.backbones import Architecture
+from plsc.backbones.registry import EPSILON, PLACEHOLDER
 from plsc.checkpoint.files import Tensors
 from plsc.errors import UserError
-
-EPSILON = 1e-5
-# A batch norm that changes nothing stands where the original has none. Training knows it by this variance.
-PLACEHOLDER = {"weight": 1.0, "bias": 0.0, "_mean": 0.0, "_variance": 1 - EPSILON}
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,13 @@ def slots_of(architecture: Architecture) -> list[Slot]:
     import paddle
 
     from passes import ir
+    from plsc.process import using_paddle
 
-    with ir.appending_to(paddle.static.Program(), paddle.static.Program()), paddle.utils.unique_name.guard():
+    with (
+        using_paddle(),
+        ir.appending_to(paddle.static.Program(), paddle.static.Program()),
+        paddle.utils.unique_name.guard(),
+    ):
         layers: dict[str, dict[str, tuple[int, ...]]] = {}
         for key, value in architecture.build().state_dict().items():
             layer, _, attribute = key.rpartition(".")

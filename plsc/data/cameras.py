@@ -35,7 +35,9 @@ def known_name(path: str) -> re.Match[str] | None:
 
 def read_file_names(rows: Rows, kept: np.ndarray, hints: Hints) -> None:
     """Give the rows the cameras that their paths hold, and the identities if they have no labels."""
-    if rows.known_splits or any(rows.cameras.texts) or hints.earlier_rules:
+    if rows.known_splits or any(rows.cameras.texts):
+        return
+    if hints.literal_labels and hints.camera_column == NO_COLUMN:
         return
     if all(known_name(rows.path(row)) for row in kept):
         _read_known_names(rows, kept, hints)

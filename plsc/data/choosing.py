@@ -24,13 +24,13 @@ def index_of(rows: Rows, hints: Hints, with_paths: bool = True) -> index_cache.A
     kept = _of_the_split(rows, hints)
     cameras.read_file_names(rows, kept, hints)
     kept = _labelled(rows, kept, hints)
-    if any(rows.cameras.texts):
+    if any(rows.cameras.texts) and not hints.literal_labels:
         kept = _without(rows, kept, rows.labels.mapped(cameras.JUNK.__contains__), "of identity -1")
     roles = _roles(rows, kept) if hints.use is not Use.TRAINING else None
     if roles is not None:
         wanted = GALLERY if hints.use is Use.GALLERY else GALLERY | QUERY
         kept = _without(rows, kept, roles & wanted == 0, "that are not in the gallery")
-    order, index = labels.grouped(rows, kept, are_literal=hints.use is Use.GALLERY)
+    order, index = labels.grouped(rows, kept, hints)
     kept = kept[order]
     for name, numbers in rows.places.items():
         index[name] = np.asarray(numbers)[kept].astype(np.min_scalar_type(max(numbers)))

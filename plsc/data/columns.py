@@ -57,9 +57,9 @@ class Columns:
         # In open-metric-learning's tables, the images of one sequence are not matched with each other.
         camera = self._headed((*cameras.HEADINGS, "sequence") if self._roles else cameras.HEADINGS)
         if self.split is None and hints.split_column not in (NO_COLUMN, PATH_COLUMN):
-            self.split = None if hints.earlier_rules else split
+            self.split = split
         if self.camera is None and hints.camera_column not in (NO_COLUMN, PATH_COLUMN):
-            self.camera = None if hints.earlier_rules else camera
+            self.camera = camera
         if self.label is None and hints.label_column != PATH_COLUMN:
             self.label = self._usual_label()
         self._spare = [at for at in self._free if not _HARMLESS.fullmatch(self._heading(at))]

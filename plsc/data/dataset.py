@@ -15,6 +15,7 @@ from plsc.data.images.decoding import BrokenImage
 from plsc.data.images.sources import ImageSource, JoinedImages, SelectedImages
 from plsc.data.names import ClassNames, as_array
 from plsc.errors import UserError
+from plsc.progress import progress
 
 _FINGERPRINT_IMAGES = 8
 # How much of a set is read to know it again.
@@ -51,10 +52,11 @@ class Dataset(ABC):
         places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
         return starts[rows] + places * (ends - starts)[rows] // counts[rows]
 
-    def checksums(self, class_ids: np.ndarray, most: int) -> np.ndarray:
-        """Rows of a class id and a checksum, for up to `most` images of each of these classes."""
-        indices, rows = self.some_images_of(class_ids, most), []
-        for index, class_id in zip(indices.tolist(), self.labels_of(indices).tolist(), strict=True):
+    def checksums(self, indices: np.ndarray) -> np.ndarray:
+        """Rows of a class id and a checksum, for those of these images that can be read."""
+        rows = []
+        labelled = zip(indices.tolist(), self.labels_of(indices).tolist(), strict=True)
+        for index, class_id in progress(labelled, "Reading each class", "images", len(indices)):
             with suppress(BrokenImage):
                 digest = hashlib.sha1(self.images.read(index), usedforsecurity=False).digest()
                 rows.append((class_id, int.from_bytes(digest[:7], "little")))

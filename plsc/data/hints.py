@@ -6,7 +6,15 @@ from typing import Any
 
 from plsc.errors import UserError
 
-SETTINGS = ("layout", "label_column", "class_depth", "split", "split_column", "camera_column")
+SETTINGS = (
+    "layout",
+    "label_column",
+    "class_depth",
+    "split",
+    "split_column",
+    "camera_column",
+    "literal_labels",
+)
 NO_COLUMN = "none"
 PATH_COLUMN = "path"  # As a column's name, it stands for what the folders or the file names say.
 
@@ -32,15 +40,14 @@ class Hints:
     split: tuple[str, ...] = ()
     split_column: str | None = None
     camera_column: str | None = None
+    literal_labels: bool = False
     use: Use = Use.OTHER
     has_landmarks: bool = False
     # A validation set that shares a run's flags with its training data. It ignores those that do not fit it.
     is_in_training: bool = False
     is_beside_training_data: bool = False  # It is looked up in the training data, for want of a val_dir.
-    is_earlier: bool = False  # one of `earlier.readings`
-    # Checkpoints of format 1 or 2: each innermost folder is a class, even in a split, a list's column of
-    # splits is ignored, and a parquet file's labels stay numbers.
-    earlier_rules: bool = False
+    # False for a resumed run of an earlier release, which asked nothing and knew no public set.
+    asks: bool = True
 
     @classmethod
     def of(cls, given: Any, **more: Any) -> "Hints":
@@ -52,11 +59,6 @@ class Hints:
     @property
     def split_flag(self) -> str:
         return "--val_split" if self.is_in_training else "--split"
-
-    @property
-    def asks(self) -> bool:
-        """An earlier release asked nothing, and knew no public set."""
-        return not (self.is_earlier or self.earlier_rules)
 
     @property
     def list_flag(self) -> str:

@@ -18,7 +18,7 @@ def choose(dataset: StoredDataset, share: float, is_new: np.ndarray, is_first: n
     with two images each are taken, and if there are not so many, none.
     """
     ids, sizes = np.asarray(dataset.class_ids), np.diff(dataset.class_ends, prepend=0)
-    places = (hashing.uniform(hashing.stream("holdout"), dataset.class_names.hashes()[ids], 1)[:, 0] + 1) / 2
+    places = (hashing.uniform(hashing.stream("holdout"), dataset.class_names.hashes(ids), 1)[:, 0] + 1) / 2
     order = np.lexsort((places, ~is_first[ids]))
     order = order[is_new[ids][order]]
     room, chosen = _MOST_EXCESS * share * len(dataset), list[int]()
@@ -31,14 +31,6 @@ def choose(dataset: StoredDataset, share: float, is_new: np.ndarray, is_first: n
             chosen.append(row)
             room -= sizes[row]
     return np.sort(ids[chosen])
-
-
-def chosen_by_seed(dataset: StoredDataset, share: float, seed: int) -> np.ndarray:
-    """What a run held out whose checkpoints, of format 1 or 2, do not record it."""
-    able, classes = np.flatnonzero(np.diff(dataset.class_ends, prepend=0) > 1), len(dataset.class_ends)
-    count = min(max(round(share * classes), 2), MOST_CLASSES, len(able), classes - 2)
-    drawn = hashing.shuffled(hashing.stream("holdout", seed), np.arange(count), max(len(able), 1))
-    return np.sort(dataset.class_ids[able[drawn]])
 
 
 def hold_out(dataset: StoredDataset, class_ids: np.ndarray) -> StoredDataset:

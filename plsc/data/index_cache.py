@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -27,17 +28,16 @@ Build = Callable[[Path | None], Arrays]
 MIN_CACHED_BYTES = 1 << 20
 _VERSION = 5
 
-_writes = True
+_writes = ContextVar("writes", default=True)
 
 
 @contextmanager
 def read_only() -> Iterator[None]:
-    global _writes
-    _writes = False
+    token = _writes.set(False)
     try:
         yield
     finally:
-        _writes = True
+        _writes.reset(token)
 
 
 def load_or_build(
@@ -54,7 +54,7 @@ def load_or_build(
     states = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in data]
     home = cache_folder().absolute() / "indexes" / _digest(kind, files[0].resolve())
     entry = home / _digest(_VERSION, states, *map(_content, lists))
-    if (arrays := _load(entry)) or not (_writes or always):
+    if (arrays := _load(entry)) or not (_writes.get() or always):
         return arrays or build(None)
     try:
         home.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from plsc.data import index_cache
 from plsc.data.dataset import group_by_class
+from plsc.data.hints import Hints, Use
 from plsc.data.names import MAX_NAME_BYTES, text_labels, without_padding
 from plsc.data.rows import Rows
 from plsc.errors import UserError
@@ -20,26 +21,30 @@ _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
 _MISSING = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "-", "?")
 
 
-def named_labels(names: Sequence[str]) -> np.ndarray:
+def named_labels(names: Sequence[str], are_literal: bool = False) -> np.ndarray:
     """Names that are what they say, such as folders'. Spellings of one number, 0998 and 998, become one."""
     if all(map(_PLAIN_NUMBER.fullmatch, names)):
         return np.array(list(map(int, names)), np.int64)
     labels = text_labels(names)
+    if are_literal:
+        return labels
     order = np.argsort(labels)
     _, first, spelling = np.unique(without_padding(labels[order]), return_index=True, return_inverse=True)
     return labels[order][first][spelling][np.argsort(order)]
 
 
-def grouped(rows: Rows, kept: np.ndarray, are_literal: bool) -> tuple[np.ndarray, index_cache.Arrays]:
-    """The order that sorts the kept rows by class, and the classes. Literal labels keep their spelling."""
+def grouped(rows: Rows, kept: np.ndarray, hints: Hints) -> tuple[np.ndarray, index_cache.Arrays]:
+    """The order that sorts the kept rows by class, and the classes. A gallery's labels stay text."""
     codes = rows.labels.codes[kept]
     uses = np.bincount(codes, minlength=len(rows.labels.numbers))
     spellings = list(compress(rows.labels.numbers, uses))
     try:
-        if are_literal:
+        if hints.use is Use.GALLERY:
             labels = text_labels(spellings if rows.are_names else _checked_names(spellings))
+        elif rows.are_names:
+            labels = named_labels(spellings, hints.literal_labels)
         else:
-            labels = named_labels(spellings) if rows.are_names else _interpret(spellings, uses[uses > 0])
+            labels = _interpret(spellings, uses[uses > 0], hints.literal_labels)
     except _BadLabel as error:
         label, cause = error.args
         place = rows.where(kept[np.argmax(codes == rows.labels.numbers[label])])
@@ -54,7 +59,7 @@ class _BadLabel(Exception):
     """The label and what is wrong with it."""
 
 
-def _interpret(spellings: list[str], uses: np.ndarray) -> np.ndarray:
+def _interpret(spellings: list[str], uses: np.ndarray, are_literal: bool) -> np.ndarray:
     """Numbers if most rows have one, so that a slip among them is caught; otherwise names."""
     numeric = np.array([bool(_NUMBER.fullmatch(text) or _NUMERALS.fullmatch(text)) for text in spellings])
     if 2 * uses[numeric].sum() > uses.sum():
@@ -65,7 +70,7 @@ def _interpret(spellings: list[str], uses: np.ndarray) -> np.ndarray:
                     f"could be {text[:-4]} or {text.replace('.', '')}; write it without the decimal point",
                 )
         return np.array([_whole_number(text) for text in spellings], np.int64)
-    return named_labels(_checked_names(spellings))
+    return named_labels(_checked_names(spellings), are_literal)
 
 
 def _checked_names(spellings: list[str]) -> list[str]:

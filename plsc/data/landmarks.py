@@ -14,8 +14,8 @@ from plsc.data.formats.landmark_lists import read_landmarks
 from plsc.data.images.alignment import SIZE, AlignedFaces
 from plsc.data.images.decoding import IMAGE_SUFFIXES, BrokenImage
 from plsc.data.images.sources import ImageSource
-from plsc.declarations.values import Size
 from plsc.errors import UserError
+from plsc.settings.values import Size
 
 _CLEARLY_LARGER = 2
 

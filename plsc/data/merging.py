@@ -15,8 +15,12 @@ from plsc.errors import UserError
 COLUMNS = ("first", "second")
 
 
-def merged(dataset: StoredDataset, file: Path) -> tuple[StoredDataset, np.ndarray]:
-    """A group takes the name of its first class. Also returns the hashes of the names that are gone."""
+def merged(dataset: StoredDataset, file: Path, is_verified: bool = False) -> tuple[StoredDataset, np.ndarray]:
+    """A group takes the name of its first class. Also returns the new id of each class.
+
+    Earlier releases numbered sets of one name in their order. That is followed only if the result
+    `is_verified`.
+    """
     names, into = dataset.class_names, np.arange(dataset.num_classes)
 
     def root(class_id: int) -> int:
@@ -25,7 +29,7 @@ def merged(dataset: StoredDataset, file: Path) -> tuple[StoredDataset, np.ndarra
             class_id = int(into[class_id])
         return class_id
 
-    for pair in _read_pairs(file, names):
+    for pair in _read_pairs(file, names, is_verified):
         first, second = sorted(map(root, pair))
         into[second] = first
     while (into[into] != into).any():
@@ -33,9 +37,10 @@ def merged(dataset: StoredDataset, file: Path) -> tuple[StoredDataset, np.ndarra
     stays = into == np.arange(len(into))
     if np.count_nonzero(stays[dataset.class_ids]) < 2:
         raise UserError(f"{file} joins all classes into one; was its threshold too low?")
-    order, class_ids, ends = group_by_class((np.cumsum(stays) - 1)[into][dataset.labels])
+    new_ids = (np.cumsum(stays) - 1)[into]
+    order, class_ids, ends = group_by_class(new_ids[dataset.labels])
     result = StoredDataset(SelectedImages(dataset.images, order), _only(names, stays), ends, class_ids)
-    return result, names.hashes()[~stays]
+    return result, new_ids
 
 
 def _only(names: ClassNames, stays: np.ndarray) -> ClassNames:
@@ -47,17 +52,24 @@ def _only(names: ClassNames, stays: np.ndarray) -> ClassNames:
     )
 
 
-def _read_pairs(file: Path, names: ClassNames) -> list[list[int]]:
+def _read_pairs(file: Path, names: ClassNames, by_order: bool) -> list[list[int]]:
     try:
         rows = list(_rows(file))
     except OSError as error:
         raise UserError(f"merge_classes: cannot read {file}: {error.strerror}") from None
     cells = [cell for _, pair in rows for cell in pair]
-    # A name that starts like a formula was written with an apostrophe before it.
-    found, bare = (names.ids_of(each) for each in (cells, [cell.removeprefix("'") for cell in cells]))
-    found = np.where(found < 0, bare, found)
+    found = np.full(len(cells), -1)
+    for texts in (cells, [cell.strip() for cell in cells]):
+        # A name that starts like a formula was written with an apostrophe before it.
+        for spellings in (texts, [text.removeprefix("'") for text in texts]):
+            for order in {False, by_order}:
+                found = np.where(found < 0, names.ids_of(spellings, order), found)
     for at in np.flatnonzero(found < 0)[:1].tolist():
-        problem = f"the data has no class {cells[at]!r}" if cells[at] else "one of the two classes is missing"
+        problem = (
+            f"the data has no class {cells[at]!r}"
+            if cells[at].strip()
+            else "one of the two classes is missing"
+        )
         raise UserError(
             f"{file} line {rows[at // 2][0]}: {problem}. Its classes have names such as {names[0]!r}. If a "
             "spreadsheet has changed this one, import the columns as text"
@@ -77,9 +89,7 @@ def _rows(file: Path) -> Iterator[tuple[int, list[str]]]:
     if not headings:
         raise UserError(f"{file} has no header with the columns first and second")
     for number, line in lines:
-        cells = [cell.strip() for cell in split_line(line, separator)] + [""] * len(headings)
-        if (
-            any(pair := [cells[headings.index(name)] for name in COLUMNS])
-            and cells[: len(headings)] != headings
-        ):
+        cells = split_line(line, separator) + [""] * len(headings)
+        pair = [cells[headings.index(name)] for name in COLUMNS]
+        if any(map(str.strip, pair)) and [cell.strip() for cell in cells[: len(headings)]] != headings:
             yield number, pair

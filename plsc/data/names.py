@@ -47,10 +47,10 @@ class ClassNames:
             offset -= len(labels)
         return f"(unused {offset})"
 
-    def ids_of(self, names: Sequence[str]) -> np.ndarray:
+    def ids_of(self, names: Sequence[str], by_order: bool = False) -> np.ndarray:
         """The class of each name as indexing gives it, or -1. A single set's own name may be left in."""
         ids = np.full(len(names), -1, np.int64)
-        prefixes = [f"{normalize('NFC', name)}/" for name in self._set_names()]
+        prefixes = [f"{normalize('NFC', name)}/" for name in self._set_names(by_order)]
         places = [*zip(prefixes, self._placed_sets(), strict=True)]
         for prefix, (labels, start) in places + [("", places[0][1])] * (len(places) == 1):
             rows = [at for at, name in enumerate(names) if normalize("NFC", name).startswith(prefix)]
@@ -66,13 +66,24 @@ class ClassNames:
         labels = self.sets[0][1]
         return labels if len(self.sets) == 1 and _are_numbers(labels) else None
 
-    def texts(self) -> np.ndarray:
-        """Each class's label in the one spelling by which it is known in any set."""
-        unused = np.zeros(self.unused, np.bytes_)
-        return np.concatenate([*(without_padding(as_array(labels)) for _, labels in self.sets), unused])
+    def hashes(self, ids: np.ndarray) -> np.ndarray:
+        """Of these classes' labels, each in the one spelling by which it is known in any set."""
+        found = np.zeros(len(ids), np.uint32)
+        for labels, start in self._placed_sets():
+            inside = (start <= ids) & (ids < start + len(labels))
+            own = ids[inside] - start
+            if len(own):
+                texts = without_padding(own if isinstance(labels, range) else labels[own])
+                found[inside] = list(map(zlib.crc32, texts.tolist()))
+        return found
 
-    def hashes(self) -> np.ndarray:
-        return np.fromiter(map(zlib.crc32, self.texts().tolist()), np.uint32)
+    def are_positions(self, ids: np.ndarray) -> np.ndarray:
+        """Labels from 0 to n-1 only count a set's classes. In another set, they may stand for others."""
+        found = np.zeros(len(ids), bool)
+        for labels, start in self._placed_sets():
+            if isinstance(labels, range):
+                found |= (start <= ids) & (ids < start + len(labels))
+        return found
 
     def positions_in(self, other: "ClassNames") -> np.ndarray:
         """For each class here, the id of the class with the same label in `other`, or -1.
@@ -141,13 +152,17 @@ class ClassNames:
         except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path}: cannot read the class names ({error})") from None
 
-    def _set_names(self) -> list[str]:
-        """A second set of the same name gets a number."""
-        names = [name for name, _ in self.sets]
-        return [
-            f"{name} ({namesakes + 1})" if (namesakes := names[:at].count(name)) else name
-            for at, name in enumerate(names)
-        ]
+    def _set_names(self, by_order: bool = False) -> list[str]:
+        """Sets of one name are told apart by their marks, which any order keeps, or else by number."""
+        names, marks = [name for name, _ in self.sets], self.set_marks()
+        shown = []
+        for at, (name, mark) in enumerate(zip(names, marks, strict=True)):
+            if names.count(name) > 1 and mark and marks.count(mark) == 1 and not by_order:
+                name = f"{name} ({mark})"
+            elif name in names[:at]:
+                name = f"{name} ({names[:at].count(name) + 1})"
+            shown.append(name)
+        return shown
 
     def _placed_sets(self) -> Iterator[tuple[Labels, int]]:
         start = 0
@@ -182,8 +197,13 @@ def without_padding(labels: np.ndarray) -> np.ndarray:
 
 def _find(wanted: Labels, known: Labels) -> np.ndarray:
     wanted, known = as_array(wanted), as_array(known)
-    if not (_are_numbers(wanted) and _are_numbers(known)):
-        wanted, known = without_padding(wanted), without_padding(known)
+    if _are_numbers(wanted) and _are_numbers(known):
+        return _places(wanted, known)
+    exact = _places(wanted.astype(np.bytes_), known.astype(np.bytes_))
+    return np.where(exact < 0, _places(without_padding(wanted), without_padding(known)), exact)
+
+
+def _places(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
     order = np.argsort(known)
     places = order[np.searchsorted(known, wanted, sorter=order).clip(max=len(known) - 1)]
     return np.where(known[places] == wanted, places, -1)

@@ -20,8 +20,8 @@ from plsc.data.images.sources import ImageFiles, JoinedImages
 from plsc.data.left_out import report_left_out
 from plsc.data.names import ClassNames
 from plsc.data.recognising import SET_SUFFIXES, read_set
-from plsc.declarations.values import PathNames, as_paths
 from plsc.errors import UserError
+from plsc.settings.values import PathNames, as_paths
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from plsc.data import earlier, layouts, splits
+from plsc.data import layouts, splits
 from plsc.data.dataset import StoredDataset
 from plsc.data.formats.folders import Tree, open_folder_tree
 from plsc.data.formats.label_list import open_label_lists
@@ -25,6 +26,7 @@ from plsc.importing import require_extra
 
 SET_SUFFIXES = (".rec", *LIST_SUFFIXES, *TAR_SUFFIXES, ".parquet", MARKER)
 _USUAL_LIST = "label.txt"
+_MOST_FOLDERS = 200
 _HUB_SHARD = re.compile(r".+-\d{5}-of-\d{5}(-[0-9a-f]+)?\.parquet")
 
 
@@ -44,7 +46,7 @@ def read_set(place: Path, lists: list[Path], roots: Sequence[Path], hints: Hints
     is_declared = hints.layout in ("folders", "shards") and not hints.is_in_training
     if not is_declared and (dataset := _read_usual_file(place, hints)):
         return dataset
-    if not hints.asks and not hints.earlier_rules and (place / TRAINING_FOLDER).is_dir():
+    if not hints.asks and not hints.literal_labels and (place / TRAINING_FOLDER).is_dir():
         return read_set(place / TRAINING_FOLDER, [], (), hints)
     return _read_tree(Tree(place), hints)
 
@@ -69,11 +71,20 @@ def _read_file(file: Path, hints: Hints) -> StoredDataset:
 
 def _read_lists(root: Path, lists: list[Path], roots: Sequence[Path], hints: Hints) -> StoredDataset:
     if not hints.asks:
-        return open_label_lists(root, earlier.roots_of_a_list(root), lists, hints)
+        return open_label_lists(root, _roots_that_were_searched(root), lists, hints)
     for file in lists:
         if is_pair_list(file) or is_calfw(file, hints):
             raise UserError(f"{file} is a list of pairs, which has no classes; it is for val_targets")
     return open_label_lists(root, roots or [root], lists, hints)
+
+
+def _roots_that_were_searched(root: Path) -> list[Path]:
+    """For a list's images, by earlier releases."""
+    return [
+        place
+        for folder in (root, root.parent)
+        for place in (folder, *sorted(islice(folder.glob("[!.]*/"), _MOST_FOLDERS)))
+    ]
 
 
 def _read_usual_file(root: Path, hints: Hints) -> StoredDataset | None:

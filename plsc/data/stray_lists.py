@@ -66,7 +66,7 @@ def _is_an_image(cell: str, images: dict[str, str]) -> bool:
 
 def _has_pairs(file: Path) -> bool:
     with suppress(UserError):
-        return is_pair_list(file) or is_lfw(file) or is_calfw(file, Hints(is_earlier=True))
+        return is_pair_list(file) or is_lfw(file) or is_calfw(file, Hints(asks=False))
     return False
 
 

@@ -19,9 +19,9 @@ from plsc.data.opening import open_one, reporting_files
 from plsc.data.pairs import PairSet
 from plsc.data.recognising import SET_SUFFIXES, public_set
 from plsc.data.rows import GALLERY, QUERY
-from plsc.declarations.values import PathNames, as_paths
 from plsc.errors import UserError
 from plsc.importing import require_extra
+from plsc.settings.values import PathNames, as_paths
 
 _GALLERY_AND_PROBE = (("gallery", "probe"), ("gallery", "query"), ("bounding_box_test", "query"))
 _TABLE_SUFFIXES = (".parquet", ".arrow")

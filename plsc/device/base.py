@@ -104,6 +104,10 @@ class Device(ABC):
     def prepare_thread(self) -> None:  # noqa: B027
         """Give the calling thread those settings of `set_up` that each thread has for itself."""
 
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Give back to the system what has been freed, and is kept for reuse."""
+
     def count(self) -> int:
         """How many ranks this host has devices for."""
         return 1

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import resource
 from pathlib import Path
 
 import paddle
@@ -45,6 +46,10 @@ class Cpu(Device):
             mallopt(trim_threshold, -1)
             mallopt(mmap_max, 0)
 
+    def release_memory(self) -> None:
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
     def connect(self) -> None:
         """Gloo's was made as the ranks met."""
 
@@ -62,7 +67,11 @@ class Cpu(Device):
     def free_bytes(self) -> int:
         limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
         room = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
-        return room // launcher.ranks_on_this_host()
+        room //= launcher.ranks_on_this_host()
+        addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if addresses != resource.RLIM_INFINITY:
+            room = min(room, addresses - psutil.Process().memory_info().vms)
+        return room
 
     def peak_bytes(self) -> int:
         return launcher.peak_resident_bytes()

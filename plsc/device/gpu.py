@@ -81,6 +81,10 @@ class Gpu(Device):
             else super().load_kernels(family)
         )
 
+    def release_memory(self) -> None:
+        if paddle.is_compiled_with_cuda():
+            paddle.device.cuda.empty_cache()
+
     def connect(self) -> None:
         # Meeting makes a process group, which only the dynamic graph's collectives look for.
         paddle.distributed.collective._init_parallel_env(self.backend)

@@ -56,19 +56,22 @@ def all_gather_json(value: Any) -> list[Any]:
 
 
 def _all_gather_bytes(data: np.ndarray) -> np.ndarray:
-    executor, program, scope, gathered = _exchange()
-    (result,) = executor.run(program, {"words": data.view(np.int64)}, [gathered], scope=scope)
+    from plsc.process import using_paddle
+
+    with using_paddle():
+        workspace, program, gathered = _exchange()
+        result = workspace.run(program, {"words": data.view(np.int64)}, gathered)
     return result.view(np.uint8).reshape(world_size(), -1)
 
 
 @cache
-def _exchange() -> tuple[Any, Any, Any, Any]:
+def _exchange() -> tuple[Any, Any, Any]:
     import paddle
 
     from passes import ir
-    from plsc import device
+    from plsc import device, scope
 
     program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()):
         gathered = ir.all_gather(paddle.static.data("words", [-1], "int64"), world_size())
-    return paddle.static.Executor(device.current().place), program, paddle.static.Scope(), gathered
+    return scope.Workspace(device.current().place), program, gathered

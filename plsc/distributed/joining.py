@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 
 import paddle
 from paddle.distributed import fleet
@@ -11,13 +12,14 @@ from plsc import device as devices
 from plsc import launcher, logs
 from plsc.distributed import gloo_timeout, job, loopback
 from plsc.errors import UserError
+from plsc.process import refuse_a_fork, using_paddle
 
 _LEAST_PADDLE = "3.3.1"
 
 _joined = False
+_joining = threading.Lock()
 
 
-@logs.keeping_the_root_logger()
 def init(device: str = "auto", threads: int | None = None, side_streams: bool = True) -> None:
     """Switch Paddle to static mode, and join the launcher's job if there is one. Later calls change nothing.
 
@@ -29,41 +31,56 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
       share of the host's cores.
     - `side_streams=False` runs all of a GPU's work on one stream.
     """
-    global _joined
-    if _joined:
-        if device != "auto" and devices.find(device).kind != devices.current().kind:
-            raise UserError(
-                f"device is {device}, but this process already trains on the {devices.current().kind}, and "
-                "cannot change; use another process"
-            )
-        paddle.enable_static()
-        return
-    chosen = devices.find(device)
-    _set_up(chosen, threads, side_streams)
-    devices.use(chosen)
-    # This order is the only one that works on three ranks or more.
-    if launcher.ranks() > 1:
-        os.environ["PADDLE_DISTRI_BACKEND"] = chosen.backend
-        paddle.disable_static()
-        loopback.keep_job_on_it()
-        paddle.distributed.init_parallel_env()
-        chosen.connect()
-        if chosen.backend == "gloo":
-            gloo_timeout.lengthen()
+    join(device, threads, side_streams)
     paddle.enable_static()
-    if launcher.ranks() > 1:
-        fleet.init(is_collective=True, log_level="WARNING")
-        job.join(fleet.worker_index(), fleet.worker_num())
-    _joined = True
+
+
+def join(device: str, threads: int | None = None, side_streams: bool = True) -> None:
+    """As `init`, but Paddle stays in its mode."""
+    global _joined
+    refuse_a_fork()
+    with _joining, logs.keeping_the_root_logger():
+        if _joined:
+            if device != "auto" and devices.find(device).kind != devices.current().kind:
+                raise UserError(
+                    f"device is {device}, but this process already trains on the {devices.current().kind}, "
+                    "and cannot change; use another process"
+                )
+            return
+        chosen = devices.find(device)
+        with using_paddle():
+            _set_up(chosen, threads, side_streams)
+            devices.use(chosen)
+        if launcher.ranks() > 1:
+            _meet_the_ranks(chosen)
+        _joined = True
+
+
+def _meet_the_ranks(device: devices.Device) -> None:
+    """This order is the only one that works on three ranks or more."""
+    was_dynamic = paddle.in_dynamic_mode()
+    os.environ["PADDLE_DISTRI_BACKEND"] = device.backend
+    paddle.disable_static()
+    loopback.keep_job_on_it()
+    paddle.distributed.init_parallel_env()
+    device.connect()
+    if device.backend == "gloo":
+        gloo_timeout.lengthen()
+    paddle.enable_static()
+    fleet.init(is_collective=True, log_level="WARNING")
+    job.join(fleet.worker_index(), fleet.worker_num())
+    if was_dynamic:
+        paddle.disable_static()
 
 
 def device_for_inference(name: str) -> devices.Device:
     """One that is ready to run programs. Paddle's mode and default device stay, and no job is joined."""
     if _joined and name in ("auto", devices.current().kind.lower()):
         return devices.current()
-    chosen, before = devices.find(name), paddle.get_device()
-    _set_up(chosen, None, False)
-    paddle.set_device(before)
+    with using_paddle():
+        chosen, before = devices.find(name), paddle.get_device()
+        _set_up(chosen, None, False)
+        paddle.set_device(before)
     return chosen
 
 

@@ -8,7 +8,7 @@ from html import escape
 from PIL import Image
 
 from plsc.data import ImageSource
-from plsc.declarations.values import Size
+from plsc.settings.values import Size
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

@@ -9,12 +9,12 @@ import numpy as np
 
 from plsc.data import ImageSource
 from plsc.data.landmarks import Landmarks
-from plsc.declarations import default
-from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.evaluation.details import Details
 from plsc.evaluation.roc import Roc
 from plsc.preprocessing import ArrayKind, Resizing
+from plsc.settings import default
+from plsc.settings.values import Size
 
 
 class Embedder(Protocol):

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 from plsc.data import ImageSource
-from plsc.declarations.values import Size, sides
 from plsc.evaluation import pages
 from plsc.evaluation.details import Details, Pair
 from plsc.evaluation.label_check import LEAST_RANK1
 from plsc.evaluation.plots import figures
 from plsc.evaluation.protocol import Result
+from plsc.settings.values import Size, sides
 
 _THUMBNAIL = 112
 # The keys of a rate and of its threshold before the FAR, and their table's headings.

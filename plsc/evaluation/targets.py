@@ -6,13 +6,13 @@ from plsc.data import Hints, PairSet
 from plsc.data.checking import TrainingImages, checked
 from plsc.data.formats.generated import GENERATED
 from plsc.data.validation_sets import Search, folders_of, open_validation_set
-from plsc.declarations.values import PathNames
 from plsc.errors import UserError
 from plsc.evaluation.all_pairs import AllPairsTarget
 from plsc.evaluation.identification import IdentificationTarget
 from plsc.evaluation.ijb import IjbTarget
 from plsc.evaluation.protocol import Target
 from plsc.evaluation.verification import PairTarget
+from plsc.settings.values import PathNames
 
 
 def open_target(

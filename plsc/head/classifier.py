@@ -9,13 +9,13 @@ import paddle
 
 from passes import ir, patches
 from passes.ir import Value
-from plsc.declarations import default
 from plsc.distributed import job, joining
 from plsc.errors import UserError
 from plsc.head.graph import HeadGraph, draft_of
 from plsc.head.options import HeadOptions
 from plsc.head.prediction import Prediction, predict
 from plsc.head.store import CenterStore
+from plsc.settings import default
 
 
 class LargeScaleClassifier:

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import Field
 
-from plsc.declarations import checked, default
-from plsc.declarations.groups import MARGINS, HeadSettings, usual_sample_ratio
-from plsc.declarations.values import families_in
 from plsc.errors import UserError
 from plsc.importing import import_own
+from plsc.settings import checked, default
+from plsc.settings.groups import MARGINS, HeadSettings, usual_sample_ratio
+from plsc.settings.values import families_in
 
 _MARGIN_NAMES = ("margin1", "margin2", "margin3", "scale")
 _FUNCTIONS = {"loss": ("cosine", "norm"), "sampler": ("labels", "classes", "quota", "key")}

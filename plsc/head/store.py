@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
-import paddle
 
 from passes import optimizers
 from passes.lazy import history, owner
@@ -35,7 +34,7 @@ def current_rows(rows: Arrays, shared: Arrays) -> dict[str, np.ndarray]:
 def _on_stored_rows(method: Method) -> Method:
     @functools.wraps(method)
     def lent(store: "CenterStore", *arguments: Any, **keywords: Any) -> Any:
-        with owner.lent([store.lazy] if store.lazy else [], paddle.static.global_scope()):
+        with owner.lent([store.lazy] if store.lazy else [], scope.current()):
             return method(store, *arguments, **keywords)
 
     return cast(Method, lent)

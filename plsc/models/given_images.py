@@ -12,9 +12,9 @@ from plsc.data.formats.arrays import as_array, require_kind
 from plsc.data.images.alignment import AlignedFaces
 from plsc.data.images.decoding import BrokenImage, decode_image, rgb_pixels
 from plsc.data.images.sources import ImageSource, read_file
-from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.preprocessing import ArrayKind
+from plsc.settings.values import Size
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 # For each image, five (x, y) points in pixels, or None if it has no face.

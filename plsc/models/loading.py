@@ -13,12 +13,12 @@ from plsc.convert import open_foreign
 from plsc.convert.hub.opening import has_hub_form
 from plsc.convert.record import beyond_the_record
 from plsc.convert.steadiness import refuse_unsteady
-from plsc.declarations import checked, default
 from plsc.errors import UserError, failing_as
-from plsc.importing import require_extra
+from plsc.importing import late_imports, require_extra
 from plsc.models.exported import ExportedEmbedder
 from plsc.models.model import Model
 from plsc.preprocessing import MODEL_SETTINGS, with_preset
+from plsc.settings import checked, default
 
 if TYPE_CHECKING:
     from plsc.device import Device
@@ -82,14 +82,14 @@ def from_checkpoint(
 
 def from_onnx(file: Path, given: dict[str, Any], device: str) -> Model:
     require_extra("onnx", "onnxruntime", "onnx")
-    from plsc.models.onnx_runtime import OnnxEmbedder
-
+    with late_imports():
+        from plsc.models.onnx_runtime import OnnxEmbedder
     return _exported(OnnxEmbedder(file, given, device), file)
 
 
 def from_paddle(model_file: Path, params_file: Path, given: dict[str, Any], device: str) -> Model:
-    from plsc.models.paddle_runtime import PaddleEmbedder
-
+    with late_imports():
+        from plsc.models.paddle_runtime import PaddleEmbedder
     return _exported(PaddleEmbedder(model_file, params_file, given, _ready(device)), model_file)
 
 
@@ -103,15 +103,16 @@ def _exported(embedder: ExportedEmbedder, file: Path) -> Model:
 
 def _from_foreign(path: Path, given: dict[str, Any], device: str) -> Model:
     foreign = open_foreign(path, **given)
-    from plsc.backbones.embedder import WeightsEmbedder
-
+    with late_imports():
+        from plsc.backbones.embedder import WeightsEmbedder
     embedder = WeightsEmbedder(foreign.architecture, foreign.backbone_weights(), here=_ready(device))
     return Model(embedder, foreign.preprocessing, path)
 
 
 def _ready(device: str) -> "Device":
-    from plsc.distributed.joining import device_for_inference
-
+    with late_imports():
+        from plsc.backbones import embedder  # noqa: F401
+        from plsc.distributed.joining import device_for_inference
     return device_for_inference(device)
 
 

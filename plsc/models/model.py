@@ -11,12 +11,12 @@ import numpy as np
 from plsc.checkpoint import Checkpoint
 from plsc.checkpoint.manifest import SIGNATURE_IMAGES, TeacherRecord
 from plsc.data import GeneratedIdentities
-from plsc.declarations import default
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import Embedder, Options, embed_all
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
 from plsc.preprocessing import Preprocessing
+from plsc.settings import default
 
 # Between the unit embeddings of one model on two runtimes. It allows for a GPU's TF32 arithmetic.
 _SAME_MODEL_DISTANCE = 0.01

@@ -11,13 +11,14 @@ import paddle
 
 from passes import ir
 from plsc import device, launcher
-from plsc.backbones.embedder import using_paddle
+from plsc.backbones.lookups import LookupCheck
 from plsc.backbones.registry import BACKBONES
 from plsc.convert.record import Record, beyond_the_record, refuse_output_name
-from plsc.declarations.values import image_size_of
 from plsc.errors import failing_as
 from plsc.models.exported import ExportedEmbedder, require_files
 from plsc.preprocessing import Preprocessing, UnknownInput
+from plsc.process import refuse_a_fork, using_paddle
+from plsc.settings.values import image_size_of
 
 
 class PaddleEmbedder(ExportedEmbedder):
@@ -31,7 +32,7 @@ class PaddleEmbedder(ExportedEmbedder):
         self._thread = ThreadPoolExecutor(1)
         with failing_as(f"{model_file} and {params_file} do not run as a Paddle model of embeddings"):
             with using_paddle():
-                batch, *shape = _declared_input(model_file)
+                (batch, *shape), self._check = _declared_input(model_file)
             if record:
                 given = beyond_the_record(given, record.architecture, model_file)
             elif not given.keys() >= {"input_mean", "input_std"}:
@@ -46,13 +47,16 @@ class PaddleEmbedder(ExportedEmbedder):
                 config.disable_onednn()
             config.set_cpu_math_library_num_threads(launcher.default_threads())
             (here or device.current()).configure_predictor(config)
-            self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
+            with using_paddle():
+                self._predictor = self._thread.submit(paddle.inference.create_predictor, config).result()
             super().__init__(record, fed, batch if batch > 0 else None)
 
     def _run(self, images: np.ndarray) -> np.ndarray:
-        return self._thread.submit(
-            self._predict, np.ascontiguousarray(self.fed.from_standard(images))
-        ).result()
+        refuse_a_fork()
+        if self._check:
+            self._check(images)
+        fed = np.ascontiguousarray(self.fed.from_standard(images))
+        return self._thread.submit(self._predict, fed).result()
 
     def _predict(self, images: np.ndarray) -> np.ndarray:
         predictor = self._predictor
@@ -61,10 +65,10 @@ class PaddleEmbedder(ExportedEmbedder):
         return predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
 
 
-def _declared_input(model_file: Path) -> list[int]:
-    """Its shape."""
+def _declared_input(model_file: Path) -> tuple[list[int], LookupCheck | None]:
+    """Its shape, and its check."""
     if model_file.suffix == ".pdmodel":
-        return ir.input_of_program_desc(model_file.read_bytes())
+        return ir.input_of_program_desc(model_file.read_bytes()), None
     program = ir.read_program(str(model_file))
     image = next(op.result(0) for op in program.global_block().ops if ir.kind(op) in ("data", "feed"))
-    return image.shape
+    return image.shape, LookupCheck(program, image)

@@ -7,12 +7,12 @@ from typing import Any
 from plsc.data import Hints
 from plsc.data.formats.arrays import OwnItems
 from plsc.data.landmarks import Landmarks
-from plsc.declarations import checked, default
-from plsc.declarations.values import PathNames, as_paths
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Target, open_target
 from plsc.models.model import Model
+from plsc.settings import checked, default
+from plsc.settings.values import PathNames, as_paths
 
 
 def evaluate(

@@ -8,12 +8,12 @@ import numpy as np
 from plsc.data import BrokenImage, ImageFiles, ImageSource
 from plsc.data.images.alignment import SIZE, AlignedFaces, some_sizes
 from plsc.data.images.sources import SelectedImages
-from plsc.declarations.values import Size, shown_size, sides
 from plsc.errors import UserError
 from plsc.models.model import Model, are_alike
 from plsc.preprocessing import Resizing
 from plsc.search.gallery_file import Origin
 from plsc.search.rows import Rows
+from plsc.settings.values import Size, shown_size, sides
 
 # Faces were aligned by their landmarks, or came as crops of the model's size, or were only resized.
 LANDMARKS, CROPS, NONE = "landmarks", "crops", "none"

@@ -1,6 +1,7 @@
-"""A run's settings: defaults, under a YAML recipe, under flags. Nothing here imports Paddle."""
+"""Every setting, declared once in `groups`, and a run's values of them. Nothing here imports Paddle."""
 
-from plsc.settings.loading import load_settings
+from plsc.settings.checking import check_fields, checked, default
+from plsc.settings.layers import Layers, Level, load_settings
 from plsc.settings.schema import Settings
 
-__all__ = ["Settings", "load_settings"]
+__all__ = ["Layers", "Level", "Settings", "check_fields", "checked", "default", "load_settings"]

@@ -2,14 +2,13 @@
 
 import difflib
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from plsc.declarations.values import keywords_of
 from plsc.errors import UserError
+from plsc.settings.values import keywords_of
 
 MAX_RECIPE_BYTES = 64 * 1024
 
@@ -20,8 +19,7 @@ BUNDLED = _PACKAGE / "recipes" if any(_PACKAGE.glob("recipes/*.yaml")) else _PAC
 Text = str | list[str] | None
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """A setting as it was written, and where."""
 
     value: Any  # `Text`, but from Python or for backbone_args

@@ -1,20 +1,16 @@
 """All the settings of a run together."""
 
-from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, field_serializer
 
-from plsc.backbones import Architecture, check_backbone_name
-from plsc.backbones.registry import GivenArchitecture, plain_keywords
-from plsc.data import Augmentation
-from plsc.declarations import groups
 from plsc.errors import UserError
 from plsc.importing import import_own
 from plsc.own_code import name_of
-from plsc.preprocessing import INPUT_SETTINGS, ArrayKind, Preprocessing
+from plsc.settings import groups
+from plsc.settings.values import ArrayKind, plain_keywords
 
 
 class Settings(
@@ -47,19 +43,6 @@ class Settings(
     def output_folder(self) -> Path:
         return Path(self.output or "output/run")
 
-    @property
-    def architecture(self) -> Architecture:
-        values = {each.name: getattr(self, each.name) for each in fields(Architecture)}
-        values |= {"backbone": name_of(self.backbone), "backbone_args": plain_keywords(self.backbone_args)}
-        if isinstance(self.backbone, str) and not self.backbone_args:
-            return Architecture(**values)
-        return GivenArchitecture(**values, given=(self.backbone, self.backbone_args))
-
-    @property
-    def model_input(self) -> Preprocessing:
-        values = {name: getattr(self, name) for name in INPUT_SETTINGS}
-        return Preprocessing(**values, mirror=self.random_mirror, array=self.input_array)
-
     def function(self, name: str) -> Any:
         """That of a setting such as `transform`, or None."""
         given = getattr(self, name)
@@ -68,22 +51,8 @@ class Settings(
             raise UserError(f"{name} {given} is not a function")
         return found
 
-    def with_values(self, **values: Any) -> "Settings":
-        parsed = Settings.model_validate(values)
-        return self.model_copy(update={name: getattr(parsed, name) for name in values})
-
-    def with_unset(self, **values: Any) -> "Settings":
-        """With those of these values whose settings have not been given."""
-        return self.with_values(**{name: values[name] for name in values.keys() - self.model_fields_set})
-
-    def augmentation(self) -> Augmentation:
-        return Augmentation(
-            **{name: getattr(self, name) for name in groups.AugmentationSettings.model_fields}
-        )
-
     def check(self) -> None:
         """Refuse values that are each well formed, but that no run can have together."""
-        check_backbone_name(name_of(self.backbone))
         if not self.is_static:
             raise UserError(
                 "is_static is False, but there is no dynamic-graph trainer: leave is_static out; "

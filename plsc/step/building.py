@@ -54,7 +54,7 @@ def build_step(optimizer: Any, loss: Value, request: Request, trial: machine.Tri
     program, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
     _check_loss(program, loss)
     heads = draft_of(program).heads
-    plan = _plan(program, optimizer, loss, request, trial)
+    plan = plan_step(optimizer, loss, request, trial)
     weight = _weight_of_a_run(heads, loss) if request.accumulate_steps > 1 else None
     draft = Draft(program, startup, plan, heads, request.fetchable, draft_of(program).finish())
     device.current().prepare_for_training(program)
@@ -88,15 +88,17 @@ def _run(passes: Sequence[Pass], draft: Draft) -> list[Report]:
     return [report for each in passes for report in each(draft)]
 
 
-def _plan(
-    program: Program, optimizer: Any, loss: Value, request: Request, trial: machine.Trial | None
+def plan_step(
+    optimizer: Any, loss: Value, request: Request, trial: machine.Trial | None = None, builds: bool = True
 ) -> Plan:
+    """For the forward pass in the current program. A dry run `builds` no kernels."""
+    program = paddle.static.default_main_program()
     heads = draft_of(program).heads
     options = [head.options for head in heads]
     optimizing = update.describe(optimizer, options, bool(request.grad_norm_clip), request.accumulate_steps)
     backbone = BackboneMemory.of(program, optimizing.optimizer, {head.table_name for head in heads})
     families = machine.families_for(program, options, request.fetchable)
-    found = machine.survey(families, trial, reserved=backbone.total)
+    found = machine.survey(families, trial, builds, reserved=backbone.total)
     return make_plan([_asked(head, loss) for head in heads], optimizing, found)
 
 

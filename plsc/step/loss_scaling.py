@@ -6,7 +6,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
-from plsc.declarations import check_fields, default
+from plsc.settings import check_fields, default
 from plsc.step.variables import create_state
 
 MIN_LOSS_SCALE = 1.0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from passes.ir import Value
-from plsc.declarations import checked
+from plsc.settings import checked
 from plsc.step.loss_scaling import LossScaling
 
 

@@ -12,10 +12,10 @@ import plsc
 from plsc import device
 from plsc.checkpoint.manifest import Progress
 from plsc.data import Batch
-from plsc.declarations.values import sides
 from plsc.distributed import job
 from plsc.settings import Settings, load_settings
-from plsc.training.model import Model
+from plsc.settings.values import sides
+from plsc.training.program import TrainingProgram
 from plsc.training.schedule import Schedule
 
 Timer = Callable[[Callable[[], Any]], dict[str, Any]]
@@ -81,7 +81,7 @@ def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
     still = settings.model_copy(update={"lr": 0.0, "init_loss_scaling": 1.0})
     skipped: list[bool] = []
     with paddle.static.scope_guard(paddle.static.Scope()):
-        model = Model(still, classes, Schedule(still, job.world_size(), 10**9, Progress()))
+        model = TrainingProgram(still, classes, Schedule(still, job.world_size(), 10**9, Progress()))
         model.batch.put(batch())
         timed = timer(update)
         while started:
@@ -94,7 +94,7 @@ def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
     return {**timed, "note": _note(model)}
 
 
-def _note(model: Model) -> str:
+def _note(model: TrainingProgram) -> str:
     assert model.plan
     notes = [fallback.reason for fallback in model.plan.fallbacks if fallback.warns]
     if device.current().pays_for_launches and (model.plan.waits_for or not model.lead):

@@ -32,7 +32,7 @@ def plsc_step(case: Case, folder: Path, side: int) -> Callable[[], Any]:
     from plsc.checkpoint.manifest import Progress
     from plsc.data import Loader, open_dataset
     from plsc.settings import load_settings
-    from plsc.training.model import Model
+    from plsc.training.program import TrainingProgram
     from plsc.training.schedule import Schedule
 
     given = {"backbone": "FresResNet18", "image_size": side, "data_dir": folder, "fp16": False}
@@ -41,10 +41,10 @@ def plsc_step(case: Case, folder: Path, side: int) -> Callable[[], Any]:
         load_settings(None, {name: str(value) for name, value in given.items()}),
         open_dataset(folder),
     )
-    model = Model(settings, case.classes, Schedule(settings, 1, len(data), Progress()))
+    model = TrainingProgram(settings, case.classes, Schedule(settings, 1, len(data), Progress()))
     batches, steps = Loader(data, case.batch, 0, 1, image_size=side).batches(raw=True), itertools.count()
     model.batch.put(next(batches))
-    return lambda: model.run(next(steps), 0, next(batches), 0)
+    return lambda: model.run(next(steps), 0, next(batches))
 
 
 def torch_step(case: Case, folder: Path, side: int) -> Callable[[], Any]:

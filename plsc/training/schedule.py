@@ -4,9 +4,9 @@ import math
 from bisect import bisect_right
 
 from plsc.checkpoint.manifest import Progress
-from plsc.declarations.values import Span
 from plsc.errors import UserError
 from plsc.settings import Settings
+from plsc.settings.values import Span
 
 
 class Schedule:
@@ -17,6 +17,12 @@ class Schedule:
         global_batch = settings.batch_size * world_size
         self.images_per_step = global_batch * settings.accumulate_steps
         self.batches_per_epoch = images // global_batch
+        if not self.batches_per_epoch:
+            raise UserError(
+                f"batch_size {settings.batch_size} on {world_size} rank(s) takes {global_batch} images a "
+                "step, "
+                f"but the data has only {images}"
+            )
         self.base_rate = settings.lr * self.images_per_step / settings.lr_batch_size
 
         # A run that comes back on other ranks has steps of another size, but its epochs are what they were.

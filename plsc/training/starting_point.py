@@ -1,26 +1,24 @@
-"""What a run starts from, and whether its settings and data agree with that. Imports no Paddle."""
+"""The weights that a run starts from, and the settings that come with them."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from plsc.checkpoint import Checkpoint, DamagedCheckpoint, open_checkpoint
-from plsc.checkpoint.folder import newest_first
-from plsc.checkpoint.reading import candidates
+from plsc.backbones import Architecture
+from plsc.checkpoint import Checkpoint, folder, open_checkpoint
+from plsc.checkpoint.agreement import on_first_rank
+from plsc.checkpoint.reading import candidates, newest_whole
 from plsc.convert import Foreign, open_foreign
-from plsc.convert.hub.files import is_on_the_hub
 from plsc.convert.record import beyond_the_record
-from plsc.data import Dataset
-from plsc.declarations import default
-from plsc.declarations.groups import TeacherSettings
-from plsc.declarations.values import Span
 from plsc.errors import UserError
 from plsc.preprocessing import INPUT_SETTINGS, MODEL_SETTINGS, with_preset
-from plsc.settings import Settings
-from plsc.training.data_defaults import FITTED_FOR_TUNING, FOLLOW_THE_DATA
-from plsc.training.network_defaults import FOLLOW_THE_NETWORK
+from plsc.settings import Layers, Level, Settings, default
+from plsc.settings.groups import TeacherSettings
+from plsc.settings.layers import LENGTHS, with_unit
+from plsc.training import suggestions
+from plsc.training.reporting.console import Console
 
+ADVICE = "; to fine-tune from it, give it as --pretrained, with another --output"
 # With the architecture, these decide which tensors a run has and what they mean.
 _FIXED = (
     "sub_centers",
@@ -30,21 +28,37 @@ _FIXED = (
     "freeze_batch_norm",
     "holdout_share",
 )
-_OF_THE_START = ("follow_arcface_torch", "patch_masking")
-_NOT_THE_RUNS = ("resume", "checkpoint_dir", "output", "verbose")
-_ADVICE = "; to fine-tune from it, give it as --pretrained, with another --output"
+# These acted at the start. A recipe may have gained them since.
+_OF_THE_START = ("follow_arcface_torch", "patch_masking", "pretrained")
 
 
-def resumable(settings: Settings) -> list[Path]:
-    """The checkpoints that `resume` may continue from, in the order to try them."""
-    if not settings.resume:
-        return []
+def checkpoint_to_resume(
+    settings: Settings, console: Console, heartbeat: Callable[[], None]
+) -> Checkpoint | None:
+    """The newest whole one. Call it on every rank."""
     output = settings.output_folder
-    own = newest_first(output)
-    if not settings.checkpoint_dir:
+    if not settings.resume:
+        if settings.checkpoint_dir:
+            console.say("checkpoint_dir is not used, because resume is False")
+        return None
+    paths = on_first_rank(
+        lambda: list(map(str, _resumable(output, settings.checkpoint_dir))), f"list {output}"
+    )
+    if not paths:
+        console.say(f"{output} holds no checkpoint yet: starting from step 0")
+        return None
+    checkpoint, reports = newest_whole(list(map(Path, paths)), heartbeat)
+    for report in reports:
+        console.warn(f"{report}; trying the one before it")
+    return checkpoint
+
+
+def _resumable(output: Path, checkpoint_dir: str | None) -> list[Path]:
+    own = folder.newest_first(output)
+    if not checkpoint_dir:
         return own
-    named = Path(settings.checkpoint_dir)
-    if own and named.resolve() in [path.resolve() for path in own[1:]]:
+    named = Path(checkpoint_dir)
+    if named.resolve() in [path.resolve() for path in own[1:]]:
         raise UserError(
             f"checkpoint_dir {named} is older than {own[0]}: to go back to it, choose another --output"
         )
@@ -57,118 +71,61 @@ def resumable(settings: Settings) -> list[Path]:
     return found
 
 
-def newest_readable(settings: Settings) -> Checkpoint | None:
-    for path in resumable(settings):
-        # Damage is reported later, once, when the ranks have checked every file.
-        with suppress(DamagedCheckpoint):
-            (checkpoint := Checkpoint(path)).lineage()
-            return checkpoint
-    return None
-
-
-def continuing(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    """What is not set stays as the checkpoint's run had it, and what may not change is refused."""
-    saved, source = checkpoint.settings, f"checkpoint {checkpoint.path}"
-    kept = {*FOLLOW_THE_DATA, *(FITTED_FOR_TUNING if settings.fit_to_data else ())} & saved.keys()
-    kept |= saved.keys() & TeacherSettings.model_fields.keys()
-    kept |= saved.keys() & (FOLLOW_THE_NETWORK if settings.fit_to_network else ())
-    in_steps = {
-        name: _with_unit(saved[name], saved)
-        for name in kept & {"train_num", "warmup_num", "decay_boundaries"}
+def continue_from(checkpoint: Checkpoint, layers: Layers) -> None:
+    """What was suggested stays as the checkpoint's run had it, and what may not change is refused."""
+    source = f"checkpoint {checkpoint.path}"
+    if not checkpoint.settings:
+        raise UserError(f"{source} holds converted weights, and no run{ADVICE}")
+    kept = {*suggestions.names(layers.settings), *TeacherSettings.model_fields}
+    saved = {
+        name: checkpoint.settings.get(name, default(name)) for name in (*kept, *_OF_THE_START, "train_unit")
     }
-    # These decide which tensors the run has. A recipe may have gained them since the run began.
-    settings = settings.with_values(**{name: saved.get(name, default(name)) for name in _OF_THE_START})
-    settings = _with_network_of(settings, checkpoint).with_unset(
-        **{name: saved[name] for name in kept} | in_steps
-    )
-    _refuse_differences(settings, {name: saved[name] for name in _FIXED if name in saved}, source, _ADVICE)
-    return settings
+    before = Settings.model_validate(saved)
+    saved |= {name: with_unit(getattr(before, name), before.train_unit) for name in LENGTHS}
+    layers.add(Level.STORED, source, **{name: saved[name] for name in kept})
+    layers.add(Level.FORCED, source, **{name: saved[name] for name in _OF_THE_START})
+    _take_network_of(checkpoint, layers)
+    fixed = {name: checkpoint.settings[name] for name in _FIXED if name in checkpoint.settings}
+    _refuse_differences(layers.settings, fixed, source, advice=ADVICE)
 
 
-def from_pretrained(settings: Settings) -> tuple[Settings, Checkpoint | Foreign]:
+def open_pretrained(layers: Layers) -> Checkpoint | Foreign:
+    settings = layers.settings
     path = Path(settings.pretrained or "")
     try:
         if candidates(path):
-            checkpoint = open_checkpoint(path)
-            beyond_the_record(
-                with_preset({"preprocessing": settings.preprocessing}), checkpoint.architecture, path
-            )
-            return _with_network_of(settings, checkpoint, checkpoint.architecture.adaptable), checkpoint
+            checkpoint = open_checkpoint((folder.best(path) or (path,))[0])
+            preset = with_preset({"preprocessing": settings.preprocessing})
+            beyond_the_record(preset, checkpoint.architecture, path)
+            layers.add(Level.FORCED, layers.sources()["pretrained"], pretrained=str(checkpoint.path))
+            _take_network_of(checkpoint, layers, checkpoint.architecture.adaptable)
+            return checkpoint
         # Its file may not say what it was fed, so the settings may.
-        given = {name: getattr(settings, name) for name in settings.model_fields_set & set(MODEL_SETTINGS)}
+        given = {name: getattr(settings, name) for name in filter(layers.is_given, MODEL_SETTINGS)}
         foreign = open_foreign(path, **{name: value for name, value in given.items() if value is not None})
     except UserError as error:
         raise UserError(f"pretrained: {error}") from error
-    settings = settings.with_values(**{name: getattr(foreign.preprocessing, name) for name in INPUT_SETTINGS})
-    settings = settings.with_unset(**foreign.architecture.settings())
-    fixed = _without(foreign.architecture.settings(), foreign.architecture.adaptable)
-    _refuse_differences(settings, fixed, f"pretrained {foreign.path}")
-    return settings, foreign
+    source, architecture = f"pretrained {foreign.path}", foreign.architecture
+    layers.add(Level.STORED, source, **architecture.settings())
+    layers.add(
+        Level.FORCED, source, **{name: getattr(foreign.preprocessing, name) for name in INPUT_SETTINGS}
+    )
+    _refuse_differences(layers.settings, architecture.settings(), source, architecture.adaptable)
+    return foreign
 
 
-def refuse_other_data(settings: Settings, dataset: Dataset, checkpoint: Checkpoint) -> None:
-    source = f"checkpoint {checkpoint.path}"
-    if dataset.num_classes != checkpoint.num_classes:
-        subject = "num_classes is" if settings.num_classes else f"{_data_name(settings)} gives num_classes"
-        raise UserError(
-            f"{subject} {dataset.num_classes}, but {source} has {checkpoint.num_classes}{_ADVICE}"
-        )
-    saved = checkpoint.manifest.data_marks
-    differs = saved and any(saved.get(kind, mark) != mark for kind, mark in dataset.marks.items())
-    if differs or dataset.fingerprint != checkpoint.manifest.data_fingerprint:
-        subject = (
-            "use_synthetic_dataset gives"
-            if settings.use_synthetic_dataset
-            else f"{_data_name(settings)} holds"
-        )
-        raise UserError(f"{subject} other images or labels than {source} was trained on{_ADVICE}")
-
-
-def changed_settings(settings: Settings, checkpoint: Checkpoint) -> dict[str, str]:
-    """What has changed since the checkpoint and may, each in words."""
-    now, before = recorded(settings), checkpoint.settings
-    return {
-        name: f"{name} {before[name]} -> {value}"
-        for name, value in now.items()
-        if before.get(name, value) != value and name not in _NOT_THE_RUNS
-    }
-
-
-def recorded(settings: Settings) -> dict[str, Any]:
-    """The settings as a checkpoint keeps them, to be read from any working folder."""
-    values = settings.model_dump(mode="json")
-    for name in ("data_dir", "val_dir"):
-        values[name] = [str(Path(path).absolute()) for path in values[name]]
-    if settings.teacher and not is_on_the_hub(Path(settings.teacher)):
-        values["teacher"] = str(Path(settings.teacher).absolute())
-    return values
-
-
-def _data_name(settings: Settings) -> str:
-    return "data_dir" if settings.data is None else "data"
-
-
-def _with_network_of(settings: Settings, checkpoint: Checkpoint, free: Collection[str] = ()) -> Settings:
-    if "backbone" not in settings.model_fields_set:
+def _take_network_of(checkpoint: Checkpoint, layers: Layers, free: Collection[str] = ()) -> None:
+    if not layers.is_given("backbone"):
         checkpoint.require_named(None)
-    architecture = checkpoint.architecture.settings()
-    settings = settings.with_unset(**architecture, **checkpoint.preprocessing.resizing._asdict())
-    _refuse_differences(settings, _without(architecture, free), f"checkpoint {checkpoint.path}")
-    return settings
+    source, architecture = f"checkpoint {checkpoint.path}", checkpoint.architecture.settings()
+    layers.add(Level.STORED, source, **architecture, **checkpoint.preprocessing.resizing._asdict())
+    _refuse_differences(layers.settings, architecture, source, free)
 
 
-def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name not in names}
-
-
-def _with_unit(spans: str | list[str], saved: dict[str, Any]) -> str | list[str]:
-    if isinstance(spans, list):
-        return [str(_with_unit(each, saved)) for each in spans]
-    return spans if Span.parse(spans).unit else f"{spans} {saved['train_unit']}"
-
-
-def _refuse_differences(settings: Settings, saved: dict[str, Any], source: str, advice: str = "") -> None:
-    own = {**dict(settings), **settings.architecture.settings()}
+def _refuse_differences(
+    settings: Settings, saved: dict[str, Any], source: str, free: Collection[str] = (), advice: str = ""
+) -> None:
+    own = {**dict(settings), **Architecture.of(settings).settings()}
     for name, value in saved.items():
-        if own[name] != value:
+        if own[name] != value and name not in free:
             raise UserError(f"{name} is {own[name]}, but {source} has {value}{advice}")

@@ -1,36 +1,42 @@
 """The training loop."""
 
+import copy
 import math
-import signal
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from plsc.checkpoint import Checkpoint, folder
+from plsc import own_code
+from plsc.checkpoint import folder
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
-from plsc.checkpoint.manifest import Description, Progress, StandardInput
+from plsc.checkpoint.manifest import FORMAT_VERSION, Description, Progress, StandardInput, TeacherRecord
 from plsc.checkpoint.saving import save_checkpoint
-from plsc.data import Batch, Loader, WorkerError
+from plsc.data import Batch, Loader
 from plsc.distributed import job
 from plsc.errors import Aborted, UserError
-from plsc.training.model import Model
-from plsc.training.reporting.closing_lines import closing_lines
-from plsc.training.reporting.health import HealthWatch
+from plsc.training import best
+from plsc.training.best import Standing, Summaries
+from plsc.training.output import recorded
+from plsc.training.program import TrainingProgram
+from plsc.training.reporting.advice import HealthWatch, closing_lines
+from plsc.training.reporting.console import Console
 from plsc.training.reporting.journal import Journal
+from plsc.training.reporting.metrics import Record
 from plsc.training.resolving import ResolvedRun
-from plsc.training.schedule import Schedule
-from plsc.training.starting_point import recorded
-from plsc.training.stopping import NO_DATA, NO_LOG, StopRequest, Watchdog
-from plsc.training.teacher_targets import Targets
-from plsc.training.validator import Summaries, Validator
+from plsc.training.stopping import GO_ON, NO_DATA, Stop, StoppedByCaller, Watchdog
+from plsc.training.teacher import Targets
+from plsc.training.validator import Validator
 
 _FIRST_STEP = "the first step", "Paddle prepares the program in it, so later steps may be faster"
+
+
+class _Diverged(Aborted):
+    """The weights that led to it are not worth saving."""
 
 
 @dataclass
@@ -44,133 +50,131 @@ class _Timing:
 
 @dataclass
 class Trainer:
-    resolved: ResolvedRun
-    schedule: Schedule
-    progress: Progress
-    resumed: Checkpoint | None
+    run: ResolvedRun
     loader: Loader
     targets: Targets | None
-    model: Model
+    program: TrainingProgram
     validator: Validator
     journal: Journal
-    stop: StopRequest
+    console: Console
+    stop: Stop
     watchdog: Watchdog
 
     def __post_init__(self) -> None:
-        self.settings, self.dataset = self.resolved.settings, self.resolved.dataset
-        self._console = self.journal.console
+        resumed = self.run.resumed
+        self.settings, self.schedule = self.run.settings, self.run.schedule
+        self.progress = resumed.manifest.progress.model_copy() if resumed else Progress()
+        self._last_saved = resumed.path if resumed else None
+        self._saved_step = self._tried_to_save = self.progress.step
         self._timing = _Timing()
         self._loss_scale = 1.0
         self._watch = HealthWatch(self.schedule, self.progress.step)
-        self._saved_step = self.progress.step
-        self._identity: dict[str, Any] = {
-            "data_fingerprint": self.dataset.fingerprint,
-            "data_marks": self.dataset.marks,
-            "earlier_data_rules": self.resolved.hints.earlier_rules,
-            "earlier_reading": not self.resolved.hints.asks,
-        }
-        self._data_failure: Exception | None = None
-        self._tried_to_save = self.progress.step
+        self._fingerprint, self._marks = self.run.dataset.fingerprint, self.run.dataset.marks
         # Each step whose outcome has not been read: its last batch, and the seconds that starting it took.
         self._started: deque[tuple[Batch, float]] = deque()
 
-    def run(self) -> Path:
+    def train(self) -> Path:
         """Returns the last checkpoint."""
-        try:
-            return self._run()
-        except Exception as error:
-            # Saving takes every rank, and only a `UserError` is raised on all alike.
-            can_save = isinstance(error, UserError) or (
-                job.world_size() == 1 and not isinstance(error, Aborted)
-            )
-            while can_save and self._started:  # The weights already hold these steps.
-                self._finish_step()
-            if can_save and self.progress.step > self._tried_to_save:
-                with suppress(UserError):
-                    self._console.say(f"saved {self._save({})} before stopping")
-            raise
-
-    def _run(self) -> Path:
-        settings, progress, last_step = self.settings, self.progress, self.schedule.last_step
-        if self.resumed and progress.step >= last_step:
-            self._console.say(
+        progress, last_step = self.progress, self.schedule.last_step
+        if self._last_saved and progress.step >= last_step:
+            self.console.say(
                 f"the run has already ended, at step {progress.step}: raise train_num to continue"
             )
-            return self.resumed.path
-        batches = self.loader.batches(progress.epoch, progress.images_in_epoch, raw=True)
-        if targets := self.targets:
-            batches = (replace(batch, targets=targets(batch)) for batch in batches)
-        on_every_rank(lambda: self._stage(next(batches)), "read the first batch")
-        if not self.resumed:
-            self._validate_the_start()
-        self._console.start_bar(progress.step, last_step)
-        asked = max(job.all_gather_json(int(self.stop.pending())))
-        first_step = progress.step
-        while progress.step < last_step:
-            if asked:
-                self._stop(asked)
-            with self._console.if_slow(*_FIRST_STEP) if progress.step == first_step else nullcontext():
-                while self._may_start_a_step():
-                    self._start_step(batches)
-                first_unread = progress.step
-                asked = self._finish_step()
-            if progress.step == first_unread:
-                self._stop(NO_DATA)
-            self._stop_if_diverged()
-            last = progress.step == last_step
-            summaries = self._validate() if self._validates_after(progress.step) else {}
-            if last or summaries or progress.step % settings.log_interval_step == 0:
-                self._log(summaries)
-            if not self._started:
-                self.journal.settle()
-            scores = self.validator.scores(summaries)
-            if last or self._save_is_due() or self._is_best(scores):
-                saved = self._save(scores, self.validator.error(summaries))
-        self._console.end_bar()
-        self._console.say(f"finished at step {progress.step}: {saved}")
-        before = self.validator.scores(self.journal.first_scores())
-        names = {name: self.validator.headline(summary) for name, summary in summaries.items()}
-        for line in closing_lines(settings, saved, names, before, scores) if job.rank() == 0 else ():
-            self._console.say(line)
+            return self._last_saved
+        try:
+            self._loop()
+        except BaseException as error:
+            self._save_after(error)
+            raise
+        saved = f"; saved {self._save(Standing())}" if progress.step > self._saved_step else ""
+        if progress.step < last_step or any(job.all_gather_json(self.stop.has_failed)):
+            self.stop.raise_on_every_rank(progress.step, saved)
+        assert self._last_saved
+        self.console.end_bar()
+        self.console.say(f"finished at step {progress.step}: {self._last_saved}")
+        for line in closing_lines(self.settings, self._last_saved, self.journal.validations()):
+            self.console.say(line)
         if progress.skipped_in_a_row:
-            self._console.warn(
+            self.console.warn(
                 f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
             )
-        return saved
+        return self._last_saved
+
+    def _loop(self) -> None:
+        """Until the last step, or until any rank has a reason to stop."""
+        progress, last_step = self.progress, self.schedule.last_step
+        batches = self._batches()
+        on_every_rank(lambda: self._stage(next(batches)), "read the first batch")
+        if not self.run.resumed:
+            self._validate_the_start()
+        self.console.start_bar(progress.step, last_step)
+        stops, first_step = any(job.all_gather_json(self.stop.news)), progress.step
+        while progress.step < last_step and not stops:
+            before = progress.step
+            with (
+                self.console.if_slow(*_FIRST_STEP) if before == first_step else nullcontext(),
+                self.stop.in_a_step(),
+            ):
+                while self._may_start_a_step():
+                    self._start_step(batches)
+                stops = self._finish_step()
+            if progress.step > before:
+                self._stop_if_diverged()
+                stops |= self._after_step()
+
+    def _after_step(self) -> bool:
+        """Validate, log and save, where each is due. Returns whether any rank then has to stop."""
+        step = self.progress.step
+        is_last = step == self.schedule.last_step
+        summaries = self._validate() if self._validates_after(step) else {}
+        is_logged = is_last or summaries or step % self.settings.log_interval_step == 0
+        record = self._log(self._record(summaries)) if is_logged else None
+        standing = self._judge(summaries)
+        # Not while steps fail: saving a diverged run over and over would prune its good checkpoints.
+        if is_last or standing.is_best or (self._save_is_due(step) and not self.progress.skipped_in_a_row):
+            self._save(standing)
+        if not record:
+            return False
+        self._call_on_log(record)
+        # While steps are under way, the next one carries the news.
+        return not self._started and any(job.all_gather_json(self.stop.has_failed))
+
+    def _save_after(self, error: BaseException) -> None:
+        # Saving takes every rank, and only a `UserError` is raised on all alike.
+        is_shared = job.world_size() == 1 or isinstance(error, UserError)
+        if not is_shared or isinstance(error, _Diverged) or self.stop.is_impatient:
+            return
+        while self._started:  # The weights already hold these steps.
+            self._finish_step()
+        if self.progress.step > self._tried_to_save:
+            with suppress(UserError):
+                self.console.say(f"saved {self._save(Standing())} before stopping")
+
+    def _batches(self) -> Iterator[Batch]:
+        for batch in self.loader.batches(self.progress.epoch, self.progress.images_in_epoch, raw=True):
+            self.validator.copy.check(batch)
+            yield replace(batch, targets=self.targets(batch)) if self.targets else batch
 
     def _stage(self, batch: Batch) -> None:
         self._staged = batch
-        self.model.batch.put(batch)
-
-    def _validate_the_start(self) -> None:
-        """Pretrained weights are saved with their scores, so that `best` is never worse than they are."""
-        wanted, is_pretrained = self.settings.validate_first, bool(self.resolved.pretrained)
-        if (
-            (is_pretrained if wanted is None else wanted)
-            and self.settings.do_validation_while_train
-            and self.validator.targets
-            and (summaries := self._validate())
-        ):
-            self.journal.add({"step": 0, "epoch": 0, "loss": None, "validation": summaries})
-            self.journal.settle()
-            if is_pretrained:
-                self._save(self.validator.scores(summaries))
+        self.program.batch.put(batch)
 
     def _take(self, batches: Iterator[Batch]) -> Batch:
         try:
-            return self._staged if self._data_failure else next(batches)
-        except (UserError, WorkerError) as error:
+            return self._staged if self.stop.lacks_data else next(batches)
+        except (Exception, SystemExit) as error:
             # The staged batch is still good. Its step tells the other ranks, and then all save together.
-            self._data_failure = error
+            self.stop.fail(error)
+            self.stop.lacks_data = True
             return self._staged
 
     def _may_start_a_step(self) -> bool:
         """The host stays a few steps ahead of a GPU, but not beyond a step whose weights it may need."""
         latest = self.progress.step + len(self._started)
-        needs_weights = self._validates_after(latest) or self._has_come_due(latest)
+        needs_weights = self._validates_after(latest) or self._save_is_due(latest)
         is_at_the_end = latest == self.schedule.last_step
         return not self._started or (
-            len(self._started) <= self.model.lead and not needs_weights and not is_at_the_end
+            len(self._started) <= self.program.lead and not needs_weights and not is_at_the_end
         )
 
     def _start_step(self, batches: Iterator[Batch]) -> None:
@@ -181,28 +185,24 @@ class Trainer:
             asking = time.perf_counter()
             batch, self._staged = self._staged, self._take(batches)
             waited = time.perf_counter() - asking
-            self.model.start(steps_done, part, self._staged, self._own_stop(), waited)
+            self.program.start(steps_done, part, self._staged, self.stop.news, waited)
         self._started.append((batch, time.perf_counter() - began))
 
-    def _own_stop(self) -> int:
-        if self._data_failure:
-            return NO_DATA
-        return NO_LOG if self.journal.has_failed else self.stop.pending()
-
-    def _finish_step(self) -> int:
-        """Returns the signal that any rank had been sent, so that all stop at the same step, or 0.
+    def _finish_step(self) -> bool:
+        """Returns whether any rank has a reason to stop, so that all do at the same step.
 
         The step does not count if the data ended before its last batch.
         """
         progress = self.progress
         batch, starting = self._started.popleft()
         began = time.perf_counter()
-        outcomes = [self.model.outcome() for _ in range(self.settings.accumulate_steps)]
+        outcomes = [self.program.outcome() for _ in range(self.settings.accumulate_steps)]
         self._timing.seconds += starting + time.perf_counter() - began
-        if outcomes[-1].stop:
+        stops = outcomes[-1].news != GO_ON
+        if stops:
             self._started.clear()  # The later steps have changed nothing.
-        if any(outcome.stop == NO_DATA for outcome in outcomes[:-1]):
-            return NO_DATA
+        if any(outcome.news == NO_DATA for outcome in outcomes[:-1]):
+            return True
         self._timing.waits += np.sum([outcome.waits for outcome in outcomes], axis=0)
         self._timing.steps += 1
         self._loss_scale = outcomes[-1].loss_scale
@@ -219,23 +219,8 @@ class Trainer:
             progress.health_sums = {key: progress.health_sums.get(key, 0) + health[key] for key in health}
             progress.loss_sum += loss
             progress.loss_count += 1
-        self._console.advance()
-        return outcomes[-1].stop
-
-    def _stop(self, number: int) -> None:
-        step = self.progress.step
-        saved = f"; saved {self._save({})}" if step > self._saved_step else ""
-        if number == NO_DATA:
-            error = self._data_failure
-            failures = job.all_gather_json(error and [isinstance(error, UserError), str(error)])
-            rank, (is_mistake, reason) = next((rank, each) for rank, each in enumerate(failures) if each)
-            if is_mistake:
-                raise UserError(f"{reason}{saved}")
-            raise Aborted(f"rank {rank}'s {reason}{saved}. Restart with --resume True")
-        cause = "the launcher's end" if number == signal.SIGHUP else signal.Signals(number).name
-        raise Aborted(
-            f"stopped by {cause} after step {step}{saved}. Continue with --resume True", 128 + number
-        )
+        self.console.advance()
+        return stops
 
     def _stop_if_diverged(self) -> None:
         count, step = self.progress.skipped_in_a_row, self.progress.step
@@ -245,7 +230,7 @@ class Trainer:
                 if self._saved_step
                 else "nothing was saved"
             )
-            raise Aborted(
+            raise _Diverged(
                 f"stopped at step {step}: the loss or a gradient was not finite in {count} steps in a row, "
                 f"from step {step - count + 1} (max_skipped_steps). They changed no weight, and {kept}. "
                 "Try a lower lr, a longer warmup_num or backbone_grad_clip"
@@ -255,22 +240,46 @@ class Trainer:
         is_due = step == self.schedule.last_step or step % self.settings.validation_interval_step == 0
         return is_due and self.settings.do_validation_while_train
 
+    def _validate_the_start(self) -> None:
+        """Pretrained weights are saved with their scores, so that `best` is never worse than they are."""
+        settings, is_pretrained = self.settings, bool(self.run.pretrained)
+        is_wanted = is_pretrained if settings.validate_first is None else settings.validate_first
+        summaries = self._validate() if self.validator.targets and (is_wanted or settings.best_metric) else {}
+        if settings.best_metric:
+            best.require_metric(settings.best_metric, summaries)
+        if is_wanted and summaries:
+            record = self._log({"step": 0, "epoch": 0, "loss": None, "validation": summaries})
+            if is_pretrained:
+                self._save(self._judge(summaries))
+            self._call_on_log(record)
+
     def _validate(self) -> Summaries:
         step = self.progress.step
         self.watchdog.beat(f"validating step {step}")
-        with self.model.tables.reading():
-            summaries = self.validator.evaluate(self.model, step)
-            if summaries or not (self.validator.targets or self.validator.copy.obstacle):
+        with self.program.tables.reading():
+            summaries = self.validator.evaluate(step)
+            if summaries or (self.validator.copy.works and not self.validator.targets):
                 self.journal.project(step, self.validator.projection)
         return summaries
 
-    def _log(self, summaries: Summaries) -> None:
+    def _judge(self, summaries: Summaries) -> Standing:
+        if not summaries or len(summaries) < len(self.validator.targets):
+            return Standing()
+        output = self.settings.output_folder
+
+        def judge() -> dict[str, object]:
+            _, so_far = folder.best(output) or (None, None)
+            return asdict(best.judge(summaries, self.settings.best_metric, so_far, self.progress.step == 0))
+
+        return Standing(**on_first_rank(judge, f"read {output}"))
+
+    def _record(self, summaries: Summaries) -> Record:
         progress, timing = self.progress, self._timing
         # The others wait for the rank whose data comes last, which would pass for step time.
         waiting, elapsed = float(np.max(timing.waits)), timing.seconds
         record = {
             "step": progress.step,
-            "epoch": round(progress.epoch + progress.images_in_epoch / len(self.dataset), 4),
+            "epoch": round(progress.epoch + progress.images_in_epoch / len(self.run.dataset), 4),
             "loss": progress.loss_sum / progress.loss_count if progress.loss_count else None,
             **{key: total / progress.loss_count for key, total in progress.health_sums.items()},
             "lr": self.schedule.rate(progress.step - 1),
@@ -281,56 +290,77 @@ class Trainer:
             "data_wait_seconds": round(waiting / timing.steps, 6),
             **({"validation": summaries} if summaries else {}),
         }
-        progress.loss_sum, progress.loss_count, progress.health_sums, self._timing = 0.0, 0, {}, _Timing()
-        self.journal.add(record)
+        progress.loss_sum = 0.0
+        progress.loss_count = 0
+        progress.health_sums = {}
+        self._timing = _Timing()
+        return record
+
+    def _log(self, record: Record) -> Record:
+        try:
+            self.journal.add(record)
+        except UserError as error:
+            self.stop.fail(error)
         for warning in self._watch.warnings(record):
-            self._console.warn(warning)
+            self.console.warn(warning)
+        return record
 
-    def _save_is_due(self) -> bool:
-        # Not while steps fail: saving a diverged run over and over would prune its good checkpoints.
-        return not self.progress.skipped_in_a_row and self._has_come_due(self.progress.step)
+    def _call_on_log(self, record: Record) -> None:
+        on_log = self.settings.function("on_log")
+        if on_log is None or job.rank() > 0 or (self.stop.has_failed and not self.stop.lacks_data):
+            return
+        try:
+            with own_code.running(lambda: f"on_log {own_code.name_of(on_log)}"):
+                on_log(copy.deepcopy(record))
+        except UserError as error:
+            self.stop.fail(StoppedByCaller(str(error), error.__cause__ or error))
+        except BaseException as error:
+            if self.stop.is_impatient:
+                raise
+            self.stop.fail(StoppedByCaller(f"on_log raised {error!r}", error))
 
-    def _has_come_due(self, step: int) -> bool:
+    def _save_is_due(self, step: int) -> bool:
         interval = self.settings.save_interval_step
         return bool(interval) and step // interval > self._saved_step // interval
 
-    def _is_best(self, scores: dict[str, float]) -> bool:
-        return bool(scores) and sum(scores.values()) >= self._score_floor(scores)
-
-    def _score_floor(self, scores: dict[str, float]) -> float:
-        output = self.settings.output_folder
-        return on_first_rank(lambda: folder.score_floor(output, scores), f"read {output}")
-
-    def _save(self, scores: dict[str, float], error: float = 0.0) -> Path:
-        settings, model = self.settings, self.model
+    def _save(self, standing: Standing) -> Path:
+        run, program, settings = self.run, self.program, self.settings
         self.watchdog.beat(f"saving step {self.progress.step}")
         self._tried_to_save = self.progress.step
-        with suppress(UserError):  # Logs that cannot be written are no reason to lose the weights.
-            self.journal.sync()
+        self.journal.sync()
         description = Description(
-            architecture=settings.architecture,
-            preprocessing=StandardInput.of(settings.model_input),
+            architecture=run.architecture,
+            preprocessing=StandardInput.of(run.preprocessing),
             progress=self.progress,
-            num_classes=self.dataset.num_classes,
-            **self._identity,
+            num_classes=run.dataset.num_classes,
+            data_fingerprint=self._fingerprint,
+            data_marks=self._marks,
+            began_in=run.resumed.manifest.began_in if run.resumed else FORMAT_VERSION,
             network_obstacle=self.validator.copy.obstacle,
-            teacher=self.resolved.teacher_record,
+            teacher=self._teacher_record(),
             settings=recorded(settings),
-            scores=scores,
-            score_floor=max(self._score_floor(scores), sum(scores.values()) - error) if scores else None,
+            **asdict(standing),
         )
-        backbone, state = model.saved_tensors() if job.rank() == 0 else ({}, {})
-        path = save_checkpoint(
+        backbone, state = program.saved_tensors() if job.rank() == 0 else ({}, {})
+        self._last_saved = save_checkpoint(
             settings.output_folder,
             description,
             backbone,
             state=state,
-            class_names=self.dataset.class_names,
+            class_names=run.dataset.class_names,
             network=self.validator.copy.network,
-            lineage=self.resolved.lineage,
-            store=model.head.store,
+            lineage=run.data.lineage,
+            store=program.head.store,
             keep_last=None if self.progress.skipped_in_a_row else settings.max_num_last_checkpoint,
             heartbeat=self.watchdog.beat,
         )
         self._saved_step = self.progress.step
-        return path
+        return self._last_saved
+
+    def _teacher_record(self) -> TeacherRecord | None:
+        teacher, is_learnt = self.run.teacher, False
+        if not teacher or job.rank() > 0:
+            return None
+        with suppress(UserError), self.program.tables.reading():
+            is_learnt = teacher.is_learnt_by(self.validator.copy, self.validator.options, self.run.dataset)
+        return teacher.record.model_copy(update={"shares_space": is_learnt})

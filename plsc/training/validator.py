@@ -1,11 +1,16 @@
 """Validation during training, with the weights where they lie."""
 
-import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
-from plsc.data import Hints
+from plsc.backbones.embedder import ScopeEmbedder
+from plsc.backbones.graph import Graph
+from plsc.backbones.lookups import OutsideTable
+from plsc.backbones.own_layer import blaming
+from plsc.checkpoint.manifest import FORMAT_VERSION
+from plsc.data import Batch, Hints, ImageSource
 from plsc.data.checking import TrainingImages, checked_held_out
 from plsc.data.dataset import StoredDataset
 from plsc.data.left_out import report_left_out
@@ -13,50 +18,124 @@ from plsc.data.validation_sets import NoSuchSet
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
-from plsc.training.evaluation_copy import EvaluationCopy
-from plsc.training.model import Model
+from plsc.training.best import Summaries
+from plsc.training.program import TrainingProgram, layout_of
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
-from plsc.training.watched import WatchedEmbedder
 
-Summaries = dict[str, dict[str, float | None]]
-
-# What ranks checkpoints, for a pair set, a folder of classes or a re-identification set, and IJB.
-_HEADLINES = ("accuracy", "map", "tar@0.0001", "tar@")
 _PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
+_LAYOUT_TOLERANCE = 0.02  # A GPU rounds each layout's convolutions differently.
+
+
+class EvaluationCopy:
+    """An `Embedder` of the weights in training. What the Layer raises comes as a `UserError`."""
+
+    def __init__(self, run: ResolvedRun, program: TrainingProgram, heartbeat: Callable[[], None]) -> None:
+        self._run = run
+        self._architecture = architecture = run.architecture
+        self.image_size, self.embedding_size = architecture.image_size, architecture.embedding_size
+        self.network: bytes | None = None  # for checkpoints, of a user's Layer
+        self.obstacle: str | None = None  # why a user's Layer has none
+        self.works = architecture.is_built_in
+        self._program = program
+        self._heartbeat = heartbeat
+        self._embedder: ScopeEmbedder | None = None
+
+    def try_out(self, is_needed: bool, console: Console) -> None:
+        """Before the first step, so that a user's Layer which cannot be validated is refused then."""
+        if self.works:
+            return
+        images = self._architecture.preprocessing.examples(2)
+        with suppress(UserError):  # It is tried again below.
+            self._built()
+        self._refuse_outside_tables(self._run.dataset.images)
+        try:
+            embeddings = self(images)
+            self.works = True
+            self.network = self._built().graph.dump()
+        except UserError as error:
+            if is_needed and not self.works:
+                raise
+            self.obstacle = str(error)
+            console.warn(f"{error}. So checkpoints hold its weights alone, and using one needs --backbone")
+        if self.works and (layout := layout_of(self._run.settings)) != "NCHW":
+            self._check_layout(layout, images, embeddings)
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        self._heartbeat()
+        with blaming(f"backbone {self._architecture.backbone}", "in evaluation mode"):
+            return self._built()(images)
+
+    def check(self, batch: Batch) -> None:
+        if self._embedder and self._architecture.input_array:
+            self._embedder.check(batch.images, "an item of the data, or what `transform` made of it,")
+
+    def close(self) -> None:
+        if self._embedder:
+            self._embedder.workspace.close()
+
+    def _refuse_outside_tables(self, images: ImageSource) -> None:
+        kind = self._architecture.input_array
+        if not kind or not self._embedder:
+            return
+        check = self._embedder.check
+        try:
+            check(np.stack([np.full(kind.shape, end, kind.dtype) for end in (kind.low, kind.high)]))
+        except OutsideTable:  # Only now is it worth reading all items again.
+            for index in range(len(images)):
+                self._heartbeat()
+                check(images.load([index], 1), images.describe(index))
+
+    def _check_layout(self, layout: str, images: np.ndarray, expected: np.ndarray) -> None:
+        """Validation and checkpoints use NCHW, so it must be the function that trains."""
+        architecture = self._architecture
+        graph = Graph.build(architecture, layout=layout)
+        found = ScopeEmbedder(architecture, self._program.backbone_variables, graph=graph)(images)
+        if np.linalg.norm(found - expected) > _LAYOUT_TOLERANCE * np.linalg.norm(expected):
+            raise UserError(
+                f"backbone {architecture.backbone} gives other embeddings with data_format {layout} than "
+                "with NCHW, in which it is validated and stored. `forward` receives NCHW images: transpose "
+                "them first, and transpose back before flattening. Or give --data_format NCHW"
+            )
+
+    def _built(self) -> ScopeEmbedder:
+        if not self._embedder:
+            names, plan = self._program.backbone_variables, self._program.plan
+            self._embedder = ScopeEmbedder(self._architecture, names, plan.native if plan else ())
+        return self._embedder
 
 
 class Validator:
-    def __init__(self, run: ResolvedRun, console: Console, heartbeat: Callable[[], None]) -> None:
-        self._settings, self._dataset, self._console, self._heartbeat = (
-            run.settings,
-            run.dataset,
-            console,
-            heartbeat,
-        )
-        self.targets = open_targets(run, console)
-
-    def attach(self, model: Model) -> None:
-        """Before the first step, so that a Layer which cannot be validated is refused then."""
-        self.copy = copy = EvaluationCopy(self._settings, model, bool(self.targets), self._console)
-        self.embedder = WatchedEmbedder(copy, self._heartbeat)
-
-    def evaluate(self, model: Model, step: int) -> Summaries:
-        """Call on every rank."""
-        model.share_statistics()
-        settings = self._settings
-        options = Options(
-            settings.random_mirror,
+    def __init__(
+        self,
+        run: ResolvedRun,
+        targets: dict[str, Target],
+        program: TrainingProgram,
+        copy: EvaluationCopy,
+        console: Console,
+    ) -> None:
+        self.targets = targets
+        self.copy = copy
+        self._dataset = run.dataset
+        self._program = program
+        self._console = console
+        settings, takes = run.settings, run.preprocessing
+        self.options = Options(
+            takes.mirror,
             settings.batch_size,
             tuple(settings.fars),
             tuple(settings.top_k),
-            resizing=settings.model_input.resizing,
-            array=settings.input_array,
+            resizing=takes.resizing,
+            array=takes.array,
         )
+
+    def evaluate(self, step: int) -> Summaries:
+        """Call on every rank."""
+        self._program.share_statistics()
         summaries = {}
         for name, target in self.targets.items():
             try:
-                result = target.evaluate(self.embedder, options)
+                result = target.evaluate(self.copy, self.options)
             except UserError as error:
                 # Raised on all ranks alike. One broken validation image should not end days of training.
                 self._console.warn(f"step {step}: {name} was not validated: {error}")
@@ -65,36 +144,14 @@ class Validator:
             summaries[name] = result.summary
         return summaries
 
-    def scores(self, summaries: Summaries) -> dict[str, float]:
-        """One figure for each set; none if a set has none, since a part does not compare with the whole."""
-        figures = {name: self.headline(summaries.get(name, {})) for name in self.targets}
-        scores = {name: summaries[name][key] or 0.0 for name, key in figures.items() if key}
-        return scores if len(scores) == len(figures) else {}
-
-    def error(self, summaries: Summaries) -> float:
-        """The standard error of the sum of `scores`."""
-        return math.hypot(*(each.get(f"std_{self.headline(each)}") or 0.0 for each in summaries.values()))
-
-    @staticmethod
-    def headline(summary: dict[str, float | None]) -> str | None:
-        is_identification = "probes" in summary and "cameras" not in summary
-        keys = (
-            key
-            for headline in (("rank",) if is_identification else _HEADLINES)
-            for key in summary
-            if key.startswith(headline)
-        )
-        return next((key for key in keys if summary[key] is not None), None)
-
     def projection(self) -> tuple[np.ndarray, list[str]]:
         """Embeddings and labels of a few training images from a few classes."""
-        dataset, size = self._dataset, self._settings.image_size
+        dataset, batch = self._dataset, self.options.batch_size
         # A class's images lie together, so each of these runs is mostly one class.
         starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
         indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
-        indices, images = dataset.images.readable(indices, size, self._settings.model_input.resizing)
-        embed, batch = self.embedder, self._settings.batch_size
-        rows = np.concatenate([embed(images[at : at + batch]) for at in range(0, len(images), batch)])
+        indices, images = dataset.images.readable(indices, self.copy.image_size, self.options.resizing)
+        rows = np.concatenate([self.copy(images[at : at + batch]) for at in range(0, len(images), batch)])
         labels = [dataset.class_names[class_id] for class_id in dataset.labels_of(indices).tolist()]
         return unit_rows(np.nan_to_num(rows, posinf=0, neginf=0)), labels
 
@@ -121,9 +178,8 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
         split=tuple(settings.val_split),
         is_in_training=True,
         is_beside_training_data=not settings.val_dir,
-        earlier_rules=run.hints.earlier_rules,
     )
-    are_named = "val_targets" in settings.model_fields_set
+    are_named = "val_targets" in run.sources
     absent = []
     for name in settings.val_targets:
         try:
@@ -153,6 +209,6 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
 
 def _was_accepted_earlier(run: ResolvedRun, name: str, error: UserError) -> bool:
     """A run that an earlier release began goes on, though that release asked less of a validation set."""
-    if not run.resumed or run.hints.asks or isinstance(error, NoSuchSet):
+    if not run.resumed or run.resumed.manifest.began_in == FORMAT_VERSION or isinstance(error, NoSuchSet):
         return False
     return name in run.resumed.settings.get("val_targets", ())

@@ -1,10 +1,11 @@
-"""A fresh run before its first step: pretrained weights, and statistics and centres from the data."""
+"""The weights before the first step: a checkpoint's, or pretrained ones with centres from the data."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from plsc import scope
+from plsc.backbones import norm_statistics
 from plsc.backbones.registry import PROJECTION
 from plsc.checkpoint import Checkpoint, restoring
 from plsc.checkpoint.agreement import on_every_rank
@@ -15,21 +16,70 @@ from plsc.data import Dataset, hashing
 from plsc.evaluation import Embedder
 from plsc.evaluation.embedding import unit_rows
 from plsc.head.store import CenterStore
+from plsc.preprocessing import Preprocessing
+from plsc.process import using_paddle
 from plsc.settings import Settings
-from plsc.training import norm_statistics
-from plsc.training.model import Model
+from plsc.settings.groups import OptimizerSettings
+from plsc.training.output import recorded
+from plsc.training.program import TrainingProgram
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
 
 _IMAGES_FOR_NORMS, _IMAGES_FOR_CHECK = 256, 4
 _IMAGES_A_CLASS = 10
 _CLASSES_AT_ONCE = 1024
+_NOT_THE_RUNS = ("resume", "checkpoint_dir", "output", "verbose")
+# Changing one of these adds state or drops some, so that a resume cannot expect every tensor.
+_STATEFUL = {
+    "fp16",
+    "amp_dtype",
+    "use_dynamic_loss_scaling",
+    "loss",
+    "extra_loss",
+    "accumulate_steps",
+    "momentum",
+}
 
 
-def start(run: ResolvedRun, model: Model, embed: Embedder, console: Console, heartbeat: Heartbeat) -> None:
+@using_paddle()
+def resume(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    program: TrainingProgram,
+    console: Console,
+    heartbeat: Heartbeat,
+) -> None:
+    before = checkpoint.settings
+    changes = {
+        name: f"{name} {before[name]} -> {value}"
+        for name, value in recorded(settings).items()
+        if before.get(name, value) != value and name not in _NOT_THE_RUNS
+    }
+    state, variables = checkpoint.manifest.state.read(checkpoint.path), program.state_variables
+    lagging = program.tables.take_from(state)
+    if changes.keys() & _STATEFUL:
+        variables = {name: name for name in variables.keys() & state.keys()}
+        state = {name: state[name] for name in variables}
+    restoring.restore_tensors(
+        checkpoint, program.constants | checkpoint.backbone_weights(), program.backbone_variables
+    )
+    restoring.restore_tensors(checkpoint, state, variables)
+    if (
+        not changes.keys() & OptimizerSettings.model_fields
+    ):  # Rows that lag need the optimizer that left them.
+        program.tables.restore(lagging)
+    restoring.restore_centers(checkpoint, program.head.store, heartbeat)
+    console.say(f"resumed from {checkpoint.path} at step {checkpoint.step}")
+    if changes:
+        console.say(f"changed since then: {'; '.join(changes.values())}")
+
+
+def start(
+    run: ResolvedRun, program: TrainingProgram, embed: Embedder, console: Console, heartbeat: Heartbeat
+) -> None:
     """Call on every rank."""
-    settings, dataset, kept = run.settings, run.dataset, run.inherited_centers >= 0
-    names = model.backbone_variables
+    settings, dataset, inherited = run.settings, run.dataset, run.data.inherited_centers
+    names = program.backbone_variables
 
     def batches() -> Iterator[np.ndarray]:
         """Of a random sample, which is the same on all ranks."""
@@ -42,48 +92,53 @@ def start(run: ResolvedRun, model: Model, embed: Embedder, console: Console, hea
 
     if source := run.pretrained:
 
+        @using_paddle()
         def load() -> None:
-            restoring.restore_tensors(source, _start_weights(source, settings, model, batches()), names)
-            restoring.inherit_centers(source, run.inherited_centers, model.head.store, heartbeat)
+            restoring.restore_tensors(source, _start_weights(source, settings, program, batches()), names)
+            if inherited is not None:
+                restoring.inherit_centers(source, inherited, program.head.store, heartbeat)
 
         on_every_rank(load, "load pretrained")
         console.say(f"backbone from {source.path}")
         if source.architecture.embedding_size != settings.embedding_size:
             console.say(f"a new projection makes embeddings of {settings.embedding_size} dimensions")
-        if count := norm_statistics.fit_placeholders(settings, names, batches):
+        if count := norm_statistics.fit_placeholders(run.architecture, names, batches):
             console.note(f"{count} batch norms that the weights lack were fitted to the data")
-    elif settings.freeze_backbone and settings.architecture.is_built_in:
+    elif settings.freeze_backbone and run.architecture.is_built_in:
         console.warn("freeze_backbone without pretrained: the backbone keeps its random initial values")
     if settings.center_init == "mean":
         console.say("new centres start from their classes' mean embeddings")
-        with norm_statistics.as_in_training(settings, names, batches):
+        with norm_statistics.as_in_training(run.architecture, settings, names, batches):
             on_every_rank(
-                lambda: _center_on_means(settings, dataset, embed, model.head.store, kept), "embed the data"
+                lambda: _center_on_means(settings, dataset, embed, program.head.store, inherited),
+                "embed the data",
             )
 
 
 def _start_weights(
-    source: Checkpoint | Foreign, settings: Settings, model: Model, batches: Iterator[np.ndarray]
+    source: Checkpoint | Foreign, settings: Settings, program: TrainingProgram, batches: Iterator[np.ndarray]
 ) -> Tensors:
     if isinstance(source, Foreign) and source.check:
         weights = source.backbone_weights(next((images[:_IMAGES_FOR_CHECK] for images in batches), None))
     else:
         weights = source.backbone_weights()
-    weights = model.constants | weights
+    weights = program.constants | weights
     if source.architecture.embedding_size != settings.embedding_size:
         weights.pop(PROJECTION, None)
-        if name := model.backbone_variables.get(PROJECTION):
+        if name := program.backbone_variables.get(PROJECTION):
             weights[PROJECTION] = scope.read(name)
     return weights
 
 
 def _center_on_means(
-    settings: Settings, dataset: Dataset, embed: Embedder, store: CenterStore, kept: np.ndarray
+    settings: Settings, dataset: Dataset, embed: Embedder, store: CenterStore, inherited: np.ndarray | None
 ) -> None:
-    """Each of this rank's classes gets the direction of its images' mean embedding, unless it is `kept`."""
+    """Each of this rank's classes gets the direction of its mean embedding, unless it is `inherited`."""
     for start in store.classes[::_CLASSES_AT_ONCE]:
         stop = min(start + _CLASSES_AT_ONCE, store.classes.stop)
-        classes = start + np.flatnonzero(~kept[start:stop])
+        classes = (
+            np.arange(start, stop) if inherited is None else start + np.flatnonzero(inherited[start:stop] < 0)
+        )
         indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
         sums = np.zeros((stop - start, settings.embedding_size), np.float32)
         for at in range(0, len(indices), settings.batch_size):
@@ -101,4 +156,4 @@ def _center_on_means(
 
 
 def _readable(dataset: Dataset, indices: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    return dataset.images.readable(indices, settings.image_size, settings.model_input.resizing)
+    return dataset.images.readable(indices, settings.image_size, Preprocessing.of(settings).resizing)

@@ -8,10 +8,10 @@ import numpy as np
 import paddle
 
 from plsc import device, precision, scope
-from plsc.declarations.groups import MARGINS
 from plsc.distributed import job, joining
 from plsc.head.classifier import LargeScaleClassifier
 from plsc.kernels.head import reference
+from plsc.settings.groups import MARGINS
 from plsc.step.building import build_step
 from plsc.step.request import Request
 

@@ -5,7 +5,7 @@ import pytest
 
 import plsc
 from plsc.commands import COMMANDS, main, run
-from plsc.declarations.checking import FIELDS
+from plsc.settings.checking import FIELDS
 
 ACTIONS = ["gallery add", "gallery remove", "gallery list", "dataset inspect", "dataset pack"]
 

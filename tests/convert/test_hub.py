@@ -17,8 +17,8 @@ from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
 from plsc.convert import open_foreign
 from plsc.data import preprocess
-from plsc.declarations.values import sides
 from plsc.errors import UserError
+from plsc.settings.values import sides
 from tests.convert import hub_cases
 from tests.convert.hub_cases import tune, written
 from tests.training.runs import assert_same_weights, metrics

@@ -104,8 +104,9 @@ def as_an_earlier_release_saved_it(output):
     """It recorded neither the flags that it did not have, nor how it had read the data."""
     file = open_checkpoint(output).path / manifest.MANIFEST
     content = json.loads(file.read_text())
-    del content["crc32"], content["earlier_reading"]
-    for name in ("layout", "split", "split_column", "camera_column"):
+    del content["crc32"], content["began_in"]
+    content |= {"format_version": 3, "earlier_data_rules": False}
+    for name in ("layout", "split", "split_column", "camera_column", "literal_labels"):
         del content["settings"][name]
     file.write_text(json.dumps(content | {"crc32": manifest._checksum(content)}))
     (output / "settings.yaml").unlink()

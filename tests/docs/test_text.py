@@ -10,9 +10,9 @@ import passes
 import plsc
 from plsc.commands import COMMANDS, run
 from plsc.commands.parser import Parser
-from plsc.commands.train import read_settings
 from tests.docs.pages import PAGES, blocks, commands, name_of
 from tests.launching import ROOT
+from tests.training.runs import read_settings
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 

@@ -7,9 +7,9 @@ import pytest
 import plsc
 from passes import ir
 from plsc import scope
-from plsc.declarations.groups import MARGINS
 from plsc.errors import UserError
 from plsc.kernels.head import reference
+from plsc.settings.groups import MARGINS
 from tests.head.bare import Bare
 
 KERNELS = ["graph", "native"]

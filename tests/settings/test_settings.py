@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from plsc.commands import run
-from plsc.commands.train import read_settings
-from plsc.declarations.checking import FIELDS
-from plsc.declarations.values import Span
 from plsc.errors import UserError
 from plsc.settings import Settings
+from plsc.settings.checking import FIELDS
 from plsc.settings.recipe import MAX_RECIPE_BYTES
+from plsc.settings.values import Span
 from tests.launching import ROOT
+from tests.training.runs import read_settings
 
 # Flag: its default, a value as typed, and what that means.
 ARCFACE_PADDLE_FLAGS = {
@@ -203,7 +203,7 @@ def test_other_data_drops_what_a_bundled_recipe_says_of_its_own(from_yaml):
     assert from_flags("--config_file ms1mv3_r50 --data_dir D").num_classes is None
     assert from_yaml(CLEAN, "--data_dir", "a copy").num_classes == 1000
     speed_run = from_flags("--config_file ms1mv3_r50 --use_synthetic_dataset True")
-    assert speed_run.num_classes == 93431 and "val_targets" not in speed_run.model_fields_set
+    assert speed_run.num_classes == 93431 and speed_run.val_targets == Settings().val_targets
     same_data = from_flags("--config_file quickstart --use_synthetic_dataset True")
     assert same_data.val_targets == ["generated"]
 

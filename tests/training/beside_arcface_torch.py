@@ -18,8 +18,8 @@ from plsc.checkpoint import open_checkpoint
 from plsc.convert.to_torch import state_dict_of
 from plsc.distributed import job
 from plsc.kernels.head import reference
-from plsc.training.feeding import StagedBatch
-from plsc.training.model import Model
+from plsc.step.feeding import StagedBatch
+from plsc.training.program import TrainingProgram
 
 CLASSES, BATCH = 200, 8
 SMALL = {"embedding_size": 32, "use_synthetic_dataset": True, "num_classes": CLASSES, "batch_size": BATCH}
@@ -36,7 +36,7 @@ def mask_noise(shape):
 def record(recipe, steps, folder):
     """Returns the weights before and after, each run's batch and sample, and the losses."""
     batches, start = [], {}
-    put, feed, queue = StagedBatch.put, StagedBatch.feed, Model.start
+    put, feed, queue = StagedBatch.put, StagedBatch.feed, TrainingProgram.start
 
     def keeping(method):
         def kept(staged, batch):
@@ -58,7 +58,7 @@ def record(recipe, steps, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StagedBatch, "put", keeping(put))
         patch.setattr(StagedBatch, "feed", keeping(feed))
-        patch.setattr(Model, "start", starting)
+        patch.setattr(TrainingProgram, "start", starting)
         patch.setattr(PatchMasking, "noise", staticmethod(lambda shape: paddle.assign(mask_noise(shape))))
         network = VIT if "vit" in recipe else IRESNET
         run = plsc.train(recipe, **SMALL, **network, **length, on_log=records.append, output=folder / "run")

@@ -7,6 +7,7 @@ import numpy as np
 
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
+from plsc.commands.train import read_layers
 
 TINY = {
     "config_file": "quickstart",
@@ -28,6 +29,10 @@ TINY = {
 def flags(output, **settings):
     settings = {**TINY, "output": output, **settings}
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+
+
+def read_settings(arguments):
+    return read_layers(arguments).settings
 
 
 def train(output, status=0, **settings):

@@ -14,7 +14,6 @@ def test_only_slow_work_says_that_it_is_under_way(monkeypatch, capsys):
         time.sleep(1)
         assert capsys.readouterr().out == "the first step is under way; it is slow\n"
     assert capsys.readouterr().out.startswith("the first step took ")
-    shown.close()
 
 
 def test_a_run_times_its_first_step_only(monkeypatch, tmp_path):

@@ -9,10 +9,12 @@ import pytest
 
 from plsc.checkpoint import open_checkpoint
 from plsc.checkpoint.folder import best
-from plsc.commands.train import read_settings
+from plsc.commands.train import read_layers
 from plsc.data import holdout, open_dataset
 from plsc.evaluation.protocol import Result
+from plsc.training.reporting.console import Console
 from plsc.training.resolving import resolve
+from plsc.training.starting_point import checkpoint_to_resume
 from tests.data.samples import contents
 from tests.people import command, table, write_people
 from tests.training.runs import metrics
@@ -24,7 +26,8 @@ TINY = f"{NET} --image_size 4 --embedding_size 8 --batch_size 8 --num_workers 0 
 
 
 def resolved(flags):
-    return resolve(read_settings(flags.split()), print)
+    layers, console = read_layers(flags.split()), Console(shown=True)
+    return resolve(layers, checkpoint_to_resume(layers.settings, console, lambda: None), console)
 
 
 def held_out(run):
@@ -85,14 +88,16 @@ def test_centres_and_holdouts_go_by_the_images_and_not_by_the_numbers():
         shutil.copytree(folder, f"others_and_renamed/new{folder.name}")
 
     def kept(flags):
-        return np.flatnonzero(resolved(f"{NET} --pretrained base {flags}").inherited_centers >= 0).tolist()
+        return np.flatnonzero(
+            resolved(f"{TINY} --pretrained base {flags}").data.inherited_centers >= 0
+        ).tolist()
 
     assert (kept("--data_dir others"), kept("--data_dir mixed")) == ([], [5])
     assert kept("--data_dir theirs") == kept("--data_dir others --pretrained_centers True") == list(range(8))
-    assert resolved(f"{NET} --pretrained base --data_dir others --holdout_share 0.3").dataset.held_out
-    assert not resolved(f"{NET} --pretrained base --data_dir theirs --holdout_share 0.3").dataset.held_out
+    assert resolved(f"{TINY} --pretrained base --data_dir others --holdout_share 0.3").dataset.held_out
+    assert not resolved(f"{TINY} --pretrained base --data_dir theirs --holdout_share 0.3").dataset.held_out
     held = resolved(
-        f"{NET} --pretrained base --data_dir others_and_renamed --holdout_share 0.99"
+        f"{TINY} --pretrained base --data_dir others_and_renamed --holdout_share 0.99"
     ).dataset.held_out
     assert "ann" not in {name for name, _ in contents(held)}
 
@@ -122,7 +127,7 @@ def test_a_run_of_an_earlier_release_resumes_under_its_own_defaults():
     found = resolved(
         f"{NET} --use_synthetic_dataset True --num_classes 13 --sub_centers 2 --resume True --output run"
     )
-    assert found.hints.earlier_rules and found.settings.sample_ratio == saved["sample_ratio"] < 1
+    assert found.settings.sample_ratio == saved["sample_ratio"] < 1
     assert found.settings.train_num.count == float(saved["train_num"].split()[0])
 
 
@@ -154,7 +159,7 @@ def test_best_is_the_last_that_cannot_be_told_from_the_highest_and_never_below_t
 def test_the_resize_filter_goes_with_the_model():
     write_people("people", range(4), range(2), side=12)
     command(f"train {TINY} --data_dir people --train_num 1 --resize_filter bilinear --output base")
-    assert resolved(f"{NET} --data_dir people --pretrained base").settings.resize_filter == "bilinear"
+    assert resolved(f"{TINY} --data_dir people --pretrained base").settings.resize_filter == "bilinear"
     command("export --checkpoint_dir base --output_dir model")
     assert (
         json.loads(Path("model/TinyNet.json").read_text())["plsc"]["preprocessing"]["resize_filter"]

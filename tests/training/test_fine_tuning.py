@@ -5,12 +5,12 @@ import pytest
 import plsc
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run
-from plsc.commands.train import read_settings
+from plsc.commands.train import read_layers
 from plsc.data import GeneratedIdentities, preprocess
 from plsc.errors import UserError
-from plsc.training.data_defaults import with_data_defaults
+from plsc.training import suggestions
 from tests.evaluation import direct
-from tests.training.runs import metrics, train, weights
+from tests.training.runs import metrics, read_settings, train, weights
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +94,9 @@ def test_behind_a_norm_that_trains_the_means_are_of_the_datas_statistics(pretrai
     ],
 )
 def test_the_recipe_fits_the_data(classes, given, expected):
-    settings = read_settings(["--config_file=finetune", "--pretrained=x", "--data_dir=y", *given])
-    settings = with_data_defaults(settings, GeneratedIdentities(classes))
+    layers = read_layers(["--config_file=finetune", "--pretrained=x", "--data_dir=y", *given])
+    suggestions.from_the_data(layers, GeneratedIdentities(classes))
+    settings = layers.settings
     assert (settings.batch_size, settings.sample_ratio, settings.train_num.count) == expected
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from plsc.training import evaluation_copy
+from plsc.training import validator
 from plsc.training.reporting import metrics
 from tests.data.samples import write_tree
 from tests.launching import launch
@@ -61,9 +61,9 @@ def test_a_log_that_cannot_be_written(tmp_path, monkeypatch):
 
 
 def test_a_validation_that_crashes_costs_no_training(tmp_path, monkeypatch, capsys):
-    plain = evaluation_copy.ScopeEmbedder.__call__
+    plain = validator.ScopeEmbedder.__call__
     monkeypatch.setattr(
-        evaluation_copy.ScopeEmbedder, "__call__", lambda self, x: plain(self, x) if len(x) == 2 else 1 / 0
+        validator.ScopeEmbedder, "__call__", lambda self, x: plain(self, x) if len(x) == 2 else 1 / 0
     )
     assert saved_steps(train(tmp_path, do_validation_while_train=True, validation_interval_step=5)) == [12]
     assert "was not validated" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import plsc
 from passes import ir
 from plsc.checkpoint import open_checkpoint
 from plsc.commands import run as command
-from plsc.training import model as training_model
+from plsc.training import program
 from tests.launching import ROOT, launch
 from tests.people import picture
 from tests.training import runs, tokens
@@ -48,7 +48,7 @@ def test_a_resume_is_bit_identical_with_own_parts_and_tables(optimizer, tmp_path
 
 def test_the_passes_leave_an_own_tables_numbers_alone(tmp_path, monkeypatch):
     lazy = train(tmp_path / "lazy", weight_decay=0.05, train_num=4)
-    monkeypatch.setattr(training_model.passes, "optimize_tables", lambda *_: [])
+    monkeypatch.setattr(program.passes, "optimize_tables", lambda *_: [])
     dense = train(tmp_path / "dense", weight_decay=0.05)
     assert_same_weights(train(lazy.output, weight_decay=0.05, resume=True).last, dense.last, 1e-5)
 
@@ -213,7 +213,7 @@ def test_a_recipe_names_the_functions_and_the_keywords(tmp_path):
     live = train(tmp_path / "live", **PARTS)
     named = plsc.train(live.output / "settings.yaml", data=items(), output=tmp_path / "named")
     assert tensor_files(named.last) == tensor_files(live.last)
-    assert plsc.train(recipe, data=items(), output=tmp_path / "dry", dry_run=True) is None
+    assert plsc.train(recipe, data=items(), embedding_size=8, output=tmp_path / "dry", dry_run=True) is None
 
 
 def changed(index, item):

@@ -7,10 +7,9 @@ from visualdl import LogReader
 
 from plsc.checkpoint import open_checkpoint, saving
 from plsc.commands import run
-from plsc.commands.train import read_settings
 from plsc.data import GeneratedIdentities, index_cache
 from tests.launching import ROOT
-from tests.training.runs import flags, history, metrics, saved_steps, train, weights
+from tests.training.runs import flags, history, metrics, read_settings, saved_steps, train, weights
 
 
 def people(folder, names):

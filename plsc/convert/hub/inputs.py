@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from plsc.convert.hub.files import CONFIG, PROCESSOR, read_json
-from plsc.declarations import checked
-from plsc.declarations.values import sides
 from plsc.errors import UserError
 from plsc.preprocessing import FRAMING_SETTINGS
+from plsc.settings import checked
+from plsc.settings.values import sides
 
 Fields = dict[str, Any]  # of `Preprocessing`, or for each an `_Unfollowed`
 

@@ -105,7 +105,7 @@ def label_by_folders(rows: Rows, hints: Hints) -> None:
     folders = Column(os.path.dirname(os.path.normpath(path)) for path in rows.paths())
     parts = {folder: folder.split("/") if folder else [] for folder in folders.texts}
     split_of = dict.fromkeys(parts, "")
-    if not (hints.earlier_rules or hints.split_column == NO_COLUMN or any(rows.splits.texts)):
+    if not (hints.split_column == NO_COLUMN or any(rows.splits.texts)):
         split_of = _splits_of(rows.source, parts, hints)
         rows.splits = folders.renamed(split_of)
     # The classes of the splits that are not read need not make sense.
@@ -116,8 +116,8 @@ def label_by_folders(rows: Rows, hints: Hints) -> None:
         if split in chosen
     }
     nested = [folder for folder, path in inner.items() if path]
-    depth = hints.class_depth or (ANY_DEPTH if hints.earlier_rules else None)
-    classes = dict(zip(nested, classes_of(rows.source, [inner[each] for each in nested], depth), strict=True))
+    names = classes_of(rows.source, [inner[each] for each in nested], hints.class_depth)
+    classes = dict(zip(nested, names, strict=True))
     rows.labels = folders.renamed({folder: classes.get(folder, "") for folder in parts})
     rows.are_names = True
     rows.are_folders = True

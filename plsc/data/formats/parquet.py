@@ -101,7 +101,7 @@ class _Scanner:
         """Those that Hugging Face's `datasets` records for a ClassLabel."""
         recorded = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         names = recorded.get("info", {}).get("features", {}).get(column, {}).get("names")
-        return None if self._hints.earlier_rules else names
+        return None if self._hints.literal_labels else names
 
     def _content(self, file: Path, column: str, cell: Any) -> bytes:
         cell = image_in(cell)

@@ -10,7 +10,7 @@ import numpy as np
 from plsc import launcher
 from plsc.data.images.decoding import BrokenImage
 from plsc.data.images.sources import ImageSource
-from plsc.declarations.values import Size, sides
+from plsc.settings.values import Size, sides
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from plsc.data import hashing
 from plsc.data.images.decoding import resize
-from plsc.declarations import check_fields, default
+from plsc.settings import check_fields, default
+from plsc.settings.groups import AugmentationSettings
 
 _LOWEST_RESOLUTION = 0.2
 _KNOT_SPACES = 4  # along the shorter side
@@ -34,6 +35,10 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    @classmethod
+    def of(cls, settings: AugmentationSettings) -> "Augmentation":
+        return cls(**{name: getattr(settings, name) for name in AugmentationSettings.model_fields})
 
     def apply(self, pixels: np.ndarray, key: np.uint64, positions: np.ndarray) -> None:
         """Change RGB uint8 `[n, height, width, 3]` in place; image i's draw follows from `positions[i]`."""

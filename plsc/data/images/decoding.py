@@ -11,9 +11,9 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps
 
-from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
 from plsc.preprocessing import MIDDLE_GREY, Resizing
+from plsc.settings.values import Size, sides
 
 MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 80_000_000

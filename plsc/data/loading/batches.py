@@ -13,9 +13,10 @@ from plsc.data.formats.arrays import as_array, require_kind
 from plsc.data.images.augmentation import Augmentation
 from plsc.data.images.decoding import resize
 from plsc.data.images.sources import ImageSource
-from plsc.declarations import checked
 from plsc.errors import UserError
-from plsc.preprocessing import ArrayKind, Resizing
+from plsc.preprocessing import Resizing
+from plsc.settings import checked
+from plsc.settings.values import ArrayKind
 
 log = logging.getLogger(__name__)
 

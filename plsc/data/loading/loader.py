@@ -10,10 +10,10 @@ from plsc.data.dataset import Dataset, StoredDataset
 from plsc.data.images.augmentation import Augmentation
 from plsc.data.loading.batches import BatchMaker, BrokenTally, Transform, Visits
 from plsc.data.loading.workers import InProcess, WorkerPool
-from plsc.declarations import default
-from plsc.declarations.values import Size, sides
 from plsc.errors import UserError
 from plsc.preprocessing import Resizing
+from plsc.settings import default
+from plsc.settings.values import Size, sides
 
 # A set is decoded only once if a copy for each of a rank's workers fits in this.
 DECODED_CACHE_BYTES = 512 << 20
@@ -95,6 +95,9 @@ class Loader:
             self._broken.add(len(indices), broken)
             images = pixels if raw else self._dataset.images.as_input(pixels)
             yield Batch(images, self._dataset.labels_of(indices), indices, *pending.popleft())
+
+    def kill_workers(self) -> None:
+        self._pool.kill()
 
     def close(self) -> None:
         self._pool.close()

@@ -5,6 +5,8 @@ import mmap
 import os
 import pickle
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 from types import FunctionType
 from typing import Any, BinaryIO
 
@@ -14,33 +16,38 @@ import numpy as np
 from plsc import own_code
 from plsc.errors import UserError
 
-_WAY_ROUND = "num_workers=0 runs them in the trainer itself"
+_WORKAROUND = "num_workers=0 runs them in the trainer itself"
 
 
-def pack(thing: Any, shared: BinaryIO) -> bytes:
-    pickler = _Pickler(out := io.BytesIO(), shared)
+def pack(thing: Any, shared: BinaryIO, files: ExitStack) -> tuple[bytes, list[int]]:
+    """The pickle, and the descriptors that a worker must inherit. They are open as long as `files` is."""
+    pickler = _Pickler(out := io.BytesIO(), shared, files)
     try:
         pickler.dump(thing)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-        raise UserError(f"data or transform cannot be sent to the workers ({error}); {_WAY_ROUND}") from error
+        raise UserError(
+            f"data or transform cannot be sent to the workers ({error}); {_WORKAROUND}"
+        ) from error
     finally:
         for module in pickler.by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    return out.getvalue()
+    return out.getvalue(), pickler.descriptors
 
 
 def unpack(shared_file: int, offset: int) -> Any:
     """What a worker writes into an array stays its own."""
     private = mmap.mmap(shared_file, 0, access=mmap.ACCESS_COPY)
-    with own_code.running(lambda: f"loading data or transform in a worker ({_WAY_ROUND})"):
+    with own_code.running(lambda: f"loading data or transform in a worker ({_WORKAROUND})"):
         return _Unpickler(private, offset).load()
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Leaves arrays out of the pickle: one that maps a file is named, and any other goes into `shared`."""
+    """Leaves arrays out of the pickle: one that maps a file shares it, and any other goes into `shared`."""
 
-    def __init__(self, out: BinaryIO, shared: BinaryIO) -> None:
+    def __init__(self, out: BinaryIO, shared: BinaryIO, files: ExitStack) -> None:
         super().__init__(out)
+        self._files = files
+        self.descriptors: list[int] = []
         self._shared = shared
         self._places: dict[int, tuple[np.ndarray, tuple[Any, ...]]] = {}
         self.by_value: list[Any] = []
@@ -59,14 +66,30 @@ class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
         if type(item) not in (np.ndarray, np.memmap) or item.dtype.hasobject:
             return None
-        is_whole_file = isinstance(item, np.memmap) and isinstance(item.base, mmap.mmap)
-        if is_whole_file and item.filename and item.mode != "c" and item.flags.c_contiguous:
-            return item.filename, item.offset, item.dtype, item.shape
         if id(item) not in self._places:
-            offset = self._shared.seek(-self._shared.tell() % 64, os.SEEK_CUR)
-            self._shared.write(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
-            self._places[id(item)] = item, (None, offset, item.dtype, item.shape)
+            self._places[id(item)] = item, (*self._store(item), item.dtype, item.shape)
         return self._places[id(item)][1]
+
+    def _store(self, array: np.ndarray) -> tuple[int | None, int]:
+        """The descriptor of its own file, if it has one, and its offset."""
+        if isinstance(array, np.memmap) and (file := _file_of(array)):
+            self.descriptors.append(self._files.enter_context(open(file, "rb")).fileno())  # noqa: SIM115
+            return self.descriptors[-1], array.offset
+        offset = self._shared.seek(-self._shared.tell() % 64, os.SEEK_CUR)
+        self._shared.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return None, offset
+
+
+def _file_of(array: np.memmap) -> str | None:
+    """The present name of the file that it maps. Its `filename` may since have been given to another file."""
+    if not isinstance(array.base, mmap.mmap) or array.mode == "c" or not array.flags.c_contiguous:
+        return None
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        addresses, *_, name = line.split(maxsplit=5)
+        start, end = (int(each, 16) for each in addresses.split("-"))
+        if start <= array.ctypes.data < end:
+            return name if os.path.isfile(name) else None  # A deleted one is listed as "NAME (deleted)".
+    return None
 
 
 def _is_out_of_reach(module: Any) -> bool:
@@ -82,7 +105,7 @@ class _Unpickler(pickle.Unpickler):
         self._shared = shared
 
     def persistent_load(self, place: Any) -> np.ndarray:
-        filename, offset, dtype, shape = place
-        if filename:
-            return np.memmap(filename, dtype, "r", offset, shape)
+        descriptor, offset, dtype, shape = place
+        if descriptor is not None:
+            return np.ndarray(shape, dtype, mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), offset)
         return np.ndarray(shape, dtype, self._shared, offset)

@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import BinaryIO
 
@@ -53,6 +53,9 @@ class InProcess:
     def discard(self) -> None:
         pass
 
+    def kill(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -65,17 +68,17 @@ class WorkerPool:
         self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._busy_slots: deque[int] = deque()
         self._next_slot = 0
-        self.close = weakref.finalize(self, _stop, self._workers)
-        with _unnamed_file() as shared:
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        with _unnamed_file() as shared, ExitStack() as mapped_files:
             slots = ((self.capacity, *like.shape), like.dtype)
             shared.seek(self.capacity * like.nbytes)
-            setup = pack((maker, slots), shared)
+            setup, descriptors = pack((maker, slots), shared, mapped_files)
             setup_offset = shared.tell()
             shared.write(setup)
             shared.flush()
             self._slots: np.ndarray = np.ndarray(*slots, mmap.mmap(shared.fileno(), 0))
             for _ in range(count):
-                self._workers.append(_start(shared.fileno(), setup_offset))
+                self._workers.append(_start(shared.fileno(), setup_offset, descriptors))
 
     def submit(self, epoch: int, start: int) -> None:
         slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self.capacity
@@ -93,6 +96,11 @@ class WorkerPool:
     def discard(self) -> None:
         while self._busy_slots:
             self._receive()
+
+    def kill(self) -> None:
+        """From any thread. A `take` that waits then raises."""
+        for process, _ in self._workers:
+            process.kill()
 
     def _receive(self) -> tuple[int, Outcome | UserError]:
         slot = self._busy_slots[0]
@@ -118,7 +126,7 @@ def _unnamed_file() -> BinaryIO:
     return tempfile.TemporaryFile()
 
 
-def _start(shared: int, setup_offset: int) -> tuple["subprocess.Popen[bytes]", Connection]:
+def _start(shared: int, setup_offset: int, mapped: list[int]) -> tuple["subprocess.Popen[bytes]", Connection]:
     ours, theirs = Pipe()
     arguments = (os.getpid(), theirs.fileno(), shared, setup_offset)
     command = [sys.executable, "-c", f"from plsc.data.loading.workers import serve; serve{arguments}"]
@@ -127,7 +135,7 @@ def _start(shared: int, setup_offset: int) -> tuple["subprocess.Popen[bytes]", C
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         with theirs:
-            descriptors = (theirs.fileno(), shared)
+            descriptors = (theirs.fileno(), shared, *mapped)
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors
             ), ours
@@ -135,7 +143,9 @@ def _start(shared: int, setup_offset: int) -> tuple["subprocess.Popen[bytes]", C
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _stop(workers: list[tuple["subprocess.Popen[bytes]", Connection]]) -> None:
+def _stop(workers: list[tuple["subprocess.Popen[bytes]", Connection]], owner: int) -> None:
+    if os.getpid() != owner:  # A fork of the rank is ending.
+        return
     for process, connection in workers:
         process.kill()
         connection.close()

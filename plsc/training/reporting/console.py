@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from tqdm import tqdm
@@ -18,15 +19,36 @@ LOG = "train.log"
 _LAYOUT = "step {n_fmt}/{total_fmt} {percentage:3.0f}%|{bar:10}| {remaining} left{postfix}"
 
 
-class Console(logging.Handler):
-    """It also takes the warnings of the `plsc` logger into train.log."""
+class _ToTheLog(logging.Handler):
+    """Takes the warnings of the `plsc` logger into the train.log of the run in whose thread they arise."""
 
+    def emit(self, record: logging.LogRecord) -> None:
+        if console := _current.get():
+            console.note(f"warning: {record.getMessage()}")
+        # Being a handler, this one would silence Python's last resort where the caller has set up no logging.
+        if logging.getLogger("plsc").handlers == [self] and not logging.root.handlers and logging.lastResort:
+            logging.lastResort.handle(record)
+
+
+_current: ContextVar["Console | None"] = ContextVar("console", default=None)
+_TO_THE_LOG = _ToTheLog(logging.WARNING)
+
+
+class Console:
     def __init__(self, shown: bool) -> None:
-        super().__init__(logging.WARNING)
-        self._shown, self._unwritten = shown, list[str]()
+        self._shown = shown
+        self._unwritten: list[str] = []
         self._log: Path | None = None
         self._bar: tqdm | None = None
-        logging.getLogger("plsc").addHandler(self)
+
+    def __enter__(self) -> "Console":
+        logging.getLogger("plsc").addHandler(_TO_THE_LOG)
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end_bar()
+        _current.reset(self._token)
 
     def say(self, text: object) -> None:
         self.note(text)
@@ -66,13 +88,6 @@ class Console(logging.Handler):
             lines, self._unwritten = self._unwritten, []
             with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(lines)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.note(f"warning: {record.getMessage()}")
-        logger = logging.getLogger("plsc")
-        # Being a handler, this one would silence Python's last resort where the caller has set up no logging.
-        if logger.handlers == [self] and not logging.root.handlers and logging.lastResort:
-            logging.lastResort.handle(record)
 
     def start_bar(self, step: int, last_step: int) -> None:
         self._first, self._last = step, last_step
@@ -115,8 +130,3 @@ class Console(logging.Handler):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-    def close(self) -> None:
-        self.end_bar()
-        logging.getLogger("plsc").removeHandler(self)
-        super().close()

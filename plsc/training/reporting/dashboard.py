@@ -1,16 +1,22 @@
 """The run as VisualDL shows it: the records of metrics.jsonl as curves, and an embedding projection."""
 
+import functools
 import os
 import tempfile
+import threading
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from plsc.training.reporting.health import HEALTH
+from passes import ir
+from plsc.importing import late_imports
+from plsc.training.reporting.advice import HEALTH
 from plsc.training.reporting.metrics import Record
 
+_expand = os.path.expanduser
 _TAGS = {
     "loss": "train/loss",
     "extra_loss": "train/extra_loss",
@@ -25,22 +31,31 @@ _TAGS = {
 }
 
 
+@functools.cache
+def _writer_class() -> Any:
+    """Importing VisualDL takes a second, which only rank 0 should spend, and writes to the home folder."""
+    importer = threading.get_ident()
+
+    def without_home(path: Any) -> Any:
+        return folder if path == "~" and threading.get_ident() == importer else _expand(path)
+
+    with (
+        late_imports(),
+        tempfile.TemporaryDirectory() as folder,
+        ir.replaced(os.path, "expanduser", without_home),
+    ):
+        from visualdl import LogWriter
+    return LogWriter
+
+
 class Dashboard:
     def __init__(self, logdir: Path, output: Path, earlier: Iterable[Record]) -> None:
-        # Importing it takes a second, which only rank 0 should spend, and writes to the home folder.
-        with tempfile.TemporaryDirectory() as folder:
-            home, os.environ["HOME"] = os.path.expanduser("~"), folder
-            try:
-                from visualdl import LogWriter
-            finally:
-                os.environ["HOME"] = home
-
         # VisualDL reads one file of a folder and cannot take steps back, so a resume writes it anew.
         # The name keeps it apart from the files of other runs that share `logdir`.
         name = f"vdlrecords.{zlib.crc32(bytes(output.resolve())):010d}.log"
         logdir.mkdir(parents=True, exist_ok=True)
         (logdir / name).unlink(missing_ok=True)
-        self._writer = LogWriter(str(logdir), file_name=name, display_name=output.resolve().name)
+        self._writer = _writer_class()(str(logdir), file_name=name, display_name=output.resolve().name)
         for record in earlier:
             self.add(record)
 

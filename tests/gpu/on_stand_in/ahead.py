@@ -11,8 +11,8 @@ from plsc import scope
 from plsc.checkpoint import open_checkpoint
 from plsc.data.loading.loader import Loader
 from plsc.distributed import job
-from plsc.training import model
-from plsc.training.model import Model
+from plsc.training import program
+from plsc.training.program import TrainingProgram
 from tests.gpu.on_stand_in.steps import of_kind
 from tests.training.runs import assert_same_weights, history
 
@@ -38,18 +38,18 @@ def train(output, **choices):
 
 
 def before_each_run(monkeypatch, act):
-    start = Model.start
+    start = TrainingProgram.start
 
     def acting(self, steps_done, part, *arguments):
         act(self, steps_done, part)
         start(self, steps_done, part, *arguments)
 
-    monkeypatch.setattr(Model, "start", acting)
+    monkeypatch.setattr(TrainingProgram, "start", acting)
 
 
 def waiting_for_each_step(monkeypatch):
     """The trainer as it is where the host decides: it reads each step's flag, and branches on it."""
-    monkeypatch.setattr(model, "_LEAD", 0)
+    monkeypatch.setattr(program, "_LEAD", 0)
     monkeypatch.setattr("plsc.step.passes.skipping._can_read_a_flag", lambda _: False)
 
 

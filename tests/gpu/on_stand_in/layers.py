@@ -53,7 +53,7 @@ def trained(backbone, steps=2, **choices):
         model.batch.put(batch())
         for step in range(steps):
             for part in range(choices.get("accumulate_steps", 1)):
-                assert not model.run(step, part, batch(), 0).skipped
+                assert not model.run(step, part, batch()).skipped
         return model, {key: values - start[key] for key, values in model.saved_tensors()[0].items()}
 
 
@@ -121,11 +121,11 @@ def test_the_report_says_why_a_layer_stays(backbone, choices, why):
 def test_an_overflow_in_the_forward_pass_changes_nothing(backbone):
     model = model_of(f"{NETS}:{backbone}")
     model.batch.put(batch())
-    model.run(0, 0, batch(), 0)
+    model.run(0, 0, batch())
     name = next(name for name in model.backbone_variables.values() if name.startswith("conv2d"))
     scope.write(name, scope.read(name) * 1e7)
     names = [*model.backbone_variables.values(), *model.head.store.variable_names]
     before = [scope.read(name).copy() for name in names]
-    assert model.run(1, 0, batch(), 0).skipped
+    assert model.run(1, 0, batch()).skipped
     for name, values in zip(names, before, strict=True):
         np.testing.assert_array_equal(scope.read(name), values, name)

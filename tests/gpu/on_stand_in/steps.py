@@ -9,7 +9,7 @@ from plsc.checkpoint.manifest import Progress
 from plsc.data import Batch
 from plsc.distributed import job
 from plsc.settings import Settings, load_settings
-from plsc.training.model import Model
+from plsc.training.program import TrainingProgram
 from plsc.training.schedule import Schedule
 
 CLASSES, BATCH, SIDE = 400, 4, 18
@@ -37,7 +37,7 @@ class Smallest(ConvBackbone):
 def model_of(backbone, **choices):
     sizes = {"embedding_size": 16, "image_size": SIDE, "batch_size": BATCH, "warmup_num": 0, "scale": 8}
     settings = Settings.model_validate({"backbone": backbone, "init_loss_scaling": 8, **sizes, **choices})
-    return Model(settings, CLASSES, Schedule(settings, job.world_size(), 1000, Progress()))
+    return TrainingProgram(settings, CLASSES, Schedule(settings, job.world_size(), 1000, Progress()))
 
 
 def batch():
@@ -48,9 +48,9 @@ def batch():
 def second_step(model):
     """Its outcome, and all that the card does from the end of the first to its own end."""
     model.batch.put(batch())
-    model.run(0, 0, batch(), 0)
+    model.run(0, 0, batch())
     device.current().take_log()
-    outcome = model.run(1, 0, batch(), 0)
+    outcome = model.run(1, 0, batch())
     assert not outcome.skipped
     return outcome, device.current().take_log()
 
@@ -58,7 +58,9 @@ def second_step(model):
 def recipe_model(recipe):
     """One rank of a published recipe at its real shapes, with an eighth of its classes."""
     settings = load_settings(recipe, {"use_synthetic_dataset": "True"})
-    return Model(settings, settings.num_classes // 8, Schedule(settings, 1, 10**6, Progress())), settings
+    return TrainingProgram(
+        settings, settings.num_classes // 8, Schedule(settings, 1, 10**6, Progress())
+    ), settings
 
 
 def blank_batch(settings):
@@ -71,7 +73,7 @@ def last_run_of_a_step(model, settings):
     """All that the card does in it."""
     for part in range(settings.accumulate_steps):
         device.current().take_log()
-        assert not model.run(0, part, blank_batch(settings), 0).skipped
+        assert not model.run(0, part, blank_batch(settings)).skipped
     return device.current().take_log()
 
 

@@ -1,13 +1,12 @@
 """What a step on two GPUs copies, waits for and overlaps."""
 
-import signal
-
 import numpy as np
 import pytest
 
 from plsc import device
 from plsc.distributed import job
 from plsc.step import buckets
+from plsc.training.stopping import GO_ON, STOP
 from plsc.trials import record
 from plsc.trials.running import cases
 from tests.distributed import on_ranks
@@ -63,7 +62,8 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     assert len(kernels(log, "squared_l2_norm")) == len(sent)
 
     # A signal to one rank reaches both in the same step, at no cost.
-    assert model.run(2, 0, batch(), signal.SIGTERM if job.rank() else 0).stop == signal.SIGTERM
+    model.start(2, 0, batch(), STOP if job.rank() else GO_ON)
+    assert model.outcome().news == STOP
     stopping = device.current().take_log()
     assert [entry.name for entry in stopping[:-1]] == [entry.name for entry in log[:-1]]
 
@@ -74,7 +74,7 @@ def test_gradients_are_exchanged_once_in_twelve_runs(card):
     exchanges = []
     for part in range(12):
         card.take_log()
-        model.run(0, part, batch(), 0)
+        model.run(0, part, batch())
         exchanges.append(len(places(card.take_log(), "collective", "all_reduce")))
     # Each run sums its flags. The last also sums the two buckets, of float16 and of float32 gradients.
     assert exchanges == [1] * 11 + [3]

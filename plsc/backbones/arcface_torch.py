@@ -8,12 +8,12 @@ from plsc import scope
 from plsc.backbones.iresnet import IResNet
 from plsc.backbones.network import Network
 from plsc.backbones.vit import PatchMasking, VisionTransformer
-from plsc.settings import Settings
+from plsc.settings.groups import BackboneSettings
 
 _FILTER_DEVIATION = 0.1
 
 
-def prepare(network: Network, settings: Settings) -> list[str]:
+def prepare(network: Network, settings: BackboneSettings) -> list[str]:
     """Before the network is called. Returns the names of the variables that this adds."""
     layer = network.layers[0]
     if settings.follow_arcface_torch and isinstance(layer, IResNet):

@@ -1,15 +1,19 @@
 """The types of settings. YAML and flags both arrive as text, so each is read in one way."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+
+from plsc.own_code import name_of
 
 MAX_SIDE = 4096
 FAMILIES = ("head", "batch_norm", "tokens", "attention", "convolution", "update")  # of kernels
@@ -38,6 +42,30 @@ class Span:
 
     def __str__(self) -> str:
         return f"{self.count:.15g} {self.unit}s" if self.unit else f"{self.count:.15g}"
+
+
+@dataclass(frozen=True)
+class ArrayKind:
+    """The input of a network that takes arrays as they are. The limits are those of its training data."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    low: float = field(default=0, compare=False)
+    high: float = field(default=1, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.dtype == "uint8" and self.shape[2:] == (3,)
+
+    def examples(self, count: int) -> np.ndarray:
+        """Users' galleries hold embeddings of these, so they must never change."""
+        shares = np.random.RandomState(0).random_sample((count, *self.shape))
+        if self.dtype == "float32":
+            return (self.low + shares * (self.high - self.low)).astype(np.float32)
+        return np.floor(self.low + shares * (self.high - self.low + 1)).astype(self.dtype)
 
 
 def _whole_number(value: Any) -> Any:
@@ -138,10 +166,28 @@ def _plain(node: yaml.Node, seen: set[int]) -> Any:
     return words.get(node.value.lower(), node.value)
 
 
+def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """As a record holds them. What JSON cannot hold is only named."""
+
+    def plain(thing: Any) -> Any:
+        return thing.item() if isinstance(thing, np.generic) else f"<{name_of(thing)}>"
+
+    return json.loads(json.dumps(keywords, default=plain, skipkeys=True), parse_constant=str)
+
+
 def families_in(kernels: str) -> frozenset[str]:
     """Those that the setting `kernels` wants to be native."""
     named = {"auto": FAMILIES, "native": FAMILIES, "graph": ()}
     return frozenset(named.get(kernels, kernels.split(",")))
+
+
+def _score_name(name: str) -> str:
+    """As the scores spell it: TAR@1e-3 is tar@0.001."""
+    kind, _, far = name.strip().lower().partition("@")
+    try:
+        return f"{kind}@{float(far):g}" if far else kind
+    except ValueError:
+        raise ValueError("should be a score such as map, rank1 or tar@0.001") from None
 
 
 def _name_or_callable(value: Any) -> Any:
@@ -206,6 +252,7 @@ Deviations = Annotated[
     list[Annotated[float, Field(gt=0)]], BeforeValidator(split_list), AfterValidator(_per_channel)
 ]
 Kernels = Annotated[str, SomeOf(("auto", "native", "graph"), FAMILIES)]
+Score = Annotated[str, AfterValidator(_score_name)]
 Word = Annotated[str, BeforeValidator(_number_as_text)]
 Names = Annotated[list[Word], BeforeValidator(split_list)]
 PathText = Annotated[str, AfterValidator(os.path.expanduser)]

@@ -1,4 +1,4 @@
-"""A backbone's own embedding tables, after the passes.
+"""The embedding tables of a backbone or an extra loss, after the passes.
 
 Reading a lazy table brings its rows up to date, which rounds them differently from the steps that would have
 done so. To give the same numbers wherever it is validated or stopped, a run puts the stored rows back.
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import paddle
 
 from passes.lazy import owner
 from passes.lazy.table import LazyTable
 from plsc import scope
+from plsc.process import using_paddle
 
 Arrays = dict[str, np.ndarray]
 
@@ -27,7 +27,7 @@ class OwnTables:
     @contextmanager
     def reading(self) -> Iterator[Arrays]:
         """Gives the rows as they are stored, with their history, for a checkpoint's state."""
-        with owner.lent(self._tables, paddle.static.global_scope()):
+        with using_paddle(), owner.lent(self._tables, scope.current()):
             stored = {_PREFIX + name: scope.read(name) for name in self._names}
         try:
             yield stored
@@ -38,10 +38,11 @@ class OwnTables:
     def take_from(state: Arrays) -> Arrays:
         return {key: state.pop(key) for key in list(state) if key.startswith(_PREFIX)}
 
+    @using_paddle()
     def restore(self, stored: Arrays) -> None:
         """A table that was not lazy when these were stored keeps its values."""
         for table in self._tables:
             if all(_PREFIX + name in stored for name in table.names):
-                with owner.lent([table], paddle.static.global_scope()):
+                with owner.lent([table], scope.current()):
                     for name in table.names:
                         scope.write(name, stored[_PREFIX + name])

@@ -1,4 +1,4 @@
-"""The declarations as Python arguments: their defaults, and errors that say what is allowed."""
+"""One setting by itself: its default, the check of a value, and what is allowed, in words."""
 
 import dataclasses
 import functools
@@ -8,9 +8,9 @@ from typing import Annotated, Any, get_args
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from plsc.declarations.groups import GROUPS
-from plsc.declarations.values import OneOf, SomeOf
 from plsc.errors import UserError
+from plsc.settings.groups import GROUPS
+from plsc.settings.values import OneOf, SomeOf
 
 FIELDS = {name: field for group in GROUPS for name, field in group.model_fields.items()}
 
@@ -65,6 +65,17 @@ def allowed(field: FieldInfo) -> str:
         bounds = " and ".join(filter(None, words))
     kinds = [field.annotation, *(next(iter(get_args(each)), each) for each in get_args(field.annotation))]
     return f"a whole number, {bounds}" if bounds and int in kinds and "list" not in str(kinds[0]) else bounds
+
+
+def shown_default(field: FieldInfo) -> str:
+    """Nothing if the description says what happens without a value."""
+    value = "" if field.default in (None, {}) or "If not set" in str(field.description) else field.default
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def meaning(field: FieldInfo) -> str:
+    values = allowed(field)
+    return f"{field.description} Values: {values}." if values else str(field.description)
 
 
 @functools.cache

@@ -9,18 +9,19 @@ import paddle
 from passes import ir
 from plsc import scope
 from plsc.backbones.embedder import ScopeEmbedder
+from plsc.backbones.freezing import freeze
 from plsc.backbones.graph import Graph
 from plsc.backbones.network import Network
-from plsc.convert.parts import EPSILON, PLACEHOLDER
+from plsc.backbones.registry import EPSILON, PLACEHOLDER, Architecture
 from plsc.distributed import job
 from plsc.errors import UserError
-from plsc.settings import Settings
-from plsc.training.freezing import freeze
+from plsc.process import using_paddle
+from plsc.settings.groups import BackboneSettings
 
 Batches = Callable[[], Iterator[np.ndarray]]
 
 
-def fit_placeholders(settings: Settings, names: Mapping[str, str], batches: Batches) -> int:
+def fit_placeholders(architecture: Architecture, names: Mapping[str, str], batches: Batches) -> int:
     """Give the norms that a conversion made up the data's statistics, and undo that in their scale and bias.
 
     The network stays the same function. Left as they were, they would change it as soon as it trains.
@@ -31,7 +32,7 @@ def fit_placeholders(settings: Settings, names: Mapping[str, str], batches: Batc
     }
     if not keys:
         return 0
-    measured = _measured(ScopeEmbedder(settings.architecture, names), keys, batches)
+    measured = _measured(ScopeEmbedder(architecture, names), keys, batches)
     for layer, (mean, variance) in measured.items():
         scale, bias, old_mean = (scope.read(names[layer + each]) for each in ("weight", "bias", "_mean"))
         new = {"weight": scale * np.sqrt(variance + EPSILON), "bias": bias + scale * (mean - old_mean)}
@@ -41,7 +42,9 @@ def fit_placeholders(settings: Settings, names: Mapping[str, str], batches: Batc
 
 
 @contextmanager
-def as_in_training(settings: Settings, names: Mapping[str, str], batches: Batches) -> Iterator[None]:
+def as_in_training(
+    architecture: Architecture, settings: BackboneSettings, names: Mapping[str, str], batches: Batches
+) -> Iterator[None]:
     """Inside, the backbone's evaluation mode gives the embeddings that the first steps will see.
 
     A norm that trains uses its batch's statistics. Those that it has stored are another dataset's, or none.
@@ -56,7 +59,7 @@ def as_in_training(settings: Settings, names: Mapping[str, str], batches: Batche
             layer.training = layer.training and key is not None
             trained.update([key] if key and layer.training else [])
 
-    copy = ScopeEmbedder(settings.architecture, names, graph=Graph.build(settings.architecture, set_mode))
+    copy = ScopeEmbedder(architecture, names, graph=Graph.build(architecture, set_mode))
     new = {
         names[layer + attribute]: values.astype(np.float32)
         for layer, moments in _measured(copy, trained, batches).items()
@@ -83,7 +86,7 @@ def _measured(
     if not norms:
         return {}
     means, variances = [], []
-    with ir.appending_to(copy.graph.program):
+    with using_paddle(), ir.appending_to(copy.graph.program):
         for op in norms:
             x = op.operand_source(0)
             channels = 1 if op.attrs()["data_format"] == "NCHW" else x.ndim - 1

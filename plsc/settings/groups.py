@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from plsc.declarations.values import (
+from plsc.settings.values import (
     Counts,
     Deviations,
     ImageSize,
@@ -21,6 +21,7 @@ from plsc.declarations.values import (
     OneOf,
     Paths,
     PathText,
+    Score,
     Shares,
     Span,
     Word,
@@ -150,8 +151,8 @@ class BackboneSettings(_Group):
     )
     pretrained: PathText | None = _setting(
         None,
-        "The weights to start from: a checkpoint, another trainer's weights, an ONNX file, or a Hugging "
-        "Face model as hf:OWNER/NAME.",
+        "The weights to start from: a checkpoint, a run's folder for its best checkpoint, another trainer's "
+        "weights, an ONNX file, or a Hugging Face model as hf:OWNER/NAME.",
     )
     pretrained_centers: bool | None = _setting(
         None,
@@ -443,6 +444,11 @@ class DataSettings(_Group):
     class_depth: Int | None = _setting(
         None, "For nested folders, the level that names the class. It is 1 for PERSON/video/1.jpg.", ge=1
     )
+    literal_labels: bool = _setting(
+        False,
+        "Take labels as they are stored: the names 08 and 8 are two classes, -1 is a class in a "
+        "re-identification set too, and a parquet file's numbers are not replaced by their names.",
+    )
     merge_classes: PathText | None = _setting(
         None, "A CSV file written by `plsc dataset duplicates`. The two classes of each row are merged."
     )
@@ -543,6 +549,11 @@ class ValidationSettings(_Group):
     validate_first: bool | None = _setting(
         None,
         "Validate before the first step too. If not set, this is done when there are pretrained weights.",
+    )
+    best_metric: Score | None = _setting(
+        None,
+        "The score that chooses the best checkpoint, such as rank1 or tar@0.001. If not set, it is the set's "
+        "main score, and the best checkpoint must not be clearly worse in any other.",
     )
     val_dir: Paths = _setting([], "The folder of the validation sets, if they are not in `data_dir`.")
     val_split: Names = _setting([], "The split of the validation sets to score, as `split` is for training.")

@@ -6,23 +6,23 @@ from passes.ir import Value
 from plsc.backbones.network import Network
 from plsc.backbones.registry import PROJECTION
 from plsc.errors import UserError
-from plsc.settings import Settings
+from plsc.settings.groups import BackboneSettings
 
 _SHARE = re.compile(r"(100|\d?\d)\s*%")
 
 
-def freeze(network: Network, settings: Settings) -> None:
+def freeze(network: Network, settings: BackboneSettings) -> None:
     """A frozen layer's parameters get no gradient, and its batch norm uses its running statistics."""
     tensors = network.tensors()
     layers = {key: key.rpartition(".")[0] or key for key in tensors}
     # A projection starts from random weights.
-    always_trained = {PROJECTION} if settings.architecture.adaptable else set()
+    always_trained = {PROJECTION} if network.architecture.adaptable else set()
     frozen = {layers[key] for key in layers.keys() - always_trained if settings.freeze_backbone}
     if settings.freeze_batch_norm:
         norms = {layers[key] for key in tensors if key.endswith("._variance")}
         if not norms:
             raise UserError(
-                f"freeze_batch_norm is set, but backbone {settings.architecture.backbone} has no batch norm"
+                f"freeze_batch_norm is set, but backbone {network.architecture.backbone} has no batch norm"
             )
         frozen |= norms
     for wanted in settings.freeze_layers:

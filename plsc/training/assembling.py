@@ -1,0 +1,140 @@
+"""From a resolved run to its `Trainer`, or to the lines of a dry run. Call these on every rank."""
+
+import shutil
+from contextlib import ExitStack, closing
+
+import psutil
+
+from plsc import device, launcher, scope
+from plsc.checkpoint import folder
+from plsc.checkpoint.agreement import on_every_rank, on_first_rank
+from plsc.checkpoint.files import refuse_unstorable
+from plsc.checkpoint.saving import class_bytes
+from plsc.data import Augmentation, Loader
+from plsc.data.loading.batches import Visits
+from plsc.distributed import job
+from plsc.errors import UserError
+from plsc.process import keeping_the_random_state
+from plsc.settings.groups import LEAST_WORKERS, MOST_WORKERS
+from plsc.step.plan import memory
+from plsc.training import output, warm_start
+from plsc.training.program import TrainingProgram, plan
+from plsc.training.reporting.console import Console
+from plsc.training.reporting.journal import Journal
+from plsc.training.resolving import ResolvedRun
+from plsc.training.stopping import Stop, Watchdog
+from plsc.training.trainer import Trainer
+from plsc.training.validator import EvaluationCopy, Validator, open_targets
+
+
+def describe(run: ResolvedRun, console: Console) -> None:
+    """What a run would do, with no step built and nothing written."""
+    settings = run.settings
+    values = settings.model_dump(mode="json")
+    console.say("settings, other than the defaults, and where each comes from:")
+    for name, source in run.sources.items():
+        shown = ",".join(map(str, values[name])) if isinstance(values[name], list) else values[name]
+        console.say(f"  {f'{name}: {shown}':<40} {source}")
+    _announce(run, console)
+    targets = open_targets(run, console)
+    start = run.resumed.path if run.resumed else settings.pretrained or "random weights"
+    console.say(f"starts from {start}, and writes {settings.output_folder}")
+    console.say(f"validates on {', '.join(targets) or 'nothing'}")
+    with keeping_the_random_state():
+        for part in plan(settings, run.dataset.num_classes, run.teacher):
+            console.say(part)
+    console.say("dry run: nothing was written")
+
+
+def open_loader(run: ResolvedRun) -> Loader:
+    settings = run.settings
+    loaded = run.teacher.loaded(run.preprocessing) if run.teacher else run.preprocessing
+    # The rank keeps a core to itself, since a GPU idles whenever its host is late.
+    spare_cores = len(psutil.Process().cpu_affinity()) // launcher.ranks_on_this_host() - 1
+    usual_workers = min(max(spare_cores, LEAST_WORKERS), MOST_WORKERS)
+    return Loader(
+        run.dataset,
+        settings.batch_size,
+        job.rank(),
+        job.world_size(),
+        settings.seed,
+        loaded.image_size,
+        Augmentation.of(settings),
+        usual_workers if settings.num_workers is None else settings.num_workers,
+        settings.max_broken_share,
+        Visits(settings.images_per_visit, run.schedule.images_per_step),
+        loaded.resizing,
+        settings.function("transform"),
+    )
+
+
+def assemble(
+    run: ResolvedRun, loader: Loader, console: Console, stop: Stop, watchdog: Watchdog, owned: ExitStack
+) -> Trainer:
+    """All that the trainer takes is let go with `owned`."""
+    settings, resumed = run.settings, run.resumed
+    targets = open_targets(run, console)
+    _announce(run, console)
+
+    watchdog.beat("building the program")
+    owned.enter_context(keeping_the_random_state())
+    owned.enter_context(scope.private())
+    with console.if_slow("building the model", "the first run on a machine also compiles the kernels"):
+        program = TrainingProgram(settings, run.dataset.num_classes, run.schedule, run.teacher)
+    owned.callback(program.close)
+    console.say(program.plan)
+    for report in program.reports:
+        (console.say if settings.verbose else console.note)(report)
+    copy = owned.enter_context(closing(EvaluationCopy(run, program, watchdog.beat)))
+    on_every_rank(lambda: copy.try_out(bool(targets), console), "try the backbone")
+    _refuse_what_cannot_be_saved(run, program)
+
+    watchdog.beat("loading the checkpoint")
+    if resumed:
+        on_every_rank(
+            lambda: warm_start.resume(resumed, settings, program, console, watchdog.beat), "load a checkpoint"
+        )
+    else:
+        warm_start.start(run, program, copy, console, watchdog.beat)
+    taught = run.teacher.targets(settings, run.dataset, console.say, watchdog.beat) if run.teacher else None
+
+    def prepare_output() -> None:
+        if resumed:
+            folder.continue_from(resumed.path, resumed.step, settings.output_folder)
+        folder.tidy(settings.output_folder)
+        output.describe_run(settings, run.dataset, targets)
+
+    on_first_rank(prepare_output, f"write to output {settings.output_folder}")
+    journal = owned.enter_context(closing(Journal(settings, console, resumed.step if resumed else -1)))
+    validator = Validator(run, targets, program, copy, console)
+    return Trainer(run, loader, taught, program, validator, journal, console, stop, watchdog)
+
+
+def _refuse_what_cannot_be_saved(run: ResolvedRun, program: TrainingProgram) -> None:
+    home = run.settings.output_folder
+    needed = run.dataset.num_classes * class_bytes(program.head.store)
+    for tensors in program.saved_tensors():
+        refuse_unstorable(tensors)
+        needed += sum(each.nbytes for each in tensors.values())
+    free = on_first_rank(lambda: shutil.disk_usage(home).free, f"read {home}")
+    if 0 < free < needed:  # Some mounted stores report no size at all.
+        raise UserError(f"a checkpoint takes {memory(needed)}, and output {home} has {memory(free)} free")
+
+
+def _announce(run: ResolvedRun, console: Console) -> None:
+    settings, dataset, schedule = run.settings, run.dataset, run.schedule
+    name = settings.dataset or (
+        "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir) or "data"
+    )
+    held = dataset.held_out
+    held_classes = len(held.class_ends) if held else 0
+    console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes - held_classes:,} classes")
+    if held:
+        console.say(f"held out for validation: another {len(held):,} images of {held_classes:,} classes")
+    console.say(
+        f"{run.architecture.backbone} on {job.world_size()} {device.current().kind} rank(s): "
+        f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
+        f"learning rate {schedule.base_rate:.4g} with {settings.optimizer}"
+    )
+    if schedule.warmup_end > schedule.last_step:
+        console.say(f"the run ends inside its warm-up of {schedule.warmup_end:,} steps (warmup_num)")

@@ -1,0 +1,84 @@
+"""Whether a validated step becomes the run's best."""
+
+import math
+from dataclasses import dataclass, field
+
+from plsc.checkpoint.manifest import Description
+from plsc.errors import UserError
+
+Summary = dict[str, float | None]
+Summaries = dict[str, Summary]
+
+LEAST_IDENTITIES = 3
+# The main score of a pair set, of a folder of classes or a re-identification set, and of IJB.
+_MAIN_SCORES = ("accuracy", "map", "tar@0.0001", "tar@")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The fields of a checkpoint's `Description` that rank it. A step without validation has none."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    score_floor: float | None = None
+    floors: dict[str, dict[str, float]] = field(default_factory=dict)
+    may_be_best: bool = True
+
+    @property
+    def is_best(self) -> bool:
+        return bool(self.scores) and self.may_be_best and sum(self.scores.values()) >= (self.score_floor or 0)
+
+
+def judge(summaries: Summaries, metric: str | None, best: Description | None, is_the_start: bool) -> Standing:
+    """Against the `best` so far. The starting weights keep their place until they are matched in full."""
+    keys = {name: key for name, summary in summaries.items() if (key := ranking_score(summary, metric))}
+    if not keys or (not metric and len(keys) < len(summaries)):  # A part does not compare with the whole.
+        return Standing()
+    scores = {name: summaries[name][key] or 0.0 for name, key in keys.items()}
+    if best and best.ranked_by != (set(scores), metric):
+        best = None
+    if not metric and not is_the_start and has_too_few_identities(summaries):
+        # Such scores decide nothing. The starting weights stay the best, and without any the latest are.
+        return Standing(scores, 0.0, may_be_best=not best or best.least_sum == 0)
+    error = (
+        0.0
+        if is_the_start
+        else math.hypot(*(summaries[name][f"std_{key}"] or 0.0 for name, key in keys.items()))
+    )
+    floor = max(sum(scores.values()) - error, best.least_sum if best else 0.0)
+    if metric:
+        return Standing(scores, floor)
+    floors: dict[str, dict[str, float]] = {name: {} for name in summaries}
+    is_worse = False
+    for name, summary in summaries.items():
+        for key in rates_in(summary):
+            value, least = summary[key] or 0.0, best.floors.get(name, {}).get(key, 0.0) if best else 0.0
+            is_worse |= value < least
+            floors[name][key] = max(least, value - (summary[f"std_{key}"] or 0.0))
+    return Standing(scores, floor, floors, not is_worse)
+
+
+def ranking_score(summary: Summary, metric: str | None = None) -> str | None:
+    if metric:
+        return metric if metric in rates_in(summary) else None
+    is_identification = "probes" in summary and "cameras" not in summary
+    starts = ("rank",) if is_identification else _MAIN_SCORES
+    return next((key for start in starts for key in rates_in(summary) if key.startswith(start)), None)
+
+
+def rates_in(summary: Summary) -> list[str]:
+    """The scores of which more is better."""
+    measured = (key for key, value in summary.items() if value is not None and f"std_{key}" in summary)
+    return [key for key in measured if "threshold" not in key]
+
+
+def has_too_few_identities(summaries: Summaries) -> bool:
+    return all((summary.get("identities") or math.inf) < LEAST_IDENTITIES for summary in summaries.values())
+
+
+def require_metric(metric: str, summaries: Summaries) -> None:
+    known = dict.fromkeys(key for summary in summaries.values() for key in rates_in(summary))
+    if metric not in known:
+        offer = (
+            f"they are {', '.join(known)}. `fars` and `top_k` add others" if known else "nothing is validated"
+        )
+        raise UserError(f"best_metric {metric} is not among the scores: {offer}")

@@ -1,0 +1,89 @@
+"""The settings that the data and the network suggest. A recipe, a flag or a resumed run overrides them."""
+
+from typing import Any
+
+from plsc.backbones import Architecture
+from plsc.backbones.registry import TRANSLATED
+from plsc.data import Dataset
+from plsc.distributed import job
+from plsc.importing import late_imports
+from plsc.settings import Layers, Level, Settings, default
+from plsc.settings.groups import usual_sample_ratio
+from plsc.settings.layers import LENGTHS
+from plsc.settings.values import Span
+
+_FEWEST_STEPS, _EPOCHS = 200, 30
+_TUNING_BATCHES, _TUNING_EPOCHS, _MANY_TUNING_STEPS = (8, 16, 32, 64), 10, 20_000
+# Rates are for `lr_batch_size` images a step. docs/reference/results.md has what they give.
+_WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
+_WITH_ADAMW: dict[str, Any] = {
+    "lr": 1e-3,
+    "center_lr_scale": 10,
+    "weight_decay": 0.05,
+    "decay_norms_and_biases": False,
+}
+
+
+def names(settings: Settings) -> list[str]:
+    """Those that this file may choose for such a run."""
+    found = ["sample_ratio", *LENGTHS]
+    if settings.fit_to_data:
+        found += ["batch_size", "validation_interval_step"]
+    if settings.fit_to_network:
+        found += ["optimizer", *_WITH_MOMENTUM, *_WITH_ADAMW]
+    return found
+
+
+def from_the_data(layers: Layers, dataset: Dataset) -> None:
+    def suggest(**values: Any) -> Settings:
+        layers.add(Level.SUGGESTED, "the data", **values)
+        return layers.settings
+
+    settings = suggest(sample_ratio=usual_sample_ratio(dataset.num_classes, bool(layers.settings.sampler)))
+    images = len(dataset) // job.world_size()
+    if settings.fit_to_data:
+        batch = max((size for size in _TUNING_BATCHES if size <= images // 8), default=_TUNING_BATCHES[0])
+        settings = suggest(batch_size=min(batch, max(images, 1)))
+    epoch = max(images // (settings.batch_size * settings.accumulate_steps), 1)
+    if layers.has("train_num"):
+        in_epochs = (settings.train_num.unit or settings.train_unit) == "epoch"
+        steps = round(settings.train_num.count * (epoch if in_epochs else 1))
+    else:
+        usual = default("train_num").count
+        for_tuning = min(_TUNING_EPOCHS * epoch, max(_MANY_TUNING_STEPS, 2 * epoch))
+        steps = max(_FEWEST_STEPS, for_tuning if settings.fit_to_data else min(_EPOCHS * epoch, usual))
+        boundaries = [Span(each.count * steps // usual, "step") for each in default("decay_boundaries")]
+        suggest(train_num=Span(steps, "step"), decay_boundaries=boundaries)
+    if settings.fit_to_data:
+        interval = min(max(steps // 5, 1), default("validation_interval_step"))
+        suggest(warmup_num=Span(steps // 10, "step"), validation_interval_step=interval)
+    else:
+        suggest(warmup_num=Span(min(steps // 10, default("warmup_num").count), "step"))
+
+
+def from_the_network(layers: Layers) -> None:
+    """It builds the backbone, with Paddle."""
+    settings, architecture = layers.settings, Architecture.of(layers.settings)
+    measures_size = not layers.has("embedding_size") and not architecture.is_built_in
+    if not measures_size and not settings.fit_to_network:
+        return
+    with late_imports():
+        from plsc.backbones.graph import op_kinds, output_size
+    # A Layer that is not told the length of its embeddings has its own.
+    if measures_size and (not architecture.is_told_its_size or "embedding_size" in settings.backbone_args):
+        layers.add(
+            Level.SUGGESTED,
+            "the network",
+            embedding_size=output_size(architecture) or settings.embedding_size,
+        )
+    if not settings.fit_to_network:
+        return
+    if not layers.has("optimizer"):
+        kinds = op_kinds(Architecture.of(layers.settings))
+        # Momentum's usual rates destroy a transformer, and a graph whose batch norms were merged away.
+        if kinds & {"softmax", "layer_norm"} or (
+            architecture.backbone == TRANSLATED and "batch_norm_" not in kinds
+        ):
+            layers.add(Level.SUGGESTED, "the network", optimizer="adamw")
+    rates = _WITH_ADAMW if layers.settings.optimizer == "adamw" else _WITH_MOMENTUM
+    layers.add(Level.SUGGESTED, "the optimizer", **rates)

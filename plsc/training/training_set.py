@@ -1,0 +1,266 @@
+"""The images that a run trains on: opened, merged, and without the classes that are held out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from plsc.backbones import Architecture
+from plsc.checkpoint import Checkpoint, lineage, migration
+from plsc.checkpoint.lineage import Acquaintance
+from plsc.checkpoint.manifest import Lineage
+from plsc.convert import Foreign
+from plsc.data import Dataset, GeneratedIdentities, Hints, holdout, merging, open_dataset
+from plsc.data.dataset import StoredDataset
+from plsc.data.formats.arrays import OwnItems
+from plsc.data.formats.generated import GENERATED
+from plsc.data.hints import Use
+from plsc.data.left_out import report_left_out, unreported
+from plsc.data.opening import open_unlabelled, refuse_unused, why_not_for_training
+from plsc.errors import UserError
+from plsc.settings import Layers, Level, Settings, default
+from plsc.settings.groups import AugmentationSettings
+from plsc.settings.values import image_size_of
+from plsc.training.reporting.console import Console
+from plsc.training.starting_point import ADVICE
+
+MOST_EMPTY_CLASSES = 100_000_000
+_FOR_IMAGES = {
+    **{name: default(name) for name in (*AugmentationSettings.model_fields, "input_mean", "input_std")},
+    "channel_order": default("channel_order"),
+    "random_mirror": False,
+}
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    dataset: Dataset
+    hints: Hints
+    lineage: Lineage
+    inherited_centers: np.ndarray | None = (
+        None  # For each class, the pretrained class that it starts as, or -1.
+    )
+
+
+def open_fresh(layers: Layers, pretrained: Checkpoint | Foreign | None, console: Console) -> TrainingSet:
+    """Call it on every rank."""
+    hints = Hints.of(layers.settings, use=Use.TRAINING)
+    stored = _open(layers, hints, console)
+    earlier = pretrained.lineage() if isinstance(pretrained, Checkpoint) else lineage.NOTHING
+    if not isinstance(stored, StoredDataset):
+        namesakes = _namesakes(stored, pretrained)
+        is_generated = isinstance(pretrained, Checkpoint) and pretrained.manifest.data_fingerprint.startswith(
+            GENERATED
+        )
+        centers = _inherited_centers(layers.settings, pretrained, namesakes, is_generated, console)
+        return TrainingSet(stored, hints, earlier._replace(held_out=lineage.NOTHING.held_out), centers)
+    settings = layers.settings
+    if settings.data is None and not _is_unlabelled(stored, settings):
+        _refuse_unlikely(stored, hints, layers)
+    dataset, merged_ids = _merged(stored, settings, False)
+    if merged_ids is not None:
+        console.say(f"{stored.num_classes - dataset.num_classes:,} classes are merged into others")
+    known = Acquaintance(earlier, stored, merged_ids, bool(settings.pretrained_centers))
+    namesakes = _namesakes(dataset, pretrained)
+    was_held_out = np.zeros(dataset.num_classes, bool)
+    if len(earlier.held_out):
+        was_held_out = np.isin(namesakes, earlier.held_out)
+        namesakes = np.where(was_held_out, -1, namesakes)  # Their centres were never trained.
+    held_out = lineage.NOTHING.held_out
+    if settings.holdout_share:
+        is_new = namesakes < 0 if settings.pretrained_centers else np.ones(dataset.num_classes, bool)
+        is_new[known.seen()] = False
+        held_out = holdout.choose(dataset, settings.holdout_share, is_new, was_held_out)
+        held_out = np.setdiff1d(held_out, known.seen_in_any_image(held_out))
+        if len(held_out) > 1:
+            dataset = holdout.hold_out(dataset, held_out)
+        elif is_new.all():
+            raise UserError(
+                "holdout_share needs four classes or more, and two of them with two images or more; "
+                "set it to 0 to train on all"
+            )
+        else:
+            held_out = held_out[:0]
+            console.say(
+                "no class is held out: the pretrained weights have been trained on all that could be scored"
+            )
+    is_same = np.zeros(dataset.num_classes, bool)
+    if isinstance(pretrained, Checkpoint):
+        is_same[known.same_as(namesakes)] = True
+        is_same |= pretrained.was_trained_on(dataset)
+    centers = _inherited_centers(settings, pretrained, namesakes, is_same, console)
+    return TrainingSet(
+        dataset, hints, earlier if settings.dry_run else known.after_training(held_out), centers
+    )
+
+
+def open_again(layers: Layers, resumed: Checkpoint, console: Console) -> TrainingSet:
+    """A resumed run's data, read in the way that gives the checkpoint's images. Call it on every rank."""
+    outcomes: list[Dataset | UserError] = []
+    for inferred, asks in migration.readings(resumed) if layers.settings.data_dir else [({}, True)]:
+        inferred = {name: value for name, value in inferred.items() if not layers.is_given(name)}
+        hints = Hints.of(layers.settings.model_copy(update=inferred), use=Use.TRAINING, asks=asks)
+        try:
+            with unreported():
+                stored = _open(layers, hints, console)
+            found = _as_before(stored, hints, layers.settings, resumed)
+        except UserError as error:
+            outcomes.append(error)
+            continue
+        if resumed.was_trained_on(found.dataset):
+            layers.add(Level.STORED, f"checkpoint {resumed.path}", **inferred)
+            report_left_out(", ".join(layers.settings.data_dir), getattr(stored, "left_out", ()))
+            return found
+        outcomes.append(found.dataset)
+    outcome = next((each for each in outcomes if isinstance(each, Dataset)), outcomes[0])
+    raise outcome if isinstance(outcome, UserError) else _other_data(layers.settings, outcome, resumed)
+
+
+def _as_before(stored: Dataset, hints: Hints, settings: Settings, resumed: Checkpoint) -> TrainingSet:
+    earlier = resumed.lineage()
+    if not isinstance(stored, StoredDataset):
+        return TrainingSet(stored, hints, earlier)
+    dataset, _ = _merged(stored, settings, True)
+    if settings.holdout_share and not resumed.manifest.lineage:
+        earlier = earlier._replace(
+            held_out=migration.held_out(dataset, settings.holdout_share, settings.seed)
+        )
+    if len(earlier.held_out) > 1 and dataset.num_classes == resumed.num_classes:
+        dataset = holdout.hold_out(dataset, earlier.held_out)
+    return TrainingSet(dataset, hints, earlier)
+
+
+def _other_data(settings: Settings, dataset: Dataset, checkpoint: Checkpoint) -> UserError:
+    source = f"checkpoint {checkpoint.path}"
+    name = "data_dir" if settings.data is None else "data"
+    if dataset.num_classes != checkpoint.num_classes:
+        subject = "num_classes is" if settings.num_classes else f"{name} gives num_classes"
+        return UserError(
+            f"{subject} {dataset.num_classes}, but {source} has {checkpoint.num_classes}{ADVICE}"
+        )
+    subject = "use_synthetic_dataset gives" if settings.use_synthetic_dataset else f"{name} holds"
+    return UserError(f"{subject} other images or labels than {source} was trained on{ADVICE}")
+
+
+def _open(layers: Layers, hints: Hints, console: Console) -> Dataset:
+    settings = layers.settings
+    if settings.data is not None:
+        dataset = _open_own_data(layers, console)
+    elif settings.input_array:
+        raise UserError(f"the pretrained weights take {settings.input_array}: give plsc.train such data")
+    elif settings.use_synthetic_dataset:
+        return GeneratedIdentities(settings.num_classes or 0)
+    else:
+        unlabelled = (
+            open_unlabelled(settings.data_dir) if settings.teacher and not settings.label_file else None
+        )
+        dataset = unlabelled or open_dataset(
+            settings.data_dir, settings.label_file, settings.num_classes, hints
+        )
+    if dataset.num_classes - len(dataset.class_ids) > MOST_EMPTY_CLASSES:
+        raise UserError(
+            f"there are {dataset.num_classes:,} classes, of which only {len(dataset.class_ids):,} have "
+            "images. "
+            "Number the labels from 0, and leave num_classes out"
+        )
+    if _is_unlabelled(dataset, settings):
+        console.say("the images have no labels, so the student learns from the teacher alone")
+        layers.add(Level.FORCED, "the data", model_parallel=False, sample_ratio=1, holdout_share=0)
+    return dataset
+
+
+def _is_unlabelled(dataset: Dataset, settings: Settings) -> bool:
+    return dataset.num_classes == 1 and bool(settings.teacher)
+
+
+def _refuse_unlikely(dataset: StoredDataset, hints: Hints, layers: Layers) -> None:
+    settings = layers.settings
+    is_meant = settings.num_classes or hints.label_column or hints.class_depth
+    if not is_meant and (problem := why_not_for_training(dataset)):
+        raise UserError(problem)
+    if not settings.val_dir and not layers.is_given("val_targets"):
+        refuse_unused(hints, dataset)
+
+
+def _open_own_data(layers: Layers, console: Console) -> StoredDataset:
+    settings = layers.settings
+    items = OwnItems(settings.data, settings.num_classes)
+    kind, is_built_in = items.kind, Architecture.of(settings).is_built_in
+    if layers.has("input_array"):  # by the weights that the run starts from
+        as_images = not settings.input_array
+        if not (kind.is_rgb if as_images else kind == settings.input_array):
+            wanted = settings.input_array or "images, as uint8 [height, width, 3]"
+            raise UserError(f"data holds arrays of {kind}, but the pretrained weights take {wanted}")
+    else:
+        as_images = is_built_in and kind.is_rgb
+    dataset = items.dataset(settings.num_classes, as_images)
+    if len(dataset.class_ends) == 1 and not settings.teacher:
+        raise UserError(f"every item of data has the label {dataset.class_ids[0]}")
+    if as_images:
+        if not layers.has("image_size"):
+            layers.add(Level.SUGGESTED, "the data", image_size=kind.shape[:2])
+        return dataset
+    if is_built_in:
+        if kind.dtype != "float32" or len(kind.shape) != 3 or kind.shape[0] != 3:
+            raise UserError(
+                f"data holds arrays of {kind}, but backbone {settings.backbone} takes "
+                "uint8 [height, width, 3] or float32 [3, height, width]; give a backbone of your own"
+            )
+        layers.add(Level.FORCED, "the data", image_size=image_size_of(kind.shape[1:]))
+    unused = [
+        name for name, off in _FOR_IMAGES.items() if layers.is_given(name) and getattr(settings, name) != off
+    ]
+    if unused:
+        console.say(f"not used, because the data is not images: {', '.join(sorted(unused))}")
+    layers.add(Level.FORCED, "the data", **_FOR_IMAGES, input_array=kind)
+    return dataset
+
+
+def _merged(
+    dataset: StoredDataset, settings: Settings, is_verified: bool
+) -> tuple[StoredDataset, np.ndarray | None]:
+    if not settings.merge_classes:
+        return dataset, None
+    return merging.merged(dataset, Path(settings.merge_classes), is_verified)
+
+
+def _namesakes(dataset: Dataset, pretrained: Checkpoint | Foreign | None) -> np.ndarray:
+    """For each class, the id of the pretrained class with the same label, or -1."""
+    if not pretrained or not pretrained.num_classes:
+        return np.broadcast_to(-1, dataset.num_classes)
+    return dataset.class_names.positions_in(pretrained.class_names())
+
+
+def _inherited_centers(
+    settings: Settings,
+    pretrained: Checkpoint | Foreign | None,
+    namesakes: np.ndarray,
+    is_same: np.ndarray | bool,
+    console: Console,
+) -> np.ndarray | None:
+    if (
+        not pretrained
+        or settings.pretrained_centers is False
+        or not (shared := np.count_nonzero(namesakes >= 0))
+    ):
+        return None
+    theirs = {
+        "embedding_size": pretrained.architecture.embedding_size,
+        "sub_centers": pretrained.settings.get("sub_centers", 1),
+    }
+    for name, value in theirs.items():
+        if value != getattr(settings, name):
+            console.say(
+                f"the pretrained centres are not used: they have {name} {value}, not "
+                f"{getattr(settings, name)}"
+            )
+            return None
+    kept = namesakes if settings.pretrained_centers else np.where(is_same, namesakes, -1)
+    if count := np.count_nonzero(kept >= 0):
+        console.say(f"centres kept for the {count:,} labels that both sets have")
+    if count < shared:
+        console.say(
+            f"{shared - count:,} labels get new centres, because nothing shows that they name the pretrained "
+            "classes of the same label; if they do, give --pretrained_centers True"
+        )
+    return kept
