@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,11 +13,12 @@ from filelock import FileLock, Timeout
 from plsc.errors import UserError
 
 _PREFIX = ".plsc-draft-"
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 @contextmanager
 def draft_folder(parent: Path) -> Iterator[Path]:
-    """A new folder in `parent`. Drafts that a killed command left there are removed first."""
+    """A new private folder in `parent`. Drafts that a killed command left there are removed first."""
     parent.mkdir(parents=True, exist_ok=True)
     for lock in parent.glob(f"{_PREFIX}*.lock"):
         # A live command holds its lock, and takes it before it makes its folder.
@@ -26,7 +28,7 @@ def draft_folder(parent: Path) -> Iterator[Path]:
     lock = parent / f"{_PREFIX}{uuid.uuid4().hex}.lock"
     with FileLock(lock):
         try:
-            lock.with_suffix("").mkdir()
+            lock.with_suffix("").mkdir(mode=0o700)
             yield lock.with_suffix("")
         finally:
             _remove(lock)
@@ -41,11 +43,33 @@ def replacing(file: Path) -> Iterator[Path]:
             yield (draft := folder / file.name)
             with open(draft, "rb") as written:
                 os.fsync(written.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+            publish(draft, target)
     except OSError as error:
         raise UserError(f"cannot write {file}: {error.strerror or error}") from None
+
+
+def publish(draft: Path, target: Path) -> Path:
+    """Put a finished file in place. Nobody may read it who could not read the file that it replaces."""
+    if target.exists():
+        _copy_access(target, draft)
+    return draft.replace(target)
+
+
+def _copy_access(source: Path, draft: Path) -> None:
+    old = source.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(draft, owner, group)
+    if hasattr(os, "getxattr"):
+        with suppress(OSError):
+            os.removexattr(draft, _ACCESS_LIST)  # The folder's default.
+        with suppress(OSError):
+            os.setxattr(draft, _ACCESS_LIST, os.getxattr(source, _ACCESS_LIST))
+    mode = stat.S_IMODE(old.st_mode)
+    if draft.stat().st_gid != old.st_gid:
+        # The members of our group get what they had as others.
+        mode = (mode & ~stat.S_IRWXG) | ((mode & stat.S_IRWXO) << 3)
+    draft.chmod(mode)
 
 
 def _remove(lock: Path) -> None:

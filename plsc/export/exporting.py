@@ -14,7 +14,7 @@ from plsc.convert import open_foreign
 from plsc.convert.record import KEY, Record
 from plsc.convert.to_torch import write_arcface_torch
 from plsc.convert.torch_files import is_written_here
-from plsc.drafts import draft_folder
+from plsc.drafts import draft_folder, publish
 from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
 from plsc.evaluation.protocol import Embedder
@@ -64,7 +64,7 @@ def export_checkpoint(
             for file in (output_dir / each.name for each in files):
                 if file.exists() and not _is_an_export(file):
                     raise UserError(f"{file} exists, and no export wrote it; choose another --output_dir")
-            return Export([file.replace(output_dir / file.name) for file in files], differences)
+            return Export([publish(file, output_dir / file.name) for file in files], differences)
     except OSError as error:
         raise UserError(f"cannot write to output_dir {output_dir}: {error.strerror or error}") from error
 
