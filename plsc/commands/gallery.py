@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
 
-import numpy as np
-
 from plsc.commands.inference import image_paths
 from plsc.commands.model_flags import (
     add_hint_flags,
@@ -92,7 +90,7 @@ def enrol_folder(
     else:
         names, paths, files = _labelled_images(given, flags)
     images = model.options(landmarks=landmarks).seen(files, model.embedder)
-    rows = Rows.of(names, paths, embed_all(model.embedder, gallery.fit(images), model.options(progress=True)))
+    rows = Rows(names, paths, embed_all(model.embedder, gallery.fit(images), model.options(progress=True)))
     gallery.add_rows(rows, alignment_of(images, model.embedder.image_size))
     return rows
 
@@ -130,17 +128,16 @@ def _add(flags: argparse.Namespace) -> None:
 def _remove(flags: argparse.Namespace) -> None:
     names = [normalize("NFC", name) for name in flags.identity]
     with locked(flags.gallery):
-        rows, origin = read_gallery(flags.gallery, flags.class_depth)
-        for name in set(names).difference(rows.identities.tolist()):
-            raise UserError(f"{flags.gallery} has no identity {name!r}")
-        kept = rows[~np.isin(rows.identities, names)]
-        write_gallery(flags.gallery, kept, origin)
+        rows, origin, _ = read_gallery(flags.gallery, flags.class_depth)
+        if absent := sorted(set(names).difference(rows.names)):
+            raise UserError(f"{flags.gallery} has no identity {absent[0]!r}")
+        kept = rows.without(*names)
+        write_gallery(flags.gallery, [kept], origin)
     print(
         f"Removed {len(rows) - len(kept):,} image(s); {flags.gallery} now has {len(kept.ends):,} identities"
     )
 
 
 def _list(flags: argparse.Namespace) -> None:
-    rows, _ = read_gallery(flags.gallery, flags.class_depth)
-    for name in rows.identities[rows.ends - 1].tolist():
+    for name in read_gallery(flags.gallery, flags.class_depth).rows.names:
         print(name if name.isprintable() else ascii(name))

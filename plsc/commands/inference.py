@@ -5,22 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
-from plsc.commands.output_files import check_writable
+from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import command_parser, path
 from plsc.data import ImageFiles, find_images
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import embed_all
 from plsc.search.compatibility import alignment_of, origin_of
-from plsc.search.gallery_file import refuse_to_replace, write_embeddings
+from plsc.search.gallery_file import is_of_inference, write_embeddings
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = _parse(arguments)
     paths = _image_paths(flags)
     if flags.output:
-        check_writable(flags.output, ".npz")
-        refuse_to_replace(flags.output)
+        check_replaceable(flags.output, ".npz", is_of_inference)
     landmarks, model = landmarks_of(flags), open_model(flags)
     images = model.options(landmarks=landmarks).seen(ImageFiles.of(paths), model.embedder)
     embeddings = embed_all(model.embedder, images, model.options(progress=True))
@@ -29,6 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     if flags.output:
         origin = origin_of(model, alignment_of(images, model.embedder.image_size))
         root = flags.image_path if flags.image_path.is_dir() else flags.image_path.parent
+        check_replaceable(flags.output, ".npz", is_of_inference)  # Somebody may have enrolled into it by now.
         write_embeddings(flags.output, paths, embeddings, origin, root=str(root))
         mirrored = ", mirror images added" if origin.mirror else ""
         print(f"Wrote {flags.output}: {len(paths)} x {embeddings.shape[1]} normalised embeddings{mirrored}")

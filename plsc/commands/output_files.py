@@ -1,10 +1,27 @@
-"""A command's output file: refused before the long work if it cannot be written."""
+"""A command's output file: refused before the long work if it cannot be written, or is not ours."""
 
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from plsc.errors import UserError
+
+
+def check_replaceable(file: Path, suffix: str, is_own: Callable[[Path], bool]) -> None:
+    """`is_own` recognises what this command writes, in this release and in earlier ones."""
+    check_writable(file, suffix)
+    try:
+        is_free = not file.exists() or (file.is_file() and (not file.stat().st_size or is_own(file)))
+    except OSError as error:
+        raise UserError(
+            f"cannot read {file}, so it will not be replaced: {error.strerror or error}"
+        ) from None
+    if not is_free:
+        raise UserError(
+            f"{file} is not an unchanged output of this command, so it will not be replaced; remove it or "
+            "choose another name"
+        )
 
 
 def check_writable(file: Path, suffix: str) -> None:

@@ -22,6 +22,7 @@ class Record(BaseModel, frozen=True):
     preprocessing: StandardInput
     step: int
     teacher: TeacherRecord | None = None
+    weights: str | None = None  # the checkpoint's `weights_checksum`
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Record":
@@ -32,6 +33,7 @@ class Record(BaseModel, frozen=True):
             preprocessing=manifest.preprocessing,
             step=checkpoint.step,
             teacher=manifest.teacher,
+            weights=weights_checksum(checkpoint),
         )
 
     @classmethod
@@ -71,6 +73,12 @@ class Record(BaseModel, frozen=True):
         if not isinstance(model, dict) or "program" not in model:
             raise UserError(f"{model_file} is not a Paddle model's .json or .pdmodel file")
         return cls.parse(json.dumps(model[KEY]), model_file) if KEY in model else None
+
+
+def weights_checksum(checkpoint: Checkpoint) -> str:
+    """It is taken from the manifest, so it outlasts a checkpoint that its run has since deleted."""
+    file = checkpoint.manifest.backbone
+    return f"{file.size}-{file.crc32}"
 
 
 def refuse_output_name(given: Mapping[str, Any], source: Path) -> None:

@@ -1,8 +1,7 @@
 """What `plsc.load` returns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,16 @@ import numpy as np
 
 from plsc.checkpoint import Checkpoint
 from plsc.checkpoint.manifest import SIGNATURE_IMAGES, TeacherRecord
-from plsc.data import GeneratedIdentities
+from plsc.convert.record import weights_checksum
+from plsc.data import GeneratedIdentities, ImageSource
 from plsc.declarations import default
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import Embedder, Options, embed_all
+from plsc.models.exported import ExportedEmbedder
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
+from plsc.models.identity import ModelIdentity, probes, sketch_of
 from plsc.preprocessing import Preprocessing
-
-# Between the unit embeddings of one model on two runtimes. It allows for a GPU's TF32 arithmetic.
-_SAME_MODEL_DISTANCE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +32,8 @@ class Model:
     backbone: str | None = None  # None for a model from elsewhere, which does not record its input either.
     batch_size: int = default("batch_size")
     teacher: TeacherRecord | None = None
+    # Not `cached_property`, whose lock another thread may hold at a fork.
+    _computed: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def embedding_size(self) -> int:
@@ -61,18 +62,29 @@ class Model:
             more = {**more, "gallery_model": (gallery_model.embedder, gallery_model.options(**more))}
         return Options(own.mirror, self.batch_size, resizing=own.resizing, array=own.array, **more)
 
-    @cached_property
+    @property
     def signature(self) -> np.ndarray:
-        """Its embeddings of some fixed pictures, which identify the model in any format and under any name.
+        """Its embeddings of four fixed inputs. Users' files hold these, so the inputs must never change."""
+        if "signature" not in self._computed:
+            if array := self.preprocessing.array:
+                images: ImageSource = GivenImages(array.examples(SIGNATURE_IMAGES), array)
+            else:
+                images = GeneratedIdentities(SIGNATURE_IMAGES, 1).images
+            with job.alone():
+                self._computed["signature"] = embed_all(self.embedder, images, self.options())
+        return self._computed["signature"]
 
-        Users' files hold these, so the pictures must never change.
-        """
-        if array := self.preprocessing.array:
-            return self.embed(array.examples(SIGNATURE_IMAGES))
-        with job.alone():
-            return embed_all(self.embedder, GeneratedIdentities(SIGNATURE_IMAGES, 1).images, self.options())
+    @property
+    def identity(self) -> ModelIdentity:
+        """What a file stores to know this model again."""
+        if "sketch" not in self._computed:
+            self._computed["sketch"] = sketch_of(self.embed(probes(self.preprocessing.array)))
+        weights = None
+        if self.checkpoint:
+            weights = weights_checksum(self.checkpoint)
+        elif isinstance(self.embedder, ExportedEmbedder) and self.embedder.record:
+            weights = self.embedder.record.weights
+        return ModelIdentity(self.signature, self._computed["sketch"], weights)
 
-
-def are_alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether one model can have made both arrays of unit embeddings, of the same images."""
-    return first.shape == second.shape and np.linalg.norm(first - second, axis=1).max() < _SAME_MODEL_DISTANCE
+    def is_same(self, recorded: ModelIdentity) -> bool:
+        return self.identity.is_same(recorded, takes_arrays=bool(self.preprocessing.array))

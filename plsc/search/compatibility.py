@@ -10,7 +10,8 @@ from plsc.data.images.alignment import SIZE, AlignedFaces, some_sizes
 from plsc.data.images.sources import SelectedImages
 from plsc.declarations.values import Size, shown_size, sides
 from plsc.errors import UserError
-from plsc.models.model import Model, are_alike
+from plsc.models.identity import are_alike
+from plsc.models.model import Model
 from plsc.preprocessing import Resizing
 from plsc.search.gallery_file import Origin
 from plsc.search.rows import Rows
@@ -23,7 +24,13 @@ _VERIFIED_IMAGES = 8
 def origin_of(model: Model, alignment: str | None) -> Origin:
     own = model.preprocessing
     return Origin(
-        str(model.source), model.signature, own.mirror, alignment=alignment, **own.resizing._asdict()
+        model=str(model.source),
+        model_signature=model.identity.signature,
+        model_sketch=model.identity.sketch,
+        model_weights=model.identity.weights,
+        mirror=own.mirror,
+        alignment=alignment,
+        **own.resizing._asdict(),
     )
 
 
@@ -63,11 +70,10 @@ class _CropsOnly(SelectedImages):
 
 def is_the_teachers(origin: Origin, model: Model) -> bool:
     """Whether the embeddings are not the model's own, but those of the teacher whose space it shares."""
-    theirs, teacher = origin.model_signature, model.teacher
-    if theirs is None or not teacher or not teacher.shares_space:
+    theirs, teacher = origin.model_identity, model.teacher
+    if theirs is None or not teacher or not teacher.shares_space or model.is_same(theirs):
         return False
-    is_own = are_alike(theirs, model.signature)
-    return not is_own and any(are_alike(theirs, teacher.signature(mirror)) for mirror in (False, True))
+    return any(are_alike(theirs.signature, teacher.signature(mirror)) for mirror in (False, True))
 
 
 def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trusted: bool) -> str | None:
@@ -77,7 +83,7 @@ def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trus
         raise UserError(
             f"{file} was made with --mirror {origin.mirror}: give that here too, or make it again"
         )
-    is_other = origin.model_signature is not None and not are_alike(origin.model_signature, model.signature)
+    is_other = origin.model_identity is not None and not model.is_same(origin.model_identity)
     if is_other or rows.embeddings.shape[1] != model.embedding_size:
         raise UserError(
             f"{file} was made by another model ({origin.model or 'not recorded'}), whose embeddings do not "
@@ -89,7 +95,7 @@ def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trus
     ):
         raise UserError(f"{file} was made with {flags}: give that here too, or make it again")
     if trusted or not len(rows) or (origin.alignment and origin.model_signature is not None):
-        return None if trusted else origin.alignment
+        return origin.alignment
     places, paths = _images_at_hand(file, rows)
     if paths and are_alike(model.embed(paths), rows.embeddings[places]):
         return alignment_of(ImageFiles.of(paths), own.image_size)

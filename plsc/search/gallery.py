@@ -5,6 +5,8 @@ import os
 import shlex
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -18,9 +20,11 @@ from plsc.evaluation import embed_all
 from plsc.evaluation.embedding import ForgivingImages
 from plsc.evaluation.searching import nearest_identities
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
+from plsc.models.identity import are_alike
 from plsc.models.model import Model
 from plsc.search import compatibility
-from plsc.search.gallery_file import Origin, locked, read_gallery, write_gallery
+from plsc.search.enrolment import Addition, Edit, Enrolment, Removal
+from plsc.search.gallery_file import Stamp, locked, read_gallery, stamp_of, write_gallery
 from plsc.search.rows import Rows
 
 log = logging.getLogger(__name__)
@@ -40,6 +44,16 @@ class Matches(list[Match]):
     problem: str | None = None
 
 
+@dataclass
+class _KnownFile:
+    """A file that a gallery was loaded from or saved to."""
+
+    stamp: Stamp  # as it was then
+    class_depth: int | None = None
+    trust: bool = False
+    unsaved: list[Edit] = field(default_factory=list)
+
+
 class Gallery:
     """The enrolled identities and the embeddings of their images. `Gallery(model)` makes an empty one.
 
@@ -48,13 +62,10 @@ class Gallery:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._alignment: str | None = None
-        # Each part is at most half the one before it, so that enrolling does not copy the whole gallery.
-        self._parts: tuple[Rows, ...] = ()
-        self._lock = threading.RLock()
-        self._file: tuple[Path, int | None, bool] | None = None  # with the arguments that it was read with
-        self._unsaved: list[Rows | str] = []  # additions, and the names of removed identities
-        self._of_the_teacher: Origin | None = None
+        self._enrolment = Enrolment()
+        self._files: dict[Path, _KnownFile] = {}
+        self._lock = threading.Lock()
+        self._process = os.getpid()
 
     @classmethod
     def load(
@@ -74,26 +85,18 @@ class Gallery:
 
         A gallery of the model's teacher opens too. You can search it and remove identities, but not add any.
         """
-        gallery, file = cls(model), Path(os.path.expanduser(path)).absolute()
+        gallery = cls(model)
+        file = Path(os.path.expanduser(path)).absolute()
+        known = _KnownFile({}, class_depth, trust)
         if file.exists() or not missing_ok:
-            rows, origin = read_gallery(file, class_depth)
-            if compatibility.is_the_teachers(origin, model):
-                gallery.add_rows(rows, origin.alignment)
-                gallery._of_the_teacher = origin
-                teacher = shlex.quote(origin.model or "")
-                log.warning(
-                    f"{file} was made by this model's teacher. Neither model's own threshold holds between "
-                    f"the two: measure it with `plsc validation --gallery_model {teacher}`"
-                )
-            else:
-                gallery.add_rows(rows, compatibility.checked_alignment(file, rows, origin, model, trust))
-        gallery._file, gallery._unsaved = (file.resolve(), class_depth, trust), []
+            gallery._enrolment, known.stamp = gallery._read(file, known)
+        gallery._files[file.resolve()] = known
         return gallery
 
     @property
     def identities(self) -> list[str]:
         """The enrolled names, sorted."""
-        return sorted({name for part in self._parts for name in part.identities[part.ends - 1].tolist()})
+        return sorted({name for part in self._enrolment.parts for name in part.names})
 
     def add(self, identity: str, images: Iterable[ImageLike], landmarks: LandmarksLike | None = None) -> None:
         """Enrol images under a new or an existing name. If one image cannot be read, none is added.
@@ -108,20 +111,14 @@ class Gallery:
         faces = given.aligned(landmarks, size)
         with job.alone():
             embeddings = embed_all(self.model.embedder, self.fit(faces), self.model.options())
-        rows = Rows.of(
-            [normalize("NFC", identity)] * len(given), list(map(given.path, range(len(given)))), embeddings
-        )
+        paths = list(map(given.path, range(len(given))))
+        rows = Rows([normalize("NFC", identity)] * len(given), paths, embeddings)
         self.add_rows(rows, compatibility.alignment_of(faces, size))
 
     def remove(self, identity: str) -> None:
         """Remove a name with all its embeddings."""
-        with self._lock:
-            parts = self._parts
-            self._remove(name := normalize("NFC", identity))
-            if sum(map(len, self._parts)) == sum(map(len, parts)):
-                raise UserError(f"the gallery has no identity {identity!r}")
-            self._unsaved = [each if isinstance(each, str) else each.without(name) for each in self._unsaved]
-            self._unsaved += [name] if self._file else []
+        if not isinstance(identity, str) or not self._edit(Removal((normalize("NFC", identity),))):
+            raise UserError(f"the gallery has no identity {identity!r}")
 
     def search(
         self, images: Iterable[ImageLike], top_k: int = 1, landmarks: LandmarksLike | None = None
@@ -139,53 +136,46 @@ class Gallery:
         with job.alone():
             return list(self.search_images(faces, top_k))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the gallery to a .npz file, atomically.
 
-        If the gallery was loaded from this file, changes that others have saved there since are kept.
+        If the gallery was loaded from this file or saved to it before, changes that others have saved there
+        since are kept. Any other gallery with different contents is replaced only with `overwrite`, which
+        discards all that the file holds.
         """
         file = Path(os.path.expanduser(path)).resolve()
-        with self._lock, locked(file):
-            if self._file and self._file[0] == file and file.exists():
-                current = Gallery.load(file, self.model, class_depth=self._file[1], trust=self._file[2])
-                for change in self._unsaved:
-                    current._remove(change) if isinstance(change, str) else current.add_rows(
-                        change, self._alignment
-                    )
-                self._parts, self._alignment = current._parts, current._alignment
-                self._of_the_teacher = current._of_the_teacher
-            elif file.exists():
-                read_gallery(file, class_depth=1)  # Only a gallery is replaced.
-            nothing = Rows.of([], [], np.empty((0, self.model.embedding_size), np.float32))
-            self._parts = (Rows.joined(self._parts or [nothing]),)
-            origin = self._of_the_teacher or compatibility.origin_of(self.model, self._alignment)
-            write_gallery(file, self._parts[0], origin)
-            if not self._file or self._file[0] == file:
-                self._file, self._unsaved = self._file or (file, None, False), []
+        with self._turn(), locked(file):
+            known = self._files.get(file)
+            merged = self._enrolment
+            if file.exists() and (overwrite or not known):
+                self._refuse_to_replace(file, overwrite)
+            elif file.exists() and known and not (known.stamp and known.stamp == stamp_of(file)):
+                merged, _ = self._read(file, known)
+                for edit in known.unsaved:
+                    merged = merged.after(edit)
+            stamp = self._write(file, merged)
+            others = [each for each in self._files.values() if each is not known]
+            if others and merged is not self._enrolment:
+                learnt = self._enrolment.edits_towards(merged)
+                for each in others:
+                    each.unsaved += learnt
+            self._enrolment = merged
+            self._files[file] = replace(known, stamp=stamp, unsaved=[]) if known else _KnownFile(stamp)
 
     def fit(self, images: ImageSource) -> ImageSource:
-        return compatibility.fit_for(self._alignment, images)
+        return compatibility.fit_for(self._enrolment.alignment, images)
 
     def add_rows(self, rows: Rows, alignment: str | None) -> None:
-        if self._of_the_teacher:
-            raise UserError(
-                f"this gallery holds the embeddings of the teacher {self._of_the_teacher.model}: enrol with "
-                "that model, or into a second gallery"
-            )
-        with self._lock:
-            self._alignment, parts = compatibility.combined(self._alignment, alignment), [*self._parts, rows]
-            while len(parts) > 1 and 2 * len(parts[-1]) > len(parts[-2]):
-                parts[-2:] = [Rows.joined(parts[-2:])]
-            self._parts = tuple(parts)
-            self._unsaved += [rows] if self._file else []
+        self._edit(Addition(rows, alignment))
 
     def add_gallery(self, other: "Gallery") -> None:
-        for part in other._parts:
-            self.add_rows(part, other._alignment)
+        enrolment = other._enrolment
+        for part in enrolment.parts:
+            self.add_rows(part, enrolment.alignment)
 
     def search_images(self, images: ImageSource, top_k: int, progress: bool = False) -> Iterator[Matches]:
         """Call on every rank. Each embeds its share now, and the matches are computed as they are taken."""
-        forgiving, parts = ForgivingImages(self.fit(images)), list(filter(len, self._parts))
+        forgiving, parts = ForgivingImages(self.fit(images)), self._enrolment.parts
         queries = embed_all(self.model.embedder, forgiving, self.model.options(progress=progress))
         problems = forgiving.problems()
         found = zip(
@@ -207,6 +197,66 @@ class Gallery:
 
         return map(matches, range(len(queries)))
 
-    def _remove(self, identity: str) -> None:
-        self._parts = tuple(filter(len, (part.without(identity) for part in self._parts)))
-        self._alignment = self._alignment if self._parts else None
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A lock that another thread held at a fork is never released in the child."""
+        if self._process != os.getpid():
+            # The second look is for a thread of this process, which may have come by meanwhile.
+            if self._lock.locked() and self._process != os.getpid():
+                raise UserError(
+                    "this process was forked while another thread edited the gallery: load it again here"
+                )
+            self._process = os.getpid()
+        with self._lock:
+            yield
+
+    def _edit(self, edit: Edit) -> bool:
+        """Returns whether it changed anything."""
+        with self._turn():
+            edited = self._enrolment.after(edit)
+            if len(edited) == len(self._enrolment):
+                return False
+            self._enrolment = edited
+            for known in self._files.values():
+                known.unsaved.append(edit)
+            return True
+
+    def _read(self, file: Path, known: _KnownFile) -> tuple[Enrolment, Stamp]:
+        rows, origin, stamp = read_gallery(file, known.class_depth)
+        parts = (rows,) if len(rows) else ()
+        if compatibility.is_the_teachers(origin, self.model):
+            teacher = shlex.quote(origin.model or "")
+            log.warning(
+                f"{file} was made by this model's teacher. Neither model's own threshold holds between "
+                f"the two: measure it with `plsc validation --gallery_model {teacher}`"
+            )
+            return Enrolment(parts, origin.alignment, origin, is_the_teachers=True), stamp
+        alignment = compatibility.checked_alignment(file, rows, origin, self.model, known.trust)
+        return Enrolment(parts, alignment, origin), stamp
+
+    def _write(self, file: Path, enrolment: Enrolment) -> Stamp:
+        origin = enrolment.origin
+        # A full record stays, so that it cannot drift through a series of models that are nearly alike.
+        if not origin or (origin.model_sketch is None and not enrolment.is_the_teachers):
+            origin = compatibility.origin_of(self.model, None)
+        nothing = Rows([], [], np.empty((0, self.model.embedding_size), np.float32))
+        return write_gallery(
+            file, enrolment.parts or [nothing], replace(origin, alignment=enrolment.alignment)
+        )
+
+    def _refuse_to_replace(self, file: Path, overwrite: bool) -> None:
+        """Only a gallery is replaced. One that differs may have enrolments or removals that we never saw."""
+        if not file.stat().st_size:
+            return
+        theirs = read_gallery(file, class_depth=1).rows
+        parts = self._enrolment.parts
+        if overwrite or not (parts or len(theirs)):
+            return
+        if len(theirs) == len(self._enrolment):
+            own = Rows.joined(parts)
+            if (own.identities == theirs.identities).all() and are_alike(own.embeddings, theirs.embeddings):
+                return
+        raise UserError(
+            f"{file} holds another gallery, whose edits would be lost. Open it with Gallery.load to edit it, "
+            "or save with overwrite=True to replace it"
+        )

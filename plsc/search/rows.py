@@ -1,36 +1,41 @@
 """Enrolled images: an identity, a path and an embedding for each."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
-from plsc.data.dataset import group_by_class
 from plsc.data.formats.folders import classes_of
-from plsc.data.names import text_labels
+
+Texts = Sequence[str] | np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
 class Rows:
-    identities: np.ndarray  # str, sorted
-    paths: np.ndarray  # str, and empty for an image that was not a file
-    embeddings: np.ndarray  # float32, of unit length
+    """They are sorted by identity, and never change.
 
-    @classmethod
-    def of(
-        cls, identities: Sequence[str] | np.ndarray, paths: Sequence[str] | np.ndarray, embeddings: np.ndarray
-    ) -> "Rows":
-        rows = cls(np.asarray(identities, str), np.asarray(paths, str), embeddings)
-        is_sorted = (rows.identities[:-1] <= rows.identities[1:]).all()
-        return rows if is_sorted else rows[np.argsort(rows.identities, kind="stable")]
+    Texts are Python's strings, because NumPy's own are all as wide as the longest.
+    """
+
+    def __init__(self, identities: Texts, paths: Texts, embeddings: np.ndarray) -> None:
+        self.identities = np.asarray(identities, object)
+        self.paths = np.asarray(paths, object)  # empty for an image that was not a file
+        self.embeddings = embeddings  # float32, of unit length
+        if (self.identities[:-1] > self.identities[1:]).any():
+            order = np.argsort(self.identities, kind="stable")
+            self.identities = self.identities[order]
+            self.paths = self.paths[order]
+            self.embeddings = embeddings[order]
+        is_last = np.ones(len(self), bool)
+        is_last[:-1] = self.identities[:-1] != self.identities[1:]
+        self.ends = np.flatnonzero(is_last) + 1  # of each identity's rows
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
         columns = zip(*((part.identities, part.paths, part.embeddings) for part in parts), strict=True)
-        return parts[0] if len(parts) == 1 else cls.of(*map(np.concatenate, columns))
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
         return len(self.identities)
@@ -38,14 +43,31 @@ class Rows:
     def __getitem__(self, chosen: np.ndarray) -> "Rows":
         return Rows(self.identities[chosen], self.paths[chosen], self.embeddings[chosen])
 
-    def without(self, identity: str) -> "Rows":
-        kept = self.identities != identity
+    @property
+    def names(self) -> list[str]:
+        return self.identities[self.ends - 1].tolist()
+
+    def without(self, *names: str) -> "Rows":
+        kept = np.ones(len(self), bool)
+        for name in names:
+            start = np.searchsorted(self.identities, name, "left")
+            kept[start : np.searchsorted(self.identities, name, "right")] = False
         return self if kept.all() else self[kept]
 
-    @cached_property
-    def ends(self) -> np.ndarray:
-        """Where each identity's rows end."""
-        return group_by_class(self.identities)[2] if len(self) else np.empty(0, np.int64)
+    def marks(self) -> Iterator[tuple[str, int]]:
+        """What tells the rows apart, within one process."""
+        return zip(self.identities, (hash(row.tobytes()) for row in self.embeddings), strict=True)
+
+
+def difference(before: Sequence[Rows], after: Sequence[Rows]) -> tuple[set[str], list[Rows]]:
+    """The names to remove from `before`, and the rows to add then, to get `after`."""
+    old, new = (Counter(key for part in parts for key in part.marks()) for parts in (before, after))
+    removed = {name for name, _ in old - new}
+    added = []
+    for part in after:
+        is_added = [key not in old or key[0] in removed for key in part.marks()]
+        added.append(part[np.array(is_added, bool)])
+    return removed, list(filter(len, added))
 
 
 def identities_from_paths(paths: Sequence[str], root: str, class_depth: int | None) -> list[str]:
@@ -55,5 +77,19 @@ def identities_from_paths(paths: Sequence[str], root: str, class_depth: int | No
     nested = sorted(folder for folder in inner if inner[folder] != ".")
     classes = classes_of(Path(root), [inner[folder] for folder in nested], class_depth)
     names = dict(zip(nested, classes, strict=True))
-    found = [names.get(folder) or Path(path).stem for folder, path in zip(own, paths, strict=True)]
-    return [name.decode(errors="surrogateescape") for name in text_labels(found).tolist()]
+    return [
+        normalize("NFC", names.get(folder) or Path(path).stem)
+        for folder, path in zip(own, paths, strict=True)
+    ]
+
+
+def identities_without_a_root(paths: Sequence[str], class_depth: int | None) -> list[str]:
+    """As in the releases that recorded no root: each innermost folder is an identity."""
+    own = [os.path.dirname(path) for path in paths]
+    whole = {folder: os.path.abspath(folder) for folder in set(own)}
+    top = os.path.commonpath(list(whole.values()))
+    names = {}
+    for folder, path in whole.items():
+        parts = Path(path).relative_to(top).parts[:class_depth]
+        names[folder] = normalize("NFC", "/".join(parts) or os.path.basename(top))
+    return [names[folder] for folder in own]

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from plsc.models.loading import load
+from plsc.search.gallery import Gallery
 from tests.evaluation.sets import LANDMARKS
 from tests.people import command, picture, pixel_model, table, write_people
 
@@ -79,6 +80,43 @@ def test_aligned_faces_are_compared_only_with_aligned_faces(capsys):
     for wrong in ("aligned.npz", "aligned.npz --landmarks staff.txt", "whole.npz --landmarks photos.txt"):
         command(f"search {model} --image_path photos --output out.csv --gallery {wrong}", 2)
         assert "landmarks" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_trust_keeps_a_recorded_alignment():
+    model = load(pixel_model(".", (112, 112)), mirror=False)
+    write_photo("photo.png", 0, 0, 40)
+    gallery = Gallery(model)
+    gallery.add("ann", [np.array(Image.open("photo.png"))], [LANDMARKS + np.array([40, 4])])
+    gallery.save("gallery.npz")
+    trusted = Gallery.load("gallery.npz", model, trust=True)
+    trusted.add("bob", [picture(1, side=112)])
+    trusted.save("gallery.npz")
+    assert "landmarks" in Gallery.load("gallery.npz", model).search(["photo.png"])[0].problem
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [("ann/{shot}.png", ["ann"]), ("a/p{shot}/0.png", ["p0", "p1"])],
+)
+def test_a_file_without_a_root_has_an_identity_for_each_folder(pattern, expected):
+    write_people("staff", [1], range(2), pattern)
+    command(f"inference {flags()} --image_path staff --output new.npz")
+    np.savez("old.npz", **{name: np.load("new.npz")[name] for name in ("paths", "embeddings")})
+    assert Gallery.load("old.npz", load("Identity4.onnx", mirror=False)).identities == expected
+
+
+def test_long_names_and_paths_take_only_their_own_room():
+    gallery = Gallery(model := load(pixel_model("."), mirror=False))
+    gallery.add("ann", [picture(0)] * 500)
+    gallery.save("gallery.npz")
+    before = os.path.getsize("gallery.npz")
+    write_people(folder := "/".join(["d" * 200] * 10), [1], [0])
+    name, path = "\xe9" * 4000, f"{folder}/p1/0.png"
+    gallery.add(name, [path])
+    gallery.save("gallery.npz")
+    assert os.path.getsize("gallery.npz") < before + 30_000
+    (match,) = Gallery.load("gallery.npz", model).search([path])[0]
+    assert (match.identity, match.path) == (name, path)
 
 
 def test_faces_are_aligned_at_the_models_own_size():
