@@ -13,8 +13,9 @@ from plsc.checkpoint.manifest import TeacherRecord
 from plsc.convert import open_foreign
 from plsc.declarations.values import Size, image_size_of, sides
 from plsc.errors import UserError
+from plsc.models.identity import are_alike
 from plsc.models.loading import load
-from plsc.models.model import Model, are_alike
+from plsc.models.model import Model
 from plsc.preprocessing import Preprocessing, UnknownInput
 from plsc.settings import Settings
 
