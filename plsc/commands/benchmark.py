@@ -9,9 +9,12 @@ from pathlib import Path
 import paddle
 
 from plsc import device
+from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import Parser, command_parser
 from plsc.device.cpu import Cpu
+from plsc.drafts import replacing
 from plsc.errors import UserError
+from plsc.evaluation.plots import is_drawn
 from plsc.launcher import default_threads
 from plsc.settings import load_settings
 from plsc.timing import report
@@ -19,6 +22,7 @@ from plsc.timing.cases import GPU_RECIPES, SUITES, Case
 from plsc.timing.runner import Result, measure
 
 _RECIPES = "recipes"
+_PLOT_WIDTH = 1210  # pixels
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -43,6 +47,11 @@ def main(arguments: Sequence[str]) -> int:
     except OSError as error:
         raise UserError(f"cannot make the output folder {given.output}: {error.strerror}") from error
 
+    results_file = given.output / "results.json"
+    plot_file = given.output / "plot.png"
+    check_replaceable(results_file, ".json", _is_results)
+    check_replaceable(plot_file, ".png", lambda file: is_drawn(file, _PLOT_WIDTH))
+
     tables: dict[str, list[Result]] = {}
     for title, cases in wanted.items():
         print(f"\n{title}\n", flush=True)
@@ -50,10 +59,20 @@ def main(arguments: Sequence[str]) -> int:
         tables[title] = list(map(Result.of_rounds, zip(*rounds, strict=True)))
         print(report.table(tables[title]), flush=True)
     plain = {title: [asdict(result) for result in results] for title, results in tables.items()}
-    (given.output / "results.json").write_text(json.dumps(plain, indent=1))
-    report.plot(tables, given.output / "plot.png")
-    print(f"\nwrote {given.output / 'results.json'} and {given.output / 'plot.png'}")
+    with replacing(results_file) as draft:
+        draft.write_text(json.dumps(plain, indent=1))
+    with replacing(plot_file) as draft:
+        report.plot(tables, draft)
+    print(f"\nwrote {results_file} and {plot_file}")
     return int(any(result.note.startswith("failed") for results in tables.values() for result in results))
+
+
+def _is_results(file: Path) -> bool:
+    try:
+        results = [result for table in json.loads(file.read_bytes()).values() for result in table]
+        return bool(results) and all("contender" in each["case"] and "note" in each for each in results)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return False
 
 
 def _parser() -> Parser:

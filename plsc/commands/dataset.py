@@ -10,11 +10,12 @@ from typing import Any
 
 from plsc.commands import duplicates
 from plsc.commands.model_flags import add_hint_flags, add_landmarks_flag, hints_of, landmarks_of
+from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import Parser, add_action, add_setting, command_parser, path, typed
 from plsc.data import PairSet, open_dataset
 from plsc.data.dataset import StoredDataset
 from plsc.data.images.alignment import warn_of_whole_photos
-from plsc.data.inspection import inspect_dataset, inspect_pairs, write_contact_sheet
+from plsc.data.inspection import inspect_dataset, inspect_pairs, is_contact_sheet, write_contact_sheet
 from plsc.data.opening import refuse_unused, reporting_files, why_not_for_training
 from plsc.data.packing import pack_dataset, pack_pairs
 from plsc.data.validation_sets import holds_pairs, read_pairs
@@ -148,6 +149,9 @@ def _inspect(source: StoredDataset | PairSet, options: argparse.Namespace) -> No
     if options.sample is not None and options.sample < 1:
         raise UserError(f"--sample must be 1 or more, not {options.sample}")
     if options.contact_sheet:
+        check_replaceable(
+            options.contact_sheet, options.contact_sheet.suffix.lower() or ".png", is_contact_sheet
+        )
         write_contact_sheet(source, options.contact_sheet)
     if isinstance(source, PairSet):
         report = inspect_pairs(source, options.sample)

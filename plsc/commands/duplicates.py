@@ -7,9 +7,9 @@ from typing import Annotated
 from pydantic import Field
 
 from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
-from plsc.commands.output_files import check_writable
+from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import Parser, path, typed
-from plsc.data import Dataset, merging
+from plsc.data import Dataset
 from plsc.distributed import job
 from plsc.drafts import replacing
 from plsc.errors import UserError
@@ -42,8 +42,8 @@ def find(dataset: Dataset, flags: argparse.Namespace) -> None:
     table, page = flags.output, flags.output.with_suffix(".html")
     if table == page:
         raise UserError(f"--output {table} must be a .csv file; the page is written beside it")
-    check_writable(table, ".csv")
-    check_writable(page, ".html")
+    check_replaceable(page, ".html", duplicates.is_page)
+    check_replaceable(table, ".csv", duplicates.is_unedited_table)
     model = open_model(flags)
     means, broken = duplicates.class_means(
         dataset, model.embedder, model.options(landmarks=landmarks_of(flags))
@@ -59,8 +59,9 @@ def find(dataset: Dataset, flags: argparse.Namespace) -> None:
         (names[a], names[b], round(cosine, 4))
         for (a, b), cosine in zip(pairs.tolist(), cosines.tolist(), strict=True)
     )
+    check_replaceable(table, ".csv", duplicates.is_unedited_table)  # Somebody may have edited it by now.
     with replacing(table) as scratch:
-        write_table(scratch, (*merging.COLUMNS, "cosine"), rows)
+        write_table(scratch, duplicates.COLUMNS, rows)
     with replacing(page) as scratch:
         scratch.write_text(
             duplicates.page(dataset, pairs, cosines), encoding="utf-8", errors="backslashreplace"

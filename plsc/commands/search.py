@@ -10,14 +10,14 @@ from pydantic import Field, PositiveInt
 from plsc.commands.gallery import add_gallery_flags, enrol_folder
 from plsc.commands.inference import image_paths
 from plsc.commands.model_flags import add_model_flags, landmarks_of, open_model, say_which
-from plsc.commands.output_files import check_writable
+from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import command_parser, path, typed
 from plsc.data import ImageFiles
 from plsc.data.recognising import SET_SUFFIXES
 from plsc.distributed import job
 from plsc.drafts import replacing
 from plsc.errors import UserError
-from plsc.evaluation.spreadsheet import write_table
+from plsc.evaluation.spreadsheet import is_written_table, write_table
 from plsc.search.gallery import Gallery
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
             )
             raise UserError(f"--gallery {each} {problem}")
     paths = image_paths("--image_path", flags.image_path)
-    check_writable(flags.output, ".csv")
+    check_replaceable(flags.output, ".csv", lambda file: is_written_table(file, _COLUMNS))
     landmarks, model = landmarks_of(flags), open_model(flags)
     gallery = Gallery(model)
     for each in flags.gallery:

@@ -20,15 +20,14 @@ from plsc.commands.model_flags import (
     open_model,
     say_which,
 )
-from plsc.commands.output_files import check_writable
+from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import add_setting, command_parser, path, typed
 from plsc.data import open_dataset
 from plsc.data.merging import merged
 from plsc.distributed import job
 from plsc.drafts import replacing
 from plsc.errors import UserError
-from plsc.evaluation import open_target
-from plsc.evaluation.mislabelled import find_suspects, write_report
+from plsc.evaluation import mislabelled, open_target
 from plsc.models.loading import load
 from plsc.models.model import Model
 
@@ -107,12 +106,14 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
         for (name, target), (ending, own, other) in product(targets.items(), sides)
     }
     if flags.plot_dir:
-        from plsc.evaluation.plots import plot_file, save_plots
+        from plsc.evaluation.plots import is_plot, plot_file, save_plots
 
         for name, kind in product(scorings, ("scores", "roc")):
-            check_writable(plot_file(flags.plot_dir, name, kind), ".png")
+            check_replaceable(plot_file(flags.plot_dir, name, kind), ".png", is_plot)
     if flags.report:
-        check_writable(flags.report, ".html")
+        from plsc.evaluation.report import is_report, render
+
+        check_replaceable(flags.report, ".html", is_report)
     results = {}
     for name, (target, embedder, options) in scorings.items():
         result = results[name] = target.evaluate(embedder, options)
@@ -123,8 +124,6 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
             if flags.plot_dir and result.details:
                 save_plots(result.details, name, flags.plot_dir)
     if flags.report and job.rank() == 0:
-        from plsc.evaluation.report import render
-
         with replacing(flags.report) as scratch:
             page = render(str(model.source), model.embedder.image_size, results)
             scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -148,12 +147,12 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
         dataset, _ = merged(dataset, flags.merge_classes)
     options = model.options(progress=True, landmarks=landmarks_of(flags))
     file = flags.mislabelled_report
-    check_writable(file, ".csv")
-    suspects = find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
+    check_replaceable(file, ".csv", mislabelled.is_report)
+    suspects = mislabelled.find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
     if job.rank() > 0:
         return {}
     with replacing(file) as scratch:
-        count = write_report(suspects, dataset, scratch)
+        count = mislabelled.write_report(suspects, dataset, scratch)
     print(f"Wrote {file}: {count} of {len(dataset)} images are suspect")
     say_which(model)
     return {"images": len(dataset), "suspects": count}

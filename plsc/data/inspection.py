@@ -12,6 +12,7 @@ from plsc.data.dataset import StoredDataset
 from plsc.data.images.decoding import BrokenImage
 from plsc.data.images.sources import ImageSource
 from plsc.data.pairs import PairSet
+from plsc.drafts import replacing
 from plsc.errors import UserError
 from plsc.progress import progress
 
@@ -59,12 +60,27 @@ def write_contact_sheet(source: StoredDataset | PairSet, path: Path) -> None:
         for left, cell in enumerate(cells):
             sheet.paste(Image.fromarray(cell), (left * _SHEET_CELL + 1, top * _SHEET_CELL + 1))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sheet.save(path)
+        with replacing(path) as draft:
+            sheet.save(draft)
     except KeyError:
         raise UserError(f"contact_sheet {path}: {path.suffix} files cannot be written; use .png") from None
     except (OSError, ValueError) as error:
         raise UserError(f"contact_sheet {path}: {error}") from None
+
+
+def is_contact_sheet(path: Path) -> bool:
+    """It is known by its size and its grey grid, which every format keeps. JPEG blurs the grid a little."""
+    try:
+        with Image.open(path) as image:
+            columns, spare_width = divmod(image.width, _SHEET_CELL)
+            rows, spare_height = divmod(image.height, _SHEET_CELL)
+            if spare_width or spare_height or columns > _SHEET_COLUMNS or rows > _SHEET_ROWS:
+                return False
+            distances = np.abs(np.asarray(image.convert("L"), int) - 128)
+    except Image.UnidentifiedImageError:
+        return False
+    grid = np.append(distances[::_SHEET_CELL], distances[:, ::_SHEET_CELL])
+    return bool(grid.mean() < min(8, distances.mean() / 2))
 
 
 def _sheet_rows(source: StoredDataset | PairSet) -> Iterator[np.ndarray]:

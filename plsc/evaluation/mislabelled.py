@@ -17,8 +17,9 @@ from plsc.data.dataset import StoredDataset
 from plsc.errors import UserError
 from plsc.evaluation.embedding import Embedded, ForgivingImages, embed_share, gather_rows, unit_rows
 from plsc.evaluation.protocol import Embedder, Options
-from plsc.evaluation.spreadsheet import write_table
+from plsc.evaluation.spreadsheet import is_written_table, write_table
 
+_COLUMNS = ("image", "class", "reason", "angle", "nearest_sub_center", "dominant_sub_center")
 _CLASSES_AT_ONCE = 8192
 
 
@@ -61,9 +62,12 @@ def find_suspects(
     return listed()
 
 
+def is_report(file: Path) -> bool:
+    return is_written_table(file, _COLUMNS)
+
+
 def write_report(suspects: Iterator[Suspect], dataset: Dataset, file: Path) -> int:
     """Write a CSV file and return its number of images."""
-    header = "image", "class", "reason", "angle", "nearest_sub_center", "dominant_sub_center"
 
     def row(suspect: Suspect) -> Sequence[object]:
         name = dataset.class_names[int(dataset.labels_of(np.array([suspect.index]))[0])]
@@ -76,7 +80,7 @@ def write_report(suspects: Iterator[Suspect], dataset: Dataset, file: Path) -> i
             suspect.dominant,
         )
 
-    return write_table(file, header, map(row, suspects))
+    return write_table(file, _COLUMNS, map(row, suspects))
 
 
 def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarray:

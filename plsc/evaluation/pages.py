@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Iterable, Iterator
 from html import escape
+from pathlib import Path
 
 from PIL import Image
 
@@ -28,6 +29,16 @@ figure { margin: 0 } figure img { max-width: 48%; margin-right: 2% } figcaption 
 
 def head(title: str) -> str:
     return f"{_HEAD}\n<title>{escape(title)}</title>\n<h1>{escape(title)}</h1>"
+
+
+def is_page(file: Path, title: str) -> bool:
+    """Whether it starts as our pages of that title do. Their style differs between releases."""
+    with open(file, encoding="utf-8", errors="replace") as text:
+        start = text.read(4096)
+    return (
+        start.startswith(_HEAD.partition("\n      content=")[0])
+        and f"<title>{escape(title)}</title>" in start
+    )
 
 
 def thumbnails(images: ImageSource, indices: Iterable[int], size: Size) -> Iterator[str]:

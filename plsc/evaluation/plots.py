@@ -6,28 +6,47 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
+from plsc.drafts import replacing
 from plsc.evaluation.details import Curves, Details
 from plsc.evaluation.roc import Roc
 
 _BARS = 60
+_INCHES = (6, 4)
+_DPI = 130
 
 
 def plot_file(folder: Path, name: str, kind: str) -> Path:
     return folder / f"{name.replace('/', '_')}_{kind}.png"
 
 
+def is_plot(file: Path) -> bool:
+    return is_drawn(file, _INCHES[0] * _DPI, _INCHES[1] * _DPI)
+
+
+def is_drawn(file: Path, width: int, height: int | None = None) -> bool:
+    """Whether Matplotlib wrote it at that size. A picture that somebody has edited names another program."""
+    try:
+        with Image.open(file) as image:
+            has_size = image.size == (width, height or image.height)
+            return has_size and image.info.get("Software", "").startswith("Matplotlib")
+    except Image.UnidentifiedImageError:
+        return False
+
+
 def save_plots(result: Roc | Details, name: str, folder: Path) -> None:
     """Write NAME_scores.png and, where there are pairs of both kinds, NAME_roc.png."""
     for kind, figure in figures(Details(result.curves()) if isinstance(result, Roc) else result, name):
-        figure.savefig(plot_file(folder, name, kind))
+        with replacing(plot_file(folder, name, kind)) as draft:
+            figure.savefig(draft)
 
 
 def figures(details: Details, title: str = "") -> Iterator[tuple[str, Figure]]:
     curves = details.curves
     has_both = curves.genuine[0] and curves.impostor[0]
     for kind, draw in {"scores": _draw_histograms, **({"roc": _draw_curve} if has_both else {})}.items():
-        figure = Figure(figsize=(6, 4), dpi=130, layout="constrained")
+        figure = Figure(figsize=_INCHES, dpi=_DPI, layout="constrained")
         axes = figure.subplots()
         draw(axes, curves)
         if details.threshold:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
+from pathlib import Path
 
 from plsc.data import ImageSource
 from plsc.declarations.values import Size, sides
@@ -12,6 +13,7 @@ from plsc.evaluation.label_check import LEAST_RANK1
 from plsc.evaluation.plots import figures
 from plsc.evaluation.protocol import Result
 
+_TITLE = "Validation report"
 _THUMBNAIL = 112
 # The keys of a rate and of its threshold before the FAR, and their table's headings.
 _BY_FAR = (
@@ -43,9 +45,13 @@ _NAMES = {
 }
 
 
+def is_report(file: Path) -> bool:
+    return pages.is_page(file, _TITLE)
+
+
 def render(model: str, image_size: Size, results: Mapping[str, Result]) -> str:
     parts = [
-        pages.head("Validation report"),
+        pages.head(_TITLE),
         f"<p>Model: {escape(model)}. The pictures are shown as the model saw them. "
         "A range in brackets is a 95% confidence interval.</p>",
     ]

@@ -1,8 +1,9 @@
 """CSV files in which names stay text."""
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 
 def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> int:
@@ -16,6 +17,27 @@ def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[objec
             table.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
             count += 1
     return count
+
+
+def written_rows(file: Path, header: Sequence[str]) -> Iterator[list[Any]]:
+    """The rows of a file of `write_table`. Any other form, such as a spreadsheet's, is a `ValueError`."""
+    with open(file, newline="", encoding="utf-8") as text:
+        if text.readline(1000) != "\ufeff" + ",".join(f'"{name}"' for name in header) + "\r\n":
+            raise ValueError("another header")
+        try:
+            for row in csv.reader(text, quoting=csv.QUOTE_NONNUMERIC):
+                if len(row) != len(header):
+                    raise ValueError("another number of columns")
+                yield row
+        except csv.Error as error:
+            raise ValueError(error) from None
+
+
+def is_written_table(file: Path, header: Sequence[str]) -> bool:
+    try:
+        return all(written_rows(file, header))
+    except ValueError:
+        return False
 
 
 def _as_text(cell: str) -> str:

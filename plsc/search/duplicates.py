@@ -1,16 +1,21 @@
 """Classes that are probably the same identity: their mean embeddings, and a page to check them by."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
-from html import escape
+from html import escape, unescape
+from pathlib import Path
 
 import numpy as np
 
-from plsc.data import Dataset
+from plsc.data import Dataset, merging
 from plsc.evaluation import Embedder, Options, embed_all, pages
 from plsc.evaluation.embedding import ForgivingImages, unit_rows
+from plsc.evaluation.spreadsheet import written_rows
 from plsc.progress import progress
 
+COLUMNS = (*merging.COLUMNS, "cosine")
+_TITLE = "Duplicate identities"
 IMAGES_A_CLASS, SHOWN_PAIRS = 32, 1000
 _CLASSES_AT_ONCE, _SHOWN_IMAGES, _THUMBNAIL = 512, 3, 80
 
@@ -35,7 +40,7 @@ def class_means(dataset: Dataset, embedder: Embedder, options: Options) -> tuple
 def page(dataset: Dataset, pairs: np.ndarray, cosines: np.ndarray) -> str:
     shown = f"The first {SHOWN_PAIRS:,} are shown. " * (len(pairs) > SHOWN_PAIRS)
     parts = [
-        pages.head("Duplicate identities"),
+        pages.head(_TITLE),
         f"<p>{len(pairs):,} pair(s) of classes, nearest first. {shown}Delete the rows of the CSV file "
         "whose two classes are not one identity.</p><table><tr><th>Row<th>Cosine<th>First<th>Second",
     ]
@@ -45,6 +50,23 @@ def page(dataset: Dataset, pairs: np.ndarray, cosines: np.ndarray) -> str:
         )
         parts.append(f"<tr><td>{row}<td>{cosine:.3f}{''.join(cells)}")
     return "\n".join([*parts, "</table>"])
+
+
+def is_page(file: Path) -> bool:
+    return pages.is_page(file, _TITLE)
+
+
+def is_unedited_table(file: Path) -> bool:
+    """Whether it still lists what the page beside it does. Deleted rows are somebody's work."""
+    beside = file.with_suffix(".html")
+    try:
+        names = [str(name) for row in written_rows(file, COLUMNS) for name in row[:2]]
+        text = beside.read_bytes().decode()
+    except (ValueError, FileNotFoundError):
+        return False
+    shown = [unescape(name).lstrip("'") for name in re.findall("<td>([^<]*)<br>", text)]
+    listed = [name.lstrip("'") for name in names[: 2 * SHOWN_PAIRS]]
+    return f"<p>{len(names) // 2:,} pair(s)" in text and all(names) and listed == shown
 
 
 def _pictures(dataset: Dataset, class_id: int) -> Iterator[str]:

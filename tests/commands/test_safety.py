@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from plsc.backbones import Architecture
-from plsc.drafts import draft_folder
+from plsc.drafts import draft_folder, replacing
 from tests.export.checkpoints import write_checkpoint
-from tests.people import command, write_people
+from tests.people import command, picture, pixel_model, write_people
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -52,6 +53,63 @@ def test_export_replaces_only_an_export(kind, architecture, file, fresh_program)
     os.remove(file)
     command(line)
     command(line)
+
+
+def test_a_draft_is_private_and_an_output_keeps_its_permissions():
+    Path("usual").touch()
+    with replacing(file := Path("output")) as draft:
+        draft.write_text("first")
+        assert draft.parent.stat().st_mode & 0o077 == 0
+    assert file.stat().st_mode == Path("usual").stat().st_mode
+    file.chmod(0o640)
+    with replacing(file) as draft:
+        draft.write_text("second")
+    assert file.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("dataset duplicates people {} --threshold 0.5 --output out.csv", "out.csv"),
+        ("dataset duplicates people {} --threshold 0.5 --output out.csv", "out.html"),
+        ("dataset inspect people --contact_sheet out.png", "out.png"),
+        ("dataset inspect people --contact_sheet out.jpg", "out.jpg"),
+        ("search {} --gallery people --image_path people --output out.csv", "out.csv"),
+        ("inference {} --image_path people --output out.npz", "out.npz"),
+        ("validation {} --val_targets people --report out.html", "out.html"),
+        ("validation {} --val_targets people --plot_dir .", "people_roc.png"),
+    ],
+)
+def test_a_command_replaces_its_own_output_and_nothing_else(line, file):
+    write_people("people", range(3), range(2))
+    line = line.format(f"--model {pixel_model('.')}")
+    if file.endswith((".png", ".jpg")):
+        Image.fromarray(picture(0, side=160)).save(file)
+    else:
+        Path(file).write_text("image,identity\nmy,notes\n")
+    before = Path(file).read_bytes()
+    command(line, 2)
+    assert Path(file).read_bytes() == before
+    os.remove(file)
+    command(line)
+    command(line)
+
+
+def test_a_list_of_duplicates_that_lost_a_row_is_not_replaced():
+    write_people("people", range(3), [0], "=p&{person}/0.png")
+    command(line := f"dataset duplicates people --model {pixel_model('.')} --threshold -1 --output out.csv")
+    command(line)
+    edited = b"".join(Path("out.csv").read_bytes().splitlines(keepends=True)[:-1])
+    Path("out.csv").write_bytes(edited)
+    command(line, 2)
+    assert Path("out.csv").read_bytes() == edited
+
+
+@pytest.mark.parametrize("file", ["results.json", "plot.png"])
+def test_benchmark_keeps_other_results(file, capsys):
+    Path(file).write_text('{"accuracy": [0.9]}')
+    command("benchmark --device cpu --output .", 2)
+    assert "will not be replaced" in capsys.readouterr().err
 
 
 def test_a_killed_commands_draft_is_removed_and_a_live_ones_is_not():
