@@ -1,4 +1,4 @@
-"""Images that a Python caller hands over: paths, PIL images and arrays. Or a model's own kind of array."""
+"""Images that a Python caller hands over: paths, bytes, PIL images and arrays. Or a model's own arrays."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,8 @@ from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.preprocessing import ArrayKind
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+Encoded = bytes | bytearray | memoryview
+ImageLike = str | os.PathLike[str] | Encoded | Image.Image | np.ndarray
 # For each image, five (x, y) points in pixels, or None if it has no face.
 LandmarksLike = Sequence[Any] | np.ndarray
 
@@ -28,19 +29,19 @@ class GivenImages(ImageSource):
             arrays = (as_array(each, f"input {index}") for index, each in enumerate(images))
             self._images: list[Any] = [_fitted(each, array, index) for index, each in enumerate(arrays)]
             return
-        if isinstance(images, str | os.PathLike | Image.Image | bytes) or getattr(images, "ndim", 4) < 4:
+        if isinstance(images, str | os.PathLike | Image.Image | Encoded) or getattr(images, "ndim", 4) < 4:
             raise UserError("images must be a list; for one image, write [image]")
         self._images = list(images)
         for index, image in enumerate(self._images):
-            if not isinstance(image, str | os.PathLike | Image.Image) and not _is_rgb(image):
+            if not isinstance(image, str | os.PathLike | Image.Image | Encoded) and not _is_rgb(image):
                 found = (
                     f"{image.dtype} {list(image.shape)}"
                     if isinstance(image, np.ndarray)
                     else type(image).__name__
                 )
                 raise UserError(
-                    f"image {index} is {found}; expected a path, a PIL image, or a uint8 RGB array [height, "
-                    "width, 3]"
+                    f"image {index} is {found}; expected a path, the bytes of an image file, a PIL image, "
+                    "or a uint8 RGB array [height, width, 3]"
                 )
 
     def __len__(self) -> int:
@@ -60,6 +61,8 @@ class GivenImages(ImageSource):
         image = self._images[index]
         if isinstance(image, np.ndarray):
             return image if self.array else np.ascontiguousarray(image)
+        if isinstance(image, Encoded):
+            return decode_image(bytes(image))
         if not isinstance(image, Image.Image):
             return decode_image(read_file(os.path.expanduser(image)))
         try:

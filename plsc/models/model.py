@@ -43,8 +43,8 @@ class Model:
     def embed(self, images: Iterable[ImageLike], landmarks: LandmarksLike | None = None) -> np.ndarray:
         """Return float32 `[len(images), embedding_size]`, with one embedding of unit length for each image.
 
-        - `images` is a list of paths, PIL images, or uint8 RGB arrays of shape `[height, width, 3]`. A model
-          that was trained on other arrays takes a list of those.
+        - `images` is a list of paths, encoded images as `bytes`, PIL images, or uint8 RGB arrays of shape
+          `[height, width, 3]`. A model that was trained on other arrays takes a list of those.
         - `landmarks` has five (x, y) points for each image. If it is given, the faces are aligned first.
         """
         faces = GivenImages(images, self.preprocessing.array).aligned(landmarks, self.embedder.image_size)

@@ -7,17 +7,19 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from plsc.data import ImageSource
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import embed_all
-from plsc.evaluation.embedding import ForgivingImages
+from plsc.evaluation.embedding import ForgivingImages, unit_rows
 from plsc.evaluation.searching import nearest_identities
 from plsc.models.given_images import GivenImages, ImageLike, LandmarksLike
 from plsc.models.identity import are_alike
@@ -103,8 +105,7 @@ class Gallery:
 
         `images` and `landmarks` are as for `Model.embed`.
         """
-        if not isinstance(identity, str) or not identity.strip() or "\0" in identity:
-            raise UserError(f"an identity is a name, not {identity!r}")
+        name = _checked_name(identity)
         given, size = GivenImages(images, self.model.preprocessing.array), self.model.embedder.image_size
         if not len(given):
             raise UserError(f"there are no images to add for {identity!r}")
@@ -112,8 +113,19 @@ class Gallery:
         with job.alone():
             embeddings = embed_all(self.model.embedder, self.fit(faces), self.model.options())
         paths = list(map(given.path, range(len(given))))
-        rows = Rows([normalize("NFC", identity)] * len(given), paths, embeddings)
+        rows = Rows([name] * len(given), paths, embeddings)
         self.add_rows(rows, compatibility.alignment_of(faces, size))
+
+    def add_embeddings(self, identity: str, embeddings: ArrayLike) -> None:
+        """Enrol float `[n, embedding_size]` rows under a new or an existing name. They are normalised.
+
+        They must come from this gallery's model, which cannot be checked.
+        """
+        name = _checked_name(identity)
+        rows = _checked_embeddings(embeddings, self.model.embedding_size)
+        if not len(rows):
+            raise UserError(f"there are no embeddings to add for {identity!r}")
+        self.add_rows(Rows([name] * len(rows), [""] * len(rows), rows), None)
 
     def remove(self, identity: str) -> None:
         """Remove a name with all its embeddings."""
@@ -121,20 +133,31 @@ class Gallery:
             raise UserError(f"the gallery has no identity {identity!r}")
 
     def search(
-        self, images: Iterable[ImageLike], top_k: int = 1, landmarks: LandmarksLike | None = None
+        self,
+        images: Iterable[ImageLike],
+        top_k: int = 1,
+        landmarks: LandmarksLike | None = None,
+        threshold: float | None = None,
     ) -> list[Matches]:
         """For each image, return a list of its `top_k` nearest identities. Each entry is a `Match`.
 
-        An identity's score is the cosine of its nearest image. An image that cannot be searched gets an empty
-        list, whose attribute `problem` gives the reason.
+        An identity's score is the cosine of its nearest image. Matches below `threshold` are left out. An
+        image that cannot be searched gets an empty list, whose attribute `problem` gives the reason.
         """
-        if not isinstance(top_k, int | np.integer) or top_k < 1:
-            raise UserError(f"top_k must be a whole number, 1 or more, not {top_k!r}")
+        _check_limits(top_k, threshold)
         faces = GivenImages(images, self.model.preprocessing.array).aligned(
             landmarks, self.model.embedder.image_size
         )
         with job.alone():
-            return list(self.search_images(faces, top_k))
+            return list(self.search_images(faces, top_k, threshold))
+
+    def search_embeddings(
+        self, embeddings: ArrayLike, top_k: int = 1, threshold: float | None = None
+    ) -> list[Matches]:
+        """As `search`, for float `[n, embedding_size]` rows from this gallery's model."""
+        _check_limits(top_k, threshold)
+        queries = _checked_embeddings(embeddings, self.model.embedding_size)
+        return list(self._matches(queries, top_k, threshold, {}))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the gallery to a .npz file, atomically.
@@ -173,11 +196,18 @@ class Gallery:
         for part in enrolment.parts:
             self.add_rows(part, enrolment.alignment)
 
-    def search_images(self, images: ImageSource, top_k: int, progress: bool = False) -> Iterator[Matches]:
+    def search_images(
+        self, images: ImageSource, top_k: int, threshold: float | None = None, progress: bool = False
+    ) -> Iterator[Matches]:
         """Call on every rank. Each embeds its share now, and the matches are computed as they are taken."""
-        forgiving, parts = ForgivingImages(self.fit(images)), self._enrolment.parts
+        forgiving = ForgivingImages(self.fit(images))
         queries = embed_all(self.model.embedder, forgiving, self.model.options(progress=progress))
-        problems = forgiving.problems()
+        return self._matches(queries, top_k, threshold, forgiving.problems())
+
+    def _matches(
+        self, queries: np.ndarray, top_k: int, threshold: float | None, problems: dict[int, str]
+    ) -> Iterator[Matches]:
+        parts = self._enrolment.parts
         found = zip(
             *(nearest_identities(queries, part.embeddings, part.ends, top_k) for part in parts), strict=True
         )
@@ -188,6 +218,7 @@ class Gallery:
                 Match(str(part.identities[row]), cosine, str(part.paths[row]))
                 for part, own in zip(parts, next(found, ()), strict=True)
                 for _, row, cosine in own
+                if threshold is None or cosine >= threshold
             ]
             for match in sorted(candidates, key=lambda each: -each.cosine):
                 nearest.setdefault(match.identity, match)
@@ -260,3 +291,37 @@ class Gallery:
             f"{file} holds another gallery, whose edits would be lost. Open it with Gallery.load to edit it, "
             "or save with overwrite=True to replace it"
         )
+
+
+def _checked_name(identity: object) -> str:
+    if not isinstance(identity, str) or not identity.strip() or "\0" in identity:
+        raise UserError(f"an identity is a name, not {identity!r}")
+    return normalize("NFC", identity)
+
+
+def _check_limits(top_k: Any, threshold: Any) -> None:
+    if not isinstance(top_k, Integral) or top_k < 1:
+        raise UserError(f"top_k must be a whole number, 1 or more, not {top_k!r}")
+    is_number = isinstance(threshold, Real) and not isinstance(threshold, bool)
+    if threshold is not None and not (is_number and -1 <= threshold <= 1):
+        raise UserError(f"threshold must be a cosine from -1 to 1, not {threshold!r}")
+
+
+def _checked_embeddings(given: ArrayLike, size: int) -> np.ndarray:
+    """A float32 copy, with rows of unit length."""
+    wanted = f"embeddings must be floats of shape [n, {size}]"
+    try:
+        rows = np.asarray(given)
+    except (ValueError, TypeError):
+        raise UserError(f"{wanted}, in rows of one length") from None
+    if rows.shape == (0,):
+        return np.empty((0, size), np.float32)
+    if rows.dtype.kind not in "fiu" or rows.shape[1:] != (size,):
+        advice = "; for one embedding, write [row]" if rows.shape == (size,) else ""
+        raise UserError(f"{wanted}, not {rows.dtype} {list(rows.shape)}{advice}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows = unit_rows(rows.astype(np.float32, copy=False))
+    is_usable = np.isfinite(rows).all(axis=1) & rows.any(axis=1)
+    if not is_usable.all():
+        raise UserError(f"embedding {is_usable.argmin()} is zero or not finite")
+    return rows

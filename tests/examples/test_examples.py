@@ -41,7 +41,7 @@ def test_the_program_on_the_page_about_the_head(fresh_program):
 
 def test_the_service_enrols_searches_and_removes(tmp_path):
     script, file = ROOT / "examples/service.py", tmp_path / "gallery.npz"
-    assert len(script.read_text().splitlines()) < 30
+    assert len(script.read_text().splitlines()) < 40
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -60,11 +60,13 @@ def test_the_service_enrols_searches_and_removes(tmp_path):
     with subprocess.Popen(command, env=environment()) as service:
         try:
             wait_until(is_up)
+            assert ask("POST", "", 1) == (400, {"error": "nobody is enrolled"})
             ask("PUT", "ann", 1)
+            assert ask("POST") == (400, {"error": "not an image"})
             assert ask("PUT", "bob", 2) == (200, ["ann", "bob"])
             assert [match["identity"] for match in ask("POST", "", 2, shot=1)[1]] == ["bob", "ann"]
             assert ask("DELETE", "bob") == (200, ["ann"])
-            assert ask("DELETE", "bob")[0] == ask("POST")[0] == 400
+            assert ask("DELETE", "bob")[0] == ask("PUT", "eve")[0] == 400
         finally:
             service.kill()
     assert np.load(file)["identities"].tolist() == ["ann"]

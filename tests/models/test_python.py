@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,9 +81,28 @@ def test_python_gives_what_the_commands_give(tmp_path, capsys, fresh_program):
     paths, expected = (np.load("all.npz")[name] for name in ("paths", "embeddings"))
     for images in (paths.tolist(), list(map(Image.open, paths)), [np.array(Image.open(x)) for x in paths]):
         np.testing.assert_array_equal(model.embed(images), expected)
+    np.testing.assert_array_equal(model.embed([Path(each).read_bytes() for each in paths]), expected)
     assert model.embed([]).shape == (0, 8)
     printed = printed_json("validation --model run --val_targets people --fars 0.1", capsys)
     assert plsc.evaluate(model, "people", fars=[0.1]) == printed["people"]
+
+
+def test_a_gallery_takes_embeddings_and_a_threshold():
+    model = plsc.load(pixel_model("."), mirror=False)
+    gallery = plsc.Gallery(model)
+    for person in range(3):
+        rows = 7 * model.embed([picture(person, 0), picture(person, 1)])
+        gallery.add_embeddings(f"p{person}", rows)
+        rows[:] = 0
+    gallery.save("gallery.npz")
+    gallery = plsc.Gallery.load("gallery.npz", model)
+    photos = [picture(1), picture(9)]
+    for known, stranger in (
+        gallery.search(photos, top_k=3, threshold=0.7),
+        gallery.search_embeddings(model.embed(photos).tolist(), top_k=3, threshold=0.7),
+    ):
+        assert known == [("p1", pytest.approx(1), "")]
+        assert stranger == [] and stranger.problem is None
 
 
 @pytest.mark.parametrize(
@@ -96,6 +116,14 @@ def test_python_gives_what_the_commands_give(tmp_path, capsys, fresh_program):
         (lambda model: plsc.evaluate(model, "absent"), "absent"),
         (lambda model: plsc.evaluate(model, "generated", fars=[2]), "fars must be"),
         (lambda model: plsc.Gallery(model).remove("ann"), "no identity 'ann'"),
+        (lambda model: model.embed([b"text"]), "image 0: not an image"),
+        (lambda model: model.embed(bytearray(b"text")), "must be a list"),
+        (lambda model: plsc.Gallery(model).add_embeddings("ann", np.ones(48)), r"write \[row\]"),
+        (lambda model: plsc.Gallery(model).add_embeddings("ann", np.ones((1, 47))), r"\[n, 48\]"),
+        (lambda model: plsc.Gallery(model).add_embeddings("ann", np.zeros((1, 48))), "is zero"),
+        (lambda model: plsc.Gallery(model).add_embeddings("ann", []), "no embeddings"),
+        (lambda model: plsc.Gallery(model).search_embeddings(np.full((1, 48), np.inf)), "not finite"),
+        (lambda model: plsc.Gallery(model).search([picture(0)], threshold=40), "from -1 to 1"),
     ],
 )
 def test_mistakes_are_exceptions(call, message, tmp_path):
