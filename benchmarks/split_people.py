@@ -1,46 +1,54 @@
 """Put half of LFWcrop's people who have four images or more into two folders, and find them again.
 
-python benchmarks/split_people.py MODEL lfwcrop/images LANDMARKS
+python benchmarks/split_people.py MODEL lfwcrop/images [LANDMARKS]
+
+Any other folder of classes works too. With landmarks, the model is taken for one of InsightFace's kind.
 """
 
-import csv
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from prepare_data import link
 
-from plsc.commands import run
+import plsc
+from plsc.data import open_dataset
+from plsc.data.landmarks import Landmarks
+from plsc.search.chance import pairs_beyond_chance
+from plsc.search.duplicates import class_means
+from plsc.search.near_pairs import near_pairs
 
-THRESHOLDS, MOST_IMAGES = (0.45, 0.5, 0.55, 0.6), 8
+THRESHOLDS, MOST_IMAGES = (0.5, 0.55, 0.6), 8
 
 
-def main(model: str, images: str, landmarks: str) -> None:
-    people = [sorted(folder.iterdir())[:MOST_IMAGES] for folder in sorted(Path(images).iterdir())]
+def main(model_path: str, images: str, landmarks: str | None = None) -> None:
+    folders = [folder for folder in sorted(Path(images).iterdir()) if folder.is_dir()]
+    people = [sorted(folder.iterdir())[:MOST_IMAGES] for folder in folders]
     people = [paths for paths in people if len(paths) > 1]
     split = {paths[0].parent.name for paths in [each for each in people if len(each) >= 4][::2]}
+    model = plsc.load(model_path, mirror=False, preprocessing="insightface" if landmarks else None)
+    options = model.options(landmarks=Landmarks([Path(landmarks)]) if landmarks else None)
     with tempfile.TemporaryDirectory() as folder:
         for paths in people:
             for number, path in enumerate(paths):
                 second = path.parent.name in split and number % 2
                 link(path, Path(folder, "ab"[second], path.parent.name, path.name))
-        flags = [
-            f"--model={model}",
-            f"--landmarks={landmarks}",
-            f"--threshold={THRESHOLDS[0]}",
-            "--mirror=False",
-        ]
-        assert (
-            run("dataset", ["duplicates", f"{folder}/a", f"{folder}/b", *flags, f"--output={folder}/p.csv"])
-            == 0
-        )
-        with open(f"{folder}/p.csv", encoding="utf-8-sig", newline="") as text:
-            rows = list(csv.DictReader(text))
+        dataset = open_dataset([f"{folder}/a", f"{folder}/b"])
+        means, _ = class_means(dataset, model.embedder, options)
+    names = np.array([name[2:] for name in dataset.class_names])
+
+    def show(title: str, pairs: np.ndarray) -> None:
+        right = np.count_nonzero(names[pairs[:, 0]] == names[pairs[:, 1]])
+        print(f"{title}: {right} of them found, and {len(pairs) - right} other pair(s)")
+
     print(f"{len(split)} of {len(people)} people were split")
     for threshold in THRESHOLDS:
-        right = [row["first"][2:] == row["second"][2:] for row in rows if float(row["cosine"]) > threshold]
-        recall, precision = sum(right) / len(split), sum(right) / len(right)
-        print(f"above {threshold}: recall {recall:.3f}, precision {precision:.3f}")
+        show(f"above {threshold}", near_pairs(means, threshold)[0])
+    pairs, _, threshold = pairs_beyond_chance(means)
+    show(f"above the set's own {threshold}", pairs)
+    pairs, _, threshold = pairs_beyond_chance(means[: len(people)])
+    print(f"Without the second folders, above {threshold}: {names[pairs].tolist()}")
 
 
 if __name__ == "__main__":

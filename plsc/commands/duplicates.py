@@ -15,6 +15,7 @@ from plsc.drafts import replacing
 from plsc.errors import UserError
 from plsc.evaluation.spreadsheet import write_table
 from plsc.search import duplicates
+from plsc.search.chance import pairs_beyond_chance
 from plsc.search.near_pairs import near_pairs
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,8 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--threshold",
         type=cosine,
-        required=True,
-        help="List the pairs of classes whose mean embeddings have a cosine above this.",
+        help="List the pairs of classes whose mean embeddings have a cosine above this. Default: taken from "
+        "how near the set's other classes come to each other.",
     )
     parser.add_argument(
         "--output",
@@ -54,7 +55,12 @@ def find(dataset: Dataset, flags: argparse.Namespace) -> None:
         return
     if broken:
         log.warning(f"{len(broken):,} broken image(s) were left out, such as {broken[0]}")
-    (pairs, cosines), names = near_pairs(means, flags.threshold), dataset.class_names
+    if flags.threshold is None:
+        pairs, cosines, threshold = pairs_beyond_chance(means)
+        print(f"Took the threshold {threshold} from this set's own cosines; --threshold sets another")
+    else:
+        pairs, cosines = near_pairs(means, flags.threshold)
+    names = dataset.class_names
     rows = (
         (names[a], names[b], round(cosine, 4))
         for (a, b), cosine in zip(pairs.tolist(), cosines.tolist(), strict=True)

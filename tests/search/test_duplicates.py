@@ -7,6 +7,7 @@ from plsc.checkpoint import open_checkpoint
 from plsc.data import merging, open_dataset
 from plsc.errors import UserError
 from plsc.search import near_pairs
+from plsc.search.chance import pairs_beyond_chance
 from tests.evaluation.direct import unit
 from tests.people import command, pixel_model, table, write_people
 from tests.training.runs import train
@@ -100,3 +101,28 @@ def test_the_exact_search_finds_every_pair_and_the_index_nearly_all(monkeypatch)
     monkeypatch.setattr(near_pairs, "MOST_PAIRS", 100)
     with pytest.raises(UserError, match="raise the threshold"):
         near_pairs.near_pairs(vectors, 0.6)
+
+
+@pytest.mark.parametrize("offset", [0, 4], ids=["centred", "all cosines high"])
+@pytest.mark.parametrize("copies", [0, 1, 2])
+def test_the_threshold_follows_the_set(offset, copies):
+    random = np.random.default_rng(0)
+    people = np.concatenate([np.arange(300), *[np.arange(40)] * copies])
+    vectors = random.normal(size=(300, 128))[people] + random.normal(offset, 0.6, (len(people), 128))
+    pairs, cosines, threshold = pairs_beyond_chance(unit(vectors).astype("f"))
+    is_right = people[pairs[:, 0]] == people[pairs[:, 1]]
+    assert is_right.sum() == (0, 40, 120)[copies] and (cosines > threshold).all()
+    assert (~is_right).sum() <= 1 + 0.15 * len(pairs)
+
+
+def test_the_printed_threshold_gives_the_same_list(in_tmp_path, capsys):
+    write_people("a", range(20), range(3))
+    write_people("b", [2, 5, 30], [5, 6])
+    command(line := f"dataset duplicates a b --model {pixel_model('.')} --output pairs.csv")
+    found = table("pairs.csv")
+    assert {(row["first"], row["second"]) for row in found} == {("a/p2", "b/p2"), ("a/p5", "b/p5")}
+    threshold = capsys.readouterr().out.split("the threshold ")[1].split()[0]
+    command(f"{line} --threshold {threshold}")
+    assert table("pairs.csv") == found
+    command(line.replace("a b", "b"), 2)
+    assert "give --threshold" in capsys.readouterr().err
