@@ -10,6 +10,7 @@ from plsc.errors import UserError
 from plsc.evaluation import uncertainty
 from plsc.evaluation.details import Curves, Details, Pair
 from plsc.evaluation.embedding import embed_all, embed_as_gallery
+from plsc.evaluation.failed_searches import Side, failed_searches
 from plsc.evaluation.label_check import LEAST_RANK1, doubtful_labels
 from plsc.evaluation.pair_sweep import Sweep, count_pairs, sweep
 from plsc.evaluation.protocol import Embedder, Options, Result
@@ -35,11 +36,21 @@ class AllPairsTarget:
         summary, found = score_all_pairs(
             embeddings, self.dataset.class_ends, options.fars, options.top_k, gallery
         )
-        details = self._details(found, summary, options.seen(self.dataset.images, embedder))
+        seen = options.seen(self.dataset.images, embedder)
+        details = self._details(found, summary, seen)
         if details.threshold and (summary["rank1"] or 0) >= LEAST_RANK1:
             ends, (_, cosine) = self.dataset.class_ends, details.threshold
             details = replace(details, doubtful=doubtful_labels(found, embeddings, gallery, ends, cosine))
-        return Result(summary, details=details)
+        scored = np.flatnonzero(found.rows["twins"] > 0)
+        failed = failed_searches(
+            Side(self.dataset, seen, embeddings),
+            Side(self.dataset, seen, gallery),
+            scored,
+            np.searchsorted(self.dataset.class_ends, scored, "right"),
+            found.rows["rank"][scored],
+            lambda probe, own: own == probe,
+        )
+        return Result(summary, details=details, failed_searches=failed)
 
     def _details(self, found: Sweep, summary: dict[str, float | None], seen: ImageSource) -> Details:
         images, rows = np.arange(len(self.dataset)), found.rows

@@ -9,6 +9,7 @@ from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation import uncertainty
 from plsc.evaluation.embedding import embed_all, embed_as_gallery, gather_rows
+from plsc.evaluation.failed_searches import Side, failed_searches
 from plsc.evaluation.protocol import Embedder, Options, Result
 from plsc.evaluation.roc import allowed_accepts, threshold_of, too_few
 from plsc.evaluation.searching import image_ranks, nearest_identities, ranks_and_best
@@ -61,8 +62,10 @@ class IdentificationTarget:
         gallery = embed_all(enrolling, self._gallery.images, own)
         answers = np.searchsorted(self._gallery.class_ids, self._answers)
         probes = embed_all(embedder, self._probe.images, options)
+        probe_side = Side(self._probe, options.seen(self._probe.images, embedder), probes)
+        gallery_side = Side(self._gallery, own.seen(self._gallery.images, enrolling), gallery)
         if self._probe.cameras is not None:
-            return self._across_cameras(probes, answers, gallery, options)
+            return self._across_cameras(probe_side, gallery_side, answers, options)
         share = _share(np.arange(len(probes)))
 
         def searched(rows: np.ndarray) -> np.ndarray:
@@ -85,21 +88,27 @@ class IdentificationTarget:
             )[:, 1]
         summary |= uncertainty.mean_figures("map", precisions, labels[known])
         summary |= {"probes": int(known.sum()), "identities": len(self._gallery.class_ends)}
+        scored = np.flatnonzero(kept)[known]
+        failed = failed_searches(probe_side, gallery_side, scored, answers[scored], ranks[known])
         if known.all():
-            return Result(summary)
+            return Result(summary, failed_searches=failed)
         strangers, fars = int((~known).sum()), options.fars or _USUAL_FARS
         summary |= _open_set(best, ranks == 1, known, labels, fars) | {"strangers": strangers}
         use = f"search_threshold is for `plsc search` in a gallery of {len(gallery):,} images"
         return Result(
-            summary, notes=[*too_few(fars, strangers, "probes of strangers", bool(options.fars)), use]
+            summary,
+            notes=[*too_few(fars, strangers, "probes of strangers", bool(options.fars)), use],
+            failed_searches=failed,
         )
 
     def _across_cameras(
-        self, probes: np.ndarray, answers: np.ndarray, gallery: np.ndarray, options: Options
+        self, probe_side: Side, gallery_side: Side, answers: np.ndarray, options: Options
     ) -> Result:
         """Market-1501's protocol. Images are ranked, and a probe needs a match in another camera."""
         own, theirs, ends = self._probe.cameras, self._gallery.cameras, self._gallery.class_ends
         assert own is not None and theirs is not None
+        probes = probe_side.embeddings
+        gallery = gallery_side.embeddings
         scored = self._matched
         share, labels = _share(scored), self._probe.labels[scored]
         found = gather_rows([image_ranks(probes[share], answers[share], gallery, ends, (own[share], theirs))])
@@ -113,7 +122,16 @@ class IdentificationTarget:
             summary["cameras"] = len(np.union1d(own, theirs))
         skipped = len(probes) - len(scored)
         where = "in another camera" if self._are_cameras_real else "but themselves"
-        return Result(summary, notes=[f"{skipped:,} probe(s) have no match {where}"] * bool(skipped))
+        failed = failed_searches(
+            probe_side,
+            gallery_side,
+            scored,
+            answers[scored],
+            found[:, 0],
+            lambda probe, images: theirs[images] == own[probe],
+        )
+        notes = [f"{skipped:,} probe(s) have no match {where}"] if skipped else []
+        return Result(summary, notes=notes, failed_searches=failed)
 
     def _not_copies(self, probes: np.ndarray, gallery: np.ndarray, best: np.ndarray) -> np.ndarray:
         """A probe that is also in the gallery would find itself."""

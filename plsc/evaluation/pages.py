@@ -24,6 +24,9 @@ th, td { padding: .15rem 1.5rem .15rem 0; text-align: left; border-bottom: 1px s
 .plot { width: 34rem; max-width: 100% }
 .pairs { display: grid; grid-template-columns: repeat(auto-fill, 15rem); gap: 1.2rem }
 figure { margin: 0 } figure img { max-width: 48%; margin-right: 2% } figcaption { font-size: .8rem }
+.search { display: grid; grid-template-columns: repeat(7, minmax(0, 7.5rem)); gap: .8rem; margin: 1rem 0 }
+.search img { max-width: 100%; box-sizing: border-box; display: block; border: 3px solid #888 }
+.right img { border-color: #1a7f37 } .wrong img { border-color: #cf222e }
 </style>"""
 
 

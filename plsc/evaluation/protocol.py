@@ -13,6 +13,7 @@ from plsc.declarations import default
 from plsc.declarations.values import Size
 from plsc.errors import UserError
 from plsc.evaluation.details import Details
+from plsc.evaluation.failed_searches import FailedSearches
 from plsc.evaluation.roc import Roc
 from plsc.preprocessing import ArrayKind, Resizing
 
@@ -57,6 +58,7 @@ class Result:
     roc: Roc | None = None
     details: Details | None = None
     notes: Sequence[str] = ()
+    failed_searches: FailedSearches | None = None
 
     def shown(self) -> Iterator[tuple[str, str, str]]:
         """Each figure's name, its value with as many digits as it supports, and its 95% interval if it has

@@ -9,6 +9,7 @@ from plsc.data import ImageSource
 from plsc.declarations.values import Size, sides
 from plsc.evaluation import pages
 from plsc.evaluation.details import Details, Pair
+from plsc.evaluation.failed_searches import FailedSearches
 from plsc.evaluation.label_check import LEAST_RANK1
 from plsc.evaluation.plots import figures
 from plsc.evaluation.protocol import Result
@@ -65,6 +66,8 @@ def render(model: str, image_size: Size, results: Mapping[str, Result]) -> str:
             parts += _details(result.details, image_size)
             if "same_pairs" in result.summary and result.details.doubtful is None:
                 parts.append(f"<p>Labels are not checked: that needs a rank-1 accuracy of {LEAST_RANK1}.</p>")
+        if result.failed_searches:
+            parts += _searches(result.failed_searches, image_size)
     return "\n".join(parts)
 
 
@@ -118,10 +121,34 @@ def _details(details: Details, image_size: Size) -> Iterator[str]:
 
 
 def _pairs(images: ImageSource, pairs: Sequence[Pair], image_size: Size) -> Iterator[str]:
-    height, width = (max(side * _THUMBNAIL // max(sides(image_size)), 1) for side in sides(image_size))
     for *indices, cosine in pairs:
         names = [images.describe(int(index)) for index in indices]
         yield "<figure>"
-        yield from pages.thumbnails(images, indices, (height, width))
+        yield from pages.thumbnails(images, indices, _thumbnail_size(image_size))
         ends = "<br>".join(escape("/".join(name.split("/")[-2:])) for name in names)
         yield f"<figcaption><b>cosine {cosine:.3f}</b><br>{ends}</figcaption></figure>"
+
+
+def _searches(searches: FailedSearches, image_size: Size) -> Iterator[str]:
+    yield "<h3>Failed searches</h3>"
+    yield f"<p>The first match is wrong for {searches.failed:,} of {searches.searched:,} probes."
+    if searches.worst:
+        yield "These are the worst, one for each identity. A row has the probe, its first matches, and its "
+        yield "nearest right match."
+    yield "</p>"
+    size = _thumbnail_size(image_size)
+    for search in searches.worst:
+        (probe,) = pages.thumbnails(searches.probe_images, [search.probe], size)
+        yield f'<div class="search"><figure class="probe">{probe}'
+        yield f"<figcaption><b>Probe</b> of {escape(search.name)}</figcaption></figure>"
+        pictures = pages.thumbnails(searches.gallery_images, (each.image for each in search.found), size)
+        for found, picture in zip(search.found, pictures, strict=True):
+            verdict = "right" if found.is_right else "wrong"
+            yield f'<figure class="{verdict}">{picture}<figcaption><b>{found.place:,}. {verdict}</b>, '
+            yield f"{found.cosine:.3f}<br>{escape(found.name)}</figcaption></figure>"
+        yield "</div>"
+
+
+def _thumbnail_size(image_size: Size) -> tuple[int, int]:
+    height, width = (max(side * _THUMBNAIL // max(sides(image_size)), 1) for side in sides(image_size))
+    return height, width
