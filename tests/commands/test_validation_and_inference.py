@@ -163,12 +163,11 @@ def test_two_images_are_compared(command, prepared):
 
 def test_a_broken_image_is_named_and_the_old_output_stays(command, tmp_path):
     shutil.copytree("data/p0", tmp_path / "images")
+    line = f"inference --checkpoint_dir run --image_path {tmp_path}/images --output {tmp_path}/out.npz"
+    command(line)
+    old = (tmp_path / "out.npz").read_bytes()
     (tmp_path / "images/2.jpg").write_text("<html>")
-    (tmp_path / "out.npz").write_text("old")
-    line = command(
-        f"inference --checkpoint_dir run --image_path {tmp_path}/images --output {tmp_path}/out.npz", 2
-    )
-    assert "2.jpg: not an image" in line and (tmp_path / "out.npz").read_text() == "old"
+    assert "2.jpg: not an image" in command(line, 2) and (tmp_path / "out.npz").read_bytes() == old
 
 
 def test_cut_model_files_are_refused(command, prepared, tmp_path):
