@@ -2,6 +2,7 @@ import json
 import re
 import sys
 import textwrap
+from unittest.mock import ANY
 
 import numpy as np
 import onnx
@@ -121,6 +122,7 @@ def test_onnx_has_the_shape_that_insightface_expects(tmp_path, own_layers):
                 "crop_rounding": "down",
             },
             "step": 3,
+            "weights": ANY,
         },
     )
 
