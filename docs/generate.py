@@ -17,7 +17,8 @@ API = {
     "Training": "plsc.train plsc.Run",
     "Models and galleries": (
         "plsc.load plsc.Model .embed .embedding_size plsc.evaluate "
-        "plsc.Gallery .load .add .remove .identities .search .save plsc.Match"
+        "plsc.Gallery .load .add .add_embeddings .remove .identities .search .search_embeddings .save "
+        "plsc.Match"
     ),
     "Errors": "plsc.UserError plsc.Aborted",
     "Your own training loop": (
