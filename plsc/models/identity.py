@@ -21,9 +21,13 @@ class ModelIdentity:
     signature: np.ndarray  # its embeddings of four fixed inputs
     sketch: np.ndarray | None = None  # `sketch_of` its embeddings of the `probes`
     weights: str | None = None  # the checksum of a checkpoint's weights, which its exports record too
+    probe_range: str | None = None  # for a model of arrays, the limits of its training data
 
     def is_same(self, other: "ModelIdentity", takes_arrays: bool) -> bool:
         """No probes reach every row of a table of tokens, so a model of arrays is known by its weights."""
+        if self.probe_range and other.probe_range and self.probe_range != other.probe_range:
+            # A tuning run starts with the same weights on other data. Their probes are not the same inputs.
+            return self.weights is not None and self.weights == other.weights
         if not are_alike(self.signature, other.signature):
             return False
         has_other_weights = bool(self.weights and other.weights and self.weights != other.weights)

@@ -84,7 +84,9 @@ class Model:
             weights = weights_checksum(self.checkpoint)
         elif isinstance(self.embedder, ExportedEmbedder) and self.embedder.record:
             weights = self.embedder.record.weights
-        return ModelIdentity(self.signature, self._computed["sketch"], weights)
+        array = self.preprocessing.array
+        probe_range = f"{float(array.low)} to {float(array.high)}" if array else None
+        return ModelIdentity(self.signature, self._computed["sketch"], weights, probe_range)
 
     def is_same(self, recorded: ModelIdentity) -> bool:
         return self.identity.is_same(recorded, takes_arrays=bool(self.preprocessing.array))

@@ -28,6 +28,7 @@ def origin_of(model: Model, alignment: str | None) -> Origin:
         model_signature=model.identity.signature,
         model_sketch=model.identity.sketch,
         model_weights=model.identity.weights,
+        model_probe_range=model.identity.probe_range,
         mirror=own.mirror,
         alignment=alignment,
         **own.resizing._asdict(),

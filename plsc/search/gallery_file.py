@@ -37,12 +37,15 @@ class Origin:
     crop_rounding: str | None = None
     model_sketch: np.ndarray | None = None
     model_weights: str | None = None
+    model_probe_range: str | None = None
 
     @property
     def model_identity(self) -> ModelIdentity | None:
         if self.model_signature is None:
             return None
-        return ModelIdentity(self.model_signature, self.model_sketch, self.model_weights)
+        return ModelIdentity(
+            self.model_signature, self.model_sketch, self.model_weights, self.model_probe_range
+        )
 
 
 class Contents(NamedTuple):

@@ -61,3 +61,10 @@ def test_other_weights_are_another_model_unless_only_rounding_differs(weights, n
     recorded = ModelIdentity(rows, sketch_of(rows), "a")
     other = ModelIdentity(rows, sketch_of(rows + noise * rows[::-1]), weights)
     assert recorded.is_same(other, takes_arrays) == expected
+
+
+def test_the_same_weights_on_data_of_another_range_are_the_same_model():
+    pretrained = ModelIdentity(np.eye(4), np.eye(4), "a", "0.0 to 9.0")
+    step_0 = ModelIdentity(-np.eye(4), -np.eye(4), "a", "5.0 to 20.0")
+    assert step_0.is_same(pretrained, takes_arrays=True)
+    assert not replace(step_0, weights="b").is_same(pretrained, takes_arrays=True)
