@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cached_property
 
 import numpy as np
 import paddle
@@ -26,6 +25,7 @@ class _BackboneEmbedder:
         self.image_size = architecture.image_size
         self.embedding_size = architecture.embedding_size
         self.graph, self._families, self._device = graph, families, here
+        self._fast: tuple[ir.Program, ir.Value] | None = None
         with using_paddle():
             self.workspace = scope.Workspace(here.place)
             self.check = LookupCheck(graph.program, graph.image)
@@ -33,6 +33,7 @@ class _BackboneEmbedder:
     def __call__(self, images: np.ndarray) -> np.ndarray:
         with using_paddle():
             self.check(images)
+            self._fast = self._fast or self._made_fast()
             return self._run(*self._fast, images)
 
     def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
@@ -40,8 +41,7 @@ class _BackboneEmbedder:
         with using_paddle():
             return self._run(self.graph.program, value, images)
 
-    @cached_property
-    def _fast(self) -> tuple[ir.Program, ir.Value]:
+    def _made_fast(self) -> tuple[ir.Program, ir.Value]:
         """A copy of the program, and its embedding. The graph itself must stay fit for export."""
         program, copies = ir.clone(self.graph.program)
         # A device whose kernels need a trial embeds in built-in ops.

@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -48,12 +48,18 @@ class TeacherRecord(BaseModel, frozen=True):
     source: str
     signatures: list[str]  # `Model.signature` without and with mirroring, as float16 in Base64
     shares_space: bool  # The weights have learnt to give its embeddings.
-    earlier: "TeacherRecord | None" = None  # its own teacher, if it shares that one's space
+    weights: str | None = None  # as in `ModelIdentity`
+    earlier: "TeacherRecord | None" = None  # its own teacher
 
-    @classmethod
-    def of(cls, source: str, signatures: Iterable[np.ndarray], shares_space: bool) -> "TeacherRecord":
-        texts = [base64.b64encode(each.astype("<f2").tobytes()).decode() for each in signatures]
-        return cls(source=source, signatures=texts, shares_space=shares_space)
+    @staticmethod
+    def encoded(signature: np.ndarray) -> str:
+        return base64.b64encode(signature.astype("<f2").tobytes()).decode()
+
+    def shared_spaces(self) -> Iterator["TeacherRecord"]:
+        """This teacher and those before it, as far as each student has learnt its teacher's embeddings."""
+        if self.shares_space:
+            yield self
+            yield from self.earlier.shared_spaces() if self.earlier else ()
 
     def signature(self, mirror: bool) -> np.ndarray:
         values = np.frombuffer(base64.b64decode(self.signatures[mirror]), "<f2")

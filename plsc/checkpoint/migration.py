@@ -39,10 +39,15 @@ def readings(checkpoint: "Checkpoint") -> Iterator[tuple[dict[str, Any], bool]]:
     if saved:
         yield saved, True
     if checkpoint.manifest.began_in < FORMAT_VERSION:
-        rules = (_RULES_OF_FORMAT_2 if checkpoint.manifest.began_in <= 2 else {}) | saved
+        rules = rules_of(checkpoint) | saved
         yield rules, False
         yield {"layout": "folders", **rules}, False  # with an archive beside them
         yield {"split_column": hints.NO_COLUMN, **rules}, False  # of shards, whose splits were not read
+
+
+def rules_of(checkpoint: "Checkpoint") -> dict[str, Any]:
+    """The settings that read data as the first release of its run always did."""
+    return _RULES_OF_FORMAT_2 if checkpoint.manifest.began_in <= 2 else {}
 
 
 def held_out(dataset: StoredDataset, share: float, seed: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Iterable, Iterator
 from html import escape
+from pathlib import Path
 
 from PIL import Image
 
@@ -23,11 +24,24 @@ th, td { padding: .15rem 1.5rem .15rem 0; text-align: left; border-bottom: 1px s
 .plot { width: 34rem; max-width: 100% }
 .pairs { display: grid; grid-template-columns: repeat(auto-fill, 15rem); gap: 1.2rem }
 figure { margin: 0 } figure img { max-width: 48%; margin-right: 2% } figcaption { font-size: .8rem }
+.search { display: grid; grid-template-columns: repeat(7, minmax(0, 7.5rem)); gap: .8rem; margin: 1rem 0 }
+.search img { max-width: 100%; box-sizing: border-box; display: block; border: 3px solid #888 }
+.right img { border-color: #1a7f37 } .wrong img { border-color: #cf222e }
 </style>"""
 
 
 def head(title: str) -> str:
     return f"{_HEAD}\n<title>{escape(title)}</title>\n<h1>{escape(title)}</h1>"
+
+
+def is_page(file: Path, title: str) -> bool:
+    """Whether it starts as our pages of that title do. Their style differs between releases."""
+    with open(file, encoding="utf-8", errors="replace") as text:
+        start = text.read(4096)
+    return (
+        start.startswith(_HEAD.partition("\n      content=")[0])
+        and f"<title>{escape(title)}</title>" in start
+    )
 
 
 def thumbnails(images: ImageSource, indices: Iterable[int], size: Size) -> Iterator[str]:

@@ -11,10 +11,11 @@ from plsc.data import ImageSource
 from plsc.data.landmarks import Landmarks
 from plsc.errors import UserError
 from plsc.evaluation.details import Details
+from plsc.evaluation.failed_searches import FailedSearches
 from plsc.evaluation.roc import Roc
-from plsc.preprocessing import ArrayKind, Resizing
+from plsc.preprocessing import Resizing
 from plsc.settings import default
-from plsc.settings.values import Size
+from plsc.settings.values import ArrayKind, Size
 
 
 class Embedder(Protocol):
@@ -57,6 +58,7 @@ class Result:
     roc: Roc | None = None
     details: Details | None = None
     notes: Sequence[str] = ()
+    failed_searches: FailedSearches | None = None
 
     def shown(self) -> Iterator[tuple[str, str, str]]:
         """Each figure's name, its value with as many digits as it supports, and its 95% interval if it has

@@ -23,8 +23,9 @@ from plsc.drafts import replacing
 from plsc.errors import UserError
 from plsc.evaluation import Embedder, Options, embed_all
 from plsc.evaluation.embedding import ForgivingImages, unit_rows
+from plsc.models.identity import ModelIdentity
 from plsc.models.loading import load
-from plsc.models.model import Model, are_alike
+from plsc.models.model import Model
 from plsc.preprocessing import Preprocessing, UnknownInput, UnknownOutput
 from plsc.progress import progress
 from plsc.settings import Layers, Level, Settings
@@ -64,8 +65,13 @@ class Teacher:
     def record(self) -> TeacherRecord:
         own = self.model.preprocessing
         mirrored = replace(self.model, preprocessing=replace(own, mirror=not own.array))
-        record = TeacherRecord.of(str(self.model.source), (self.model.signature, mirrored.signature), False)
-        return record.model_copy(update={"earlier": self.model.teacher})
+        return TeacherRecord(
+            source=str(self.model.source),
+            signatures=[TeacherRecord.encoded(each.signature) for each in (self.model, mirrored)],
+            shares_space=False,
+            weights=self.model.identity.weights,
+            earlier=self.model.teacher,
+        )
 
     def shape_the_student(self, layers: Layers) -> None:
         """It takes the teacher's sizes, unless they are given by the user or fixed by its weights."""
@@ -163,7 +169,7 @@ def open_teacher(settings: Settings, resumed: Checkpoint | None) -> Teacher | No
 
 
 def _is_recorded(model: Model, saved: TeacherRecord) -> bool:
-    return are_alike(saved.signature(False), model.signature)
+    return model.is_same(ModelIdentity.of_teacher(saved, mirror=False))
 
 
 def _described(settings: Settings, saved: TeacherRecord | None) -> tuple[Model, dict[str, Any]]:

@@ -163,3 +163,22 @@ def test_each_kind_of_set_is_scored_across_two_models(tmp_path, capsys):
 def test_a_student_that_crops_unlike_its_teacher_is_refused(folder):
     with pytest.raises(plsc.UserError, match="Give --resize_mode stretch --crop_share 1,"):
         distil(folder, "cropping", teacher=folder / "converted", resize_mode="crop")
+
+
+def test_a_space_is_shared_through_generations_and_only_once_it_is_learnt(folder, student):
+    gallery = plsc.Gallery(plsc.load(folder / "Identity8.onnx"))
+    for person in range(20, 40):
+        gallery.add(str(person), [picture(person, 0, 8)])
+    gallery.save(file := folder / "first-teacher.npz")
+    settings = {
+        **PLAIN,
+        **IN_THE_STEP,
+        "data_dir": folder / "flat",
+        "teacher": student,
+        "log_interval_step": 50,
+    }
+    second = plsc.load(distil(folder, "second", **settings, train_num=100, lr=20))
+    matches = plsc.Gallery.load(file, second).search([picture(person, 1, 8) for person in range(20, 40)])
+    assert np.mean([each[0].identity == str(20 + at) for at, each in enumerate(matches)]) > 0.7
+    with pytest.raises(UserError, match="another model"):
+        plsc.Gallery.load(file, plsc.load(distil(folder, "idle", **settings, lr=0)))
