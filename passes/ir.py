@@ -9,6 +9,9 @@ import contextlib
 import functools
 import math
 import re
+import sys
+import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
@@ -333,6 +336,26 @@ def convolution_biases_in(dtype: str) -> contextlib.AbstractContextManager[None]
         return convolve(x, weight, narrow, *arguments, **keywords)
 
     return replaced(module, "_conv_nd", with_cast)
+
+
+def short_call_stacks() -> contextlib.AbstractContextManager[None]:
+    """Paddle extracts Python's whole stack for each op, and leaks it. Inside, it gets one shared line."""
+    builder, extract = threading.get_ident(), traceback.extract_stack
+
+    def innermost_outside_paddle(f: Any = None, limit: int | None = None) -> traceback.StackSummary:
+        frame = f or sys._getframe(1)
+        if f or limit or threading.get_ident() != builder:
+            return extract(frame, limit)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("paddle."):
+            frame = frame.f_back
+        return _stack_of(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+    return replaced(traceback, "extract_stack", innermost_outside_paddle)
+
+
+@functools.cache
+def _stack_of(file: str, line: int, function: str) -> traceback.StackSummary:
+    return traceback.StackSummary.from_list([(file, line, function, None)])
 
 
 @contextlib.contextmanager

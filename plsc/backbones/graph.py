@@ -98,6 +98,7 @@ def _evaluating(
 ) -> Iterator[tuple[Program, Network, Value]]:
     with (
         using_paddle(),
+        ir.short_call_stacks(),
         paddle.static.program_guard(program := paddle.static.Program(), paddle.static.Program()),
         ir.fresh_names(),
         paddle.static.scope_guard(paddle.static.Scope()),

@@ -233,7 +233,7 @@ class TrainingProgram:
 
 @contextmanager
 def _building(seed: int) -> Iterator[tuple[Program, Program]]:
-    with using_paddle(), paddle.static.scope_guard(scope.current()):
+    with using_paddle(), ir.short_call_stacks(), paddle.static.scope_guard(scope.current()):
         program, startup = paddle.static.Program(), paddle.static.Program()
         paddle.seed(seed)
         with paddle.static.program_guard(program, startup), ir.fresh_names():

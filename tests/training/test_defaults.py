@@ -97,7 +97,7 @@ def test_centres_and_holdouts_go_by_the_images_and_not_by_the_numbers():
     assert resolved(f"{TINY} --pretrained base --data_dir others --holdout_share 0.3").dataset.held_out
     assert not resolved(f"{TINY} --pretrained base --data_dir theirs --holdout_share 0.3").dataset.held_out
     held = resolved(
-        f"{TINY} --pretrained base --data_dir others_and_renamed --holdout_share 0.99"
+        f"{TINY} --pretrained base --data_dir others_and_renamed --holdout_share 0.99 --batch_size 2"
     ).dataset.held_out
     assert "ann" not in {name for name, _ in contents(held)}
 

@@ -157,7 +157,7 @@ def fail(_):
 def test_twenty_runs_and_loads_leave_memory_threads_and_files_flat(tmp_path):
     taken = np.array(in_a_new_process(twenty_runs_and_loads, tmp_path))
     mebibytes, threads, files = taken[-4:].min(0) - taken[2:6].min(0)
-    assert mebibytes < 36 and threads <= 0 and files <= 0, taken.T
+    assert mebibytes < 24 and threads <= 0 and files <= 0, taken.T
 
 
 def across_a_fork(folder):

@@ -166,7 +166,7 @@ def test_a_student_that_crops_unlike_its_teacher_is_refused(folder):
 
 
 def test_a_space_is_shared_through_generations_and_only_once_it_is_learnt(folder, student):
-    gallery = plsc.Gallery(plsc.load(folder / "Identity8.onnx"))
+    gallery = plsc.Gallery(plsc.load(folder / "Identity8.onnx", mirror=False))
     for person in range(20, 40):
         gallery.add(str(person), [picture(person, 0, 8)])
     gallery.save(file := folder / "first-teacher.npz")
