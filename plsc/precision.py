@@ -37,6 +37,8 @@ def embed(
         enabled = False
     if enabled and dtype not in here.half_types:
         raise UserError(f"this GPU cannot compute in {dtype} ({here.description()}): use amp_dtype: float16")
+    if here.planned_half:
+        return backbone(images).astype(dtype)
     return autocast(backbone, images, dtype, white_list, black_list) if enabled else backbone(images)
 
 

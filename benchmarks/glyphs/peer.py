@@ -21,7 +21,7 @@ from torch.nn import functional
 from plsc.checkpoint.manifest import Progress
 from plsc.commands.train import read_layers
 from plsc.data import Augmentation, Dataset, Loader, open_dataset
-from plsc.data.loading.batches import Visits
+from plsc.data.loading.order import Visits
 from plsc.settings import Settings
 from plsc.settings.values import sides
 from plsc.timing.peers import draw
@@ -106,7 +106,7 @@ def train(head: str, settings: Settings) -> None:
         image_size=settings.image_size,
         augmentation=Augmentation.of(settings),
         num_workers=settings.num_workers,
-        visits=Visits(settings.images_per_visit, settings.batch_size),
+        order=Visits(settings.images_per_visit, settings.batch_size),
     )
     settings.output_folder.mkdir(parents=True)
     with loader, open(settings.output_folder / "metrics.jsonl", "w", buffering=1) as log:

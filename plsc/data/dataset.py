@@ -27,6 +27,7 @@ class Dataset(ABC):
 
     images: ImageSource
     class_names: ClassNames
+    class_ends: np.ndarray  # where the images of each class that has any end
     held_out: "StoredDataset | None" = None  # classes that are kept for validation
 
     def __len__(self) -> int:

@@ -1,7 +1,6 @@
 """Randomness as a function of counters: no generator state to save, and the same on every NumPy."""
 
 import hashlib
-import math
 
 import numpy as np
 
@@ -29,20 +28,23 @@ def uniform(key: np.uint64, counters: np.ndarray, columns: int) -> np.ndarray:
     return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2**-23) - np.float32(1)
 
 
-def shuffled(key: np.uint64, positions: np.ndarray, size: int) -> np.ndarray:
+def shuffled(key: np.uint64 | np.ndarray, positions: np.ndarray, size: int | np.ndarray) -> np.ndarray:
     """The entries at `positions` of a random permutation of `range(size)`, which is never stored.
 
     A Feistel network permutes the smallest square that holds `size`. Whatever lands outside the range
-    goes through the network again, which keeps the mapping one to one.
+    goes through the network again, which keeps the mapping one to one. Each position may have its own key and
+    size.
     """
-    side = np.uint64(math.isqrt(size - 1) + 1)
-    round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
+    sizes = np.broadcast_to(size, len(positions)).astype(np.uint64)
+    sides = np.sqrt(sizes - np.uint64(1)).astype(np.uint64) + np.uint64(1)
+    round_keys = scramble(np.broadcast_to(key, len(positions)), np.arange(_FEISTEL_ROUNDS)[:, None])
     values = positions.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
+        side = sides[pending]
         left, right = np.divmod(values[pending], side)
-        for round_key in round_keys:
+        for round_key in round_keys[:, pending]:
             left, right = right, (left + (scramble(round_key, right) >> np.uint64(1))) % side
         values[pending] = left * side + right
-        pending = pending[values[pending] >= size]
+        pending = pending[values[pending] >= sizes[pending]]
     return values.astype(np.int64)

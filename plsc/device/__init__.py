@@ -3,6 +3,9 @@
 import logging
 import os
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import paddle
 
@@ -11,15 +14,26 @@ from plsc.device.base import Device
 from plsc.device.cpu import Cpu
 from plsc.errors import UserError
 
-__all__ = ["Device", "current", "find", "use"]
+__all__ = ["Device", "current", "find", "planning_for", "use"]
 
 log = logging.getLogger("plsc")
 
 _current: Device = Cpu()
+_planned: ContextVar[Device | None] = ContextVar("planned", default=None)
 
 
 def current() -> Device:
-    return _current
+    return _planned.get() or _current
+
+
+@contextmanager
+def planning_for(device: Device) -> Iterator[None]:
+    """Inside, it is this thread's current device."""
+    token = _planned.set(device)
+    try:
+        yield
+    finally:
+        _planned.reset(token)
 
 
 def find(name: str) -> Device:

@@ -27,6 +27,8 @@ class Device(ABC):
     layouts: tuple[str, ...] = ("NCHW",)
     # The types that mixed precision can use.
     half_types: tuple[str, ...] = ()
+    # Paddle cannot build half precision for a GPU that is only planned. Its float32 stands for this type.
+    planned_half: str | None = None
     # Whether every op costs the host a launch, so that many small ones are worth joining.
     pays_for_launches = False
     # Whether a program can raise on a bad value. On a GPU, that would wait for the device in every step.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 _joined = (0, 1)
-_is_alone = ContextVar("is_alone", default=False)
+_imagined_ranks = ContextVar("imagined_ranks", default=0)
 
 
 def join(rank: int, world_size: int) -> None:
@@ -19,27 +19,27 @@ def join(rank: int, world_size: int) -> None:
 
 
 def rank() -> int:
-    return 0 if _is_alone.get() else _joined[0]
+    return 0 if _imagined_ranks.get() else _joined[0]
 
 
 def world_size() -> int:
-    return 1 if _is_alone.get() else _joined[1]
+    return _imagined_ranks.get() or _joined[1]
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Inside, this thread does all the work itself, and waits for no other rank."""
-    token = _is_alone.set(True)
+def alone(as_one_of: int = 1) -> Iterator[None]:
+    """Inside, this thread waits for no other rank. It is the first of so many, which are all like it."""
+    token = _imagined_ranks.set(as_one_of)
     try:
         yield
     finally:
-        _is_alone.reset(token)
+        _imagined_ranks.reset(token)
 
 
 def all_gather_array(array: np.ndarray) -> list[np.ndarray]:
     """Every rank's array, in rank order. The arrays may differ in their first dimension only."""
-    if world_size() == 1:
-        return [array]
+    if world_size() == 1 or _imagined_ranks.get():
+        return [array] * world_size()
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     sizes = _all_gather_bytes(np.array([data.size, len(array)], np.int64).view(np.uint8)).view(np.int64)
     padded = np.zeros((sizes[:, 0].max() // 8 + 1) * 8, np.uint8)

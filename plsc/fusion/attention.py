@@ -37,7 +37,7 @@ class _Attention:
 def find(graph: Graph) -> Iterator[Fusion | Left]:
     for softmax in graph.ops("softmax"):
         if found := _match(graph, softmax):
-            yield _native(graph, found) if graph.here.kind == "CPU" else _flash(found)
+            yield _native(graph, found) if graph.here.kind == "CPU" else _flash(graph, found)
 
 
 def _match(graph: Graph, softmax: Operation) -> _Attention | None:
@@ -74,9 +74,9 @@ def _flips(matmul: Operation) -> tuple[bool, bool]:
     return matmul.attrs()["transpose_x"], matmul.attrs()["transpose_y"]
 
 
-def _flash(found: _Attention) -> Fusion | Left:
+def _flash(graph: Graph, found: _Attention) -> Fusion | Left:
     depth = found.heads.shape[-1]
-    if found.heads.dtype not in matching.HALF_TYPES:
+    if found.heads.dtype not in matching.HALF_TYPES and not graph.here.planned_half:
         return Left("attention(s)", "Paddle's fused attention takes only half precision")
     if (
         depth % matching.PACK

@@ -7,7 +7,7 @@ On a CPU, a chain may also begin at its activation or its pooling.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,8 @@ _FORMS = {
 
 def find(graph: Graph) -> Iterator[Fusion | Left]:
     form = _FORMS[graph.here.kind]
+    if graph.here.planned_half:
+        form = replace(form, dtypes=(paddle.float32,))
     # Backwards, so that the later of two norms takes their sum. The earlier one's output exists by then.
     for norm in reversed(graph.ops("batch_norm_")):
         if reason := _why_not_norm(norm, form):

@@ -73,16 +73,16 @@ class LargeScaleClassifier:
         draft.heads.append(self._graph)
         return self._graph.loss
 
-    def health(self) -> dict[str, Value]:
+    def health(self, apart: int = 1) -> dict[str, Value]:
         """Return values to fetch, by name: `train_accuracy`, `center_angle`, `embedding_norm`,
         `pair_similarity`.
 
-        Call it before `plsc.minimize`.
+        Call it before `plsc.minimize`. `pair_similarity` compares examples that are `apart` in the batch.
         """
         if self._graph is None or self._graph.store is not None:
             raise UserError("call health() after the classifier, and before plsc.minimize")
         with paddle.amp.auto_cast(enable=False):
-            return self._graph.health()
+            return self._graph.health(apart)
 
     @property
     def store(self) -> CenterStore:

@@ -97,7 +97,7 @@ class HeadGraph:
             term += (self._own_norm * collectives.own_part(by_norm).detach()).sum()
         return term
 
-    def health(self) -> dict[str, Value]:
+    def health(self, apart: int) -> dict[str, Value]:
         cosine, raw = self._cosine.detach(), self._raw_features.detach()
         norm = 1 / softmax.inverse_norms(raw)
         own = raw / norm.unsqueeze(1)
@@ -108,8 +108,8 @@ class HeadGraph:
         }
         if self.options.normalize:
             found["center_angle"] = self._averaged(paddle.acos(paddle.clip(cosine, -1, 1))) * (180 / math.pi)
-        # The batch is shuffled, so an image and the one before it are a random pair.
-        found["pair_similarity"] = paddle.dot(own, paddle.concat([own[-1:], own[:-1]])).abs().mean()
+        # The batch is shuffled, so an image and the one that is `apart` places before it are a random pair.
+        found["pair_similarity"] = paddle.dot(own, paddle.concat([own[-apart:], own[:-apart]])).abs().mean()
         return found
 
     def other_readers(self) -> list[ir.Operation]:

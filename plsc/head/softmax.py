@@ -12,6 +12,7 @@ import paddle
 
 from passes import ir
 from passes.ir import Value
+from plsc import device
 from plsc.distributed.hashing import integer
 from plsc.head.options import HeadOptions
 
@@ -106,6 +107,8 @@ class LocalSoftmax:
         return by_features, by_centers.reshape([-1, options.width]) if options.sub_centers > 1 else by_centers
 
     def _product(self, left: Value, right: Value, **transposes: bool) -> Value:
+        if device.current().planned_half:
+            left, right = left.astype("float32"), right.astype("float32")
         return ir.cast(paddle.matmul(left, right, **transposes), paddle.float32)
 
     def _add_at_target(self, matrix: Value, values: Value) -> Value:

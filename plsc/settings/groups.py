@@ -474,6 +474,12 @@ class DataSettings(_Group):
         ge=1,
         le=1024,
     )
+    images_per_class: Int | None = _setting(
+        None,
+        "Make each batch hold this many images of each of its classes, as a triplet or contrastive "
+        "`extra_loss` needs. `batch_size` must be a multiple of it.",
+        ge=2,
+    )
     num_workers: Int | None = _setting(
         None,
         "The number of data-loading processes for each rank. With 0, the trainer loads the images itself. "
@@ -590,6 +596,15 @@ class OutputSettings(_Group):
     dry_run: bool = _setting(
         False,
         "Print the data's size, the schedule and the memory needed, then stop without writing anything.",
+    )
+    ranks: Int | None = _setting(
+        None, "With `dry_run`, plan a job of this many ranks, without starting them.", ge=1, le=65536
+    )
+    gpu_memory: float | None = _setting(
+        None,
+        "With `dry_run`, plan a job on GPUs with this many GiB each, on a machine that need have none.",
+        gt=0,
+        le=4096,
     )
     verbose: bool = _setting(False, "Print what each graph pass did. train.log always has this.")
     logdir: PathText | None = _setting(None, "The folder for VisualDL's logs, if not OUTPUT/visualdl.")

@@ -51,6 +51,8 @@ class Layers:
         layers._override(flags, Level.GIVEN)
         if data is not None:
             layers._take_own_data(data, flags, source)
+        elif layers._plans_without_data():
+            layers._override({"use_synthetic_dataset": Entry(True, "a plan without data_dir")}, Level.GIVEN)
         # For these two, no value asks for the usual one.
         layers._drop(*(name for name in ("sample_ratio", "output") if getattr(layers.settings, name) is None))
         if path:
@@ -127,6 +129,13 @@ class Layers:
         if settings.use_synthetic_dataset:
             return ("use_synthetic_dataset", "num_classes", "val_targets")
         return ("num_classes",) if self._levels.get("num_classes") is Level.BUNDLED else ()
+
+    def _plans_without_data(self) -> bool:
+        settings = self.settings
+        is_plan = settings.dry_run and (settings.ranks or settings.gpu_memory)
+        return bool(
+            is_plan and settings.num_classes and not settings.data_dir and not settings.use_synthetic_dataset
+        )
 
     def _take_own_data(self, data: Any, flags: dict[str, Entry], source: str) -> None:
         for name in _SOURCES_OF_DATA:

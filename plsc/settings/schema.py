@@ -66,6 +66,15 @@ class Settings(
             raise UserError("holdout_share needs real data; generated data has `val_targets: generated`")
         if self.use_synthetic_dataset and self.merge_classes:
             raise UserError("merge_classes needs real data")
+        if self.images_per_class and self.images_per_visit > 1:
+            raise UserError("images_per_class and images_per_visit each order the images: give only one")
+        if (self.ranks or self.gpu_memory) and not self.dry_run:
+            raise UserError(
+                "ranks and gpu_memory only plan a job: add --dry_run True. To train on several GPUs, run "
+                "python -m paddle.distributed.launch --gpus 0,1 tools/train.py"
+            )
+        if self.gpu_memory and self.device == "cpu":
+            raise UserError("gpu_memory plans a job on GPUs, but device is cpu")
         self._check_lengths()
 
     def _check_lengths(self) -> None:

@@ -8,8 +8,8 @@ from itertools import takewhile
 from passes import ir
 from passes.ir import Program
 from passes.optimizers import Optimizer
-from plsc.errors import UserError
-from plsc.step.plan import memory
+from plsc import device
+from plsc.step.plan import TooLarge, memory
 
 # The gradient of each needs its input, which is therefore kept through the forward pass.
 _KEEP_THEIR_INPUT = ("conv2d", "depthwise_conv2d", "batch_norm_", "layer_norm", "matmul")
@@ -31,11 +31,16 @@ class BackboneMemory:
         }
         ops = takewhile(lambda op: op.id() not in of_heads, block.ops)
         trained = [op for op in ops if ir.kind(op) in _KEEP_THEIR_INPUT and not op.result(0).stop_gradient]
-        kept = {value.hash(): value for op in trained if -1 not in (value := op.operand_source(0)).shape}
+        kept = {}
+        for op in trained:
+            value = op.operand_source(0)
+            is_halved = device.current().planned_half and ir.kind(op) != "layer_norm"
+            if -1 not in value.shape and not value.persistable:
+                kept[value.hash()] = ir.size_in_bytes(value) // (2 if is_halved else 1)
         return cls(
             sum(math.prod(each.shape) for each in own),
             sum(ir.size_in_bytes(each) * (1 if each.stop_gradient else copies) for each in own),
-            sum(ir.size_in_bytes(value) for value in kept.values() if not value.persistable),
+            sum(kept.values()),
         )
 
     @property
@@ -45,7 +50,7 @@ class BackboneMemory:
     def require(self, free_bytes: int) -> None:
         if self.total > free_bytes:
             remedy = "lower batch_size" if self.weight_bytes < free_bytes else "choose a smaller backbone"
-            raise UserError(f"{self}, and a rank has {memory(free_bytes)}: {remedy}")
+            raise TooLarge(f"{self}, and a rank has {memory(free_bytes)}: {remedy}")
 
     def __str__(self) -> str:
         return (

@@ -1,6 +1,7 @@
 """Which route a step takes, and why. Everything here is a pure function of plain values."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,13 @@ from plsc.errors import UserError
 from plsc.head.options import HeadOptions
 
 _PARTS = ("initial values", "sampler", "softmax", "row update")
+_CHUNK_CLASSES, _CHUNK_LOGITS = 1 << 15, 1 << 25
+_COPIES_OF_THE_FEATURES = 20  # and of their gradient, as measured on the simulated GPU
+_MOST_TIMES = 1024  # more ranks that are worth advising
+
+
+class TooLarge(UserError):
+    """For the memory of the ranks at hand."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,17 @@ class Plan:
             for at, head in enumerate(self.asked)
         ]
         return make_plan(asked, self.optimizing, self.machine)
+
+    def most_classes(self) -> int:
+        """That the first head could have in this memory, with everything else as it is."""
+        head, *others = self.heads
+
+        def needed(classes: int) -> int:
+            larger = replace(head, options=head.options.model_copy(update={"num_classes": classes}))
+            return _bytes(larger, self.asked[0].batch, self.optimizing, self.machine)
+
+        room = self.machine.free_bytes - sum(each.bytes for each in others)
+        return bisect_right(range(1, 2**31), room, key=needed)
 
     @property
     def has_native_update(self) -> bool:
@@ -252,10 +271,24 @@ def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine)
     total = (
         table * (1 + state) // (2 if options.center_dtype == "bfloat16" else 1) + 4 * classes + 16 * sample
     )
-    total += min(cosines, machine.cosine_cache_bytes) if "softmax" in plan.native else 5 * cosines
+    is_on_a_gpu = bool(machine.half_types)
+    if "softmax" not in plan.native:
+        total += 5 * cosines
+    elif is_on_a_gpu:
+        # kernels/head/cuda/problem.cuh cuts the sample into chunks, whose centres and gradient take a buffer.
+        element = 4 if plan.products == "float32" else 2
+        chunk = min(sample, _CHUNK_CLASSES, _CHUNK_LOGITS // (batch * options.sub_centers))
+        total += min(cosines * element // 4, machine.cosine_cache_bytes) + 2 * element * chunk * options.width
+        total += _COPIES_OF_THE_FEATURES * 4 * batch * options.columns
+    else:
+        total += min(cosines, machine.cosine_cache_bytes)
     if "row update" not in plan.native:
         copies = 2 if plan.native_rows else 4 + 2 * state
-        total += rows * (copies if optimizing.runs == 1 else 2 + copies * optimizing.runs)
+        if plan.native_rows and is_on_a_gpu:  # The gradient, and the window that sums it in place.
+            copies = 1 if optimizing.runs == 1 else 1 + optimizing.runs
+        elif optimizing.runs > 1:
+            copies = 2 + copies * optimizing.runs
+        total += rows * copies
     return total + (table if plan.update == "dense" else 0)
 
 
@@ -271,17 +304,25 @@ def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: M
         changed = options.model_copy(update={name: value})
         able = replace(machine, obstacles={}) if changed.kernels == "native" else machine
         needed = _plan_head(Head(changed, head.batch, head.features), optimizing, able).bytes
-        if room < least > needed:
-            changes, least, options = [*changes, f"{name}: {value}"], needed, changed
+        if least > room and needed < least:
+            changes.append(f"{name}: {value}")
+            least = needed
+            options = changed
     remedy = f"it would fit with {' and '.join(changes)} ({memory(least)})"
     if least > room:
         remedy = f"with {' and '.join(changes)} it still needs {memory(least)}; " if changes else ""
-        remedy += f"use {math.ceil(least / room)} times the {machine.holders}, "
-        remedy += "or lower embedding_size or num_classes"
-    raise UserError(
+        remedy += _with_more_ranks(replace(plan, options=options), head.batch, optimizing, machine, room)
+    raise TooLarge(
         f"{options.num_classes:,} classes need about {memory(plan.bytes)} of memory on each rank, "
         f"which has {memory(room)}: {remedy}"
     )
+
+
+def _with_more_ranks(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine, room: int) -> str:
+    for times in range(2, _MOST_TIMES + 1):
+        if _bytes(plan, batch, optimizing, replace(machine, ranks=machine.ranks * times)) <= room:
+            return f"use {times} times the {machine.holders}, or lower embedding_size or num_classes"
+    return "lower batch_size, which leaves the centres more memory, or embedding_size or num_classes"
 
 
 def memory(size: int) -> str:

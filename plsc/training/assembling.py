@@ -1,5 +1,6 @@
 """From a resolved run to its `Trainer`, or to the lines of a dry run. Call these on every rank."""
 
+import math
 import shutil
 from contextlib import ExitStack, closing
 
@@ -11,12 +12,12 @@ from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.files import refuse_unstorable
 from plsc.checkpoint.saving import class_bytes
 from plsc.data import Augmentation, Loader
-from plsc.data.loading.batches import Visits
+from plsc.device.planned import PlannedGpu
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.process import keeping_the_random_state
 from plsc.settings.groups import LEAST_WORKERS, MOST_WORKERS
-from plsc.step.plan import memory
+from plsc.step.plan import TooLarge, memory
 from plsc.training import output, warm_start
 from plsc.training.program import TrainingProgram, plan
 from plsc.training.reporting.console import Console
@@ -35,14 +36,27 @@ def describe(run: ResolvedRun, console: Console) -> None:
     for name, source in run.sources.items():
         shown = ",".join(map(str, values[name])) if isinstance(values[name], list) else values[name]
         console.say(f"  {f'{name}: {shown}':<40} {source}")
-    _announce(run, console)
+    here = device.current()
+    if settings.gpu_memory:
+        here = PlannedGpu(settings.gpu_memory, settings.amp_dtype if settings.fp16 else None)
+    _announce(run, here.kind, console)
     targets = open_targets(run, console)
     start = run.resumed.path if run.resumed else settings.pretrained or "random weights"
     console.say(f"starts from {start}, and writes {settings.output_folder}")
     console.say(f"validates on {', '.join(targets) or 'nothing'}")
-    with keeping_the_random_state():
-        for part in plan(settings, run.dataset.num_classes, run.teacher):
-            console.say(part)
+    try:
+        with keeping_the_random_state(), device.planning_for(here), job.alone(as_one_of=run.ranks):
+            planned, backbone = plan(settings, run.dataset.num_classes, run.teacher)
+    except TooLarge as error:
+        is_local = not settings.ranks and not settings.gpu_memory
+        advice = ". To plan a job on other machines, give --ranks and --gpu_memory" if is_local else ""
+        raise UserError(f"{error}{advice}") from None
+    options = planned.heads[0].options
+    shard = math.ceil(options.num_classes / (run.ranks if options.model_parallel else 1))
+    console.say(f"each rank holds {shard:,} classes, and samples {options.quota(shard):,} of them in a step")
+    console.say(planned)
+    console.say(backbone)
+    console.say(f"at most {planned.most_classes():,} classes would fit on these ranks")
     console.say("dry run: nothing was written")
 
 
@@ -62,7 +76,7 @@ def open_loader(run: ResolvedRun) -> Loader:
         Augmentation.of(settings),
         usual_workers if settings.num_workers is None else settings.num_workers,
         settings.max_broken_share,
-        Visits(settings.images_per_visit, run.schedule.images_per_step),
+        run.order,
         loaded.resizing,
         settings.function("transform"),
     )
@@ -74,7 +88,7 @@ def assemble(
     """All that the trainer takes is let go with `owned`."""
     settings, resumed = run.settings, run.resumed
     targets = open_targets(run, console)
-    _announce(run, console)
+    _announce(run, device.current().kind, console)
 
     watchdog.beat("building the program")
     owned.enter_context(keeping_the_random_state())
@@ -121,18 +135,18 @@ def _refuse_what_cannot_be_saved(run: ResolvedRun, program: TrainingProgram) -> 
         raise UserError(f"a checkpoint takes {memory(needed)}, and output {home} has {memory(free)} free")
 
 
-def _announce(run: ResolvedRun, console: Console) -> None:
+def _announce(run: ResolvedRun, device_kind: str, console: Console) -> None:
     settings, dataset, schedule = run.settings, run.dataset, run.schedule
-    name = settings.dataset or (
-        "generated data" if settings.use_synthetic_dataset else ", ".join(settings.data_dir) or "data"
-    )
+    name = settings.dataset or ", ".join(settings.data_dir) or "data"
+    if settings.use_synthetic_dataset:
+        name = f"generated data in place of {settings.dataset}" if settings.dataset else "generated data"
     held = dataset.held_out
     held_classes = len(held.class_ends) if held else 0
     console.say(f"{name}: {len(dataset):,} images of {dataset.num_classes - held_classes:,} classes")
     if held:
         console.say(f"held out for validation: another {len(held):,} images of {held_classes:,} classes")
     console.say(
-        f"{run.architecture.backbone} on {job.world_size()} {device.current().kind} rank(s): "
+        f"{run.architecture.backbone} on {run.ranks} {device_kind} rank(s): "
         f"{schedule.last_step:,} steps of {schedule.images_per_step:,} images, "
         f"learning rate {schedule.base_rate:.4g} with {settings.optimizer}"
     )

@@ -106,7 +106,7 @@ class _Forward:
         function = settings.function("extra_loss")
         extra = None if function is None else ExtraLoss(function, features, self.batch.labels, num_classes)
         self.batch.receive_next()
-        health = self.head.health()
+        health = self.head.health(min(settings.images_per_class or 1, settings.batch_size))
         if num_classes == 1:
             health = {"embedding_norm": health["embedding_norm"]}
         if extra:

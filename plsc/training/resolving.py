@@ -8,6 +8,7 @@ from plsc.checkpoint.manifest import Progress
 from plsc.convert import Foreign
 from plsc.data import Dataset
 from plsc.data.images.alignment import warn_of_whole_photos
+from plsc.data.loading.order import ClassGroups, Order, Visits
 from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.own_code import name_of
@@ -25,7 +26,9 @@ from plsc.training.training_set import TrainingSet
 class ResolvedRun:
     settings: Settings
     sources: dict[str, str]  # of the settings that are not left to their defaults
+    ranks: int
     data: TrainingSet
+    order: Order
     schedule: Schedule
     resumed: Checkpoint | None
     pretrained: Checkpoint | Foreign | None
@@ -68,7 +71,8 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
     else:
         data = training_set.open_fresh(layers, pretrained, console)
     suggestions.from_the_network(layers)
-    suggestions.from_the_data(layers, data.dataset)
+    ranks = layers.settings.ranks or job.world_size()
+    suggestions.from_the_data(layers, data.dataset, ranks)
 
     settings = layers.settings
     if teacher:
@@ -79,5 +83,8 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
         )
     warn_of_whole_photos(data.dataset.images, settings.image_size)
     start = resumed.manifest.progress if resumed else Progress()
-    schedule = Schedule(settings, job.world_size(), len(data.dataset), start)
-    return ResolvedRun(settings, layers.sources(), data, schedule, resumed, pretrained, teacher)
+    schedule = Schedule(settings, ranks, len(data.dataset), start)
+    order: Order = Visits(settings.images_per_visit, schedule.images_per_step)
+    if settings.images_per_class:
+        order = ClassGroups(data.dataset.class_ends, settings.images_per_class, settings.batch_size, ranks)
+    return ResolvedRun(settings, layers.sources(), ranks, data, order, schedule, resumed, pretrained, teacher)

@@ -142,7 +142,7 @@ def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
 def _join(settings: Settings) -> None:
     with late_imports():
         from plsc.distributed.joining import join
-    join(settings.device, side_streams=settings.side_streams)
+    join("auto" if settings.gpu_memory else settings.device, side_streams=settings.side_streams)
 
 
 @contextmanager

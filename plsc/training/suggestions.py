@@ -5,7 +5,6 @@ from typing import Any
 from plsc.backbones import Architecture
 from plsc.backbones.registry import TRANSLATED
 from plsc.data import Dataset
-from plsc.distributed import job
 from plsc.importing import late_imports
 from plsc.settings import Layers, Level, Settings, default
 from plsc.settings.groups import usual_sample_ratio
@@ -34,16 +33,19 @@ def names(settings: Settings) -> list[str]:
     return found
 
 
-def from_the_data(layers: Layers, dataset: Dataset) -> None:
+def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
     def suggest(**values: Any) -> Settings:
         layers.add(Level.SUGGESTED, "the data", **values)
         return layers.settings
 
     settings = suggest(sample_ratio=usual_sample_ratio(dataset.num_classes, bool(layers.settings.sampler)))
-    images = len(dataset) // job.world_size()
+    images = len(dataset) // ranks
     if settings.fit_to_data:
         batch = max((size for size in _TUNING_BATCHES if size <= images // 8), default=_TUNING_BATCHES[0])
-        settings = suggest(batch_size=min(batch, max(images, 1)))
+        batch = min(batch, max(images, 1))
+        if group := settings.images_per_class:
+            batch = group * min(max(batch // group, 2), len(dataset.class_ends))
+        settings = suggest(batch_size=batch)
     epoch = max(images // (settings.batch_size * settings.accumulate_steps), 1)
     if layers.has("train_num"):
         in_epochs = (settings.train_num.unit or settings.train_unit) == "epoch"

@@ -19,7 +19,7 @@ from plsc.data import (
     open_dataset,
     preprocess,
 )
-from plsc.data.loading.batches import Visits
+from plsc.data.loading.order import ClassGroups, Visits
 from plsc.errors import UserError
 from tests.data.samples import encode, noise, write_rec, write_tree
 from tests.launching import environment
@@ -188,11 +188,11 @@ def test_workers_do_not_outlive_a_killed_rank():
 
 def test_a_class_comes_in_consecutive_steps_on_any_number_of_ranks():
     data, visits = GeneratedIdentities(18, images_per_class=4), Visits(length=4, width=6)
-    batches = take(data, 24, 6, visits=visits)
+    batches = take(data, 24, 6, order=visits)
     labels = np.array([batch.labels for batch in batches]).reshape(2, 3, 4, 6)
     assert (labels == labels[:, :, :1]).all() and (labels[0] != labels[1]).any()
     assert sorted(np.concatenate([batch.indices for batch in batches[:12]])) == list(range(72))
-    halves = [take(data, 24, 3, visits=visits, rank=rank, world_size=2) for rank in range(2)]
+    halves = [take(data, 24, 3, order=visits, rank=rank, world_size=2) for rank in range(2)]
     for whole, *parts in zip(batches, *halves, strict=True):
         np.testing.assert_array_equal(whole.images, np.concatenate([part.images for part in parts]))
 
@@ -201,3 +201,21 @@ def test_a_class_comes_in_consecutive_steps_on_any_number_of_ranks():
 def test_visits_leave_out_less_than_one_run(size, length, width):
     indices = Visits(length, width).indices(hashing.stream(0), np.arange(size), size)
     assert 0 <= indices.min() <= indices.max() < size and len(set(indices)) >= size - -size % length
+
+
+@pytest.mark.parametrize("sizes", [[8] * 12, [1, 2, 3, 5, 200, 4, 4, 9, 30], [4] * 4])
+def test_class_groups_give_each_batch_so_many_images_of_each_of_its_classes(sizes):
+    ends, labels = np.cumsum(sizes), np.repeat(np.arange(len(sizes)), sizes)
+    positions = np.arange(ends[-1] // 16 * 16)
+    epochs = [
+        ClassGroups(ends, 4, 16, 1).indices(hashing.stream(epoch), positions, ends[-1]) for epoch in range(30)
+    ]
+    for batch in np.reshape(epochs, (-1, 16)):
+        classes, counts = np.unique(labels[batch], return_counts=True)
+        assert set(counts) == {4} and len(set(batch)) == sum(min(sizes[each], 4) for each in classes)
+    assert len(np.unique(epochs)) == ends[-1] and not np.array_equal(*epochs[:2])
+    if len(set(sizes)) == 1:
+        assert sorted(epochs[0]) == list(positions)
+    assert np.array_equal(
+        ClassGroups(ends, 4, 8, 2).indices(hashing.stream(0), positions, ends[-1]), epochs[0]
+    )

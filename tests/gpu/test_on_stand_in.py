@@ -19,6 +19,7 @@ FOLDER = Path(__file__).with_name("on_stand_in")
         ("layers", 1, 80),
         ("trials", 1, 80),
         ("budgets", 1, 80),
+        ("plans", 1, 80),
         ("old_card", 1, 75),
         ("two_ranks", 2, 80),
         ("ahead", 2, 80),

@@ -234,3 +234,16 @@ def test_a_best_metric_that_is_not_scored_is_refused_before_any_step(monkeypatch
         plsc.UserError, match=r"best_metric rank3 is not among the scores: they are map, tar@0\.001"
     ):
         plsc.train(**VALIDATED, best_metric="rank3", output="run")
+
+
+def test_a_job_is_planned_for_gpus_that_are_not_here(capsys):
+    job = "train --config_file webface42m_vit_b --backbone ViT_tiny --dry_run True --ranks 8 --gpu_memory"
+    command(f"{job} 80")
+    printed = capsys.readouterr().out
+    assert "on 8 GPU rank(s)" in printed and "steps of 24,576 images, learning rate 0.001 with" in printed
+    assert "each rank holds 257,489 classes" in printed and "(attention, tokens, update)" in printed
+    most = int(printed.split("at most ")[1].split()[0].replace(",", ""))
+    command(f"{job} 80 --num_classes {most}")
+    command(f"{job} 80 --num_classes {most + 8}", 2)
+    assert "it would fit with center_dtype: bfloat16" in capsys.readouterr().err
+    command(job.replace("True", "False") + " 80", 2)

@@ -95,7 +95,7 @@ def test_behind_a_norm_that_trains_the_means_are_of_the_datas_statistics(pretrai
 )
 def test_the_recipe_fits_the_data(classes, given, expected):
     layers = read_layers(["--config_file=finetune", "--pretrained=x", "--data_dir=y", *given])
-    suggestions.from_the_data(layers, GeneratedIdentities(classes))
+    suggestions.from_the_data(layers, GeneratedIdentities(classes), 1)
     settings = layers.settings
     assert (settings.batch_size, settings.sample_ratio, settings.train_num.count) == expected
 

@@ -265,3 +265,21 @@ def test_data_that_augments_itself_is_read_afresh_and_resumes(tmp_path):
 
     train(tmp_path, data=(data := Noisy(items(4, 3))), train_num=10)
     assert data.reads > 10 * 12 and train(tmp_path, data=data, resume=True).last.name == "step-00000012"
+
+
+def test_images_per_class_reach_the_extra_loss_and_resume_on_other_batches(tmp_path):
+    def positives(embeddings, labels):
+        return (labels.unsqueeze(0) == labels.unsqueeze(1)).astype("float32").sum(
+            1
+        ).mean() + 0 * embeddings.mean()
+
+    same = {"images_per_class": 3, "extra_loss": positives}
+    whole = train(tmp_path / "whole", **same, train_num=25)
+    train(tmp_path / "parts", **same, train_num=7)
+    assert tensor_files(train(tmp_path / "parts", **same, train_num=25, resume=True).last) == tensor_files(
+        whole.last
+    )
+    train(tmp_path / "parts", **same, train_num=40, resume=True, batch_size=27)
+    assert [record["extra_loss"] for record in metrics(tmp_path / "parts")] == pytest.approx([3] * 40)
+    with pytest.raises(plsc.UserError, match="batch_size 12 must be a multiple of images_per_class 5"):
+        train(tmp_path / "odd", images_per_class=5)

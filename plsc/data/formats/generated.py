@@ -5,6 +5,8 @@ say little about the identity, while a small network learns it in a few hundred 
 only shifts it, so it keeps the identity.
 """
 
+from functools import cached_property
+
 import cv2
 import numpy as np
 
@@ -93,6 +95,10 @@ class GeneratedIdentities(Dataset):
         self._images_per_class = images_per_class
         self.images = GeneratedImages("training", num_classes, images_per_class)
         self.class_names = ClassNames.of(GENERATED, range(num_classes))
+
+    @cached_property
+    def class_ends(self) -> np.ndarray:  # type: ignore[override]
+        return np.arange(1, self.num_classes + 1) * (len(self) // self.num_classes)
 
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(indices, np.int64) // self._images_per_class

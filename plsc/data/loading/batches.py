@@ -13,6 +13,7 @@ from plsc.data.formats.arrays import as_array, require_kind
 from plsc.data.images.augmentation import Augmentation
 from plsc.data.images.decoding import resize
 from plsc.data.images.sources import ImageSource
+from plsc.data.loading.order import Order, Visits
 from plsc.errors import UserError
 from plsc.preprocessing import Resizing
 from plsc.settings import checked
@@ -29,33 +30,13 @@ Outcome = tuple[np.ndarray, dict[int, str]]
 Transform = Callable[[np.ndarray, np.random.Generator], Any]
 
 
-@dataclass(frozen=True)
-class Visits:
-    """The order of an epoch: shuffled runs of `length` neighbouring images, which are mostly of one class.
-
-    `width` runs are under way at once, and give one image each in turn. With the images of a step as the
-    width, a class's images come in consecutive steps, and each meets a centre that was just updated.
-    """
-
-    length: int = 1
-    width: int = 1
-
-    def indices(self, key: np.uint64, positions: np.ndarray, size: int) -> np.ndarray:
-        runs = -(-size // self.length)
-        group, within = np.divmod(positions, self.width * self.length)
-        turn, place = np.divmod(within, np.minimum(self.width, runs - group * self.width))
-        run = hashing.shuffled(key, group * self.width + place, runs)
-        first = (hashing.scramble(key, run) % self.length).astype(np.int64)
-        return (run * self.length + (first + turn) % self.length) % size
-
-
 @dataclass
 class BatchMaker:
     images: ImageSource
     seed: int
     augmentation: Augmentation
     keep_decoded: bool = False
-    visits: Visits = field(default_factory=Visits)
+    order: Order = field(default_factory=Visits)
     resizing: Resizing = Resizing()
     transform: Transform | None = None
     _decoded: dict[int, np.ndarray] = field(default_factory=dict)
@@ -63,7 +44,7 @@ class BatchMaker:
     def make(self, epoch: int, start: int, out: np.ndarray) -> Outcome:
         """Fill `out` with the epoch's images from position `start` on."""
         positions = np.arange(start, start + len(out))
-        indices = self.visits.indices(hashing.stream("order", self.seed, epoch), positions, len(self.images))
+        indices = self.order.indices(hashing.stream("order", self.seed, epoch), positions, len(self.images))
         broken = {}
         for row, message in self._fill(indices, out).items():
             broken[int(indices[row])] = message

@@ -8,7 +8,8 @@ import numpy as np
 
 from plsc.data.dataset import Dataset, StoredDataset
 from plsc.data.images.augmentation import Augmentation
-from plsc.data.loading.batches import BatchMaker, BrokenTally, Transform, Visits
+from plsc.data.loading.batches import BatchMaker, BrokenTally, Transform
+from plsc.data.loading.order import Order, Visits
 from plsc.data.loading.workers import InProcess, WorkerPool
 from plsc.errors import UserError
 from plsc.preprocessing import Resizing
@@ -47,7 +48,7 @@ class Loader:
         augmentation: Augmentation | None = None,
         num_workers: int = 0,
         max_broken_share: float = default("max_broken_share"),
-        visits: Visits | None = None,
+        order: Order | None = None,
         resizing: Resizing = Resizing(),
         transform: Transform | None = None,
     ) -> None:
@@ -68,8 +69,16 @@ class Loader:
         cache_bytes = len(dataset) * (out[0].nbytes + 256) * max(num_workers, 1)
         is_kept = isinstance(dataset, StoredDataset) and not dataset.images.may_change
         keep_decoded = is_kept and cache_bytes <= DECODED_CACHE_BYTES
-        augmentation, visits = augmentation or Augmentation(), visits or Visits()
-        maker = BatchMaker(dataset.images, seed, augmentation, keep_decoded, visits, resizing, transform)
+        self._order = order or Visits()
+        maker = BatchMaker(
+            dataset.images,
+            seed,
+            augmentation or Augmentation(),
+            keep_decoded,
+            self._order,
+            resizing,
+            transform,
+        )
         self._pool = WorkerPool(maker, out, num_workers) if num_workers else InProcess(maker, out)
 
     @property
@@ -83,6 +92,7 @@ class Loader:
         `raw` gives the pixels themselves, which are valid until the next batch is taken.
         """
         self._pool.discard()
+        position = self._order.aligned(position)
         pending = self._pending = deque()
         while self._pending is pending:
             while len(pending) < self._pool.capacity:
