@@ -1,7 +1,7 @@
 """How an image, or an array of a user's own data, becomes a network's input."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from plsc.errors import UserError
 from plsc.settings import Settings, default
 from plsc.settings.groups import PRESETS
-from plsc.settings.values import ArrayKind, Size, shown_size, sides
+from plsc.settings.values import Size, shown_size, sides
 
 # Every embedder and exported model takes the standard input: RGB, channels first, (pixel - this) / this.
 MIDDLE_GREY = 127.5
@@ -57,6 +57,30 @@ class Resizing(NamedTuple):
         return (
             f"{self.resize_filter} {verb}{crop}{', centre crop' * bool(crop or self.resize_mode == 'crop')}"
         )
+
+
+@dataclass(frozen=True)
+class ArrayKind:
+    """The input of a network that takes arrays as they are. The limits are those of its training data."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    low: float = field(default=0, compare=False)
+    high: float = field(default=1, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    @property
+    def is_rgb(self) -> bool:
+        return self.dtype == "uint8" and self.shape[2:] == (3,)
+
+    def examples(self, count: int) -> np.ndarray:
+        """Users' galleries hold embeddings of these, so they must never change."""
+        shares = np.random.RandomState(0).random_sample((count, *self.shape))
+        if self.dtype == "float32":
+            return (self.low + shares * (self.high - self.low)).astype(np.float32)
+        return np.floor(self.low + shares * (self.high - self.low + 1)).astype(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import psutil
 
 import plsc
 from plsc import launcher
+from plsc.backbones import Architecture
 from plsc.backbones.embedder import WeightsEmbedder
 from plsc.checkpoint import open_checkpoint
 from plsc.evaluation import Embedder, Options, open_target
@@ -76,7 +77,7 @@ def embedder(saved: Path) -> Embedder:
     plsc.init()
     if saved.is_dir():
         return open_checkpoint(saved).embedder()
-    return WeightsEmbedder(load_settings("glyphs", {"data_dir": "."}).architecture, dict(np.load(saved)))
+    return WeightsEmbedder(Architecture.of(load_settings("glyphs", {"data_dir": "."})), dict(np.load(saved)))
 
 
 @dataclass

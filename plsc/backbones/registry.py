@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from plsc.errors import UserError
 from plsc.importing import import_own
 from plsc.own_code import name_of
-from plsc.preprocessing import Preprocessing
+from plsc.preprocessing import ArrayKind, Preprocessing
 from plsc.settings import Settings, default
-from plsc.settings.values import ArrayKind, Size, plain_keywords
+from plsc.settings.values import Size, plain_keywords
 
 if TYPE_CHECKING:
     import paddle

@@ -22,44 +22,59 @@ class Acquaintance:
     """
 
     def __init__(
-        self, earlier: Lineage, stored: StoredDataset, merged_ids: np.ndarray | None, labels_match: bool
+        self,
+        earlier: Lineage,
+        stored: StoredDataset,
+        merged_ids: np.ndarray | None,
+        namesakes: np.ndarray,
+        labels_match: bool,
     ) -> None:
-        """`labels_match` is the user's word that equal labels are equal classes."""
+        """`namesakes` has the last run's class with the same label, or -1, for each class of this run.
+
+        `labels_match` is the user's word that equal labels are equal classes.
+        """
         self._earlier = earlier
         self._stored = stored
         self._merged_ids = merged_ids
         self._labels_match = labels_match
         self._ids = np.asarray(stored.class_ids)
+        self.namesakes = namesakes
+        self.was_held_out = np.zeros(len(namesakes), bool)
+        if len(earlier.held_out):
+            self.was_held_out = np.isin(namesakes, earlier.held_out)
+            self.namesakes = np.where(self.was_held_out, -1, namesakes)  # Their centres were never trained.
 
-    def seen(self) -> np.ndarray:
-        """The classes that were trained on, under any of their labels."""
-        earlier, by_image = self._earlier, np.empty(0, np.int64)
+    def is_new(self) -> np.ndarray:
+        """For each class, whether it has never been trained on, under any of its labels."""
+        earlier = self._earlier
+        is_new = self.namesakes < 0 if self._labels_match else np.ones(len(self.namesakes), bool)
         if not len(earlier.names) + len(earlier.numbers):
-            return by_image
-        if len(earlier.checksums):
-            by_image = self._with_a_known_image(self._checksums)
+            return is_new
         # Positions name other classes in another set, but only its images can show that it is another.
-        is_other_set = len(earlier.checksums) and len(self._checksums) and not len(by_image)
-        known = (
-            earlier.names
-            if is_other_set and not self._labels_match
-            else np.union1d(earlier.names, earlier.numbers)
-        )
-        by_label = self._in_the_run(self._ids[np.isin(self._hashes, known)])
-        return np.union1d(by_image, by_label)
+        is_other_set = False
+        if len(earlier.checksums) and len(self._checksums):
+            by_image = self._with_a_known_image(self._checksums)
+            is_new[by_image] = False
+            is_other_set = not len(by_image) and not self._labels_match
+        known = earlier.names if is_other_set else np.union1d(earlier.names, earlier.numbers)
+        is_new[self._in_the_run(self._ids[np.isin(self._hashes, known)])] = False
+        return is_new
 
     def seen_in_any_image(self, classes: np.ndarray) -> np.ndarray:
-        """Those of a few classes that were trained on. Unlike `seen`, it reads all their images."""
+        """Those of a few classes that were trained on. Unlike `is_new`, it reads all their images."""
         if len(self._stored) <= _MOST_IMAGES_READ or not len(self._earlier.checksums):
             return np.empty(0, np.int64)
         members = self._ids[np.isin(self._in_the_run(self._ids), classes)]
         return self._with_a_known_image(self._read(members, len(self._stored)))
 
-    def same_as(self, namesakes: np.ndarray) -> np.ndarray:
-        """The classes that share an image with their namesake among the last run's classes."""
-        ids, checksums = self._checksums.T
-        ours = _as_keys(np.stack([namesakes[ids], checksums], axis=1))
-        return np.unique(ids[np.isin(ours, _as_keys(self._earlier.checksums)) & (namesakes[ids] >= 0)])
+    def is_same_as_namesake(self) -> np.ndarray:
+        """For each class, whether the two share an image."""
+        is_same = np.zeros(len(self.namesakes), bool)
+        if len(self._earlier.checksums):
+            ids, checksums = self._checksums.T
+            ours = _as_keys(np.stack([self.namesakes[ids], checksums], axis=1))
+            is_same[ids[np.isin(ours, _as_keys(self._earlier.checksums)) & (self.namesakes[ids] >= 0)]] = True
+        return is_same
 
     def after_training(self, held_out: np.ndarray) -> Lineage:
         earlier = self._earlier

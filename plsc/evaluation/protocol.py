@@ -13,9 +13,9 @@ from plsc.errors import UserError
 from plsc.evaluation.details import Details
 from plsc.evaluation.failed_searches import FailedSearches
 from plsc.evaluation.roc import Roc
-from plsc.preprocessing import Resizing
+from plsc.preprocessing import ArrayKind, Resizing
 from plsc.settings import default
-from plsc.settings.values import ArrayKind, Size
+from plsc.settings.values import Size
 
 
 class Embedder(Protocol):

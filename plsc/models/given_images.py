@@ -13,7 +13,8 @@ from plsc.data.images.alignment import AlignedFaces
 from plsc.data.images.decoding import BrokenImage, decode_image, rgb_pixels
 from plsc.data.images.sources import ImageSource, read_file
 from plsc.errors import UserError
-from plsc.settings.values import ArrayKind, Size
+from plsc.preprocessing import ArrayKind
+from plsc.settings.values import Size
 
 Encoded = bytes | bytearray | memoryview
 ImageLike = str | os.PathLike[str] | Encoded | Image.Image | np.ndarray

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from plsc.checkpoint.manifest import TeacherRecord
-from plsc.settings.values import ArrayKind
+from plsc.preprocessing import ArrayKind
 
 # Between the unit embeddings of one model on two runtimes. It allows for a GPU's TF32 arithmetic.
 _RUNTIME_DISTANCE = 0.01

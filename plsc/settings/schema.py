@@ -10,7 +10,7 @@ from plsc.errors import UserError
 from plsc.importing import import_own
 from plsc.own_code import name_of
 from plsc.settings import groups
-from plsc.settings.values import ArrayKind, plain_keywords
+from plsc.settings.values import plain_keywords
 
 
 class Settings(
@@ -26,9 +26,9 @@ class Settings(
     groups.TeacherSettings,
     groups.BackboneSettings,
 ):
-    # These have no flag: the `data` of `plsc.train`, the kind of its arrays, and an ONNX file's graph.
+    # These have no flag: the `data` of `plsc.train`, the `ArrayKind` of that, and an ONNX file's graph.
     data: Any = Field(None, exclude=True, repr=False)
-    input_array: ArrayKind | None = Field(None, exclude=True)
+    input_array: Any = Field(None, exclude=True)
     translation: str | None = Field(None, exclude=True, repr=False)
 
     @field_serializer("backbone", "loss", "sampler", *groups.OwnFunctionSettings.model_fields)

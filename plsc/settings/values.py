@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,30 +42,6 @@ class Span:
 
     def __str__(self) -> str:
         return f"{self.count:.15g} {self.unit}s" if self.unit else f"{self.count:.15g}"
-
-
-@dataclass(frozen=True)
-class ArrayKind:
-    """The input of a network that takes arrays as they are. The limits are those of its training data."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    low: float = field(default=0, compare=False)
-    high: float = field(default=1, compare=False)
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {list(self.shape)}"
-
-    @property
-    def is_rgb(self) -> bool:
-        return self.dtype == "uint8" and self.shape[2:] == (3,)
-
-    def examples(self, count: int) -> np.ndarray:
-        """Users' galleries hold embeddings of these, so they must never change."""
-        shares = np.random.RandomState(0).random_sample((count, *self.shape))
-        if self.dtype == "float32":
-            return (self.low + shares * (self.high - self.low)).astype(np.float32)
-        return np.floor(self.low + shares * (self.high - self.low + 1)).astype(self.dtype)
 
 
 def _whole_number(value: Any) -> Any:

@@ -11,8 +11,8 @@ from passes.ir import Value, host_tensor
 from plsc import device, scope
 from plsc.data import Batch
 from plsc.data.images.decoding import resize
-from plsc.preprocessing import MIDDLE_GREY, Preprocessing
-from plsc.settings.values import ArrayKind, sides
+from plsc.preprocessing import MIDDLE_GREY, ArrayKind, Preprocessing
+from plsc.settings.values import sides
 from plsc.step.variables import create_scratch
 
 

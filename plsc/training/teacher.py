@@ -26,10 +26,10 @@ from plsc.evaluation.embedding import ForgivingImages, unit_rows
 from plsc.models.identity import ModelIdentity
 from plsc.models.loading import load
 from plsc.models.model import Model
-from plsc.preprocessing import Preprocessing, UnknownInput, UnknownOutput
+from plsc.preprocessing import ArrayKind, Preprocessing, UnknownInput, UnknownOutput
 from plsc.progress import progress
 from plsc.settings import Layers, Level, Settings
-from plsc.settings.values import ArrayKind, image_size_of, sides
+from plsc.settings.values import image_size_of, sides
 
 Targets = Callable[[Batch], np.ndarray]  # float32 [batch, the teacher's embedding size]
 

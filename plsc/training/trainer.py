@@ -12,15 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from plsc import own_code
-from plsc.checkpoint import folder
+from plsc.checkpoint import folder, ranking
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import FORMAT_VERSION, Description, Progress, StandardInput, TeacherRecord
+from plsc.checkpoint.ranking import Standing, Summaries
 from plsc.checkpoint.saving import save_checkpoint
 from plsc.data import Batch, Loader
 from plsc.distributed import job
 from plsc.errors import Aborted, UserError
-from plsc.training import best
-from plsc.training.best import Standing, Summaries
 from plsc.training.output import recorded
 from plsc.training.program import TrainingProgram
 from plsc.training.reporting.advice import HealthWatch, closing_lines
@@ -246,7 +245,7 @@ class Trainer:
         is_wanted = is_pretrained if settings.validate_first is None else settings.validate_first
         summaries = self._validate() if self.validator.targets and (is_wanted or settings.best_metric) else {}
         if settings.best_metric:
-            best.require_metric(settings.best_metric, summaries)
+            ranking.require_metric(settings.best_metric, summaries)
         if is_wanted and summaries:
             record = self._log({"step": 0, "epoch": 0, "loss": None, "validation": summaries})
             if is_pretrained:
@@ -269,7 +268,9 @@ class Trainer:
 
         def judge() -> dict[str, object]:
             _, so_far = folder.best(output) or (None, None)
-            return asdict(best.judge(summaries, self.settings.best_metric, so_far, self.progress.step == 0))
+            return asdict(
+                ranking.judge(summaries, self.settings.best_metric, so_far, self.progress.step == 0)
+            )
 
         return Standing(**on_first_rank(judge, f"read {output}"))
 

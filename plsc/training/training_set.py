@@ -35,63 +35,55 @@ _FOR_IMAGES = {
 @dataclass(frozen=True)
 class TrainingSet:
     dataset: Dataset
-    hints: Hints
     lineage: Lineage
-    inherited_centers: np.ndarray | None = (
-        None  # For each class, the pretrained class that it starts as, or -1.
-    )
+    # For each class, the pretrained class whose centre it starts from, or -1.
+    inherited_centers: np.ndarray | None = None
 
 
 def open_fresh(layers: Layers, pretrained: Checkpoint | Foreign | None, console: Console) -> TrainingSet:
     """Call it on every rank."""
     hints = Hints.of(layers.settings, use=Use.TRAINING)
     stored = _open(layers, hints, console)
-    earlier = pretrained.lineage() if isinstance(pretrained, Checkpoint) else lineage.NOTHING
-    if not isinstance(stored, StoredDataset):
-        namesakes = _namesakes(stored, pretrained)
-        is_generated = isinstance(pretrained, Checkpoint) and pretrained.manifest.data_fingerprint.startswith(
-            GENERATED
-        )
-        centers = _inherited_centers(layers.settings, pretrained, namesakes, is_generated, console)
-        return TrainingSet(stored, hints, earlier._replace(held_out=lineage.NOTHING.held_out), centers)
     settings = layers.settings
+    checkpoint = pretrained if isinstance(pretrained, Checkpoint) else None
+    earlier = checkpoint.lineage() if checkpoint else lineage.NOTHING
+    if not isinstance(stored, StoredDataset):
+        is_generated = bool(checkpoint and checkpoint.manifest.data_fingerprint.startswith(GENERATED))
+        centers = _inherited_centers(
+            settings, pretrained, _namesakes(stored, pretrained), is_generated, console
+        )
+        return TrainingSet(stored, earlier._replace(held_out=lineage.NOTHING.held_out), centers)
     if settings.data is None and not _is_unlabelled(stored, settings):
         _refuse_unlikely(stored, hints, layers)
-    dataset, merged_ids = _merged(stored, settings, False)
+    dataset, merged_ids = _merged(stored, settings, is_verified=False)
     if merged_ids is not None:
         console.say(f"{stored.num_classes - dataset.num_classes:,} classes are merged into others")
-    known = Acquaintance(earlier, stored, merged_ids, bool(settings.pretrained_centers))
-    namesakes = _namesakes(dataset, pretrained)
-    was_held_out = np.zeros(dataset.num_classes, bool)
-    if len(earlier.held_out):
-        was_held_out = np.isin(namesakes, earlier.held_out)
-        namesakes = np.where(was_held_out, -1, namesakes)  # Their centres were never trained.
-    held_out = lineage.NOTHING.held_out
-    if settings.holdout_share:
-        is_new = namesakes < 0 if settings.pretrained_centers else np.ones(dataset.num_classes, bool)
-        is_new[known.seen()] = False
-        held_out = holdout.choose(dataset, settings.holdout_share, is_new, was_held_out)
-        held_out = np.setdiff1d(held_out, known.seen_in_any_image(held_out))
-        if len(held_out) > 1:
-            dataset = holdout.hold_out(dataset, held_out)
-        elif is_new.all():
-            raise UserError(
-                "holdout_share needs four classes or more, and two of them with two images or more; "
-                "set it to 0 to train on all"
-            )
-        else:
-            held_out = held_out[:0]
-            console.say(
-                "no class is held out: the pretrained weights have been trained on all that could be scored"
-            )
-    is_same = np.zeros(dataset.num_classes, bool)
-    if isinstance(pretrained, Checkpoint):
-        is_same[known.same_as(namesakes)] = True
-        is_same |= pretrained.was_trained_on(dataset)
-    centers = _inherited_centers(settings, pretrained, namesakes, is_same, console)
-    return TrainingSet(
-        dataset, hints, earlier if settings.dry_run else known.after_training(held_out), centers
+    known = Acquaintance(
+        earlier, stored, merged_ids, _namesakes(dataset, pretrained), bool(settings.pretrained_centers)
     )
+    held_out = _to_hold_out(dataset, settings.holdout_share, known, console)
+    if len(held_out):
+        dataset = holdout.hold_out(dataset, held_out)
+    is_same = bool(checkpoint and checkpoint.was_trained_on(dataset)) or known.is_same_as_namesake()
+    centers = _inherited_centers(settings, pretrained, known.namesakes, is_same, console)
+    return TrainingSet(dataset, earlier if settings.dry_run else known.after_training(held_out), centers)
+
+
+def _to_hold_out(dataset: StoredDataset, share: float, known: Acquaintance, console: Console) -> np.ndarray:
+    if not share:
+        return lineage.NOTHING.held_out
+    is_new = known.is_new()
+    chosen = holdout.choose(dataset, share, is_new, known.was_held_out)
+    chosen = np.setdiff1d(chosen, known.seen_in_any_image(chosen))
+    if len(chosen) > 1:
+        return chosen
+    if is_new.all():
+        raise UserError(
+            "holdout_share needs four classes or more, and two of them with two images or more; "
+            "set it to 0 to train on all"
+        )
+    console.say("no class is held out: the pretrained weights have been trained on all that could be scored")
+    return lineage.NOTHING.held_out
 
 
 def open_again(layers: Layers, resumed: Checkpoint, console: Console) -> TrainingSet:
@@ -103,7 +95,7 @@ def open_again(layers: Layers, resumed: Checkpoint, console: Console) -> Trainin
         try:
             with unreported():
                 stored = _open(layers, hints, console)
-            found = _as_before(stored, hints, layers.settings, resumed)
+            found = _as_before(stored, layers.settings, resumed)
         except UserError as error:
             outcomes.append(error)
             continue
@@ -116,18 +108,18 @@ def open_again(layers: Layers, resumed: Checkpoint, console: Console) -> Trainin
     raise outcome if isinstance(outcome, UserError) else _other_data(layers.settings, outcome, resumed)
 
 
-def _as_before(stored: Dataset, hints: Hints, settings: Settings, resumed: Checkpoint) -> TrainingSet:
+def _as_before(stored: Dataset, settings: Settings, resumed: Checkpoint) -> TrainingSet:
     earlier = resumed.lineage()
     if not isinstance(stored, StoredDataset):
-        return TrainingSet(stored, hints, earlier)
-    dataset, _ = _merged(stored, settings, True)
+        return TrainingSet(stored, earlier)
+    dataset, _ = _merged(stored, settings, is_verified=True)
     if settings.holdout_share and not resumed.manifest.lineage:
         earlier = earlier._replace(
             held_out=migration.held_out(dataset, settings.holdout_share, settings.seed)
         )
     if len(earlier.held_out) > 1 and dataset.num_classes == resumed.num_classes:
         dataset = holdout.hold_out(dataset, earlier.held_out)
-    return TrainingSet(dataset, hints, earlier)
+    return TrainingSet(dataset, earlier)
 
 
 def _other_data(settings: Settings, dataset: Dataset, checkpoint: Checkpoint) -> UserError:
@@ -151,17 +143,15 @@ def _open(layers: Layers, hints: Hints, console: Console) -> Dataset:
     elif settings.use_synthetic_dataset:
         return GeneratedIdentities(settings.num_classes or 0)
     else:
-        unlabelled = (
-            open_unlabelled(settings.data_dir) if settings.teacher and not settings.label_file else None
-        )
+        needs_no_labels = settings.teacher and not settings.label_file
+        unlabelled = open_unlabelled(settings.data_dir) if needs_no_labels else None
         dataset = unlabelled or open_dataset(
             settings.data_dir, settings.label_file, settings.num_classes, hints
         )
     if dataset.num_classes - len(dataset.class_ids) > MOST_EMPTY_CLASSES:
         raise UserError(
             f"there are {dataset.num_classes:,} classes, of which only {len(dataset.class_ids):,} have "
-            "images. "
-            "Number the labels from 0, and leave num_classes out"
+            "images. Number the labels from 0, and leave num_classes out"
         )
     if _is_unlabelled(dataset, settings):
         console.say("the images have no labels, so the student learns from the teacher alone")
@@ -238,11 +228,8 @@ def _inherited_centers(
     is_same: np.ndarray | bool,
     console: Console,
 ) -> np.ndarray | None:
-    if (
-        not pretrained
-        or settings.pretrained_centers is False
-        or not (shared := np.count_nonzero(namesakes >= 0))
-    ):
+    shared = np.count_nonzero(namesakes >= 0)
+    if not pretrained or not shared or settings.pretrained_centers is False:
         return None
     theirs = {
         "embedding_size": pretrained.architecture.embedding_size,

@@ -10,6 +10,7 @@ from plsc.backbones.graph import Graph
 from plsc.backbones.lookups import OutsideTable
 from plsc.backbones.own_layer import blaming
 from plsc.checkpoint.manifest import FORMAT_VERSION
+from plsc.checkpoint.ranking import Summaries
 from plsc.data import Batch, Hints, ImageSource
 from plsc.data.checking import TrainingImages, checked_held_out
 from plsc.data.dataset import StoredDataset
@@ -18,7 +19,6 @@ from plsc.data.validation_sets import NoSuchSet
 from plsc.errors import UserError
 from plsc.evaluation import AllPairsTarget, Options, Target, open_target
 from plsc.evaluation.embedding import unit_rows
-from plsc.training.best import Summaries
 from plsc.training.program import TrainingProgram, layout_of
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun

@@ -10,8 +10,8 @@ from plsc.data.images.decoding import BrokenImage
 from plsc.data.images.sources import ImageSource, SelectedImages
 from plsc.data.names import ClassNames
 from plsc.errors import UserError
+from plsc.preprocessing import ArrayKind
 from plsc.progress import progress
-from plsc.settings.values import ArrayKind
 
 _KEPT_TYPES = ("bool", "uint8", "int32", "int64", "float32")
 _MOST_CLASSES = 2**31 - 1

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from plsc.data.images.decoding import MAX_IMAGE_BYTES, BrokenImage, decode_image, fit, preprocess
-from plsc.preprocessing import Resizing
-from plsc.settings.values import ArrayKind, Size, sides
+from plsc.preprocessing import ArrayKind, Resizing
+from plsc.settings.values import Size, sides
 
 
 class ImageSource(ABC):

@@ -15,9 +15,8 @@ from plsc.data.images.decoding import resize
 from plsc.data.images.sources import ImageSource
 from plsc.data.loading.order import Order, Visits
 from plsc.errors import UserError
-from plsc.preprocessing import Resizing
+from plsc.preprocessing import ArrayKind, Resizing
 from plsc.settings import checked
-from plsc.settings.values import ArrayKind
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from plsc.checkpoint import folder
+from plsc.checkpoint import folder, ranking
 from plsc.settings import Settings
-from plsc.training import best
 from plsc.training.reporting.metrics import Record
 from plsc.training.schedule import Schedule
 
@@ -62,7 +61,7 @@ def closing_lines(settings: Settings, last: Path, validations: list[Record]) -> 
     if chosen and validations:
         first, final = validations[0], validations[-1]
         for name, score in chosen.scores.items():
-            key = best.ranking_score(final["validation"].get(name, {}), settings.best_metric)
+            key = ranking.deciding_score(final["validation"].get(name, {}), settings.best_metric)
             if first["step"] == 0 and first["validation"].get(name, {}).get(key) is not None:
                 before, after = (each["validation"][name][key] for each in (first, final))
                 yield (
@@ -80,7 +79,7 @@ def closing_lines(settings: Settings, last: Path, validations: list[Record]) -> 
 def _advice(settings: Settings, validations: list[Record], best_step: int) -> str | None:
     final = validations[-1]
     is_original = best_step == 0
-    if best.has_too_few_identities(final["validation"]) and not settings.best_metric:
+    if ranking.has_too_few_identities(final["validation"]) and not settings.best_metric:
         stays = "has the original weights" if is_original else "is the last one"
         return (
             f"too few identities were scored to compare checkpoints, so the best {stays}: hold out more "
@@ -114,7 +113,7 @@ def _gain(before: Record, after: Record) -> int:
     signs = set()
     for name, old in before["validation"].items():
         new = after["validation"].get(name, {})
-        for key in set(best.rates_in(old)) & set(best.rates_in(new)):
+        for key in set(ranking.rates_in(old)) & set(ranking.rates_in(new)):
             if abs(new[key] - old[key]) > old[f"std_{key}"]:
                 signs.add(1 if new[key] > old[key] else -1)
     return min(signs, default=0)

@@ -30,7 +30,7 @@ class Standing:
 
 def judge(summaries: Summaries, metric: str | None, best: Description | None, is_the_start: bool) -> Standing:
     """Against the `best` so far. The starting weights keep their place until they are matched in full."""
-    keys = {name: key for name, summary in summaries.items() if (key := ranking_score(summary, metric))}
+    keys = {name: key for name, summary in summaries.items() if (key := deciding_score(summary, metric))}
     if not keys or (not metric and len(keys) < len(summaries)):  # A part does not compare with the whole.
         return Standing()
     scores = {name: summaries[name][key] or 0.0 for name, key in keys.items()}
@@ -57,7 +57,7 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
     return Standing(scores, floor, floors, not is_worse)
 
 
-def ranking_score(summary: Summary, metric: str | None = None) -> str | None:
+def deciding_score(summary: Summary, metric: str | None = None) -> str | None:
     if metric:
         return metric if metric in rates_in(summary) else None
     is_identification = "probes" in summary and "cameras" not in summary
