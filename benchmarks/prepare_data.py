@@ -4,12 +4,20 @@ python benchmarks/prepare_data.py hold_out omniglot/background OUT   # OUT/train
 python benchmarks/prepare_data.py turn omniglot/background OUT       # eight classes of each character
 python benchmarks/prepare_data.py flip omniglot/background OUT       # 30% in a wrong class's folder
 python benchmarks/prepare_data.py lfwcrop lfwcrop OUT                # OUT/train, OUT/test, OUT/dev...
-python benchmarks/prepare_data.py few_characters omniglot OUT        # OUT/train, OUT/test, OUT/dev
 python benchmarks/prepare_data.py few_faces LFWCROP_OUT/dev_train OUT
+
+The sets for fine-tuning have four parts that share no class. Results are reported from OUT/train and
+OUT/test. Settings are chosen on OUT/dev_train and OUT/dev.
+
+python benchmarks/prepare_data.py few_characters omniglot OUT
+python benchmarks/prepare_data.py few_groceries GroceryStoreDataset/dataset OUT
+python benchmarks/prepare_data.py few_lfw lfwcrop OUT
+python benchmarks/prepare_data.py few_cfp cfp-dataset OUT
+python benchmarks/prepare_data.py few_orl orl OUT                    # only the parts for choosing
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -91,6 +99,55 @@ def few_characters(source: Path, output: Path) -> None:
         ("test", evaluation, 100, 10),
     ):
         _link_some(found, classes, images, output / name)
+    used = (*HELD_OUT_ALPHABETS, *(folder.name for folder in (output / "train").iterdir()))
+    _link_some([each for each in background if not each[0].startswith(used)], 50, 5, output / "dev_train")
+
+
+def few_groceries(source: Path, output: Path) -> None:
+    """Twelve photos each of 20 products to train on, and 24 each of 20 other products to score."""
+    found = [
+        (path.parent.name, path) for part in ("train", "test") for path in (source / part).rglob("*.jpg")
+    ]
+    _deal(found, {"test": (20, 24), "dev": (20, 24), "train": (20, 12), "dev_train": (20, 12)}, output)
+
+
+def few_lfw(source: Path, output: Path) -> None:
+    """Five unaligned faces each of 50 people to train on, and of 100 other people to score.
+
+    The parts for choosing have nobody from folds 6 to 10, which `lfwcrop` keeps for its test.
+    """
+    later_folds = set(" ".join((source / "pairs.txt").read_text().splitlines()[3001:]).split())
+    found = [(path.parent.name, path) for path in (source / "images").glob("*/*")]
+    reported = [each for each in found if each[0] in later_folds]
+    for_choosing = [each for each in found if each[0] not in later_folds]
+    _deal(reported, {"test": (100, 5), "train": (50, 5)}, output)
+    _deal(for_choosing, {"dev": (100, 5), "dev_train": (50, 5)}, output)
+
+
+def few_cfp(source: Path, output: Path) -> None:
+    """Five frontal or profile faces each of 50 people to train on, and eight each of 60 others to score."""
+    found = [(path.parents[1].name, path) for path in (source / "Data" / "Images").glob("*/*/*.jpg")]
+    parts = {"test": (60, 8), "dev": (60, 8), "train": (50, 5), "dev_train": (50, 5)}
+    _deal(found, parts, output)
+
+
+def few_orl(source: Path, output: Path) -> None:
+    """Ten faces each of 20 people to train on, and of the 20 others to score."""
+    found = [(path.parent.name, path) for path in source.glob("*/*.pgm")]
+    _deal(found, {"dev": (20, 10), "dev_train": (20, 10)}, output)
+
+
+def _deal(found: Sequence[tuple[str, Path]], parts: Mapping[str, tuple[int, int]], output: Path) -> None:
+    """Give each part its number of random classes, and that many random images of each."""
+    random = np.random.default_rng(0)
+    left = {name: [path for _, path in group] for name, group in groupby(sorted(found), lambda each: each[0])}
+    for part, (classes, images) in parts.items():
+        enough = [name for name, paths in left.items() if len(paths) >= images]
+        for name in random.choice(enough, classes, replace=False):
+            paths = left.pop(name)
+            for number in random.choice(len(paths), images, replace=False):
+                # The number keeps apart files of one name from several folders.
+                link(paths[number], output / part / name / f"{number}_{paths[number].name}")
 
 
 def few_faces(source: Path, output: Path) -> None:
@@ -107,7 +164,8 @@ def _link_some(found: Sequence[tuple[str, Path]], classes: int, images: int, out
 
 
 if __name__ == "__main__":
-    splits = {split.__name__: split for split in (hold_out, turn, flip, lfwcrop, few_characters, few_faces)}
+    for_tuning = (few_characters, few_faces, few_groceries, few_lfw, few_cfp, few_orl)
+    splits = {split.__name__: split for split in (hold_out, turn, flip, lfwcrop, *for_tuning)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("split", choices=splits)
     parser.add_argument("source", type=Path)
