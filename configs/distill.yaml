@@ -22,4 +22,4 @@ random_crop: 0.1
 color_jitter: 0.3
 rotation_jitter: 5
 
-val_targets: []
+holdout_share: 0.05

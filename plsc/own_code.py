@@ -1,6 +1,8 @@
 """Functions and objects that a user hands over: what to call them, and running them."""
 
 import functools
+import operator
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,6 +13,8 @@ from typing import Any
 from plsc.errors import UserError
 
 TRACEBACK = "Traceback (most recent call last)"
+# In a recipe, it follows the name of what has to be given again.
+UNNAMED = " (a Python object)"
 
 
 def name_of(thing: Any) -> str:
@@ -26,6 +30,17 @@ def name_of(thing: Any) -> str:
     return f"{module}:{named.__qualname__.rpartition('<locals>.')[2].replace('<lambda>', 'lambda')}"
 
 
+def is_found_by_name(thing: Any) -> bool:
+    """A partial, a closure, a bound method and an instance hold more than their names say."""
+    if thing is None or isinstance(thing, str):
+        return True
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    try:
+        return hasattr(module, "__file__") and operator.attrgetter(thing.__qualname__)(module) == thing
+    except AttributeError:
+        return False
+
+
 def eagerly() -> AbstractContextManager[None]:
     """Users write for the dynamic graph, and the trainer calls them in static mode."""
     if "paddle" not in sys.modules or sys.modules["paddle"].in_dynamic_mode():
@@ -39,7 +54,7 @@ def eagerly() -> AbstractContextManager[None]:
 def running(describe: Callable[[], str]) -> Iterator[None]:
     """An error inside becomes a `UserError` with its traceback as text, which can cross processes."""
     try:
-        with eagerly():
+        with _ending_forks(), eagerly():
             yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__, limit=1000)
@@ -47,3 +62,18 @@ def running(describe: Callable[[], str]) -> Iterator[None]:
         cause = f"{type(error).__name__}: {error}"
         trace = "".join(traceback.format_list(own))
         raise UserError(f"{describe()} failed: {cause}\n{TRACEBACK}:\n{trace}{cause}") from error
+
+
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """A child that is forked inside exits instead of returning to a run that is its parent's."""
+    parent, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = getattr(error, "code", 1) or 0
+        status = code if isinstance(code, int) else 1
+        raise
+    finally:
+        if os.getpid() != parent:
+            os._exit(status)

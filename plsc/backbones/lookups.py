@@ -19,17 +19,19 @@ class LookupCheck:
     """Computes on the host the indices that follow from the input alone, with a part of the program."""
 
     def __init__(self, program: Program, fed: Value) -> None:
-        self._limits: list[range] = []
+        self._limits: tuple[range, ...] = ()
         self._name = fed.name
-        if not any(_sources(Lookup.match(op), fed) for op in program.global_block().ops):
+        if not any(_sources(op, fed) for op in ir.walk(program.global_block())):
             return
         self._program, copies = ir.clone(program)
         block = self._program.global_block()
-        lookups = filter(None, map(Lookup.match, block.ops))
-        found = [(each, ops) for each in lookups if (ops := _sources(each, copies.look_up(fed)))]
-        self._limits = [rows_of(lookup) for lookup, _ in found]
+        found = [(op, ops) for op in ir.walk(block) if (ops := _sources(op, copies.look_up(fed)))]
+        indices, self._limits = zip(*filter(None, (_index_and_rows(op) for op, _ in found)), strict=True)
         needed = set().union(*(ops for _, ops in found))
-        indices = [lookup.index for lookup, _ in found]
+        for outer in block.ops:
+            for inner in outer.blocks() if outer.num_regions() else ():
+                for op in [each for each in ir.walk(inner) if each.id() in needed]:
+                    op.move_before(outer)
         for op in reversed(block.ops):
             if op.id() not in needed:
                 block.remove_op(op)
@@ -54,23 +56,43 @@ class LookupCheck:
                     )
 
 
+@using_paddle()
+def put_negative_rows_outside(program: Program) -> None:
+    """ONNX counts a negative token from the table's end. Beyond the end, its runtimes refuse it."""
+    for op in list(ir.walk(program.global_block())):
+        if (lookup := Lookup.match(op)) and ir.kind(op) == "embedding":
+            with ir.inserting_before(op):
+                index = lookup.index
+                outside = paddle.where(index < 0, paddle.full_like(index, rows_of(lookup).stop), index)
+            op.operand(lookup.index_slot).set_source(outside)
+
+
 def rows_of(lookup: Lookup) -> range:
     """Other lookups than an embedding count a negative index from the end."""
     rows = lookup.source.shape[lookup.axis]
     return range(0 if ir.kind(lookup.op) == "embedding" else -rows, rows)
 
 
-def _sources(lookup: Lookup | None, fed: Value) -> set[int]:
+def _index_and_rows(op: Operation) -> tuple[Value, range] | None:
+    if ir.kind(op) == "one_hot" and (count := ir.literal(op.operand_source(1))):
+        return op.operand_source(0), range(int(count))
+    if (lookup := Lookup.match(op)) and lookup.source.ndim == 2 and -1 not in lookup.source.shape:
+        return lookup.index, rows_of(lookup)
+    return None
+
+
+def _sources(lookup: Operation, fed: Value) -> set[int]:
     """The ids of the ops that compute the index of a table from `fed`, and from no variable."""
-    if not lookup or lookup.source.ndim != 2 or -1 in lookup.source.shape:
+    if not (looked_up := _index_and_rows(lookup)):
         return set()
     found: dict[int, Operation] = {}
-    pending = [lookup.index.get_defining_op()]
+    pending = [looked_up[0]]
     while pending:
-        op = pending.pop()
+        if not (op := pending.pop().get_defining_op()):  # A loop carries it.
+            return set()
         if op.id() not in found:
             found[op.id()] = op
-            pending += [value.get_defining_op() for value in op.operands_source() if value.initialized()]
+            pending += [value for value in op.operands_source() if value.initialized()]
     start = fed.get_defining_op().id()
     others = (op for key, op in found.items() if key != start)
     if start not in found or any(op.name() in ir.VARIABLES or op.num_regions() for op in others):

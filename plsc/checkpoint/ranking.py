@@ -10,6 +10,8 @@ Summary = dict[str, float | None]
 Summaries = dict[str, Summary]
 
 LEAST_IDENTITIES = 3
+# The starting weights are known to work. A smaller gain on a small set is often a loss on other classes.
+_CLEAR_GAIN = 0.01
 # The main score of a pair set, of a folder of classes or a re-identification set, and of IJB.
 _MAIN_SCORES = ("accuracy", "map", "tar@0.0001", "tar@")
 
@@ -29,7 +31,7 @@ class Standing:
 
 
 def judge(summaries: Summaries, metric: str | None, best: Description | None, is_the_start: bool) -> Standing:
-    """Against the `best` so far. The starting weights keep their place until they are matched in full."""
+    """Against the `best` so far. The starting weights keep their place until they are clearly beaten."""
     keys = {name: key for name, summary in summaries.items() if (key := deciding_score(summary, metric))}
     if not keys or (not metric and len(keys) < len(summaries)):  # A part does not compare with the whole.
         return Standing()
@@ -44,7 +46,12 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
         if is_the_start
         else math.hypot(*(summaries[name][f"std_{key}"] or 0.0 for name, key in keys.items()))
     )
-    floor = max(sum(scores.values()) - error, best.least_sum if best else 0.0)
+    least_sum = best.least_sum if best else 0.0
+    if best and best.progress.step == 0 and not metric:
+        least_sum += min(error, _CLEAR_GAIN)
+        if sum(scores.values()) <= least_sum:
+            return Standing(scores, may_be_best=False)
+    floor = max(sum(scores.values()) - error, least_sum)
     if metric:
         return Standing(scores, floor)
     floors: dict[str, dict[str, float]] = {name: {} for name in summaries}

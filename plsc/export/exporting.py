@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from plsc.backbones.embedder import WeightsEmbedder
+from plsc.backbones.lookups import put_negative_rows_outside
 from plsc.checkpoint import Checkpoint
 from plsc.convert import open_foreign
 from plsc.convert.record import KEY, Record
@@ -84,6 +85,8 @@ def _is_an_export(file: Path) -> bool:
 
 
 def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -> tuple[list[Path], Embedder]:
+    if kind == "onnx":
+        put_negative_rows_outside(original.graph.program)
     original.save_inference_model(str(prefix))
     model_file, params_file = prefix.with_suffix(".json"), prefix.with_suffix(".pdiparams")
     if kind == "paddle":

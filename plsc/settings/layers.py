@@ -65,12 +65,21 @@ class Layers:
         """Within a level, the later value wins."""
         self._put({name: Entry(value, source) for name, value in values.items()}, level)
 
+    def restate(self, **values: Any) -> None:
+        """The same settings in other words, so they keep their levels and sources."""
+        for name in self._entries.keys() & values.keys():
+            self._entries[name] = self._entries[name]._replace(value=values[name])
+        self._validate()
+
     def has(self, name: str) -> bool:
         return name in self._levels
 
     def is_given(self, name: str) -> bool:
         """By a recipe or a flag."""
         return self._levels.get(name) in (Level.BUNDLED, Level.GIVEN)
+
+    def is_bundled(self, name: str) -> bool:
+        return self._levels.get(name) is Level.BUNDLED
 
     def sources(self) -> dict[str, str]:
         """Of the settings that are not left to their defaults."""
@@ -128,7 +137,7 @@ class Layers:
             return ()
         if settings.use_synthetic_dataset:
             return ("use_synthetic_dataset", "num_classes", "val_targets")
-        return ("num_classes",) if self._levels.get("num_classes") is Level.BUNDLED else ()
+        return ("num_classes",) if self.is_bundled("num_classes") else ()
 
     def _plans_without_data(self) -> bool:
         settings = self.settings
@@ -142,9 +151,7 @@ class Layers:
             if name in flags and flags[name].value:
                 raise UserError(f"give data or {name}, not both")
         about_data = ("num_classes", "val_targets", "dataset")
-        self._drop(
-            *_SOURCES_OF_DATA, *(name for name in about_data if self._levels.get(name) is Level.BUNDLED)
-        )
+        self._drop(*_SOURCES_OF_DATA, *filter(self.is_bundled, about_data))
         self.add(Level.GIVEN, source, data=data)
         if not self.settings.val_dir:
             self.add(Level.SUGGESTED, "the data", val_targets=[])

@@ -8,9 +8,11 @@ from pydantic import Field, field_serializer
 
 from plsc.errors import UserError
 from plsc.importing import import_own
-from plsc.own_code import name_of
+from plsc.own_code import UNNAMED, name_of
 from plsc.settings import groups
 from plsc.settings.values import plain_keywords
+
+FUNCTION_SETTINGS = ("backbone", "loss", "sampler", *groups.OwnFunctionSettings.model_fields)
 
 
 class Settings(
@@ -31,7 +33,7 @@ class Settings(
     input_array: Any = Field(None, exclude=True)
     translation: str | None = Field(None, exclude=True, repr=False)
 
-    @field_serializer("backbone", "loss", "sampler", *groups.OwnFunctionSettings.model_fields)
+    @field_serializer(*FUNCTION_SETTINGS)
     def _by_name(self, value: Any) -> str | None:
         return None if value is None else name_of(value)
 
@@ -53,6 +55,12 @@ class Settings(
 
     def check(self) -> None:
         """Refuse values that are each well formed, but that no run can have together."""
+        for name in FUNCTION_SETTINGS:
+            if isinstance(value := getattr(self, name), str) and value.endswith(UNNAMED):
+                raise UserError(
+                    f"{name} was given as a Python object, which the name {value.removesuffix(UNNAMED)} does "
+                    "not describe in full: give plsc.train that object again"
+                )
         if not self.is_static:
             raise UserError(
                 "is_static is False, but there is no dynamic-graph trainer: leave is_static out; "

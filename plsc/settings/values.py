@@ -151,6 +151,13 @@ def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(keywords, default=plain, skipkeys=True), parse_constant=str)
 
 
+def are_plain(keywords: Mapping[str, Any]) -> bool:
+    """Whether `plain_keywords` keeps all of them."""
+    others: list[Any] = []
+    json.dumps(keywords, default=others.append, skipkeys=True)
+    return all(isinstance(each, np.generic) for each in others)
+
+
 def families_in(kernels: str) -> frozenset[str]:
     """Those that the setting `kernels` wants to be native."""
     named = {"auto": FAMILIES, "native": FAMILIES, "graph": ()}

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,15 @@ from plsc.checkpoint.folder import newest_first
 from plsc.convert.hub.files import is_on_the_hub
 from plsc.data import Dataset
 from plsc.errors import UserError
+from plsc.own_code import UNNAMED, is_found_by_name
 from plsc.settings import Settings
+from plsc.settings.schema import FUNCTION_SETTINGS
+from plsc.settings.values import are_plain
 from plsc.training.reporting.metrics import METRICS
 
 LOCK, _RECIPE, _HELD_OUT = "run.lock", "settings.yaml", "held_out.txt"
 
+_HOLDER = re.compile(rb"(process \d+ on .*)?")
 _locks: set[int] = set()
 
 
@@ -29,6 +34,8 @@ def refuse_overwriting(output: Path, resumes: bool) -> None:
         raise UserError(
             f"output {output} already holds a run: continue it with --resume True, or choose another --output"
         )
+    if (output / LOCK).is_file() and not _HOLDER.fullmatch((output / LOCK).read_bytes()):
+        raise UserError(f"{output / LOCK} exists, and no run wrote it: choose another --output")
     if not newest_first(output) and not os.path.lexists(output / LOCK):
         for file in (output / name for name in (_RECIPE, _HELD_OUT, METRICS, "best")):
             if os.path.lexists(file):
@@ -57,8 +64,7 @@ def claim(output: Path) -> Iterator[None]:
 
 def _lock(descriptor: int, output: Path) -> None:
     try:
-        # A `lockf` would belong to the process: its threads would share it, and reading the file would end
-        # it.
+        # A `lockf` belongs to the process: its threads would share it, and reading the file would end it.
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -79,15 +85,20 @@ def _leave_the_locks_to_the_parent() -> None:
 os.register_at_fork(after_in_child=_leave_the_locks_to_the_parent)
 
 
+def absolute_paths(settings: Settings, *others: str) -> dict[str, Any]:
+    """Of the run's inputs, and of these other settings."""
+    paths: dict[str, Any] = {}
+    for name in ("data_dir", "val_dir"):
+        paths[name] = list(map(os.path.abspath, getattr(settings, name)))
+    for name in ("pretrained", "teacher", "merge_classes", "checkpoint_dir", *others):
+        if (path := getattr(settings, name)) and not is_on_the_hub(Path(path)):
+            paths[name] = os.path.abspath(path)
+    return paths
+
+
 def recorded(settings: Settings) -> dict[str, Any]:
     """The settings as a checkpoint keeps them, to be read from any working folder."""
-    values = settings.model_dump(mode="json")
-    for name in ("data_dir", "val_dir"):
-        values[name] = list(map(os.path.abspath, values[name]))
-    for name in ("pretrained", "teacher", "merge_classes", "checkpoint_dir"):
-        if values[name] and not is_on_the_hub(Path(values[name])):
-            values[name] = os.path.abspath(values[name])
-    return values
+    return settings.model_dump(mode="json") | absolute_paths(settings)
 
 
 def describe_run(settings: Settings, dataset: Dataset, targets: Collection[str]) -> None:
@@ -100,6 +111,10 @@ def describe_run(settings: Settings, dataset: Dataset, targets: Collection[str])
         ("val_targets", settings.val_dir or settings.data_dir),
     ):
         recipe[name] = [_from_anywhere(each, folders) for each in recipe[name]]
+    for name in FUNCTION_SETTINGS:
+        lacks_arguments = name == "backbone" and not are_plain(settings.backbone_args)
+        if lacks_arguments or not is_found_by_name(getattr(settings, name)):
+            recipe[name] += UNNAMED
     if not isinstance(settings.on_log, str):  # It changes no result, and its name would not find it again.
         del recipe["on_log"]
     output = settings.output_folder

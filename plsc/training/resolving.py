@@ -70,9 +70,9 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
         data = training_set.open_again(layers, resumed, console)
     else:
         data = training_set.open_fresh(layers, pretrained, console)
-    suggestions.from_the_network(layers)
     ranks = layers.settings.ranks or job.world_size()
     suggestions.from_the_data(layers, data.dataset, ranks)
+    suggestions.from_the_network(layers, ranks)
 
     settings = layers.settings
     if teacher:

@@ -17,7 +17,7 @@ from plsc.data import Loader, WorkerError, index_cache
 from plsc.distributed import job
 from plsc.errors import Aborted, UserError
 from plsc.importing import late_imports
-from plsc.settings import Layers, Settings
+from plsc.settings import Layers, Level, Settings
 from plsc.training import output, starting_point
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import resolve
@@ -72,8 +72,12 @@ def train(recipe: Recipe = None, *, data: Any = None, **settings: Any) -> Run | 
     """
     recipe = settings.pop("config_file", recipe)
     given = {name: _with_paths_as_text(value) for name, value in settings.items()}
+    layers = Layers.read(os.fspath(recipe) if recipe else None, given, "plsc.train", data)
+    # The caller may change its working folder while the run goes on.
+    layers.add(Level.SUGGESTED, "the default", output=str(layers.settings.output_folder))
+    layers.restate(**output.absolute_paths(layers.settings, "output", "logdir"))
     try:
-        return run_with(Layers.read(os.fspath(recipe) if recipe else None, given, "plsc.train", data))
+        return run_with(layers)
     except StoppedByCaller as stop:
         raise stop.error from stop.error.__cause__
 
@@ -83,7 +87,7 @@ def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
     given = layers.settings
     home, has_ranks = given.output_folder, launcher.ranks() > 1
     writes = launcher.rank() == 0 and not given.dry_run
-    stop = Stop(os.getppid() if has_ranks else None)
+    stop = Stop(os.getppid() if has_ranks else None, passes_signals_on=not owns_the_process and not has_ranks)
     loader: Loader | None = None
 
     def on_stall(doing: str) -> None:
@@ -198,9 +202,8 @@ def _explaining_losses(watchdog: Watchdog) -> Iterator[None]:
         if launcher.ranks() == 1 or not _LOST_PEER.search(str(error)):
             raise
         raise Aborted(
-            f"rank {rank} lost contact with another rank while {watchdog.doing or 'opening the data'}: that "
-            "rank died or "
-            "the network failed; see the ranks' logs. Restart with --resume True"
+            f"rank {rank} lost contact with another rank while {watchdog.doing or 'opening the data'}: "
+            "that rank died or the network failed; see the ranks' logs. Restart with --resume True"
         ) from error
 
 

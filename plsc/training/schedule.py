@@ -20,8 +20,7 @@ class Schedule:
         if not self.batches_per_epoch:
             raise UserError(
                 f"batch_size {settings.batch_size} on {world_size} rank(s) takes {global_batch} images a "
-                "step, "
-                f"but the data has only {images}"
+                f"step, but the data has only {images}"
             )
         self.base_rate = settings.lr * self.images_per_step / settings.lr_batch_size
 

@@ -84,6 +84,8 @@ def continue_from(checkpoint: Checkpoint, layers: Layers) -> None:
     saved |= {name: with_unit(getattr(before, name), before.train_unit) for name in LENGTHS}
     layers.add(Level.STORED, source, **{name: saved[name] for name in kept})
     layers.add(Level.FORCED, source, **{name: saved[name] for name in _OF_THE_START})
+    if layers.is_bundled("holdout_share"):
+        layers.add(Level.FORCED, source, holdout_share=checkpoint.settings.get("holdout_share", 0))
     _take_network_of(checkpoint, layers)
     fixed = {name: checkpoint.settings[name] for name in _FIXED if name in checkpoint.settings}
     _refuse_differences(layers.settings, fixed, source, advice=ADVICE)

@@ -28,11 +28,12 @@ class StoppedByCaller(UserError):
 class Stop:
     """This rank's reason to end the run. Inside this context, SIGTERM and SIGINT only give it one."""
 
-    def __init__(self, launcher: int | None) -> None:
+    def __init__(self, launcher: int | None, passes_signals_on: bool = False) -> None:
         self.has_failed = False  # Unlike a signal, a failure is raised even after the last step.
         self.lacks_data = False
         self.is_impatient = False  # A second Ctrl-C has come.
         self._launcher = launcher
+        self._passes_signals_on = passes_signals_on
         self._process = os.getpid()
         self._reason: UserError | Aborted | None = None
         self._signal = 0
@@ -45,12 +46,17 @@ class Stop:
         self._handlers: dict[int, Any] = {number: signal.signal(number, self._handle) for number in wanted}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._handlers.items():
             # The launcher sends SIGTERM three times, and the later ones must not cut the ending short.
             is_ignored = number in _TAKEN and self._signal and self._launcher
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_IGN if is_ignored else handler)
+        if self._signal and self._passes_signals_on:
+            # An error takes the place of Python's own handling. The caller's handler still has to hear.
+            is_usual = self._handlers[self._signal] in (signal.SIG_DFL, signal.default_int_handler)
+            if not kind or not is_usual:
+                signal.raise_signal(self._signal)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, WorkerError):

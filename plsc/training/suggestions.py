@@ -1,11 +1,13 @@
 """The settings that the data and the network suggest. A recipe, a flag or a resumed run overrides them."""
 
+import math
 from typing import Any
 
 from plsc.backbones import Architecture
 from plsc.backbones.registry import TRANSLATED
 from plsc.data import Dataset
 from plsc.importing import late_imports
+from plsc.own_code import name_of
 from plsc.settings import Layers, Level, Settings, default
 from plsc.settings.groups import usual_sample_ratio
 from plsc.settings.layers import LENGTHS
@@ -13,14 +15,11 @@ from plsc.settings.values import Span
 
 _FEWEST_STEPS, _EPOCHS = 200, 30
 _TUNING_BATCHES, _TUNING_EPOCHS, _MANY_TUNING_STEPS = (8, 16, 32, 64), 10, 20_000
-# Rates are for `lr_batch_size` images a step. docs/reference/results.md has what they give.
+# docs/reference/results.md has what these give. Momentum's `lr` is for `lr_batch_size` images a step.
 _WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
-_WITH_ADAMW: dict[str, Any] = {
-    "lr": 1e-3,
-    "center_lr_scale": 10,
-    "weight_decay": 0.05,
-    "decay_norms_and_biases": False,
-}
+_WITH_ADAMW: dict[str, Any] = {"weight_decay": 0.05, "decay_norms_and_biases": False}
+# AdamW's rates for 16 images a step, before `backbone_lr_scale`.
+_USUAL_RATE, _CAUTIOUS_RATE, _CENTER_RATE = 6e-4, 1.2e-4, 1e-2
 
 
 def names(settings: Settings) -> list[str]:
@@ -29,7 +28,7 @@ def names(settings: Settings) -> list[str]:
     if settings.fit_to_data:
         found += ["batch_size", "validation_interval_step"]
     if settings.fit_to_network:
-        found += ["optimizer", *_WITH_MOMENTUM, *_WITH_ADAMW]
+        found += ["optimizer", "freeze_batch_norm", "lr", "center_lr_scale", *_WITH_ADAMW]
     return found
 
 
@@ -63,7 +62,7 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
         suggest(warmup_num=Span(min(steps // 10, default("warmup_num").count), "step"))
 
 
-def from_the_network(layers: Layers) -> None:
+def from_the_network(layers: Layers, ranks: int) -> None:
     """It builds the backbone, with Paddle."""
     settings, architecture = layers.settings, Architecture.of(layers.settings)
     measures_size = not layers.has("embedding_size") and not architecture.is_built_in
@@ -78,14 +77,33 @@ def from_the_network(layers: Layers) -> None:
             "the network",
             embedding_size=output_size(architecture) or settings.embedding_size,
         )
-    if not settings.fit_to_network:
-        return
-    if not layers.has("optimizer"):
-        kinds = op_kinds(Architecture.of(layers.settings))
-        # Momentum's usual rates destroy a transformer, and a graph whose batch norms were merged away.
-        if kinds & {"softmax", "layer_norm"} or (
-            architecture.backbone == TRANSLATED and "batch_norm_" not in kinds
-        ):
-            layers.add(Level.SUGGESTED, "the network", optimizer="adamw")
-    rates = _WITH_ADAMW if layers.settings.optimizer == "adamw" else _WITH_MOMENTUM
-    layers.add(Level.SUGGESTED, "the optimizer", **rates)
+    if settings.fit_to_network:
+        layers.add(Level.SUGGESTED, "the network", optimizer="adamw")
+        is_adamw = layers.settings.optimizer == "adamw"
+        fitted = (
+            _for_adamw(layers.settings, op_kinds(Architecture.of(layers.settings)), ranks)
+            if is_adamw
+            else _WITH_MOMENTUM
+        )
+        layers.add(Level.SUGGESTED, "the network", **fitted)
+
+
+def _for_adamw(settings: Settings, kinds: set[str], ranks: int) -> dict[str, Any]:
+    has_norms = "batch_norm_" in kinds
+    # AdamW's steps do not shrink with the weights, which are small in a deep face network, and of any size
+    # in a graph whose batch norms were merged away.
+    is_delicate = (
+        kinds & {"softmax", "layer_norm"}
+        or name_of(settings.backbone).startswith("FresResNet")
+        or (settings.backbone == TRANSLATED and not has_norms)
+    )
+    rate = _CAUTIOUS_RATE if is_delicate else _USUAL_RATE
+    images = settings.batch_size * settings.accumulate_steps * ranks
+    # A rate that grew in proportion to the batch would destroy the weights.
+    growth = math.sqrt(min(images, _TUNING_BATCHES[-1]) / 16)
+    return {
+        **_WITH_ADAMW,
+        "freeze_batch_norm": has_norms and bool(settings.pretrained),
+        "lr": float(f"{rate * growth * settings.lr_batch_size / images:.3g}"),
+        "center_lr_scale": round(_CENTER_RATE / rate),
+    }

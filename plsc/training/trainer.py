@@ -32,6 +32,7 @@ from plsc.training.teacher import Targets
 from plsc.training.validator import Validator
 
 _FIRST_STEP = "the first step", "Paddle prepares the program in it, so later steps may be faster"
+_SECONDS_BETWEEN_PROJECTIONS = 300  # One can take longer than a small set's validation.
 
 
 class _Diverged(Aborted):
@@ -67,6 +68,7 @@ class Trainer:
         self._saved_step = self._tried_to_save = self.progress.step
         self._timing = _Timing()
         self._loss_scale = 1.0
+        self._next_projection = time.monotonic() + _SECONDS_BETWEEN_PROJECTIONS
         self._watch = HealthWatch(self.schedule, self.progress.step)
         self._fingerprint, self._marks = self.run.dataset.fingerprint, self.run.dataset.marks
         # Each step whose outcome has not been read: its last batch, and the seconds that starting it took.
@@ -257,7 +259,9 @@ class Trainer:
         self.watchdog.beat(f"validating step {step}")
         with self.program.tables.reading():
             summaries = self.validator.evaluate(step)
-            if summaries or (self.validator.copy.works and not self.validator.targets):
+            is_projected = step in (0, self.schedule.last_step) or time.monotonic() > self._next_projection
+            if is_projected and (summaries or (self.validator.copy.works and not self.validator.targets)):
+                self._next_projection = time.monotonic() + _SECONDS_BETWEEN_PROJECTIONS
                 self.journal.project(step, self.validator.projection)
         return summaries
 

@@ -61,28 +61,38 @@ def open_fresh(layers: Layers, pretrained: Checkpoint | Foreign | None, console:
     known = Acquaintance(
         earlier, stored, merged_ids, _namesakes(dataset, pretrained), bool(settings.pretrained_centers)
     )
-    held_out = _to_hold_out(dataset, settings.holdout_share, known, console)
+    held_out = _to_hold_out(dataset, layers, known, console)
     if len(held_out):
+        if (
+            checkpoint
+            and len(earlier.checksums)
+            and bool(checkpoint.settings.get("data_dir")) != bool(settings.data_dir)
+        ):
+            console.warn(
+                "arrays cannot be compared with image files, so nothing shows that the held-out classes are "
+                "new to the pretrained weights. If they are not, validate on val_targets"
+            )
         dataset = holdout.hold_out(dataset, held_out)
     is_same = bool(checkpoint and checkpoint.was_trained_on(dataset)) or known.is_same_as_namesake()
     centers = _inherited_centers(settings, pretrained, known.namesakes, is_same, console)
     return TrainingSet(dataset, earlier if settings.dry_run else known.after_training(held_out), centers)
 
 
-def _to_hold_out(dataset: StoredDataset, share: float, known: Acquaintance, console: Console) -> np.ndarray:
-    if not share:
+def _to_hold_out(dataset: StoredDataset, layers: Layers, known: Acquaintance, console: Console) -> np.ndarray:
+    if not (share := layers.settings.holdout_share):
         return lineage.NOTHING.held_out
     is_new = known.is_new()
     chosen = holdout.choose(dataset, share, is_new, known.was_held_out)
     chosen = np.setdiff1d(chosen, known.seen_in_any_image(chosen))
     if len(chosen) > 1:
         return chosen
+    reason = "the pretrained weights have been trained on all that could be scored"
     if is_new.all():
-        raise UserError(
-            "holdout_share needs four classes or more, and two of them with two images or more; "
-            "set it to 0 to train on all"
-        )
-    console.say("no class is held out: the pretrained weights have been trained on all that could be scored")
+        reason = "holdout_share needs four classes or more, and two of them with two images or more"
+        # A student needs no classes, and its recipe only offers to validate.
+        if not layers.settings.teacher or not layers.is_bundled("holdout_share"):
+            raise UserError(f"{reason}; set it to 0 to train on all")
+    console.say(f"no class is held out: {reason}")
     return lineage.NOTHING.held_out
 
 

@@ -1,5 +1,7 @@
 """However a run ends, it saves, `best` is right, and its recipe repeats it."""
 
+import contextlib
+import functools
 import os
 import signal
 import sys
@@ -58,7 +60,8 @@ def test_best_goes_with_a_run_into_a_new_folder_and_on_to_a_tuning(base, monkeyp
     scoring(monkeypatch, 0.5, 0.9, 0.6, 0.7, 0.1)
     plsc.train(**VALIDATED | {"train_num": 2}, pretrained=base, output="first")
     run = plsc.train(**VALIDATED | {"train_num": 3}, output="second", resume=True, checkpoint_dir="first")
-    assert run.best == Path("second/step-00000001") and tensor_files(run.best) == tensor_files("first/best")
+    assert run.best == Path("second/step-00000001").absolute()
+    assert tensor_files(run.best) == tensor_files("first/best")
     plsc.train(
         **VALIDATED | {"train_num": 1, "lr": 0, "do_validation_while_train": False},
         pretrained="second",
@@ -106,6 +109,65 @@ def test_settings_yaml_repeats_a_run_from_another_folder(tmp_path, monkeypatch):
     for run in (first, second):
         again = plsc.train(tmp_path / run.output / "settings.yaml", output=tmp_path / f"{run.output}-again")
         assert tensor_files(again.last) == tensor_files(tmp_path / run.last)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"transform": functools.partial(tokens.drop_one)},
+        {"extra_loss": lambda embeddings, _: embeddings.mean()},
+        {"backbone_args": {"rows": tokens.ROWS, "unused": object()}, "backbone": tokens.bag},
+    ],
+)
+def test_settings_yaml_asks_again_for_what_it_cannot_name(given):
+    first = tokens.train("first", train_num=2, **given)
+    with pytest.raises(plsc.UserError, match="was given as a Python object"):
+        plsc.train("first/settings.yaml", data=tokens.items(), output="second")
+    second = plsc.train("first/settings.yaml", data=tokens.items(), output="second", **given)
+    assert tensor_files(second.last) == tensor_files(first.last)
+
+
+def test_a_run_stays_in_its_folder_when_the_caller_moves(tmp_path):
+    write_people("people", range(8), range(4))
+    Path("elsewhere").mkdir()
+    settings = VALIDATED | {"use_synthetic_dataset": False, "num_classes": None, "val_targets": []}
+    run = plsc.train(
+        **settings | {"data_dir": "people", "holdout_share": 0.4, "batch_size": 4},
+        on_log=lambda _: os.chdir(tmp_path / "elsewhere"),
+    )
+    assert run.last.parent == tmp_path / "output/quickstart"
+    assert open_checkpoint(run.last).settings["data_dir"] == [str(tmp_path / "people")]
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("step", [1, TINY["train_num"]])
+def test_the_callers_handler_hears_of_a_signal_once_the_run_is_saved(step):
+    heard = []
+    before = signal.signal(signal.SIGTERM, lambda *_: heard.append(saved_steps(Path("run"))))
+    try:
+        with contextlib.suppress(plsc.Aborted):
+            plsc.train(**TINY, output="run", on_log=lambda r: r["step"] == step and signal.raise_signal(15))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert heard == [saved_steps(Path("run"))] != [[]]
+
+
+def test_ctrl_c_in_the_last_step_is_not_lost():
+    with pytest.raises(KeyboardInterrupt):
+        plsc.train(**TINY | {"train_num": 1}, output="run", on_log=lambda _: signal.raise_signal(2))
+    assert saved_steps(Path("run")) == [1]
+
+
+def test_a_child_forked_in_on_log_ends_there():
+    codes = []
+
+    def fork(_):
+        if not (child := os.fork()):
+            sys.exit(7)
+        codes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    plsc.train(**TINY | {"train_num": 2}, output="run", on_log=fork)
+    assert codes == [7, 7]
 
 
 def test_a_dry_run_names_the_source_of_each_setting(base, capsys):
@@ -159,6 +221,17 @@ def test_a_table_keeps_its_rows_under_another_optimizer_setting(first, then):
     np.testing.assert_allclose(*tables, atol=1e-7)
 
 
+class Branching(tokens.Bag):
+    def forward(self, ids):
+        rows = paddle.static.nn.cond(ids.sum() > 0, lambda: self.table(ids * 1), lambda: self.table(ids))
+        return self.linear(rows.mean(1))
+
+
+class OneHot(tokens.Bag):
+    def forward(self, ids):
+        return self.linear(paddle.nn.functional.one_hot(ids, tokens.ROWS).mean(1) @ self.table.weight)
+
+
 def with_token(token):
     return [
         (np.append(array[1:], token) if at == 77 else array, label)
@@ -171,6 +244,8 @@ def with_token(token):
     [
         ({"data": with_token(-1)}, r"data\[77\] looks up row -1 of a table whose rows are 0 to 4999"),
         ({"data": with_token(5000)}, r"data\[77\] looks up row 5000"),
+        ({"data": with_token(-1), "backbone": Branching}, r"data\[77\] looks up row -1"),
+        ({"data": with_token(5000), "backbone": OneHot}, r"data\[77\] looks up row 5000"),
         ({"transform": lambda array, _: array - 5000}, "what `transform` made of it, looks up row -"),
         ({"extra_loss": centre_loss(29)}, "looks up 30 labels in a table of 29 rows"),
         (
@@ -192,6 +267,10 @@ def test_a_model_refuses_a_token_outside_its_table():
         for token in (-1, 5000):
             with pytest.raises(plsc.UserError, match=f"looks up row {token} "):
                 model.embed([[1, 2, 3, 4, token]])
+    command("export --checkpoint_dir run --output_dir onnx --export_type onnx")
+    for token in (-1, 5000):
+        with pytest.raises(plsc.UserError, match="out of data bounds"):
+            plsc.load("onnx").embed([[1, 2, 3, 4, token]])
 
 
 def test_a_checkpoint_that_would_not_fit_on_the_disk_is_refused_before_any_step(monkeypatch):
@@ -218,6 +297,13 @@ def test_best_follows_every_score_or_the_one_that_is_asked_for(
     scoring(monkeypatch, *scores)
     run = plsc.train(**VALIDATED | {"train_num": len(scores) - 1}, **settings, pretrained=base, output="run")
     assert open_checkpoint(run.best).step == best and advice in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("scores", "best"), [((0.9, 0.905), 0), ((0.9, 0.915, 0.905), 1), ((1, 1), 0)])
+def test_the_starting_weights_stay_the_best_until_clearly_beaten(scores, best, base, monkeypatch):
+    scoring(monkeypatch, *scores)
+    run = plsc.train(**VALIDATED | {"train_num": len(scores) - 1}, pretrained=base, output="run")
+    assert open_checkpoint(run.best).step == best
 
 
 def test_two_identities_choose_nothing(base, monkeypatch, capsys):

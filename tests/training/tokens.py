@@ -19,6 +19,10 @@ class Bag(paddle.nn.Layer):
         return self.linear(self.table(tokens).mean(1))
 
 
+def bag(embedding_size, rows, unused):
+    return Bag(embedding_size, rows)
+
+
 def items(classes=30, each=8):
     """A class's items share most of their tokens."""
     random = np.random.default_rng(0)

@@ -53,8 +53,7 @@ class ClassGroups:
         if batch_size // images > len(class_ends):
             raise UserError(
                 f"a batch of {batch_size} with images_per_class {images} takes {batch_size // images} "
-                "classes, "
-                f"but the data has only {len(class_ends)}"
+                f"classes, but the data has only {len(class_ends)}"
             )
         self._images = images
         self._ends = np.asarray(class_ends, np.int64)

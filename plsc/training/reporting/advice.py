@@ -38,19 +38,17 @@ class HealthWatch:
         if self._watches_collapse and (similarity > _COLLAPSED_SIMILARITY or norm < _COLLAPSED_NORM):
             self._watches_collapse = False
             yield (
-                f"step {record['step']}: the embeddings have collapsed: different images get nearly "
-                "the same one "
-                f"(similarity {similarity:.2f}, norm {norm:.2g}). Try a lower lr, a longer "
-                "warmup_num or a smaller margin"
+                f"step {record['step']}: the embeddings have collapsed: different images get nearly the same "
+                f"one (similarity {similarity:.2f}, norm {norm:.2g}). Try a lower lr, a longer warmup_num "
+                "or a smaller margin"
             )
         if self._watches_loss and len(self._losses) > 1:
             first, last = self._losses[0], fmean(self._losses[-(len(self._losses) // 4 + 1) :])
             if last > (1 - _LEAST_FALL) * first:
                 yield (
-                    f"step {record['step']}: the loss is not falling: it was {first:.4g} at the "
-                    "start, and is "
-                    f"{last:.4g}. Check the labels with `plsc dataset inspect --contact_sheet`, or "
-                    "try another lr"
+                    f"step {record['step']}: the loss is not falling: it was {first:.4g} at the start, and "
+                    f"is {last:.4g}. Check the labels with `plsc dataset inspect --contact_sheet`, or try "
+                    "another lr"
                 )
             self._watches_loss = False
 
@@ -102,8 +100,7 @@ def _advice(settings: Settings, validations: list[Record], best_step: int) -> st
     if not has_learnt:
         return (
             f"the run is undertrained, with {final['train_accuracy']:.0%} of its own images right, so the "
-            "best "
-            "checkpoint has the original weights: raise train_num or lr"
+            "best checkpoint has the original weights: raise train_num or lr"
         )
     return "training did not improve the scores, so the best checkpoint has the original weights"
 
