@@ -47,7 +47,7 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
         else math.hypot(*(summaries[name][f"std_{key}"] or 0.0 for name, key in keys.items()))
     )
     least_sum = best.least_sum if best else 0.0
-    if best and best.progress.step == 0 and not metric:
+    if best and best.progress.step == 0 and not metric and not _has_risen(summaries, best):
         least_sum += min(error, _CLEAR_GAIN)
         if sum(scores.values()) <= least_sum:
             return Standing(scores, may_be_best=False)
@@ -62,6 +62,16 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
             is_worse |= value < least
             floors[name][key] = max(least, value - (summary[f"std_{key}"] or 0.0))
     return Standing(scores, floor, floors, not is_worse)
+
+
+def _has_risen(summaries: Summaries, start: Description) -> bool:
+    """Whether any score is above the start's by more than its standard error. A floor lies one below."""
+    return any(
+        (summary[key] or 0.0) - 2 * (summary[f"std_{key}"] or math.inf)
+        > start.floors.get(name, {}).get(key, 1.0)
+        for name, summary in summaries.items()
+        for key in rates_in(summary)
+    )
 
 
 def deciding_score(summary: Summary, metric: str | None = None) -> str | None:

@@ -132,7 +132,8 @@ class Layers:
         if settings.use_synthetic_dataset and "use_synthetic_dataset" in lines:
             # Sets that were to be found beside the real data go with it.
             is_findable = settings.val_dir or "data_dir" in lines or settings.val_targets == ["generated"]
-            return () if is_findable else ("val_targets",)
+            held_out = ("holdout_share",) if self.is_bundled("holdout_share") else ()
+            return held_out if is_findable else (*held_out, "val_targets")
         if not settings.data_dir or "data_dir" not in lines:
             return ()
         if settings.use_synthetic_dataset:

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import plsc
 from plsc.backbones import Architecture
 from plsc.checkpoint import open_checkpoint
 from plsc.checkpoint.manifest import FORMAT_VERSION
 from plsc.errors import UserError
-from tests.training.runs import assert_same_weights, history, train, weights
+from tests.people import write_people
+from tests.training.runs import TINY, assert_same_weights, history, train, weights
 
 KEPT = {version: Path(__file__).with_name(f"format-{version}") for version in range(1, FORMAT_VERSION + 1)}
 SETTINGS = {"num_classes": 13, "sample_ratio": 0.4, "fp16": True, "sub_centers": 2, "resume": True}
@@ -43,6 +45,23 @@ def test_every_format_resumes_whole(version, tmp_path, monkeypatch):
     velocities = [name for name in before if "velocity" in name]
     assert velocities and all(np.array_equal(before[name], after[name]) for name in velocities)
     assert history(train(output, **SETTINGS, train_num=kept.step + 2))[-1][2] > 0
+
+
+def test_folders_08_and_8_of_format_2_stay_two_classes(tmp_path):
+    for person, label in enumerate(("08", "8", "9", "10", "011", "12")):
+        write_people(tmp_path / "people" / label, [person], range(4), "{shot}.png", side=4)
+    output = shutil.copytree(KEPT[1].with_name("format-2-padded-labels"), tmp_path / "run")
+    names = [*open_checkpoint(output).class_names()]
+    for step in (3, 4):
+        settings = {
+            "batch_size": 8,
+            "sample_ratio": 1,
+            "num_classes": None,
+            "train_num": step,
+            "resume": True,
+        }
+        run = plsc.train(**TINY | settings, data_dir=tmp_path / "people", output=output)
+        assert [*open_checkpoint(run.last).class_names()] == names and len(names) == 6
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):

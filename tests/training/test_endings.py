@@ -283,10 +283,11 @@ def test_a_checkpoint_that_would_not_fit_on_the_disk_is_refused_before_any_step(
     ("scores", "settings", "best", "advice"),
     [
         ([(0.9, 0.79), (0.901, 0.7)], {}, 0, "damaged"),
-        ([(0.9, 0.79), (0.901, 0.78)], {}, 1, "the best checkpoint is"),
-        ([(0.9, 0.79), (0.901, 0.775), (0.902, 0.76)], {}, 1, "the best checkpoint is"),
+        ([(0.9, 0.79), (0.92, 0.78)], {}, 1, "the best checkpoint is"),
+        ([(0.9, 0.79), (0.92, 0.775), (0.93, 0.76)], {}, 1, "the best checkpoint is"),
         ([(0.9, 0.79), (0.8, 0.85)], {"best_metric": "TAR@1e-3"}, 1, "generated tar@0.001: 0.7900 before"),
         ([(0.9, 0.79), (0.95, 0.7)], {"best_metric": "map"}, 1, "generated map: 0.9000 before"),
+        ([(1, 0.79), (1, 0.85)], {}, 1, "the best checkpoint is"),
         ([0.9, 0.6, 0.7, 0.8, 0.85], {}, 0, "undertrained"),
         ([0.5, 0.6, 0.7, 0.8], {}, 3, "still rising"),
     ],

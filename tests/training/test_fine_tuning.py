@@ -100,6 +100,24 @@ def test_the_recipe_fits_the_data(classes, given, expected):
     assert (settings.batch_size, settings.sample_ratio, settings.train_num.count) == expected
 
 
+@pytest.mark.parametrize(
+    ("given", "rate", "is_frozen"),
+    [
+        ({"batch_size": 16}, 1.5e-4, True),
+        ({"batch_size": 64}, 3e-4, True),
+        ({"batch_size": 64, "accumulate_steps": 4}, 3e-4, True),
+        ({"batch_size": 16, "optimizer": "momentum"}, 0.2 * 16 / 512 / 4, False),
+    ],
+)
+def test_the_recipe_fits_the_network_and_resumes_so(given, rate, is_frozen, pretrained, tmp_path):
+    settings = {"use_synthetic_dataset": True, "num_classes": 53, "num_workers": 0, "warmup_num": 0}
+    settings |= {"backbone": "tests.training.tiny_nets:TinyNet", "log_interval_step": 1, "resume": True}
+    for steps in (1, 2):
+        plsc.train("finetune", pretrained=pretrained, output=tmp_path, train_num=steps, **settings, **given)
+    assert metrics(tmp_path)[0]["lr"] / 4 == pytest.approx(rate)
+    assert changed(pretrained, tmp_path).isdisjoint(NORM) == is_frozen
+
+
 @pytest.mark.parametrize("kernels", ["graph", "native"])
 def test_health_equals_float64(kernels, fresh_program):
     head, labels = plsc.LargeScaleClassifier(300, 8, 1.0, kernels=kernels), np.arange(40) * 7

@@ -29,7 +29,7 @@ def linear_model(folder):
 
 def distil(folder, output, **settings):
     usual = {**USUAL, "data_dir": folder / "people", "pretrained": folder / "linear.onnx", "train_num": 4}
-    return plsc.train("distill", output=folder / output, **usual | settings).last
+    return plsc.train("distill", output=folder / output, **usual | {"holdout_share": 0} | settings).last
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +76,18 @@ def test_a_resume_is_exact_and_refuses_another_teacher(folder, once):
         distil(folder, "other", **middle, teacher=folder / "Neg8.onnx")
     # The projection to the teacher's size is not part of the student, which therefore has its own space.
     assert plsc.load(whole).embedding_size == 6 and not open_checkpoint(whole).manifest.teacher.shares_space
+
+
+def test_the_recipe_validates_where_it_can_and_resumes_a_run_that_did_not(folder):
+    def run(output, **settings):
+        start = {"pretrained": folder / "linear.onnx", "teacher": folder / "Identity8.onnx", "train_num": 2}
+        plsc.train("distill", output=folder / output, **USUAL | start | settings)
+        return metrics(folder / output)[-1].get("validation", {})
+
+    assert "held_out" in run("validated", data_dir=folder / "unseen")
+    assert not run("few", data_dir=write_people(folder / "three", range(3), range(4), side=8))
+    assert not run("unvalidated", data_dir=folder / "unseen", holdout_share=0)
+    assert not run("unvalidated", data_dir=folder / "unseen", resume=True, train_num=3)
 
 
 def test_the_recipe_needs_a_teacher(folder):
