@@ -64,7 +64,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("model", choices=peer.MODELS)
     parser.add_argument("folder", type=Path, metavar="SET")
     parser.add_argument("--pretrained", help="where the model is, such as the face model's ONNX file")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--dev", action="store_true", help="use the parts for choosing settings")
     parser.add_argument("--no_mirror", action="store_true", help="neither side flips its training images")
     parser.add_argument("--no_neck", action="store_true", help="the peer has no norm behind its features")
@@ -92,7 +92,7 @@ def main() -> None:
     recipe_scores: list[float] = []
     peer_scores: list[float] = []
     times: list[float] = []
-    for seed in range(given.seeds):
+    for seed in given.seeds:
         with tempfile.TemporaryDirectory() as output:
             began = time.monotonic()
             best = run_recipe(start, training, output=output, seed=seed, **settings)
