@@ -1,28 +1,22 @@
-"""Score a model before tuning, after the `finetune` recipe, and after the same steps from random weights.
+"""Score a model before and after the `finetune` recipe, on its new domain and on its old one.
 
 python benchmarks/transfer.py PRETRAINED TRAINING_SET SCORED_SET [FLAGS OF THE RUNS]
 
-`prepare_data.py few_characters` and `few_faces` make the sets. The score is a pair list's accuracy, or the
-mAP of a folder of classes.
+`prepare_data.py few_faces` makes a training set. The score is a pair list's accuracy, or the mAP of a folder
+of classes.
 """
 
 import argparse
 import contextlib
 import io
-import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import plsc
-from plsc import logs
-from plsc.checkpoint import open_checkpoint
+from plsc.checkpoint.ranking import deciding_score
 from plsc.commands import run
-from plsc.settings.values import shown_size
-
-with logs.keeping_the_root_logger():
-    from plsc.training.validator import Validator
 
 
 def trained(output: Path, *flags: str) -> Path:
@@ -30,16 +24,6 @@ def trained(output: Path, *flags: str) -> Path:
     with contextlib.redirect_stdout(io.StringIO()):
         assert run("train", [*usual, f"--output={output}", *flags]) == 0
     return output
-
-
-def from_scratch(like: Path) -> list[str]:
-    """The flags for that run's network, at the full learning rate."""
-    own = open_checkpoint(like).architecture
-    return [
-        *(f"--backbone={own.backbone}", f"--backbone_args={json.dumps(own.backbone_args)}"),
-        *(f"--embedding_size={own.embedding_size}", f"--image_size={shown_size(own.image_size)}"),
-        *("--center_init=random", "--backbone_lr_scale=1"),
-    ]
 
 
 def main() -> None:
@@ -52,7 +36,6 @@ def main() -> None:
     parser.add_argument("--image_size", type=int)
     parser.add_argument("--landmarks", help="also score the set aligned, which is a face model's old domain")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--no_scratch", action="store_true")
     given, flags = parser.parse_known_args()
     flags += [
         f"--data_dir={given.training}",
@@ -65,7 +48,7 @@ def main() -> None:
             plsc.evaluate(model, given.scored, landmarks=each)
             for each in dict.fromkeys([None, given.landmarks])
         ]
-        return [100 * each[Validator.headline(each)] for each in summaries]
+        return [100 * each[deciding_score(each)] for each in summaries]
 
     def show(name: str, scores: list[list[float]]) -> None:
         columns = (f"{each.mean():.1f} ({each.min():.1f} to {each.max():.1f})" for each in np.array(scores).T)
@@ -73,17 +56,9 @@ def main() -> None:
 
     show("before", [score(given.pretrained)])
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("tuned", "from scratch")[: 2 - given.no_scratch]:
-            start = (
-                [f"--pretrained={given.pretrained}"]
-                if name == "tuned"
-                else from_scratch(Path(folder, "tuned0"))
-            )
-            scores = [
-                score(trained(Path(folder, f"{name}{seed}"), f"--seed={seed}", *flags, *start))
-                for seed in range(given.seeds)
-            ]
-            show(name, scores)
+        flags.append(f"--pretrained={given.pretrained}")
+        runs = (trained(Path(folder, str(seed)), f"--seed={seed}", *flags) for seed in range(given.seeds))
+        show("tuned", list(map(score, runs)))
 
 
 if __name__ == "__main__":

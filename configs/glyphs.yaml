@@ -25,11 +25,11 @@ loss: CosFace
 margin3: 0.15
 scale: 32
 sample_ratio: 0.1
-center_init: mean  # A class is seen only about 14 times, which is too few to learn a centre from noise.
+center_init: mean  # A class is seen only about 38 times, which is too few to learn a centre from noise.
 
 lr: 0.4  # For 512 images a step.
 lr_schedule: cosine
-train_num: 4000 steps
+train_num: 11000 steps
 warmup_num: 100 steps
 fp16: false
 

@@ -325,8 +325,8 @@ class ScheduleSettings(_Group):
     )
     fit_to_network: bool = _setting(
         False,
-        "For fine-tuning, choose the optimizer, the learning rates and the weight decay from the kind of "
-        "backbone. Settings that you give are kept.",
+        "For fine-tuning, choose the optimizer, its rates and its weight decay from the kind of backbone, "
+        "and freeze pretrained batch norms. Settings that you give are kept.",
     )
     lr_schedule: str = _choice(
         "How the learning rate decays after the warm-up.", "step", "polynomial", "cosine"

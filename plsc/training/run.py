@@ -29,6 +29,7 @@ _LOCAL_SETTINGS = {
     "label_file",
     "val_dir",
     "merge_classes",
+    "output",  # It must be the same folder, which is tried out.
     "logdir",
     "num_workers",
     "stall_timeout",
@@ -72,18 +73,19 @@ def train(recipe: Recipe = None, *, data: Any = None, **settings: Any) -> Run | 
     """
     recipe = settings.pop("config_file", recipe)
     given = {name: _with_paths_as_text(value) for name, value in settings.items()}
-    layers = Layers.read(os.fspath(recipe) if recipe else None, given, "plsc.train", data)
-    # The caller may change its working folder while the run goes on.
-    layers.add(Level.SUGGESTED, "the default", output=str(layers.settings.output_folder))
-    layers.restate(**output.absolute_paths(layers.settings, "output", "logdir"))
     try:
-        return run_with(layers)
+        return run_with(Layers.read(os.fspath(recipe) if recipe else None, given, "plsc.train", data))
     except StoppedByCaller as stop:
         raise stop.error from stop.error.__cause__
 
 
 def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
     """A stall ends the process only if the run owns it, or if it is a rank that others wait for."""
+    common = layers.settings.model_dump(mode="json", exclude=_LOCAL_SETTINGS)
+    if not owns_the_process:  # The caller may change its working folder while the run goes on.
+        if not layers.has("output"):
+            layers.add(Level.SUGGESTED, "the default", output=str(layers.settings.output_folder))
+        layers.restate(**output.absolute_paths(layers.settings, "output", "logdir"))
     given = layers.settings
     home, has_ranks = given.output_folder, launcher.ranks() > 1
     writes = launcher.rank() == 0 and not given.dry_run
@@ -114,7 +116,7 @@ def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
             owned.enter_context(_taking_the_job())
             watchdog.beat("waiting for the other ranks to start")
             _join(given)
-            _require_agreement(given.model_dump(mode="json", exclude=_LOCAL_SETTINGS))
+            _require_agreement(common)
         watchdog.beat("checking the checkpoint")
         resumed = starting_point.checkpoint_to_resume(given, console, watchdog.beat)
         watchdog.pause()  # Indexing a large dataset takes as long as it takes.
