@@ -321,7 +321,7 @@ class ScheduleSettings(_Group):
     fit_to_data: bool = _setting(
         False,
         "For fine-tuning, choose the batch size, the length and the validation interval from the size of "
-        "the data. Settings that you give are kept.",
+        "the data, and augment it with affine distortions. Settings that you give are kept.",
     )
     fit_to_network: bool = _setting(
         False,

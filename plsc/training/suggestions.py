@@ -15,6 +15,7 @@ from plsc.settings.values import Span
 
 _FEWEST_STEPS, _EPOCHS = 200, 30
 _TUNING_BATCHES, _TUNING_EPOCHS, _MANY_TUNING_STEPS = (8, 16, 32, 64), 10, 20_000
+_TUNING_JITTER = {"rotation_jitter": 10, "scale_jitter": 0.15, "shear_jitter": 10, "shift_jitter": 0.08}
 # docs/reference/results.md has what these give. Momentum's `lr` is for `lr_batch_size` images a step.
 _WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
 _WITH_ADAMW: dict[str, Any] = {"weight_decay": 0.05, "decay_norms_and_biases": False}
@@ -26,7 +27,7 @@ def names(settings: Settings) -> list[str]:
     """Those that this file may choose for such a run."""
     found = ["sample_ratio", *LENGTHS]
     if settings.fit_to_data:
-        found += ["batch_size", "validation_interval_step"]
+        found += ["batch_size", "validation_interval_step", *_TUNING_JITTER]
     if settings.fit_to_network:
         found += ["optimizer", "freeze_batch_norm", "lr", "center_lr_scale", *_WITH_ADAMW]
     return found
@@ -44,7 +45,7 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
         batch = min(batch, max(images, 1))
         if group := settings.images_per_class:
             batch = group * min(max(batch // group, 2), len(dataset.class_ends))
-        settings = suggest(batch_size=batch)
+        settings = suggest(batch_size=batch, **_TUNING_JITTER)
     epoch = max(images // (settings.batch_size * settings.accumulate_steps), 1)
     if layers.has("train_num"):
         in_epochs = (settings.train_num.unit or settings.train_unit) == "epoch"

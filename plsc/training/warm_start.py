@@ -102,7 +102,8 @@ def start(
         console.say(f"backbone from {source.path}")
         if source.architecture.embedding_size != settings.embedding_size:
             console.say(f"a new projection makes embeddings of {settings.embedding_size} dimensions")
-        if count := norm_statistics.fit_placeholders(run.architecture, names, batches):
+        norms_train = not settings.freeze_batch_norm and not settings.freeze_backbone
+        if norms_train and (count := norm_statistics.fit_placeholders(run.architecture, names, batches)):
             console.note(f"{count} batch norms that the weights lack were fitted to the data")
     elif settings.freeze_backbone and run.architecture.is_built_in:
         console.warn("freeze_backbone without pretrained: the backbone keeps its random initial values")
