@@ -123,6 +123,13 @@ class Architecture:
         return _ADAPTABLE.get(self.backbone, ())
 
     @property
+    def can_be_whitened(self) -> bool:
+        """Whether it is a `ConvBackbone`, which ends in a linear layer and a batch norm."""
+        return self.is_built_in and _BUILT_IN[self.backbone][0].startswith(
+            ("small:", "iresnet:", "mobilefacenet:")
+        )
+
+    @property
     def is_told_its_size(self) -> bool:
         """Whether the constructor gets `embedding_size`."""
         return _takes_embedding_size(_maker(self._source()[0])[0])

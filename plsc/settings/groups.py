@@ -167,6 +167,11 @@ class BackboneSettings(_Group):
         [], "The layers to freeze. Give their names, or a percentage such as 50% to freeze the first half."
     )
     freeze_batch_norm: bool = _setting(False, "Freeze the statistics, scales and biases of all batch norms.")
+    whiten: bool = _setting(
+        False,
+        "After the last step, shrink the directions in which the embeddings of a class differ. It rewrites "
+        "the last linear layer and its batch norm, of an IResNet, a MobileFaceNet or a small network.",
+    )
     center_init: str = _choice(
         "How new class centres are initialised. With mean, a centre starts at its class's mean embedding.",
         "random",
@@ -326,7 +331,7 @@ class ScheduleSettings(_Group):
     fit_to_network: bool = _setting(
         False,
         "For fine-tuning, choose the optimizer, its rates and its weight decay from the kind of backbone, "
-        "and freeze pretrained batch norms. Settings that you give are kept.",
+        "freeze pretrained batch norms, and whiten. Settings that you give are kept.",
     )
     lr_schedule: str = _choice(
         "How the learning rate decays after the warm-up.", "step", "polynomial", "cosine"

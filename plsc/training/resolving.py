@@ -72,11 +72,17 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
         data = training_set.open_fresh(layers, pretrained, console)
     ranks = layers.settings.ranks or job.world_size()
     suggestions.from_the_data(layers, data.dataset, ranks)
-    suggestions.from_the_network(layers, ranks)
+    suggestions.from_the_network(layers, len(data.dataset), ranks)
 
     settings = layers.settings
     if teacher:
         teacher.refuse_other_input(settings.input_array)
+    if settings.whiten and not Architecture.of(settings).can_be_whitened:
+        raise UserError(
+            f"whiten needs an IResNet, a MobileFaceNet or a small network, not {name_of(settings.backbone)}"
+        )
+    if settings.whiten and (teacher or settings.freeze_backbone):
+        raise UserError("whiten changes the embeddings, which a teacher or freeze_backbone is meant to keep")
     if settings.input_array and settings.val_targets:
         raise UserError(
             f"val_targets are images, and the model takes {settings.input_array}: use holdout_share"

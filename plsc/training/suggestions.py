@@ -7,7 +7,6 @@ from plsc.backbones import Architecture
 from plsc.backbones.registry import TRANSLATED
 from plsc.data import Dataset
 from plsc.importing import late_imports
-from plsc.own_code import name_of
 from plsc.settings import Layers, Level, Settings, default
 from plsc.settings.groups import usual_sample_ratio
 from plsc.settings.layers import LENGTHS
@@ -19,6 +18,7 @@ _TUNING_JITTER = {"rotation_jitter": 10, "scale_jitter": 0.15, "shear_jitter": 1
 # docs/reference/results.md has what these give. Momentum's `lr` is for `lr_batch_size` images a step.
 _WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
 _WITH_ADAMW: dict[str, Any] = {"weight_decay": 0.05, "decay_norms_and_biases": False}
+_MOST_WHITENED = 50_000  # images. It has been measured on small sets only.
 # AdamW's rates for 16 images a step, before `backbone_lr_scale`.
 _USUAL_RATE, _CAUTIOUS_RATE, _CENTER_RATE = 6e-4, 1.2e-4, 1e-2
 
@@ -29,7 +29,7 @@ def names(settings: Settings) -> list[str]:
     if settings.fit_to_data:
         found += ["batch_size", "validation_interval_step", *_TUNING_JITTER]
     if settings.fit_to_network:
-        found += ["optimizer", "freeze_batch_norm", "lr", "center_lr_scale", *_WITH_ADAMW]
+        found += ["optimizer", "freeze_batch_norm", "whiten", "lr", "center_lr_scale", *_WITH_ADAMW]
     return found
 
 
@@ -63,14 +63,14 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
         suggest(warmup_num=Span(min(steps // 10, default("warmup_num").count), "step"))
 
 
-def from_the_network(layers: Layers, ranks: int) -> None:
+def from_the_network(layers: Layers, images: int, ranks: int) -> None:
     """It builds the backbone, with Paddle."""
     settings, architecture = layers.settings, Architecture.of(layers.settings)
     measures_size = not layers.has("embedding_size") and not architecture.is_built_in
     if not measures_size and not settings.fit_to_network:
         return
     with late_imports():
-        from plsc.backbones.graph import op_kinds, output_size
+        from plsc.backbones.graph import output_size
     # A Layer that is not told the length of its embeddings has its own.
     if measures_size and (not architecture.is_told_its_size or "embedding_size" in settings.backbone_args):
         layers.add(
@@ -81,30 +81,33 @@ def from_the_network(layers: Layers, ranks: int) -> None:
     if settings.fit_to_network:
         layers.add(Level.SUGGESTED, "the network", optimizer="adamw")
         is_adamw = layers.settings.optimizer == "adamw"
-        fitted = (
-            _for_adamw(layers.settings, op_kinds(Architecture.of(layers.settings)), ranks)
-            if is_adamw
-            else _WITH_MOMENTUM
-        )
+        fitted = _for_adamw(layers.settings, images, ranks) if is_adamw else _WITH_MOMENTUM
         layers.add(Level.SUGGESTED, "the network", **fitted)
 
 
-def _for_adamw(settings: Settings, kinds: set[str], ranks: int) -> dict[str, Any]:
+def _for_adamw(settings: Settings, images: int, ranks: int) -> dict[str, Any]:
+    from plsc.backbones.graph import op_kinds
+
+    architecture = Architecture.of(settings)
+    kinds = op_kinds(architecture)
     has_norms = "batch_norm_" in kinds
     # AdamW's steps do not shrink with the weights, which are small in a deep face network, and of any size
     # in a graph whose batch norms were merged away.
     is_delicate = (
         kinds & {"softmax", "layer_norm"}
-        or name_of(settings.backbone).startswith("FresResNet")
+        or architecture.backbone.startswith("FresResNet")
         or (settings.backbone == TRANSLATED and not has_norms)
     )
     rate = _CAUTIOUS_RATE if is_delicate else _USUAL_RATE
-    images = settings.batch_size * settings.accumulate_steps * ranks
+    batch = settings.batch_size * settings.accumulate_steps * ranks
     # A rate that grew in proportion to the batch would destroy the weights.
-    growth = math.sqrt(min(images, _TUNING_BATCHES[-1]) / 16)
+    growth = math.sqrt(min(batch, _TUNING_BATCHES[-1]) / 16)
+    is_frozen = settings.freeze_backbone or settings.freeze_layers or settings.freeze_batch_norm
+    may_change = bool(settings.pretrained) and not settings.teacher and not is_frozen
     return {
         **_WITH_ADAMW,
+        "whiten": may_change and architecture.can_be_whitened and images <= _MOST_WHITENED,
         "freeze_batch_norm": has_norms and bool(settings.pretrained),
-        "lr": float(f"{rate * growth * settings.lr_batch_size / images:.3g}"),
+        "lr": float(f"{rate * growth * settings.lr_batch_size / batch:.3g}"),
         "center_lr_scale": round(_CENTER_RATE / rate),
     }

@@ -30,6 +30,7 @@ from plsc.training.resolving import ResolvedRun
 from plsc.training.stopping import GO_ON, NO_DATA, Stop, StoppedByCaller, Watchdog
 from plsc.training.teacher import Targets
 from plsc.training.validator import Validator
+from plsc.training.whitening import whiten
 
 _FIRST_STEP = "the first step", "Paddle prepares the program in it, so later steps may be faster"
 _SECONDS_BETWEEN_PROJECTIONS = 300  # One can take longer than a small set's validation.
@@ -127,6 +128,11 @@ class Trainer:
         """Validate, log and save, where each is due. Returns whether any rank then has to stop."""
         step = self.progress.step
         is_last = step == self.schedule.last_step
+        if is_last and self.settings.whiten:
+            self.watchdog.beat("whitening the embeddings")
+            with self.stop.in_a_step():
+                is_done = whiten(self.run, self.program, self.validator.copy)
+            self.console.note(f"the embeddings {'were' if is_done else 'could not be'} whitened")
         summaries = self._validate() if self._validates_after(step) else {}
         is_logged = is_last or summaries or step % self.settings.log_interval_step == 0
         record = self._log(self._record(summaries)) if is_logged else None

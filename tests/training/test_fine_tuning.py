@@ -10,6 +10,7 @@ from plsc.data import GeneratedIdentities, preprocess
 from plsc.errors import UserError
 from plsc.training import suggestions
 from tests.evaluation import direct
+from tests.people import write_people
 from tests.training.runs import metrics, read_settings, train, weights
 
 
@@ -116,6 +117,28 @@ def test_the_recipe_fits_the_network_and_resumes_so(given, rate, is_frozen, pret
         plsc.train("finetune", pretrained=pretrained, output=tmp_path, train_num=steps, **settings, **given)
     assert metrics(tmp_path)[0]["lr"] / 4 == pytest.approx(rate)
     assert changed(pretrained, tmp_path).isdisjoint(NORM) == is_frozen
+
+
+def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path):
+    people = write_people(tmp_path / "people", range(6), range(5), side=16)
+    usual = {"data_dir": people, "train_num": 3, "num_workers": 0, "holdout_share": 0, "val_targets": []}
+    small = {"backbone": "SmallNet", "image_size": 16, "embedding_size": 8, "batch_size": 10, "fp16": False}
+    start = plsc.train(**usual, **small, output=tmp_path / "start").last
+    plain = plsc.train("finetune", **usual, pretrained=start, whiten=False, output=tmp_path / "plain").last
+    white = plsc.train("finetune", **usual, pretrained=start, output=tmp_path / "white").last
+    before, after = (
+        plsc.load(each, mirror=False).embed(sorted(people.glob("*/*"))) for each in (plain, white)
+    )
+    rows = before.astype(float).reshape(6, 5, 8)
+    within = np.cov((rows - rows.mean(1, keepdims=True)).reshape(30, 8).T, bias=True)
+    mean = rows.mean((0, 1))
+    metric = np.linalg.inv(within + np.outer(mean, mean) + 2 * np.trace(within) / 8 * np.eye(8))
+    old, new = (open_checkpoint(each).centers()[:, 0] for each in (plain, white))
+    mapped = direct.unit(np.concatenate([before, old]) @ np.linalg.cholesky(metric))
+    found = direct.unit(np.concatenate([after, new]))
+    np.testing.assert_allclose(found @ found.T, mapped @ mapped.T, atol=1e-4)
+    with pytest.raises(UserError, match="whiten changes the embeddings"):
+        plsc.train("finetune", **usual, pretrained=start, teacher=start, whiten=True, output=tmp_path / "no")
 
 
 @pytest.mark.parametrize("kernels", ["graph", "native"])

@@ -1,0 +1,81 @@
+"""Within-class whitening, which shrinks the directions in which the images of one class differ.
+
+It is a linear map of the embeddings, so it goes into the last linear layer and the network stays as it is.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from plsc import scope
+from plsc.backbones.registry import EPSILON
+from plsc.checkpoint.agreement import on_first_rank
+from plsc.evaluation import Embedder
+from plsc.evaluation.embedding import unit_rows
+from plsc.process import using_paddle
+from plsc.training.program import TrainingProgram
+from plsc.training.resolving import ResolvedRun
+
+_MOST_CLASSES, _IMAGES_A_CLASS = 256, 8
+_CLASSES_AT_ONCE = 65536
+# A few images measure few directions, so each direction gets this many times the mean variance as well.
+_SHRINKAGE = 2
+_TENSORS = ("linear.weight", "norm.weight", "norm.bias", "norm._mean", "norm._variance")
+
+
+def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder) -> bool:
+    """The backbone and the centres alike. It takes a class with two different images. Call on every rank."""
+    program.share_statistics()
+    embeddings, labels = map(np.array, on_first_rank(lambda: _embedded_sample(run, embed), "embed the data"))
+    matrix = _whitening(embeddings, labels)
+    if matrix is None:
+        return False
+    store = program.head.store
+    with using_paddle():
+        _fold(matrix, embeddings @ matrix, program.backbone_variables)
+        for start in store.classes[::_CLASSES_AT_ONCE]:
+            centers = store.current(start, min(start + _CLASSES_AT_ONCE, store.classes.stop))["centers"]
+            store.assign(start, {"centers": (centers @ matrix).astype(np.float32)})
+    return True
+
+
+def _embedded_sample(run: ResolvedRun, embed: Embedder) -> tuple[list[list[float]], list[int]]:
+    dataset, batch = run.dataset, run.settings.batch_size
+    classes = np.unique(dataset.labels_of(np.arange(_MOST_CLASSES) * len(dataset) // _MOST_CLASSES))
+    indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
+    embeddings, labels = [], []
+    for at in range(0, len(indices), batch):
+        read, images = dataset.images.readable(
+            indices[at : at + batch], embed.image_size, run.preprocessing.resizing
+        )
+        if len(read):
+            embeddings += embed(images).tolist()
+            labels += dataset.labels_of(read).tolist()
+    return embeddings, labels
+
+
+def _whitening(embeddings: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+    """It keeps the embeddings' mean square."""
+    if not len(labels) or not np.isfinite(embeddings).all():
+        return None
+    rows = unit_rows(embeddings).astype(np.float64)
+    within = np.concatenate([rows[labels == each] - rows[labels == each].mean(0) for each in set(labels)])
+    scatter = within.T @ within / len(rows)
+    if np.trace(scatter) < 1e-8:
+        return None
+    # What all embeddings have in common tells no two classes apart either.
+    variances, directions = np.linalg.eigh(scatter + np.outer(rows.mean(0), rows.mean(0)))
+    variances += _SHRINKAGE * np.trace(scatter) / len(scatter)
+    matrix = directions / np.sqrt(variances) @ directions.T
+    return matrix * np.linalg.norm(embeddings) / np.linalg.norm(embeddings @ matrix)
+
+
+def _fold(matrix: np.ndarray, whitened: np.ndarray, names: Mapping[str, str]) -> None:
+    """The norm gets the statistics of the `whitened` sample, which it needs if it ever trains again."""
+    weight, scale, bias, mean, variance = (scope.read(names[key]).astype(np.float64) for key in _TENSORS)
+    factor = scale / np.sqrt(variance + EPSILON)
+    shift = (bias - mean * factor) @ matrix
+    center, spread = whitened.mean(0), whitened.var(0)
+    new = (weight * factor @ matrix, np.sqrt(spread + EPSILON), center, center - shift, spread)
+    for key, values in zip(_TENSORS, new, strict=True):
+        scope.write(names[key], values.astype(np.float32))
