@@ -81,7 +81,6 @@ def train(num_items: int, width: int, lookups: int, steps: int, with_passes: boo
             start = time.perf_counter()
             losses.append(float(executor.run(main, feed=feed, fetch_list=[loss])[0]))
             seconds.append(time.perf_counter() - start)
-        passes.catch_up(main)  # the table can now be read or saved
     return Training(losses, statistics.median(seconds), reports)
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from plsc.training.run import Run as Run
     from plsc.training.run import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that data workers and a command's early checks do not load Paddle.
 _HOMES = {

@@ -11,7 +11,7 @@ LOW_PRECISION_TOLERANCE = 0.03
 
 
 def scenarios(kernels: str) -> dict[str, Scenario]:
-    """Every option at least once, in float32."""
+    """The margins, updates and optimizers, in float32."""
 
     def head(**options: Any) -> dict[str, Any]:
         return {"kernels": kernels, **options}

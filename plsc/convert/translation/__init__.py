@@ -1,1 +1,1 @@
-"""Any ONNX embedding model as an `OnnxNet`, op by op."""
+"""An ONNX embedding model as an `OnnxNet`, op by op."""
