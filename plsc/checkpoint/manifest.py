@@ -74,6 +74,7 @@ class Progress(BaseModel):
     images_in_epoch: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
+    is_whitened: bool = False
     # The losses since the last logged step.
     loss_sum: float = 0.0
     loss_count: int = 0

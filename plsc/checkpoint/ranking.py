@@ -35,7 +35,7 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
     keys = {name: key for name, summary in summaries.items() if (key := deciding_score(summary, metric))}
     if not keys or (not metric and len(keys) < len(summaries)):  # A part does not compare with the whole.
         return Standing()
-    scores = {name: summaries[name][key] or 0.0 for name, key in keys.items()}
+    scores = deciding_scores(summaries, metric)
     if best and best.ranked_by != (set(scores), metric):
         best = None
     if not metric and not is_the_start and has_too_few_identities(summaries):
@@ -72,6 +72,11 @@ def _has_risen(summaries: Summaries, start: Description) -> bool:
         for name, summary in summaries.items()
         for key in rates_in(summary)
     )
+
+
+def deciding_scores(summaries: Summaries, metric: str | None) -> dict[str, float]:
+    keys = {name: deciding_score(summary, metric) for name, summary in summaries.items()}
+    return {name: summaries[name][key] or 0.0 for name, key in keys.items() if key}
 
 
 def deciding_score(summary: Summary, metric: str | None = None) -> str | None:

@@ -156,9 +156,12 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
         return {}
     with replacing(file) as scratch:
         count = mislabelled.write_report(suspects, dataset, scratch)
-    print(f"Wrote {file}: {count} of {len(dataset)} images are suspect")
+    unchecked = int(mislabelled.unchecked(model.checkpoint, dataset).sum())
+    print(f"Wrote {file}: {count} of {len(dataset) - unchecked} images are suspect")
+    if unchecked:
+        print(f"Another {unchecked} images were not checked, because their classes were held out of training")
     say_which(model)
-    return {"images": len(dataset), "suspects": count}
+    return {"images": len(dataset) - unchecked, "suspects": count}
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plsc.checkpoint import Checkpoint
+from plsc.checkpoint import Checkpoint, migration
 from plsc.data import Dataset, ImageSource, holdout
 from plsc.data.dataset import StoredDataset
 from plsc.errors import UserError
@@ -42,7 +42,7 @@ def find_suspects(
     options = replace(options, landmarks=None)
     cosines = _own_class_cosines(checkpoint, class_ids, images, embedder, options)
     unreadable = images.problems()
-    readable = ~np.isin(class_ids, _held_out(checkpoint, dataset))  # Their centres were never trained.
+    readable = ~unchecked(checkpoint, dataset)
     readable[list(unreadable)] = False
 
     nearest = cosines.argmax(axis=1)
@@ -60,6 +60,11 @@ def find_suspects(
             yield Suspect(i, reason, round(float(angles[i]), 2), int(nearest[i]), int(dominant[i]))
 
     return listed()
+
+
+def unchecked(checkpoint: Checkpoint, dataset: StoredDataset) -> np.ndarray:
+    """For each image, whether its class was held out, so that its centre was never trained."""
+    return np.isin(_checkpoint_class_ids(checkpoint, dataset), _held_out(checkpoint, dataset))
 
 
 def is_report(file: Path) -> bool:
@@ -96,10 +101,10 @@ def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarra
 
 
 def _held_out(checkpoint: Checkpoint, dataset: StoredDataset) -> np.ndarray:
-    lineage, share = checkpoint.lineage(), checkpoint.settings.get("holdout_share")
-    if lineage or not share:
-        return lineage.held_out if lineage else np.empty(0, np.int64)
-    ids = holdout.chosen_by_seed(dataset, share, checkpoint.settings["seed"])
+    share = checkpoint.settings.get("holdout_share")
+    if checkpoint.manifest.lineage or not share:
+        return checkpoint.lineage().held_out
+    ids = migration.held_out(dataset, share, checkpoint.settings["seed"])
     if holdout.hold_out(dataset, ids).fingerprint != checkpoint.manifest.data_fingerprint:
         raise UserError(
             f"{checkpoint.path} held some classes out, and only its whole training set shows which"

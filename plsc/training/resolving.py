@@ -63,6 +63,7 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
             for name in filter(layers.has, ("preprocessing", "channel_order"))
         }
         layers.add(Level.SUGGESTED, "preprocessing", **with_preset(named))
+    starting_point.pin_the_teacher(layers, resumed)
     teacher = open_teacher(layers.settings, resumed)
     if teacher and not resumed:
         teacher.shape_the_student(layers)

@@ -116,6 +116,18 @@ def open_pretrained(layers: Layers) -> Checkpoint | Foreign:
     return foreign
 
 
+def pin_the_teacher(layers: Layers, resumed: Checkpoint | None) -> None:
+    """A run's folder means its best checkpoint, as it does for `pretrained`, and goes on meaning that one."""
+    if not layers.settings.teacher:
+        return
+    given = Path(layers.settings.teacher)
+    if not resumed:
+        if best := folder.best(given):
+            layers.restate(teacher=str(best[0]))
+    elif (before := resumed.settings.get("teacher")) and Path(before).parent.resolve() == given.resolve():
+        layers.restate(teacher=before)
+
+
 def _take_network_of(checkpoint: Checkpoint, layers: Layers, free: Collection[str] = ()) -> None:
     if not layers.is_given("backbone"):
         checkpoint.require_named(None)

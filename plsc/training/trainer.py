@@ -128,12 +128,9 @@ class Trainer:
         """Validate, log and save, where each is due. Returns whether any rank then has to stop."""
         step = self.progress.step
         is_last = step == self.schedule.last_step
-        if is_last and self.settings.whiten:
-            self.watchdog.beat("whitening the embeddings")
-            with self.stop.in_a_step():
-                is_done = whiten(self.run, self.program, self.validator.copy)
-            self.console.note(f"the embeddings {'were' if is_done else 'could not be'} whitened")
         summaries = self._validate() if self._validates_after(step) else {}
+        if is_last and self.settings.whiten and not self.progress.is_whitened:
+            summaries = self._whiten(summaries)
         is_logged = is_last or summaries or step % self.settings.log_interval_step == 0
         record = self._log(self._record(summaries)) if is_logged else None
         standing = self._judge(summaries)
@@ -270,6 +267,28 @@ class Trainer:
                 self._next_projection = time.monotonic() + _SECONDS_BETWEEN_PROJECTIONS
                 self.journal.project(step, self.validator.projection)
         return summaries
+
+    def _whiten(self, before: Summaries) -> Summaries:
+        """Unless it lowers the score. Returns the scores of the weights that are kept."""
+        after: Summaries = {}
+
+        def is_no_worse() -> bool:
+            if before:
+                self.console.say("with whitening:")
+                with self.program.tables.reading():
+                    after.update(self.validator.evaluate(self.progress.step))
+            old, new = (ranking.deciding_scores(each, self.settings.best_metric) for each in (before, after))
+            return sum(new.values()) >= sum(old.values())
+
+        self.watchdog.beat("whitening the embeddings")
+        with self.stop.in_a_step():
+            self.progress.is_whitened = whiten(self.run, self.program, self.validator.copy, is_no_worse)
+        if self.progress.is_whitened:
+            self.console.say("the embeddings are whitened")
+            return after
+        reason = "it lowers the score" if after else "no class shows how its images differ"
+        self.console.say(f"the embeddings are not whitened, because {reason}")
+        return before
 
     def _judge(self, summaries: Summaries) -> Standing:
         if not summaries or len(summaries) < len(self.validator.targets):

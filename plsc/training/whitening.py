@@ -3,7 +3,7 @@
 It is a linear map of the embeddings, so it goes into the last linear layer and the network stays as it is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,20 +23,28 @@ _SHRINKAGE = 2
 _TENSORS = ("linear.weight", "norm.weight", "norm.bias", "norm._mean", "norm._variance")
 
 
-def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder) -> bool:
-    """The backbone and the centres alike. It takes a class with two different images. Call on every rank."""
+def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder, is_kept: Callable[[], bool]) -> bool:
+    """The backbone and the centres alike, if `is_kept` accepts the whitened backbone. Call on every rank."""
     program.share_statistics()
     embeddings, labels = map(np.array, on_first_rank(lambda: _embedded_sample(run, embed), "embed the data"))
     matrix = _whitening(embeddings, labels)
     if matrix is None:
         return False
-    store = program.head.store
-    with using_paddle():
-        _fold(matrix, embeddings @ matrix, program.backbone_variables)
-        for start in store.classes[::_CLASSES_AT_ONCE]:
-            centers = store.current(start, min(start + _CLASSES_AT_ONCE, store.classes.stop))["centers"]
-            store.assign(start, {"centers": (centers @ matrix).astype(np.float32)})
-    return True
+    names, store = [program.backbone_variables[key] for key in _TENSORS], program.head.store
+    before = [scope.read(name).copy() for name in names]
+    after = _folded(matrix, embeddings @ matrix, before)
+    _write(names, after)
+    try:
+        is_wanted = is_kept()
+    finally:
+        _write(names, before)
+    if is_wanted:
+        _write(names, after)
+        with using_paddle():
+            for start in store.classes[::_CLASSES_AT_ONCE]:
+                centers = store.current(start, min(start + _CLASSES_AT_ONCE, store.classes.stop))["centers"]
+                store.assign(start, {"centers": (centers @ matrix).astype(np.float32)})
+    return is_wanted
 
 
 def _embedded_sample(run: ResolvedRun, embed: Embedder) -> tuple[list[list[float]], list[int]]:
@@ -55,7 +63,7 @@ def _embedded_sample(run: ResolvedRun, embed: Embedder) -> tuple[list[list[float
 
 
 def _whitening(embeddings: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
-    """It keeps the embeddings' mean square."""
+    """It keeps the embeddings' mean square. Without a class of two different images, there is none."""
     if not len(labels) or not np.isfinite(embeddings).all():
         return None
     rows = unit_rows(embeddings).astype(np.float64)
@@ -70,12 +78,16 @@ def _whitening(embeddings: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
     return matrix * np.linalg.norm(embeddings) / np.linalg.norm(embeddings @ matrix)
 
 
-def _fold(matrix: np.ndarray, whitened: np.ndarray, names: Mapping[str, str]) -> None:
+def _folded(matrix: np.ndarray, whitened: np.ndarray, tensors: list[np.ndarray]) -> list[np.ndarray]:
     """The norm gets the statistics of the `whitened` sample, which it needs if it ever trains again."""
-    weight, scale, bias, mean, variance = (scope.read(names[key]).astype(np.float64) for key in _TENSORS)
+    weight, scale, bias, mean, variance = (each.astype(np.float64) for each in tensors)
     factor = scale / np.sqrt(variance + EPSILON)
     shift = (bias - mean * factor) @ matrix
     center, spread = whitened.mean(0), whitened.var(0)
-    new = (weight * factor @ matrix, np.sqrt(spread + EPSILON), center, center - shift, spread)
-    for key, values in zip(_TENSORS, new, strict=True):
-        scope.write(names[key], values.astype(np.float32))
+    return [weight * factor @ matrix, np.sqrt(spread + EPSILON), center, center - shift, spread]
+
+
+@using_paddle()
+def _write(names: list[str], tensors: list[np.ndarray]) -> None:
+    for name, values in zip(names, tensors, strict=True):
+        scope.write(name, values.astype(np.float32))

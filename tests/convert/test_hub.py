@@ -144,7 +144,6 @@ def test_a_frozen_resnet_trains_its_new_projection_alone(tmp_path):
         last.backbone_weights(),
         open_checkpoint(tmp_path / "run/step-00000002").backbone_weights(),
     )
-    assert last.settings["optimizer"] == "momentum"
     assert not np.allclose(after.pop("projection.weight"), earlier["projection.weight"])
     np.testing.assert_equal(after, open_foreign(folder).backbone_weights())
 
@@ -152,7 +151,7 @@ def test_a_frozen_resnet_trains_its_new_projection_alone(tmp_path):
 def test_centres_start_from_the_embeddings_that_training_sees(tmp_path):
     """A new batch norm's stored statistics leave the features' large mean in, and a batch's take it out."""
     plain = {"random_crop": 0, "color_jitter": 0, "random_mirror": False, "lr": 0, "save_interval_step": 1}
-    plain |= {"backbone": "tests.training.tiny_nets:BehindANorm", "image_size": 8}
+    plain |= {"backbone": "tests.training.tiny_nets:BehindANorm", "image_size": 8, "fit_to_data": False}
     angles = []
     for offset in (0, 100):
         last = tune(None, tmp_path / str(offset), backbone_args={"offset": offset}, **plain)

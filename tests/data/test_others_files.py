@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -170,7 +171,7 @@ def test_sets_in_folders_of_one_name_are_told_apart(tmp_path):
     a, b = write_tree(tmp_path / "a/front", 2, 2), write_tree(tmp_path / "b/front", 2, 3)
     open_dataset([a, b]).class_names.save(tmp_path / "names")
     both = type(open_dataset(a).class_names).load(tmp_path / "names")
-    assert both[3] == "front (2)/person01"
+    assert re.fullmatch(r"front \(\w{8}\)/person01", both[3]) and both[3] != both[1]
     assert open_dataset(b).class_names.positions_in(both).tolist() == [2, 3]
     assert open_dataset([b, a]).class_names.positions_in(both).tolist() == [2, 3, 0, 1]
     write_tree(b, 2, 4)

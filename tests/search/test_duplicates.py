@@ -56,12 +56,12 @@ def dataset(tmp_path_factory):
 )
 def test_a_table_reads_as_spreadsheets_save_it(dataset, text, tmp_path):
     (tmp_path / "pairs.csv").write_bytes(text.encode())
-    merged, gone = merging.merged(dataset, tmp_path / "pairs.csv")
+    merged, new_ids = merging.merged(dataset, tmp_path / "pairs.csv")
     folders = [merged.describe(index).split("/")[-2] for index in range(len(merged))]
     assert dict(zip(folders, (merged.class_names[each] for each in merged.labels), strict=True)) == {
         **{"007": "007", "d": "007", "=b": "=b", "Zo\xeb, Ann": "=b", "e": "e"}
     }
-    assert (len(merged), len(gone)) == (10, 2)
+    assert (len(merged), len(new_ids), len(set(new_ids))) == (10, 5, 3)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_the_share_is_of_the_images():
     assert 0.75 <= len(rest) / len(whole) < 0.9
 
 
-def test_a_later_tuning_scores_nobody_whom_an_earlier_one_trained_on():
+def test_a_later_tuning_scores_nobody_whom_an_earlier_one_trained_on(capsys):
     trained, start = set(), ""
     for number, people in enumerate((range(20), range(20, 30), range(30, 40))):
         # The second run sees only the new people, and the third sees everybody again.
@@ -74,6 +74,7 @@ def test_a_later_tuning_scores_nobody_whom_an_earlier_one_trained_on():
     command("validation --checkpoint_dir 2 --data_dir people --mislabelled_report out.csv --max_angle 1")
     suspects = {row["class"] for row in table("out.csv")}
     assert suspects and not suspects & held_out("2")
+    assert f"Another {3 * len(held_out('2'))} images were not checked" in capsys.readouterr().out
 
 
 def test_centres_and_holdouts_go_by_the_images_and_not_by_the_numbers():

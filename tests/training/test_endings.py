@@ -70,6 +70,14 @@ def test_best_goes_with_a_run_into_a_new_folder_and_on_to_a_tuning(base, monkeyp
     assert open_checkpoint("third").settings["pretrained"] == os.path.abspath(run.best)
 
 
+def test_a_runs_folder_as_the_teacher_is_its_best_checkpoint_also_on_resuming(base, monkeypatch):
+    scoring(monkeypatch, 0.5, 0.9, 0.6)
+    best = plsc.train(**VALIDATED | {"train_num": 2}, pretrained=base, output="first").best
+    for steps in (1, 2):
+        run = plsc.train(**TINY | {"train_num": steps}, teacher="first", output="student", resume=True)
+        assert open_checkpoint(run.last).settings["teacher"] == str(best)
+
+
 def test_an_exit_from_the_data_or_from_a_signals_handler_saves_a_step_that_resumes(monkeypatch):
     whole = tensor_files(plsc.train(**TINY, output="whole").last)
     calls = iter(range(60, -1, -1))

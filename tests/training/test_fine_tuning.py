@@ -8,6 +8,7 @@ from plsc.commands import run
 from plsc.commands.train import read_layers
 from plsc.data import GeneratedIdentities, preprocess
 from plsc.errors import UserError
+from plsc.evaluation.protocol import Result
 from plsc.training import suggestions
 from tests.evaluation import direct
 from tests.people import write_people
@@ -119,7 +120,7 @@ def test_the_recipe_fits_the_network_and_resumes_so(given, rate, is_frozen, pret
     assert changed(pretrained, tmp_path).isdisjoint(NORM) == is_frozen
 
 
-def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path):
+def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path, monkeypatch):
     people = write_people(tmp_path / "people", range(6), range(5), side=16)
     usual = {"data_dir": people, "train_num": 3, "num_workers": 0, "holdout_share": 0, "val_targets": []}
     small = {"backbone": "SmallNet", "image_size": 16, "embedding_size": 8, "batch_size": 10, "fp16": False}
@@ -137,6 +138,15 @@ def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path):
     mapped = direct.unit(np.concatenate([before, old]) @ np.linalg.cholesky(metric))
     found = direct.unit(np.concatenate([after, new]))
     np.testing.assert_allclose(found @ found.T, mapped @ mapped.T, atol=1e-4)
+    longer = usual | {"train_num": 4, "resume": True, "lr": 0}
+    assert not changed(white, plsc.train("finetune", **longer, output=tmp_path / "white").last)
+    scores = ({"map": score, "std_map": 0.01} for score in (0.5, 0.7, 0.6))
+    monkeypatch.setattr("plsc.evaluation.PairTarget.evaluate", lambda *_: Result(next(scores)))
+    judged = usual | {"val_targets": ["generated"], "validation_interval_step": 3}
+    assert not changed(
+        plain, plsc.train("finetune", **judged, pretrained=start, output=tmp_path / "worse").last
+    )
+    assert metrics(tmp_path / "worse")[-1]["validation"]["generated"]["map"] == 0.7
     with pytest.raises(UserError, match="whiten changes the embeddings"):
         plsc.train("finetune", **usual, pretrained=start, teacher=start, whiten=True, output=tmp_path / "no")
 

@@ -28,9 +28,13 @@ _DOWNLOAD_NOTES = ("status", "error_message")
 
 
 class ParquetImages(ShardImages):
+    def __init__(self, files: Sequence[Path], index: index_cache.Arrays) -> None:
+        super().__init__(files, index)
+        self._copies = getattr(index["images"], "filename", "")  # A worker gets the array without its name.
+
     def read(self, index: int) -> bytes:
         start, size = (self._index[name].item(index) for name in ("start", "size"))
-        content = read_file(getattr(self._index["images"], "filename", ""), start, size) if size else b""
+        content = read_file(self._copies, start, size) if size else b""
         return read_file(os.fsdecode(content[len(_PATH) :])) if content.startswith(_PATH) else content
 
 
