@@ -78,12 +78,8 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
     settings = layers.settings
     if teacher:
         teacher.refuse_other_input(settings.input_array)
-    if settings.whiten and not Architecture.of(settings).can_be_whitened:
-        raise UserError(
-            f"whiten needs an IResNet, a MobileFaceNet or a small network, not {name_of(settings.backbone)}"
-        )
-    if settings.whiten and (teacher or settings.freeze_backbone):
-        raise UserError("whiten changes the embeddings, which a teacher or freeze_backbone is meant to keep")
+    if settings.whiten:
+        _refuse_whitening(settings)
     if settings.input_array and settings.val_targets:
         raise UserError(
             f"val_targets are images, and the model takes {settings.input_array}: use holdout_share"
@@ -95,3 +91,15 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
     if settings.images_per_class:
         order = ClassGroups(data.dataset.class_ends, settings.images_per_class, settings.batch_size, ranks)
     return ResolvedRun(settings, layers.sources(), ranks, data, order, schedule, resumed, pretrained, teacher)
+
+
+def _refuse_whitening(settings: Settings) -> None:
+    """Where it cannot work."""
+    if not (architecture := Architecture.of(settings)).can_be_whitened:
+        raise UserError(
+            f"whiten needs an IResNet, a MobileFaceNet or a small network, not {architecture.backbone}"
+        )
+    if settings.teacher or settings.freeze_backbone:
+        raise UserError("whiten changes the embeddings, which a teacher or freeze_backbone is meant to keep")
+    if settings.sub_centers > 1:
+        raise UserError("whiten moves each centre to its class's mean, which would undo sub_centers")

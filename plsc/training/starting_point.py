@@ -125,6 +125,11 @@ def pin_the_teacher(layers: Layers, resumed: Checkpoint | None) -> None:
         if best := folder.best(given):
             layers.restate(teacher=str(best[0]))
     elif (before := resumed.settings.get("teacher")) and Path(before).parent.resolve() == given.resolve():
+        if not Path(before).exists():
+            raise UserError(
+                f"this run's teacher was {before}, which is gone, as happens when that run trains on. Give a "
+                f"copy of it as --teacher, or give {resumed.path} as --pretrained, with another --output"
+            )
         layers.restate(teacher=before)
 
 

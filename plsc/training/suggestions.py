@@ -13,6 +13,7 @@ from plsc.settings.layers import LENGTHS
 from plsc.settings.values import Span
 
 _FEWEST_STEPS, _EPOCHS = 200, 30
+_FEWEST_RESNET_STEPS = 100  # It learns a small set in as many, and then only forgets.
 _TUNING_BATCHES, _TUNING_EPOCHS, _MANY_TUNING_STEPS = (8, 16, 32, 64), 10, 20_000
 _TUNING_JITTER = {"rotation_jitter": 10, "scale_jitter": 0.15, "shear_jitter": 10, "shift_jitter": 0.08}
 # docs/reference/results.md has what these give. Momentum's `lr` is for `lr_batch_size` images a step.
@@ -53,7 +54,9 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
     else:
         usual = default("train_num").count
         for_tuning = min(_TUNING_EPOCHS * epoch, max(_MANY_TUNING_STEPS, 2 * epoch))
-        steps = max(_FEWEST_STEPS, for_tuning if settings.fit_to_data else min(_EPOCHS * epoch, usual))
+        tunes_a_resnet = settings.fit_to_data and settings.backbone == "ResNet"
+        fewest = _FEWEST_RESNET_STEPS if tunes_a_resnet else _FEWEST_STEPS
+        steps = max(fewest, for_tuning if settings.fit_to_data else min(_EPOCHS * epoch, usual))
         boundaries = [Span(each.count * steps // usual, "step") for each in default("decay_boundaries")]
         suggest(train_num=Span(steps, "step"), decay_boundaries=boundaries)
     if settings.fit_to_data:
@@ -103,7 +106,9 @@ def _for_adamw(settings: Settings, images: int, ranks: int) -> dict[str, Any]:
     # A rate that grew in proportion to the batch would destroy the weights.
     growth = math.sqrt(min(batch, _TUNING_BATCHES[-1]) / 16)
     is_frozen = settings.freeze_backbone or settings.freeze_layers or settings.freeze_batch_norm
-    may_change = bool(settings.pretrained) and not settings.teacher and not is_frozen
+    may_change = (
+        bool(settings.pretrained) and not settings.teacher and not is_frozen and settings.sub_centers == 1
+    )
     return {
         **_WITH_ADAMW,
         "whiten": may_change and architecture.can_be_whitened and images <= _MOST_WHITENED,

@@ -111,7 +111,7 @@ def start(
         console.say("new centres start from their classes' mean embeddings")
         with norm_statistics.as_in_training(run.architecture, settings, names, batches):
             on_every_rank(
-                lambda: _center_on_means(settings, dataset, embed, program.head.store, inherited),
+                lambda: center_on_means(settings, dataset, embed, program.head.store, inherited),
                 "embed the data",
             )
 
@@ -131,7 +131,7 @@ def _start_weights(
     return weights
 
 
-def _center_on_means(
+def center_on_means(
     settings: Settings, dataset: Dataset, embed: Embedder, store: CenterStore, inherited: np.ndarray | None
 ) -> None:
     """Each of this rank's classes gets the direction of its mean embedding, unless it is `inherited`."""

@@ -9,22 +9,22 @@ import numpy as np
 
 from plsc import scope
 from plsc.backbones.registry import EPSILON
-from plsc.checkpoint.agreement import on_first_rank
+from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.evaluation import Embedder
 from plsc.evaluation.embedding import unit_rows
 from plsc.process import using_paddle
 from plsc.training.program import TrainingProgram
 from plsc.training.resolving import ResolvedRun
+from plsc.training.warm_start import center_on_means
 
 _MOST_CLASSES, _IMAGES_A_CLASS = 256, 8
-_CLASSES_AT_ONCE = 65536
 # A few images measure few directions, so each direction gets this many times the mean variance as well.
 _SHRINKAGE = 2
 _TENSORS = ("linear.weight", "norm.weight", "norm.bias", "norm._mean", "norm._variance")
 
 
 def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder, is_kept: Callable[[], bool]) -> bool:
-    """The backbone and the centres alike, if `is_kept` accepts the whitened backbone. Call on every rank."""
+    """If `is_kept` accepts the whitened backbone, the centres follow it. Call on every rank."""
     program.share_statistics()
     embeddings, labels = map(np.array, on_first_rank(lambda: _embedded_sample(run, embed), "embed the data"))
     matrix = _whitening(embeddings, labels)
@@ -40,10 +40,10 @@ def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder, is_kept:
         _write(names, before)
     if is_wanted:
         _write(names, after)
-        with using_paddle():
-            for start in store.classes[::_CLASSES_AT_ONCE]:
-                centers = store.current(start, min(start + _CLASSES_AT_ONCE, store.classes.stop))["centers"]
-                store.assign(start, {"centers": (centers @ matrix).astype(np.float32)})
+        # The same map would magnify the parts of a centre that lie where no embedding does.
+        on_every_rank(
+            lambda: center_on_means(run.settings, run.dataset, embed, store, None), "embed the data"
+        )
     return is_wanted
 
 

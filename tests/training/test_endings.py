@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -76,6 +77,9 @@ def test_a_runs_folder_as_the_teacher_is_its_best_checkpoint_also_on_resuming(ba
     for steps in (1, 2):
         run = plsc.train(**TINY | {"train_num": steps}, teacher="first", output="student", resume=True)
         assert open_checkpoint(run.last).settings["teacher"] == str(best)
+    shutil.rmtree(best)
+    with pytest.raises(plsc.UserError, match="which is gone"):
+        plsc.train(**TINY, teacher="first", output="student", resume=True)
 
 
 def test_an_exit_from_the_data_or_from_a_signals_handler_saves_a_step_that_resumes(monkeypatch):
@@ -296,7 +300,7 @@ def test_a_checkpoint_that_would_not_fit_on_the_disk_is_refused_before_any_step(
         ([(0.9, 0.79), (0.8, 0.85)], {"best_metric": "TAR@1e-3"}, 1, "generated tar@0.001: 0.7900 before"),
         ([(0.9, 0.79), (0.95, 0.7)], {"best_metric": "map"}, 1, "generated map: 0.9000 before"),
         ([(1, 0.79), (1, 0.85)], {}, 1, "the best checkpoint is"),
-        ([0.9, 0.6, 0.7, 0.8, 0.85], {}, 0, "undertrained"),
+        ([0.9, 0.6, 0.7, 0.8, 0.85], {}, 0, "its scores fell, so lower lr or raise train_num"),
         ([0.5, 0.6, 0.7, 0.8], {}, 3, "still rising"),
     ],
 )

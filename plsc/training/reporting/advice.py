@@ -92,15 +92,17 @@ def _advice(settings: Settings, validations: list[Record], best_step: int) -> st
             if is_cut_short
             else None
         )
-    if _gain(validations[0], final) < 0 and (has_learnt or not is_rising):
+    has_fallen = _gain(validations[0], final) < 0
+    if has_fallen and (has_learnt or not is_rising):
         return (
             "training damaged the model, so the best checkpoint has the original weights: lower lr, or "
             "freeze layers"
         )
     if not has_learnt:
+        remedy = "its scores fell, so lower lr or raise train_num" if has_fallen else "raise train_num or lr"
         return (
             f"the run is undertrained, with {final['train_accuracy']:.0%} of its own images right, so the "
-            "best checkpoint has the original weights: raise train_num or lr"
+            f"best checkpoint has the original weights: {remedy}"
         )
     return "training did not improve the scores, so the best checkpoint has the original weights"
 
