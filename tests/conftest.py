@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import sys
 import tarfile
@@ -14,6 +15,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 sys.tracebacklimit = 1
 
 SLOW_FOLDERS = {"checkpoint", "commands", "convert", "distributed", "gpu", "head", "kernels", "training"}
+
+# A command does this too, and `caplog` hears such a logger only if it was so before the test began.
+logging.getLogger("plsc").propagate = False
 
 
 def pytest_collection_modifyitems(items):
