@@ -31,9 +31,9 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     forward, backward = places(log, "kernel", "conv2d "), places(log, "kernel", "conv2d_grad ")
     main = log[forward[0]].stream
 
-    # The only wait is this test's own, for the fifteen numbers that say how the step went.
+    # The only wait is this test's own, for the twelve numbers that say how the step went.
     assert [entry.name.split()[0] for entry in of_kind(log, "wait")] == ["event"] and log[-1].kind == "wait"
-    assert [entry.name for entry in of_kind(log, "download")] == ["60"]
+    assert [entry.name for entry in of_kind(log, "download")] == ["48"]
     # The learning rate, and then the next step's pixels and labels and the stop signals, on another stream.
     rate, *inputs = of_kind(log, "upload")
     assert [int(entry.name) for entry in (rate, *inputs)] == [4, BATCH * SIDE * SIDE * 3, BATCH * 8, 32]
