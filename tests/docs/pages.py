@@ -50,7 +50,9 @@ def shortened(words):
     line = re.sub(r"hf:\S+ --image_size \d+", "model.pt", shlex.join(words))
     if "train" in words:
         line, named = re.subn(r"(--train_num \d+)0\b", r"\1", line)
-        line += " --num_workers 0" + " --train_num 4" * (not named)
+        # A student has to learn its teacher's embeddings before it may search that model's gallery.
+        few = " --train_num 100 --batch_size 16" if "distill" in words else " --train_num 4"
+        line += " --num_workers 0" + few * (not named)
     return shlex.split(line)
 
 

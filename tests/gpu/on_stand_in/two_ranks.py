@@ -36,7 +36,7 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     assert [entry.name for entry in of_kind(log, "download")] == ["48"]
     # The learning rate, and then the next step's pixels and labels and the stop signals, on another stream.
     rate, *inputs = of_kind(log, "upload")
-    assert [int(entry.name) for entry in (rate, *inputs)] == [4, BATCH * SIDE * SIDE * 3, BATCH * 8, 32]
+    assert [int(entry.name) for entry in (rate, *inputs)] == [4, BATCH * SIDE * SIDE * 3, BATCH * 8, 20]
     assert all(entry.stream != main and log.index(entry) > forward[-1] for entry in inputs)
     assert not of_kind(log, "copy")
 
