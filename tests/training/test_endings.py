@@ -164,7 +164,9 @@ def test_the_callers_handler_hears_of_a_signal_once_the_run_is_saved(step):
     assert heard == [saved_steps(Path("run"))] != [[]]
 
 
-def test_ctrl_c_in_the_last_step_is_not_lost():
+def test_ctrl_c_in_the_last_step_is_not_lost(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         plsc.train(**TINY | {"train_num": 1}, output="run", on_log=lambda _: signal.raise_signal(2))
     assert saved_steps(Path("run")) == [1]
