@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from plsc import own_code
-from plsc.checkpoint import folder, ranking
+from plsc.checkpoint import Checkpoint, folder, ranking
 from plsc.checkpoint.agreement import on_every_rank, on_first_rank
 from plsc.checkpoint.manifest import FORMAT_VERSION, Description, Progress, StandardInput, TeacherRecord
 from plsc.checkpoint.ranking import Standing, Summaries
@@ -78,11 +78,9 @@ class Trainer:
     def train(self) -> Path:
         """Returns the last checkpoint."""
         progress, last_step = self.progress, self.schedule.last_step
-        if self._last_saved and progress.step >= last_step:
-            self.console.say(
-                f"the run has already ended, at step {progress.step}: raise train_num to continue"
-            )
-            return self._last_saved
+        if self.run.resumed and progress.step >= last_step:
+            self._say_that_nothing_is_done(self.run.resumed)
+            return self.run.resumed.path
         try:
             self._loop()
         except BaseException as error:
@@ -101,6 +99,15 @@ class Trainer:
                 f"the last {progress.skipped_in_a_row} step(s) were not finite and changed nothing"
             )
         return self._last_saved
+
+    def _say_that_nothing_is_done(self, resumed: Checkpoint) -> None:
+        self.console.say(f"the run has already ended, at step {resumed.step}: raise train_num to continue")
+        if self.validator.targets and not resumed.manifest.scores:
+            self.console.warn(f"{resumed.path} is not validated, so it cannot be the best checkpoint")
+        if self.settings.whiten and not self.progress.is_whitened:
+            self.console.warn(f"{resumed.path} is not whitened, which is done only after a run's last step")
+        if resumed.path.parent.resolve() != self.settings.output_folder.resolve():
+            self.console.warn(f"no step was saved, so the last checkpoint is still {resumed.path}")
 
     def _loop(self) -> None:
         """Until the last step, or until any rank has a reason to stop."""

@@ -120,7 +120,7 @@ def test_the_recipe_fits_the_network_and_resumes_so(given, rate, is_frozen, pret
     assert changed(pretrained, tmp_path).isdisjoint(NORM) == is_frozen
 
 
-def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path, monkeypatch):
+def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path, monkeypatch, caplog):
     people = write_people(tmp_path / "people", range(6), range(5), side=16)
     usual = {"data_dir": people, "train_num": 3, "num_workers": 0, "holdout_share": 0, "val_targets": []}
     small = {"backbone": "SmallNet", "image_size": 16, "embedding_size": 8, "batch_size": 10, "fp16": False}
@@ -140,6 +140,8 @@ def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path, m
     np.testing.assert_allclose(open_checkpoint(white).centers()[:, 0], means, atol=1e-4)
     longer = usual | {"train_num": 4, "resume": True, "lr": 0}
     assert not changed(white, plsc.train("finetune", **longer, output=tmp_path / "white").last)
+    plsc.train("finetune", **usual, whiten=True, resume=True, output=tmp_path / "plain")
+    assert "is not whitened" in caplog.text
     scores = ({"map": score, "std_map": 0.01} for score in (0.5, 0.7, 0.6))
     monkeypatch.setattr("plsc.evaluation.PairTarget.evaluate", lambda *_: Result(next(scores)))
     judged = usual | {"val_targets": ["generated"], "validation_interval_step": 3}
