@@ -75,18 +75,21 @@ class Model:
         return self._computed["signature"]
 
     @property
+    def weights_checksum(self) -> str | None:
+        if self.checkpoint:
+            return weights_checksum(self.checkpoint)
+        if isinstance(self.embedder, ExportedEmbedder) and self.embedder.record:
+            return self.embedder.record.weights
+        return None
+
+    @property
     def identity(self) -> ModelIdentity:
         """What a file stores to know this model again."""
         if "sketch" not in self._computed:
             self._computed["sketch"] = sketch_of(self.embed(probes(self.preprocessing.array)))
-        weights = None
-        if self.checkpoint:
-            weights = weights_checksum(self.checkpoint)
-        elif isinstance(self.embedder, ExportedEmbedder) and self.embedder.record:
-            weights = self.embedder.record.weights
         array = self.preprocessing.array
         probe_range = f"{float(array.low)} to {float(array.high)}" if array else None
-        return ModelIdentity(self.signature, self._computed["sketch"], weights, probe_range)
+        return ModelIdentity(self.signature, self._computed["sketch"], self.weights_checksum, probe_range)
 
     def is_same(self, recorded: ModelIdentity) -> bool:
         return self.identity.is_same(recorded, takes_arrays=bool(self.preprocessing.array))

@@ -23,12 +23,13 @@ _VERIFIED_IMAGES = 8
 
 def origin_of(model: Model, alignment: str | None) -> Origin:
     own = model.preprocessing
+    identity = model.identity
     return Origin(
         model=str(model.source),
-        model_signature=model.identity.signature,
-        model_sketch=model.identity.sketch,
-        model_weights=model.identity.weights,
-        model_probe_range=model.identity.probe_range,
+        model_signature=identity.signature,
+        model_sketch=identity.sketch,
+        model_weights=identity.weights,
+        model_probe_range=identity.probe_range,
         mirror=own.mirror,
         alignment=alignment,
         **own.resizing._asdict(),

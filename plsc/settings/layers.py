@@ -116,9 +116,8 @@ class Layers:
         """Put flags over a recipe, or a recipe over the one that it extends, less what they make outdated."""
         if "train_unit" in lines and self.has("train_unit"):
             # A recipe's 25 epochs stay epochs under `--train_unit step`.
-            for name in filter(self.has, LENGTHS):
-                pinned = with_unit(getattr(self.settings, name), self.settings.train_unit)
-                self._entries[name] = self._entries[name]._replace(value=pinned)
+            unit = self.settings.train_unit
+            self.restate(**{name: with_unit(getattr(self.settings, name), unit) for name in LENGTHS})
         loss = self.settings.loss if self.has("loss") else None
         self._put(lines, level)
         outdated = self._about_replaced_data(lines)

@@ -69,7 +69,7 @@ class Teacher:
             source=str(self.model.source),
             signatures=[TeacherRecord.encoded(each.signature) for each in (self.model, mirrored)],
             shares_space=False,
-            weights=self.model.identity.weights,
+            weights=self.model.weights_checksum,
             earlier=self.model.teacher,
         )
 

@@ -142,18 +142,22 @@ def center_on_means(
         )
         indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
         sums = np.zeros((stop - start, settings.embedding_size), np.float32)
-        for at in range(0, len(indices), settings.batch_size):
-            read, images = _readable(dataset, indices[at : at + settings.batch_size], settings)
-            if len(read):
-                np.add.at(
-                    sums,
-                    dataset.labels_of(read) - start,
-                    unit_rows(np.nan_to_num(embed(images), posinf=0, neginf=0)),
-                )
+        for labels, embeddings in embedded_batches(settings, dataset, embed, indices):
+            np.add.at(sums, labels - start, unit_rows(np.nan_to_num(embeddings, posinf=0, neginf=0)))
         centers, seen = store.current(start, stop)["centers"], sums.any(axis=1)
         # Sub-centres keep their small random start as well, or they could never part.
         centers[seen] = unit_rows(sums[seen])[:, None] + centers[seen] * (settings.sub_centers > 1)
         store.assign(start, {"centers": centers})
+
+
+def embedded_batches(
+    settings: Settings, dataset: Dataset, embed: Embedder, indices: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The labels and the embeddings of those of these images that can be read."""
+    for at in range(0, len(indices), settings.batch_size):
+        read, images = _readable(dataset, indices[at : at + settings.batch_size], settings)
+        if len(read):
+            yield dataset.labels_of(read), embed(images)
 
 
 def _readable(dataset: Dataset, indices: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:

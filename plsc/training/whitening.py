@@ -15,7 +15,7 @@ from plsc.evaluation.embedding import unit_rows
 from plsc.process import using_paddle
 from plsc.training.program import TrainingProgram
 from plsc.training.resolving import ResolvedRun
-from plsc.training.warm_start import center_on_means
+from plsc.training.warm_start import center_on_means, embedded_batches
 
 _MOST_CLASSES, _IMAGES_A_CLASS = 256, 8
 # A few images measure few directions, so each direction gets this many times the mean variance as well.
@@ -31,7 +31,7 @@ def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder, is_kept:
     if matrix is None:
         return False
     names, store = [program.backbone_variables[key] for key in _TENSORS], program.head.store
-    before = [scope.read(name).copy() for name in names]
+    before = [scope.read(name) for name in names]
     after = _folded(matrix, embeddings @ matrix, before)
     _write(names, after)
     try:
@@ -48,17 +48,13 @@ def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder, is_kept:
 
 
 def _embedded_sample(run: ResolvedRun, embed: Embedder) -> tuple[list[list[float]], list[int]]:
-    dataset, batch = run.dataset, run.settings.batch_size
+    dataset = run.dataset
     classes = np.unique(dataset.labels_of(np.arange(_MOST_CLASSES) * len(dataset) // _MOST_CLASSES))
     indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
     embeddings, labels = [], []
-    for at in range(0, len(indices), batch):
-        read, images = dataset.images.readable(
-            indices[at : at + batch], embed.image_size, run.preprocessing.resizing
-        )
-        if len(read):
-            embeddings += embed(images).tolist()
-            labels += dataset.labels_of(read).tolist()
+    for own_labels, rows in embedded_batches(run.settings, dataset, embed, indices):
+        embeddings += rows.tolist()
+        labels += own_labels.tolist()
     return embeddings, labels
 
 
