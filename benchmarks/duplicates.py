@@ -1,21 +1,22 @@
 """Planted pairs among the mean embeddings of a million classes: python benchmarks/duplicates.py [CLASSES]"""
 
-import resource
 import sys
-import time
 
 import numpy as np
 
 from plsc.evaluation.embedding import unit_rows
 from plsc.search.near_pairs import near_pairs
 
-SIZE, PLANTED, THRESHOLD = 512, 2000, 0.5
+SIZE = 512
+PLANTED = 2000
+THRESHOLD = 0.5
 COSINES = (0.55, 0.6, 0.7, 0.8)
 
 
 def main(classes: int) -> None:
     """Random directions are the hardest case for an index, since they form no clusters."""
-    random, means = np.random.default_rng(0), np.empty((classes, SIZE), np.float32)
+    random = np.random.default_rng(0)
+    means = np.empty((classes, SIZE), np.float32)
     for part in np.array_split(means, 100):
         part[:] = unit_rows(random.standard_normal(part.shape, np.float32))
     planted = np.sort(random.choice(classes, (len(COSINES), PLANTED, 2), replace=False))
@@ -23,10 +24,8 @@ def main(classes: int) -> None:
         first, second = means[pairs.T]
         across = unit_rows(second - (first * second).sum(1, keepdims=True) * first)
         means[pairs[:, 1]] = cosine * first + np.sqrt(1 - cosine**2) * across
-    start = time.perf_counter()
     found = set(map(tuple, near_pairs(means, THRESHOLD)[0].tolist()))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"{(time.perf_counter() - start) / 60:.1f} minutes, {peak:.2f} GiB, {len(found):,} pairs")
+    print(f"{len(found):,} pairs")
     for cosine, pairs in zip(COSINES, planted.tolist(), strict=True):
         print(f"at cosine {cosine}: {np.mean([tuple(pair) in found for pair in pairs]):.1%} found")
 

@@ -1,4 +1,4 @@
-"""An IResNet in PyTorch, and its forward and backward pass on our batch norm with PyTorch's convolutions."""
+"""An IResNet's forward and backward pass on our batch norm, with PyTorch's convolutions."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,53 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.baseline.networks import IResNet, Unit
 from tests.kernels.standalone.library import Library
 
 LAST = torch.channels_last
-
-
-class Unit(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
-        super().__init__()
-        self.branch = nn.Sequential(
-            nn.BatchNorm2d(inputs),
-            nn.Conv2d(inputs, outputs, 3, 1, 1, bias=False),
-            nn.BatchNorm2d(outputs),
-            nn.PReLU(outputs),
-            nn.Conv2d(outputs, outputs, 3, stride, 1, bias=False),
-            nn.BatchNorm2d(outputs),
-        )
-        self.shortcut = nn.Sequential()
-        if stride > 1:
-            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
-            self.shortcut.append(nn.BatchNorm2d(outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.branch(x) + self.shortcut(x)
-
-
-class IResNet(nn.Module):
-    """Each stage halves the `side` and doubles the `width`. An embedding is as long as the last is wide."""
-
-    def __init__(self, stages: Sequence[int], width: int, side: int) -> None:
-        super().__init__()
-        self.stem = nn.Sequential(
-            nn.Conv2d(3, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width), nn.PReLU(width)
-        )
-        self.units = nn.Sequential()
-        self.dim = width
-        for stage, count in enumerate(stages):
-            self.units.append(Unit(self.dim, width << stage, 2))
-            self.dim = width << stage
-            self.units.extend(Unit(self.dim, self.dim, 1) for _ in range(count - 1))
-        self.norm = nn.BatchNorm2d(self.dim)
-        features = self.dim * (side >> len(stages)) ** 2
-        self.tail = nn.Sequential(
-            nn.Flatten(), nn.Linear(features, self.dim, bias=False), nn.BatchNorm1d(self.dim)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.tail(self.norm(self.units(self.stem(x))))
 
 
 class Norm:

@@ -1,7 +1,8 @@
 """Check and time the CUDA kernels on a machine with a GPU, nvcc, PyTorch and pytest. Paddle is not needed.
 
 It builds every family, runs its cases against float64 and then under compute-sanitizer, and times the head,
-the backbones and a whole step beside plain and tuned PyTorch. It prints Markdown, and fails if a check does.
+the backbones and a whole step beside plain and tuned PyTorch. It prints Markdown, updates
+benchmarks/results.csv, and fails if a check does.
 """
 
 import argparse
@@ -17,9 +18,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import torch
+from torch.backends import cudnn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
+from benchmarks import results
 from benchmarks.cuda import timings
 from benchmarks.cuda.jobs import Job
 from plsc.kernels import build
@@ -28,10 +31,10 @@ from tests.kernels.standalone import targets
 FAMILIES = sorted(build.families("gpu"))
 SANITIZER = shutil.which("compute-sanitizer") or str(Path(build.nvcc()).with_name("compute-sanitizer"))
 TOOLS = ("memcheck", "racecheck", "synccheck")
-LEGEND = """Milliseconds a step. Ours are our kernels driven from PyTorch, and not the trainer.
+LEGEND = """Our kernels are driven from PyTorch, and not by the trainer.
 Plain PyTorch has autocast, NCHW images and a dense head, and launches from Python. Tuned PyTorch has
 channels-last images, `torch.compile` on each unit or block, a compiled head on the sampled rows only, and
-fused SGD. Ours and tuned PyTorch are replays of one CUDA graph."""
+fused SGD. Our kernels and tuned PyTorch are replays of one CUDA graph."""
 
 
 class Run:
@@ -39,6 +42,7 @@ class Run:
         self.passed = True
         self._target = "emulator_torch" if emulates else "gpu"
         self._device = "cpu" if emulates else "cuda"
+        self.machine = "The emulator" if emulates else torch.cuda.get_device_name()
         self._logs = logs
         self._cleanup = cleanup
 
@@ -66,7 +70,7 @@ class Run:
         for job in rehearsals:
             job.wait(deadline)
 
-    def measure(self, deadline: float) -> None:
+    def measure(self, deadline: float, file: Path) -> None:
         job = self._start("timings", [sys.executable, "-m", "benchmarks.cuda.timings", self._device])
         status = job.wait(deadline)
         lines = [json.loads(line) for line in job.log.read_text().splitlines() if line.startswith('["')]
@@ -74,15 +78,35 @@ class Run:
         rows = timings.ROWS if self._device == "cuda" else timings.TINY_ROWS
         print(f"\n## Timings\n\n{LEGEND}")
         for table in dict.fromkeys(row.table for row in rows):
-            print(f"\n| {table} | Ours | Plain PyTorch | Tuned PyTorch |\n|---|--:|--:|--:|")
-            for label in (row.label for row in rows if row.table == table):
-                cells = [figures.get((label, name), "left out") for name in timings.CONTENDERS]
-                texts = [cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells]
-                print(f"| {label} | {' | '.join(texts)} |")
+            measured = []
+            for row in (row for row in rows if row.table == table):
+                cells = {name: figures.get((row.label, name), "left out") for name in timings.CONTENDERS}
+                for name, cell in cells.items():
+                    if isinstance(cell, str):
+                        print(f"\n{row.label}, {timings.CONTENDERS[name]}: {cell}")
+                    else:
+                        measured.append(self._figure(row, name, cell))
+            if measured:
+                print(f"\n### {table}\n\n{results.markdown(measured)}")
+                results.record(measured, file)
         if status is None:
             print("\nThe time ran out before the figures that are left out. `--minutes` gives more.")
         if status or "failed" in figures.values():
             self._fail(job)
+
+    def _figure(self, row: timings.Row, contender: str, milliseconds: float) -> results.Figure:
+        return results.Figure(
+            table=row.table,
+            case=row.label,
+            contender=timings.CONTENDERS[contender],
+            kind="ours" if contender == "ours" else "peer",
+            ms=milliseconds,
+            fastest_ms=None,
+            slowest_ms=None,
+            peak_gib=None,
+            machine=self.machine,
+            versions=f"CUDA {torch.version.cuda}, cuDNN {cudnn.version()}, torch {torch.__version__}",
+        )
 
     def _start(self, name: str, command: list[str], **variables: str) -> Job:
         job = Job(command, self._logs / f"{name}.log", **variables)
@@ -160,18 +184,17 @@ def main() -> int:
         parser.error("the checks need compute-sanitizer, on the PATH or beside nvcc")
     logs = (flags.logs or Path(tempfile.mkdtemp(prefix="plsc-cuda-"))).resolve()
     logs.mkdir(parents=True, exist_ok=True)
-    machine = "The emulator" if flags.emulate else torch.cuda.get_device_name()
-    print(f"# {machine}, with PyTorch {torch.__version__}", flush=True)
 
     deadline = start + 60 * flags.minutes
     with ExitStack() as cleanup:
         run = Run(flags.emulate, logs, cleanup)
+        print(f"# {run.machine}, with PyTorch {torch.__version__}", flush=True)
         if flags.only != "timings":
             # Slow checks must leave some time for the timings.
             run.check(deadline if flags.only else start + 0.6 * (deadline - start))
             sys.stdout.flush()
         if flags.only != "checks":
-            run.measure(deadline)
+            run.measure(deadline, logs / "results.csv" if flags.emulate else results.FILE)
     verdict = "PASS" if run.passed else "FAIL"
     print(f"\n{verdict} after {time.monotonic() - start:.0f} s. The logs are in {logs}.")
     return int(not run.passed)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.baseline.head import DenseHead, SampledHead, random_centers
+from benchmarks.baseline.networks import IResNet
 from benchmarks.cuda import heads
-from benchmarks.cuda.iresnet import FusedIResNet, IResNet
+from benchmarks.cuda.iresnet import FusedIResNet
 from benchmarks.cuda.transformer import Block, through
 from tests.kernels.standalone import targets
 from tests.kernels.standalone.library import Library
@@ -83,14 +86,13 @@ class Contender:
         return step
 
     def _head(self, classes: int, dim: int, ratio: float, batch: int, optimizer: str) -> GradientOf:
-        settings = heads.settings(classes, dim, ratio, batch, optimizer)
+        settings = heads.settings_of(ratio, optimizer)
         if self.name == "ours":
-            return heads.OurHead(settings, self._library("head")).step
+            return heads.our_step(self._library("head"), classes, dim, batch, settings)
+        centers = random_centers(classes, dim, self.device)
         if self.name == "plain":
-            return heads.PlainHead(settings, self.device).step
-        return heads.TunedHead(
-            settings, self.device, lambda each: torch.compile(each, **self._options())
-        ).step
+            return heads.baseline_step(DenseHead(centers, settings))
+        return heads.baseline_step(SampledHead(centers, settings, partial(torch.compile, **self._options())))
 
     def _iresnet(self, faces: Faces) -> tuple[IResNet, Callable[[GradientOf], None]]:
         """The network, and its forward and backward pass."""

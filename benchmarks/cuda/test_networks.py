@@ -8,7 +8,8 @@ import copy
 import pytest
 import torch
 
-from benchmarks.cuda.iresnet import FusedIResNet, IResNet
+from benchmarks.baseline.networks import IResNet
+from benchmarks.cuda.iresnet import FusedIResNet
 from benchmarks.cuda.transformer import Block, through
 from tests.kernels.standalone import targets
 

@@ -7,7 +7,6 @@ import argparse
 import gc
 import json
 import statistics
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ import torch
 from torch._inductor import config as inductor_config
 
 from benchmarks.cuda.steps import Contender, Faces, Step
+from plsc.timing.clock import seconds_of
 
-CONTENDERS = ("ours", "plain", "tuned")
+CONTENDERS = {"ours": "Our kernels", "tuned": "Tuned PyTorch", "plain": "Plain PyTorch"}
 WARM_UP_STEPS = 3
 TIMED_STEPS = 10
 
@@ -36,21 +36,21 @@ class Row:
 
 def head(classes: int, ratio: float, batch: int, optimizer: str, dim: int = 512) -> Row:
     label = f"{classes:,} classes, ratio {ratio}, batch {batch:,}, {optimizer}"
-    return Row("The head", label, methodcaller("head", classes, dim, ratio, batch, optimizer))
+    return Row("gpu head", label, methodcaller("head", classes, dim, ratio, batch, optimizer))
 
 
 def iresnet(name: str, faces: Faces) -> Row:
-    return Row("The backbones", f"{name}, batch {faces.batch}", methodcaller("iresnet", faces))
+    return Row("gpu backbones", f"{name}, batch {faces.batch}", methodcaller("iresnet", faces))
 
 
 def blocks(name: str, batch: int, tokens: int, width: int, depth: int, gelu: bool) -> Row:
     label = f"The blocks of {name}, batch {batch}"
-    return Row("The backbones", label, methodcaller("blocks", batch, tokens, width, depth, gelu))
+    return Row("gpu backbones", label, methodcaller("blocks", batch, tokens, width, depth, gelu))
 
 
 def whole_step(name: str, faces: Faces, classes: int, ratio: float) -> Row:
     label = f"{name}, {classes:,} classes a rank, ratio {ratio}"
-    return Row("A whole step", label, methodcaller("whole_step", faces, classes, ratio))
+    return Row("gpu steps", label, methodcaller("whole_step", faces, classes, ratio))
 
 
 HEADS = [(257_488, 0.2, 1024), (2_000_000, 0.1, 1024), (6_000_000, 0.1, 1024), (500_000, 0.1, 8192)]
@@ -100,9 +100,7 @@ def on_a_gpu(step: Step, as_graph: bool) -> float:
 
 def on_the_emulator(step: Step) -> float:
     step()
-    start = time.perf_counter()
-    step()
-    return 1e3 * (time.perf_counter() - start)
+    return 1e3 * seconds_of(step)
 
 
 def figure(row: Row, contender: Contender) -> float | str:
@@ -137,7 +135,7 @@ def main() -> None:
     if flags.rehearse is not None:
         rehearse(REHEARSALS[flags.rehearse], flags.device)
         return
-    for name in CONTENDERS:
+    for name in ("ours", "plain", "tuned"):
         for row in ROWS if flags.device == "cuda" else TINY_ROWS:
             print(json.dumps([row.label, name, figure(row, Contender(name, flags.device))]), flush=True)
             gc.collect()

@@ -1,17 +1,18 @@
-"""The recipe `glyphs` in the trainer and in PyTorch with arcface_torch's dense head, with a picture."""
+"""The recipe `glyphs` in the trainer and in compiled PyTorch, from the same start, with a picture."""
 
 import argparse
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure, SubFigure
-from runs import RawPixels, embedder, error, train
 
+from benchmarks.glyphs.runs import RawPixels, common_start, embedder, error, train
 from plsc.data import open_dataset
 from plsc.evaluation import Embedder, Options, embed_all
 
-CONTENDERS = {"plsc": "", "PyTorch, dense head": "dense"}
-PROBES, NEAREST = 12, 4
+CONTENDERS = {"plsc": "", "PyTorch, compiled": "compiled"}
+PROBES = 12
+NEAREST = 4
 
 
 def draw_curves(figure: SubFigure, curves: dict[str, dict[float, float]], classes: int) -> None:
@@ -42,8 +43,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of `plsc dataset glyphs`")
     parser.add_argument("output", type=Path)
     given, more = parser.parse_known_args()
-    flags = ["--config_file=glyphs", f"--data_dir={given.data}", "--save_interval_step=500"]
-    flags += ["--max_num_last_checkpoint=100", *more]
+    flags = ["--config_file=glyphs", f"--data_dir={given.data}"]
+    flags += common_start(given.output / "start", flags)
+    flags += ["--save_interval_step=500", "--max_num_last_checkpoint=100", *more]
     runs = {name: train(given.output / (peer or name), flags, peer=peer) for name, peer in CONTENDERS.items()}
     print("| | Rank-1 error, % | Minutes |\n|---|--:|--:|")
     curves = {}

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from runs import RawPixels, error, train
+from benchmarks.glyphs.runs import RawPixels, error, train
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 import plsc
+from benchmarks.harness import KEEP_FREED_MEMORY
 from plsc import launcher
 from plsc.backbones import Architecture
 from plsc.backbones.embedder import WeightsEmbedder
@@ -20,9 +21,8 @@ from plsc.checkpoint import open_checkpoint
 from plsc.evaluation import Embedder, Options, open_target
 from plsc.settings import load_settings
 from plsc.settings.values import Size, sides
-from plsc.timing.cases import PEER_ENVIRONMENT
 
-HERE = Path(__file__).parent
+ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -45,27 +45,36 @@ class Run:
 def train(
     folder: Path, flags: list[str], *, peer: str = "", ranks: int = 1, stop: Callable[[], bool] = bool
 ) -> Run:
-    """With the trainer, or with that head of peer.py. It gets SIGTERM once `stop()` is true."""
-    script = [HERE / "peer.py", peer] if peer else [HERE.parents[1] / "tools/train.py"]
+    """With the trainer, or with that form of the baseline. It gets SIGTERM once `stop()` is true."""
+    script = ["-m", "benchmarks.baseline.training", peer] if peer else [ROOT / "tools/train.py"]
     command = [*launcher.command(ranks, f"{folder}.ranks"), *script, *flags, f"--output={folder}"]
     environment = {
         **launcher.child_environment(),
-        **(PEER_ENVIRONMENT if peer else {}),
+        **(KEEP_FREED_MEMORY if peer else {}),
         "GLOO_SOCKET_IFNAME": "lo",
     }
     folder.parent.mkdir(parents=True, exist_ok=True)
-    started, peak, stopped = time.time(), 0, False
+    started = time.time()
+    peak = 0
+    stopped = False
     with open(f"{folder}.log", "a") as log:
         process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
                 peak = max(peak, *map(_peak_kib, [process, *process.children(recursive=True)]))
-            if not stopped and (stopped := stop()):
+            if not stopped and stop():
+                stopped = True
                 process.terminate()
             time.sleep(0.5)
     if process.returncode and not stopped:
         sys.exit(f"the run failed; see {folder}.log")
     return Run(folder, started, time.time() - started, peak / 2**20)
+
+
+def common_start(folder: Path, flags: list[str]) -> list[str]:
+    """Make the recipe's initial weights and centres once. Returns the flags that start a run from them."""
+    start = train(folder, [*flags, "--train_num=1 step", "--lr=0"])
+    return [f"--pretrained={start.folder}", "--pretrained_centers=True", "--center_init=random"]
 
 
 def _peak_kib(process: psutil.Process) -> int:

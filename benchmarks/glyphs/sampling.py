@@ -8,14 +8,18 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from runs import embedder, error, train
+
+from benchmarks.glyphs.runs import common_start, embedder, error, train
 
 CHOICES = {
     "ratio 1": ["--sample_ratio=1"],
     "ratio 0.1": ["--sample_ratio=0.1"],
     "ratio 0.01": ["--sample_ratio=0.01"],
     "ratio 0.1, bfloat16 centres without momentum": [
-        *("--sample_ratio=0.1", "--center_dtype=bfloat16", "--center_momentum=0", "--center_lr_scale=10")
+        "--sample_ratio=0.1",
+        "--center_dtype=bfloat16",
+        "--center_momentum=0",
+        "--center_lr_scale=10",
     ],
 }
 SEEDS = 3
@@ -30,17 +34,19 @@ def main() -> None:
     errors, minutes = np.empty((2, len(CHOICES), SEEDS))
     for seed in range(SEEDS):
         flags = ["--config_file=glyphs", f"--data_dir={given.data}", f"--seed={seed}"]
-        start = train(given.output / f"start, seed {seed}", [*flags, "--train_num=1 step", "--lr=0"])
-        flags += [f"--pretrained={start.folder}", "--pretrained_centers=True", "--center_init=random"]
+        flags += common_start(given.output / f"start, seed {seed}", flags)
         for row, (name, own) in enumerate(CHOICES.items()):
             run = train(given.output / f"{name}, seed {seed}", [*flags, *own, *more])
-            errors[row, seed], minutes[row, seed] = error(embedder(run.folder), given.data), run.seconds / 60
+            errors[row, seed] = error(embedder(run.folder), given.data)
+            minutes[row, seed] = run.seconds / 60
             print(f"{run.folder.name}: {errors[row, seed]:.2f}% in {minutes[row, seed]:.1f} min", flush=True)
     print("\n| | Rank-1 error, % | Against ratio 1 (95% interval) | Minutes |\n|---|--:|--:|--:|")
     for name, own, times in zip(CHOICES, errors, minutes, strict=True):
         cost = own - errors[0]
         reach = STUDENT * cost.std(ddof=1) / np.sqrt(SEEDS)
-        shown = f"{cost.mean():+.1f} ({cost.mean() - reach:+.1f} to {cost.mean() + reach:+.1f})" * bool(reach)
+        shown = f"{cost.mean():+.1f} ({cost.mean() - reach:+.1f} to {cost.mean() + reach:+.1f})"
+        if not reach:
+            shown = ""
         print(f"| {name} | {own.mean():.1f} | {shown} | {times.mean():.1f} |")
 
 

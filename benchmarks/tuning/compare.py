@@ -1,6 +1,6 @@
 """Score a model before tuning, after the `finetune` recipe, and after `peer.py` at the same wall time.
 
-python benchmarks/tuning/compare.py MODEL SET [--no_mirror] [--set NAME=VALUE ...]
+python -m benchmarks.tuning.compare MODEL SET [--no_mirror] [--set NAME=VALUE ...]
 
 SET comes from `prepare_data.py`. The score is the mAP among classes that were not trained on, without
 mirroring. Both clocks cover loading the model and reading the images, and neither covers imports.
@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import peer
 import torch
 import yaml
 
 import plsc
+from benchmarks.tuning import peer
 
 
 class TorchEmbedder:

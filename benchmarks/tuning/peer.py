@@ -1,6 +1,6 @@
 """Fine-tuning in plain PyTorch, for a given number of seconds: the script that the recipe has to beat.
 
-python benchmarks/tuning/peer.py MODEL TRAINING_SET WEIGHTS.pt --seconds 40
+python -m benchmarks.tuning.peer MODEL TRAINING_SET WEIGHTS.pt --seconds 40
 
 It trains with a batch norm behind the features, CosFace, AdamW and a cosine schedule. Its rates were
 chosen on the `dev_train` and `dev` parts of the sets. It needs timm, torchvision and transformers.
@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from networks import load_network
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import datasets, transforms
+
+from benchmarks.baseline.published import load_network
 
 BATCH_SIZE = 16
 MARGIN = 0.3

@@ -22,14 +22,10 @@ def plot_file(folder: Path, name: str, kind: str) -> Path:
 
 
 def is_plot(file: Path) -> bool:
-    return is_drawn(file, _INCHES[0] * _DPI, _INCHES[1] * _DPI)
-
-
-def is_drawn(file: Path, width: int, height: int | None = None) -> bool:
-    """Whether Matplotlib wrote it at that size. A picture that somebody has edited names another program."""
+    """Whether Matplotlib wrote it at our size. A picture that somebody has edited names another program."""
     try:
         with Image.open(file) as image:
-            has_size = image.size == (width, height or image.height)
+            has_size = image.size == (_INCHES[0] * _DPI, _INCHES[1] * _DPI)
             return has_size and image.info.get("Software", "").startswith("Matplotlib")
     except Image.UnidentifiedImageError:
         return False

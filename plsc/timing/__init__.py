@@ -1,1 +1,1 @@
-"""Step time and memory beside PyTorch peers."""
+"""What `plsc benchmark` runs. The scripts in benchmarks/ use its clock and its processes too."""

@@ -1,9 +1,9 @@
 """A recipe's whole training step on generated data, on the device that training would take."""
 
 import itertools
-import time
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -13,12 +13,15 @@ from plsc import device
 from plsc.checkpoint.manifest import Progress
 from plsc.data import Batch
 from plsc.distributed import job
+from plsc.errors import UserError
 from plsc.settings import Settings, load_settings
 from plsc.settings.values import sides
+from plsc.timing.clock import median_seconds, seconds_of
+from plsc.timing.report import Result
 from plsc.training.program import TrainingProgram
 from plsc.training.schedule import Schedule
 
-Timer = Callable[[Callable[[], Any]], dict[str, Any]]
+GPU_RECIPES = ("ms1mv3_r50", "ms1mv2_r100", "glint360k_r100", "webface42m_r100", "webface42m_vit_b")
 _HOST_STEPS = 5
 
 
@@ -29,20 +32,28 @@ class OneProduct(paddle.nn.Sequential):
         super().__init__(paddle.nn.Flatten(), paddle.nn.Linear(3 * image_size**2, embedding_size))
 
 
-def figures(recipe: str, flags: dict[str, str], timer: Timer) -> dict[str, Any]:
-    """Those of `Result`, for one update of the recipe with `flags`."""
-    settings = load_settings(recipe, flags)
-    plsc.init(settings.device, side_streams=settings.side_streams)
-    whole = _time(settings, timer)
-    peak = max(job.all_gather_json(device.current().peak_bytes()))
+def time_recipe(recipe: str, flags: dict[str, str], seconds: float) -> Result:
+    """Time one update of the recipe with `flags`, and then of its head alone. Call it on every rank."""
+    name = Path(recipe).stem
+    try:
+        settings = load_settings(recipe, flags)
+        plsc.init(settings.device, side_streams=settings.side_streams)
+        whole = _time(name, settings, seconds)
+    except UserError as error:  # such as a recipe that does not fit in memory
+        return Result(name, note=str(error))
+    peak = _largest(device.current().peak_bytes())
     least = {"backbone": f"{__name__}:OneProduct", "image_size": 4, "dropout": 0.0, "freeze_layers": []}
-    head = _time(settings.model_copy(update=least), timer)
-    images = settings.batch_size * settings.accumulate_steps * job.world_size()
-    return {**whole, "peak_bytes": peak, "head_seconds": head["seconds"], "images": images}
+    head = _time(name, settings.model_copy(update=least), seconds)
+    return replace(whole, peak_bytes=int(peak), head_seconds=head.seconds or 0)
 
 
-def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
-    random, steps = np.random.default_rng(job.rank()), itertools.count()
+def _largest(own: float) -> float:
+    return max(job.all_gather_json(own))
+
+
+def _time(name: str, settings: Settings, seconds: float) -> Result:
+    random = np.random.default_rng(job.rank())
+    steps = itertools.count()
     classes = settings.num_classes or 0
     pixels = random.integers(256, size=(settings.batch_size, *sides(settings.image_size), 3), dtype=np.uint8)
 
@@ -50,7 +61,8 @@ def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
         labels = random.integers(classes, size=len(pixels))
         return Batch(pixels, labels, labels, 0, 0)
 
-    parts, started = range(settings.accumulate_steps), 0
+    parts = range(settings.accumulate_steps)
+    started = 0
 
     def finish() -> None:
         nonlocal started
@@ -69,13 +81,11 @@ def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
 
     def host_seconds() -> float:
         """The time to queue a step on an idle device, so that a full queue does not hold the host up."""
-        seconds = 0.0
+        spent = 0.0
         for part in parts:
-            following, start = batch(), time.perf_counter()
-            model.start(0, part, following)
-            seconds += time.perf_counter() - start
+            spent += seconds_of(partial(model.start, 0, part, batch()))
             model.outcome()
-        return seconds
+        return spent
 
     # With a rate of 0 and no loss scale to speak of, noise cannot make a step overflow and skip its update.
     still = settings.model_copy(update={"lr": 0.0, "init_loss_scaling": 1.0})
@@ -83,15 +93,16 @@ def _time(settings: Settings, timer: Timer) -> dict[str, Any]:
     with paddle.static.scope_guard(paddle.static.Scope()):
         model = TrainingProgram(still, classes, Schedule(still, job.world_size(), 10**9, Progress()))
         model.batch.put(batch())
-        timed = timer(update)
+        step_seconds = median_seconds(update, seconds, _largest)
         while started:
             finish()
+        host = 0.0
         if model.lead and model.plan and not model.plan.waits_for:
-            own = float(np.median([host_seconds() for _ in range(_HOST_STEPS)]))
-            timed["host_seconds"] = max(job.all_gather_json(own))
+            host = _largest(float(np.median([host_seconds() for _ in range(_HOST_STEPS)])))
     if any(skipped):
         raise RuntimeError("a step was not finite, so its update was skipped")
-    return {**timed, "note": _note(model)}
+    images = settings.batch_size * settings.accumulate_steps * job.world_size()
+    return Result(name, step_seconds, host, images=images, note=_note(model))
 
 
 def _note(model: TrainingProgram) -> str:

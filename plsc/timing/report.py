@@ -1,13 +1,10 @@
-"""The benchmark's results as Markdown tables and as a plot."""
+"""The figures of a recipe's step, and their Markdown table."""
 
-from pathlib import Path
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from matplotlib.figure import Figure
-
-from plsc.timing.runner import Result
-
-HEADER = "| | ms a step | ratio | peak GiB | steps timed | ms, by round | |\n|---|--:|--:|--:|--:|--:|---|"
-RECIPE_HEADER = (
+_HEADER = (
     "| Recipe | Images a second | ms a step | Host's ms | Limit | Head's share | Peak GiB a rank | |\n"
     "|---|--:|--:|--:|---|--:|--:|---|"
 )
@@ -15,55 +12,40 @@ RECIPE_HEADER = (
 _HOST_IS_THE_LIMIT = 0.9
 
 
-def table(results: list[Result]) -> str:
-    if results[0].case.contender == "recipe":
-        return "\n".join([RECIPE_HEADER, *map(_recipe_row, results)])
-    return "\n".join([HEADER, *(row(result, results[0]) for result in results)])
+@dataclass(frozen=True)
+class Result:
+    recipe: str
+    seconds: float | None = None  # of the median step. If it is None, `note` says why the recipe did not run.
+    host_seconds: float = 0.0  # that the host needs to queue a step, or 0 if the host does not run ahead
+    head_seconds: float = 0.0  # of a step without its backbone
+    images: int = 0  # in a step
+    peak_bytes: int = 0  # of the fullest rank's device
+    note: str = ""
 
 
-def _recipe_row(result: Result) -> str:
+def median_of(rounds: Sequence[Result]) -> Result:
+    failed = [each for each in rounds if each.seconds is None]
+    if failed:
+        return failed[0]
+    return replace(
+        rounds[0],
+        seconds=statistics.median(each.seconds or 0 for each in rounds),
+        host_seconds=statistics.median(each.host_seconds for each in rounds),
+        head_seconds=statistics.median(each.head_seconds for each in rounds),
+        peak_bytes=max(each.peak_bytes for each in rounds),
+    )
+
+
+def table(results: Sequence[Result]) -> str:
+    return "\n".join([_HEADER, *map(_row, results)])
+
+
+def _row(result: Result) -> str:
     if result.seconds is None:
-        return f"| {result.case.name} | | | | | | | {result.note} |"
+        return f"| {result.recipe} | | | | | | | {result.note} |"
     speed = f"{result.images / result.seconds:,.0f} | {result.seconds * 1e3:,.1f}"
     limit = "host" if result.host_seconds > _HOST_IS_THE_LIMIT * result.seconds else "GPU"
     host = f"{result.host_seconds * 1e3:,.1f} | {limit}" if result.host_seconds else "|"
     head = f"{result.head_seconds / result.seconds:.1%}"
     peak = f"{result.peak_bytes / 2**30:.2f}"
-    return f"| {result.case.name} | {speed} | {host} | {head} | {peak} | {result.note} |"
-
-
-def row(result: Result, first: Result) -> str:
-    if result.seconds is None:
-        return f"| {result.case.name} | | | | | | {result.note} |"
-    ratio = f"{result.seconds / first.seconds:.2f}" if first.seconds else ""
-    figures = f"{result.seconds * 1e3:,.1f} | {ratio} | {result.peak_bytes / 2**30:.2f} | {result.steps}"
-    spread = f"{min(result.rounds) * 1e3:,.0f} to {max(result.rounds) * 1e3:,.0f}"
-    return f"| {result.case.name} | {figures} | {spread} | {result.note} |"
-
-
-def plot(tables: dict[str, list[Result]], path: Path) -> None:
-    heights = [len(results) + 1.5 for results in tables.values()]
-    figure = Figure(figsize=(11, 0.32 * sum(heights) + 0.6), layout="constrained")
-    panels = figure.subplots(len(tables), 2, sharey="row", squeeze=False, height_ratios=heights)
-    for (title, results), (times, peaks) in zip(tables.items(), panels, strict=True):
-        names = [result.case.name for result in results]
-        colours = [
-            "tab:blue" if result.case.contender.startswith(("plsc", "rec")) else "tab:gray"
-            for result in results
-        ]
-        times.bar_label(
-            times.barh(names, [1e3 * (result.seconds or 0) for result in results], color=colours),
-            fmt=" {:,.0f} ms",
-        )
-        peaks.bar_label(
-            peaks.barh(names, [result.peak_bytes / 2**30 for result in results], color=colours),
-            fmt=" {:.1f} GiB",
-        )
-        times.set_title(title, loc="left")
-        peaks.set_title("Peak memory", loc="right")
-        times.invert_yaxis()
-        for axes in (times, peaks):
-            axes.margins(x=0.18)
-            axes.set_xticks([])
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    return f"| {result.recipe} | {speed} | {host} | {head} | {peak} | {result.note} |"

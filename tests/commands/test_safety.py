@@ -105,9 +105,8 @@ def test_a_list_of_duplicates_that_lost_a_row_is_not_replaced():
     assert Path("out.csv").read_bytes() == edited
 
 
-@pytest.mark.parametrize("file", ["results.json", "plot.png"])
-def test_benchmark_keeps_other_results(file, capsys):
-    Path(file).write_text('{"accuracy": [0.9]}')
+def test_benchmark_keeps_other_results(capsys):
+    Path("results.json").write_text('{"accuracy": [0.9]}')
     command("benchmark --device cpu --output .", 2)
     assert "will not be replaced" in capsys.readouterr().err
 

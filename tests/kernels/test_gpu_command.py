@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import results
 from plsc.kernels import build
 
 pytestmark = pytest.mark.peers
@@ -32,13 +33,16 @@ def test_it_checks_every_family_and_times_every_contender(tmp_path):
     for name in (*build.families("gpu"), "networks"):
         assert rows[name][0] == "pass"
         assert int(rows[name][1]) > 0
-    timed = [cells for label, cells in rows.items() if "batch " in label or "classes" in label]
-    assert len(timed) == 5
-    assert all(float(cell) > 0 for cells in timed for cell in cells)
+    figures = results.read(tmp_path / "results.csv")
+    assert {each.table for each in figures} == {"gpu steps", "gpu backbones", "gpu head"}
+    for case in {each.case for each in figures}:
+        timed = {each.contender for each in figures if each.case == case and each.ms > 0}
+        assert timed == {"Our kernels", "Tuned PyTorch", "Plain PyTorch"}
+        assert case in rows
 
 
-def test_without_time_it_fails_the_checks_and_names_the_missing_figures(tmp_path):
+def test_without_time_it_fails_the_checks_and_names_the_missing_figures(tmp_path, capsys):
     status, rows = run(tmp_path, "--minutes", "0")
     assert status == 1
     assert rows["head"][0] == "FAIL: out of time"
-    assert rows["a tiny IResNet, batch 2"] == ["left out"] * 3
+    assert "a tiny IResNet, batch 2, Our kernels: left out" in capsys.readouterr().out

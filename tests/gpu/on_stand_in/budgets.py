@@ -6,7 +6,7 @@ import pytest
 
 from passes import ir
 from plsc.kernels import operators
-from plsc.timing.cases import GPU_RECIPES
+from plsc.timing.recipes import GPU_RECIPES
 from tests.gpu.on_stand_in.steps import last_run_of_a_step, of_kind, recipe_model
 from tests.gpu.stand_in.building import HERE
 

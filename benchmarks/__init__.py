@@ -1,0 +1,1 @@
+"""The project's measurements. `python -m benchmarks --help` lists the timings."""
