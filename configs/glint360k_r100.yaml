@@ -1,6 +1,6 @@
 # IResNet-100 with CosFace on Glint360K, with the hyperparameters of InsightFace's arcface_torch
 # (configs/glint360k_r100.py), for 8 GPUs.
-# It is built and stepped at a reduced size in the tests, and has NOT been trained to the end with this trainer.
+# The tests run a few steps of it at a reduced size. It has NOT been trained to the end with this trainer.
 #
 #   python -m paddle.distributed.launch --gpus 0,1,2,3,4,5,6,7 tools/train.py \
 #       --config_file configs/glint360k_r100.yaml --data_dir glint360k

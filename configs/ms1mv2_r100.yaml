@@ -1,6 +1,6 @@
 # IResNet-100 with ArcFace on MS1MV2, with the hyperparameters of InsightFace's arcface_torch
 # (configs/ms1mv2_r100.py), for 8 GPUs.
-# It is built and stepped at a reduced size in the tests, and has NOT been trained to the end with this trainer.
+# The tests run a few steps of it at a reduced size. It has NOT been trained to the end with this trainer.
 #
 #   python -m paddle.distributed.launch --gpus 0,1,2,3,4,5,6,7 tools/train.py \
 #       --config_file configs/ms1mv2_r100.yaml --data_dir faces_emore

@@ -1,6 +1,6 @@
 # IResNet-50 with ArcFace and Partial FC on MS1MV3, with the hyperparameters of InsightFace's arcface_paddle
 # (configs/ms1mv3_r50.py), for 8 GPUs.
-# It is built and stepped at a reduced size in the tests, and has NOT been trained to the end with this trainer.
+# The tests run a few steps of it at a reduced size. It has NOT been trained to the end with this trainer.
 #
 #   python -m paddle.distributed.launch --gpus 0,1,2,3,4,5,6,7 tools/train.py \
 #       --config_file configs/ms1mv3_r50.yaml --data_dir MS1M_v3

@@ -1,4 +1,5 @@
-# The omniglot recipe on eight times the classes: each quarter turn and mirror image of a character is its own.
+# The omniglot recipe on eight times the classes: each rotation by 90 degrees and each mirror image of a
+# character is a class of its own.
 #
 #   python benchmarks/prepare_data.py turn omniglot/background turned
 #   python -m paddle.distributed.launch --nproc_per_node 2 tools/train.py \

@@ -1,8 +1,6 @@
 # A first run that needs no download: generated identities, validated on others that training never sees.
 #
 #   plsc train --config_file quickstart
-#
-# About a minute on two CPU cores.
 
 use_synthetic_dataset: true
 num_classes: 2000

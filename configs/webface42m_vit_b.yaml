@@ -1,6 +1,6 @@
 # ViT-B with CosFace, Partial FC and AdamW on WebFace42M, with the hyperparameters of InsightFace's arcface_torch
 # (configs/wf42m_pfc03_40epoch_8gpu_vit_b.py), for 8 GPUs.
-# It is built and stepped at a reduced size in the tests, and has NOT been trained to the end with this trainer.
+# The tests run a few steps of it at a reduced size. It has NOT been trained to the end with this trainer.
 #
 #   python -m paddle.distributed.launch --gpus 0,1,2,3,4,5,6,7 tools/train.py \
 #       --config_file configs/webface42m_vit_b.yaml --data_dir WebFace42M

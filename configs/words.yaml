@@ -27,7 +27,7 @@ margin3: 0.15
 scale: 32
 sample_ratio: 0.01
 
-# A word's first image puts its centre in place at once, and the next three steps train against that centre.
+# A word's four images come in consecutive steps. The first moves its centre, and the others train against it.
 images_per_visit: 4
 center_momentum: 0
 center_lr_scale: 10
