@@ -13,8 +13,12 @@ from paddle.nn import functional
 
 import plsc
 
-INPUTS, EMBEDDING, BATCH, STEPS = 32, 16, 32, 200
-KEY_MOMENTUM, TEMPERATURE = 0.9, 0.2
+INPUTS = 32
+EMBEDDING = 16
+BATCH = 32
+STEPS = 200
+KEY_MOMENTUM = 0.9
+TEMPERATURE = 0.2
 
 
 def encoder() -> nn.Layer:
@@ -22,7 +26,8 @@ def encoder() -> nn.Layer:
 
 
 def build() -> paddle.Tensor:
-    query_encoder, key_encoder = encoder(), encoder()
+    query_encoder = encoder()
+    key_encoder = encoder()
     # The share of the keys' weights that stays is fed, so that the first step can copy the query encoder.
     keep = static.data("keep", [1], "float32")
     for leader, follower in zip(query_encoder.parameters(), key_encoder.parameters(), strict=True):
@@ -42,8 +47,10 @@ def build() -> paddle.Tensor:
 
 def main() -> None:
     plsc.init()
-    rank, loss = paddle.distributed.get_rank(), build()
-    executor, random = static.Executor(), np.random.default_rng(rank)
+    rank = paddle.distributed.get_rank()
+    loss = build()
+    executor = static.Executor()
+    random = np.random.default_rng(rank)
     executor.run(static.default_startup_program())
     for number in range(STEPS + 1):
         # Half of the inputs say which sample it is; the other half are noise, different in each view.

@@ -10,7 +10,11 @@ from paddle import nn, static
 
 import plsc
 
-CLASSES, INPUTS, EMBEDDING, BATCH, STEPS = 1000, 32, 64, 64, 300
+CLASSES = 1000
+INPUTS = 32
+EMBEDDING = 64
+BATCH = 64
+STEPS = 300
 
 
 class Backbone(nn.Layer):

@@ -14,7 +14,9 @@ from paddle import static
 
 import passes
 
-CLASSES, WIDTH, SAMPLED = 1000, 16, 50
+CLASSES = 1000
+WIDTH = 16
+SAMPLED = 50
 WEIGHT = "dist@fc@rank@00000"
 
 
@@ -37,14 +39,16 @@ def build() -> paddle.Tensor:
 
 def main() -> list[float]:
     with program_desc_mode():
-        program, startup = static.Program(), static.Program()
+        program = static.Program()
+        startup = static.Program()
         with static.program_guard(program, startup):
             loss = build()
 
         print(passes.gather_optimization_pass(program, "dist@fc@rank"))
         print(passes.amp_pass(program, "dist@fc@rank"))
 
-        rng, executor = np.random.default_rng(0), static.Executor()
+        rng = np.random.default_rng(0)
+        executor = static.Executor()
         truth = rng.normal(size=(WIDTH, CLASSES)).astype(np.float32)
         losses = []
         with static.scope_guard(static.Scope()):

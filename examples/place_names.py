@@ -17,7 +17,9 @@ import paddle
 
 import plsc
 
-ROWS, TOKENS, LEFT_OUT = 2**18, 40, 2000
+ROWS = 2**18
+TOKENS = 40
+LEFT_OUT = 2000
 Names = list[tuple[str, int]]  # each with the number of its place
 
 
@@ -34,7 +36,8 @@ def split_names() -> tuple[Names, Names]:
     places = [
         list(dict.fromkeys(filter(None, map(plain, [x["name"], *x["alternatenames"]])))) for x in cities
     ]
-    uses, random = Counter(name for names in places for name in names), np.random.default_rng(0)
+    uses = Counter(name for names in places for name in names)
+    random = np.random.default_rng(0)
     left_out: Names = []
     for place in random.permutation(len(places)).tolist():
         if len(left_out) < LEFT_OUT and (own := [name for name in places[place][1:] if uses[name] == 1]):
@@ -54,7 +57,8 @@ def tokens_of(names: Names) -> np.ndarray:
 
 class Items:
     def __init__(self, names: Names) -> None:
-        self.tokens, self.places = tokens_of(names), np.array([place for _, place in names])
+        self.tokens = tokens_of(names)
+        self.places = np.array([place for _, place in names])
 
     def __len__(self) -> int:
         return len(self.places)
@@ -80,7 +84,8 @@ def print_scores(model: plsc.Model, known: Names, data: Items, left_out: Names) 
     tfidf = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 3), dtype=np.float32)
     columns = tfidf.fit_transform(name for name, _ in known).T.tocsr()
     rows = tfidf.transform(name for name, _ in left_out)
-    gallery, queries = model.embed(data.tokens), model.embed(tokens_of(left_out))
+    gallery = model.embed(data.tokens)
+    queries = model.embed(tokens_of(left_out))
     blocks = [slice(at, at + 100) for at in range(0, len(left_out), 100)]
     for method, nearest in {
         "TF-IDF": [(rows[block] @ columns).toarray().argmax(axis=1) for block in blocks],
@@ -95,7 +100,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=2)
     parser.add_argument("--output", default="output/place-names")
     parser.add_argument("--score", action="store_true")
-    given, (known, left_out) = parser.parse_args(), split_names()
+    given = parser.parse_args()
+    (known, left_out) = split_names()
     run = plsc.train(
         data=(data := Items(known)),
         backbone=BagOfTokens,

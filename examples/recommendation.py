@@ -66,14 +66,17 @@ def batch(rng: np.random.Generator, num_items: int, size: int) -> dict[str, np.n
 def train(num_items: int, width: int, lookups: int, steps: int, with_passes: bool) -> Training:
     paddle.enable_static()
     paddle.seed(0)
-    main, startup = static.Program(), static.Program()
+    main = static.Program()
+    startup = static.Program()
     with static.program_guard(main, startup), paddle.utils.unique_name.guard():
         loss = build(num_items, width)
 
     reports = passes.optimize_table(main, "items", startup) if with_passes else []
 
-    rng, executor = np.random.default_rng(0), static.Executor()
-    losses, seconds = [], []
+    rng = np.random.default_rng(0)
+    executor = static.Executor()
+    losses = []
+    seconds = []
     with static.scope_guard(static.Scope()):
         executor.run(startup)
         for _ in range(steps):

@@ -58,10 +58,8 @@ class Foreign:
         return self.input.into(self.architecture)
 
     def take(self, preprocessing: Preprocessing) -> None:
-        self.architecture, self.input = (
-            self.architecture.taking(preprocessing),
-            StandardInput.of(preprocessing),
-        )
+        self.architecture = self.architecture.taking(preprocessing)
+        self.input = StandardInput.of(preprocessing)
 
     def backbone_weights(self, images: np.ndarray | None = None) -> Tensors:
         """By our keys. `images` are for `check`."""
@@ -113,7 +111,8 @@ class _Rows:
     """The centres as `save_checkpoint` reads them."""
 
     def __init__(self, model: Foreign) -> None:
-        self._model, self.classes = model, range(model.num_classes)
+        self._model = model
+        self.classes = range(model.num_classes)
         self.layout = {"tables": ["centers"], "dtype": "float32", "ring": 0}
 
     def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:

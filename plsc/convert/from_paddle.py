@@ -151,7 +151,8 @@ def _dynamic_parts(slots: Sequence[Slot]) -> Iterator[Part]:
             stem = ends.get(slot.key)
             if stem is None:
                 _, stage, unit, inner = slot.key.split(".", 3)
-                place, branch = stage + chr(ord("a") + int(unit)), branches.get(inner.rpartition(".")[0])
+                place = stage + chr(ord("a") + int(unit))
+                branch = branches.get(inner.rpartition(".")[0])
                 stem = (
                     f"{'res' if slot.kind == 'conv' else 'bn'}{place}_{branch}"
                     if branch

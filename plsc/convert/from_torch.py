@@ -47,10 +47,8 @@ def open_torch(path: Path, saved: Any, knows_channel_order: bool) -> Foreign:
             architecture = replace(torch_names.recognise_adaface(tensors), channel_order="BGR")
             parts = torch_names.adaface_parts
         else:
-            architecture, parts = (
-                torch_names.recognise_arcface_torch(tensors),
-                torch_names.arcface_torch_parts,
-            )
+            architecture = torch_names.recognise_arcface_torch(tensors)
+            parts = torch_names.arcface_torch_parts
         if architecture.backbone == "MobileFaceNet":
             raise UserError("the network is unknown: it is an mbf of scale 1")
     except UserError as error:

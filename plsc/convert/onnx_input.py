@@ -87,11 +87,13 @@ class OnnxInput:
         record = Record.parse(text, path) if text else None
         if record and (array := record.fed.array):
             fed = replace(record.fed, **beyond_the_record(given, record.architecture, path))
-            name, output = inputs[0].name, model.graph.output[0].name
+            name = inputs[0].name
+            output = model.graph.output[0].name
             return cls(name, np.dtype(array.dtype), shapes[0], record, fed, _none(name), True, output)
         if len(inputs) != 1 or len(shapes[0]) != 4 or not {3, None} & {shapes[0][1], shapes[0][3]}:
             raise UserError(f"{path} must take one batch of RGB images, but it takes the shapes {shapes}")
-        name, (shape,) = inputs[0].name, shapes
+        name = inputs[0].name
+        (shape,) = shapes
         dtype = onnx.helper.tensor_dtype_to_np_dtype(inputs[0].type.tensor_type.elem_type)
         size = shape[1:3] if _is_channels_last(shape) else shape[2:]
         own_size: dict[str, Any] = {"image_size": image_size_of(size)} if all(size) else {}
@@ -192,7 +194,10 @@ def _normalisation(
     model: onnx.ModelProto, image: str, dtype: np.dtype, shape: tuple[int | None, ...], size: Size
 ) -> Normalisation:
     """Found by running those ops on black, red, green and blue, however an exporter has spelled them."""
-    nodes, reached, varying, ends = [], {image}, {image}, set[str]()
+    nodes = []
+    reached = {image}
+    varying = {image}
+    ends = set[str]()
     for node in model.graph.node:
         if (sources := varying.intersection(node.input)) and node.op_type != "Shape":
             varying.update(node.output)
@@ -203,7 +208,9 @@ def _normalisation(
                 ends |= sources & reached
     if not nodes or not ends:
         return _none(image)
-    end, needed, kept = min(ends), {min(ends)}, []
+    end = min(ends)
+    needed = {min(ends)}
+    kept = []
     for node in reversed(model.graph.node):
         if needed.intersection(node.output):
             needed.update(node.input)
@@ -214,7 +221,8 @@ def _normalisation(
     )
     graph = onnx.helper.make_graph(kept[::-1], "start", inputs, [onnx.ValueInfoProto(name=end)], constants)
     start = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
-    session, results = open_session(start.SerializeToString()), []
+    session = open_session(start.SerializeToString())
+    results = []
     for colour in 255 * np.eye(4, 3, -1):
         fed = np.broadcast_to(colour, (shape[0] or 1, *sides(size), 3)).astype(dtype)
         (out,) = session.run(None, {image: fed if _is_channels_last(shape) else fed.transpose(0, 3, 1, 2)})

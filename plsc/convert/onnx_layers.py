@@ -35,7 +35,8 @@ class Layer:
 
 
 def layers_of(model: onnx.ModelProto, skipped: Sequence[onnx.NodeProto]) -> tuple[list[Layer], Tensors]:
-    constants, layers = constants_of(model), list[Layer]()
+    constants = constants_of(model)
+    layers = list[Layer]()
     ends: set[str] = set()  # names of the last layer's result
     for node in _in_order(model.graph, constants):
         if node in skipped:
@@ -88,14 +89,16 @@ def constants_of(model: onnx.ModelProto) -> Tensors:
 
 def _in_order(graph: onnx.GraphProto, constants: Tensors) -> Iterator[onnx.NodeProto]:
     """Each node after its inputs, the longer way first: a unit's branch, and then its shortcut."""
-    nodes, depths = list(graph.node), dict[str, int]()
+    nodes = list(graph.node)
+    depths = dict[str, int]()
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name not in constants}
     for node in nodes:
         depth = (node.op_type in _LAYERS) + max((depths.get(name, 0) for name in node.input), default=0)
         depths.update(dict.fromkeys(node.output, depth))
     if graph.output[0].name not in makers:
         raise UserError("no node makes its output from the image")
-    pending, done = [makers[graph.output[0].name]], set[int]()
+    pending = [makers[graph.output[0].name]]
+    done = set[int]()
     while pending:
         waiting = [name for name in nodes[pending[-1]].input if name in makers and makers[name] not in done]
         if waiting:

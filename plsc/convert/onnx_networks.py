@@ -75,7 +75,8 @@ def _recognise(layers: list[Layer], tensors: Tensors) -> Architecture:
 
 
 def _parts(layers: list[Layer], tensors: Tensors, slots: Sequence[Slot]) -> Iterator[Part]:
-    pending, previous = deque(layers), ""
+    pending = deque(layers)
+    previous = ""
     for slot in slots:
         layer = pending[0] if pending else None
         kind = layer and layer.kind

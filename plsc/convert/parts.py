@@ -63,7 +63,9 @@ def _kind(shapes: dict[str, tuple[int, ...]]) -> str:
 
 def fill(architecture: Architecture, parts: Parts, tensors: Tensors) -> Tensors:
     """Our weights from theirs, all of which must be used."""
-    slots, weights, used = slots_of(architecture), {}, set[str]()
+    slots = slots_of(architecture)
+    weights = {}
+    used = set[str]()
     bias: np.ndarray | float = (
         0.0  # of the layer before, which has none here. The norm behind it takes it in.
     )
@@ -92,7 +94,8 @@ def _taken(slot: Slot, part: Part, tensors: Tensors) -> Iterator[tuple[str, np.n
     for attribute, name in part.names.items():
         if name not in tensors:
             raise UserError(f"the tensor {name} is missing")
-        values, is_matrix = tensors[name], slot.kind == "linear" and attribute == "weight"
+        values = tensors[name]
+        is_matrix = slot.kind == "linear" and attribute == "weight"
         wanted = slot.shapes.get(attribute) or (slot.shapes["weight"][slot.kind == "linear"],)
         wanted = wanted[::-1] if is_matrix and part.transposed else wanted
         if slot.kind == "prelu" and values.size == 1:

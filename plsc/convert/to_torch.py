@@ -31,7 +31,8 @@ def write_arcface_torch(architecture: Architecture, weights: Tensors, file: Path
 
 
 def state_dict_of(architecture: Architecture, weights: Tensors) -> Tensors:
-    slots, tensors = slots_of(architecture), {}
+    slots = slots_of(architecture)
+    tensors = {}
     first = next(slot for slot in slots if slot.kind == "conv")
     for slot, part in zip(slots, arcface_torch_parts(slots), strict=True):
         for attribute, name in part.names.items():

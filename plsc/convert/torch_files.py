@@ -38,7 +38,8 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         dtype, content = self.storage
         try:
-            data, step = content(), dtype.itemsize
+            data = content()
+            step = dtype.itemsize
             if math.prod(self.shape) * step > len(data):
                 raise ValueError("a tensor is larger than its storage")
             # NumPy checks that the view stays inside the buffer.
@@ -52,7 +53,8 @@ class StoredTensor:
 class _Unpickler(PlainUnpickler):
     def __init__(self, file: Any, storage: Callable[[str], bytes]) -> None:
         super().__init__(file)
-        self._storage, self.dtypes = storage, dict[str, np.dtype]()
+        self._storage = storage
+        self.dtypes = dict[str, np.dtype]()
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name.removesuffix("Storage") in _DTYPES:
@@ -134,7 +136,8 @@ def _read_old(path: Path) -> Any:
     start = content.tell()
     for name in names:
         end = start + 8 + struct.unpack_from("<q", content, start)[0] * dtypes[name].itemsize
-        places[name], start = slice(start + 8, end), end
+        places[name] = slice(start + 8, end)
+        start = end
     return saved
 
 
@@ -150,7 +153,8 @@ def write_state_dict(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     def joined(*items: bytes) -> bytes:
         return pickle.MARK + b"".join(items) + pickle.TUPLE
 
-    empty, items = named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE, []
+    empty = named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+    items = []
     with zipfile.ZipFile(path, "w") as archive:
         for number, (key, values) in enumerate(tensors.items()):
             archive.writestr(f"model/data/{number}", values.tobytes())

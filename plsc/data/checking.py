@@ -135,7 +135,8 @@ def _untrained(images: ImageSource, name: str, training: TrainingImages, may_lea
     found, share = training.among(images)
     if found:
         at, index = next(iter(found.items()))
-        ours, theirs = images.describe(at), training.describe(index)
+        ours = images.describe(at)
+        theirs = training.describe(index)
         example = ours if ours == theirs else f"{ours}, which is {theirs}"
         if share >= 0.5 or not may_leave_out:
             raise Ambiguous(

@@ -19,7 +19,8 @@ from plsc.progress import progress
 
 _FINGERPRINT_IMAGES = 8
 # How much of a set is read to know it again.
-_CONTENT_IMAGES, _CONTENT_BYTES = 20_000, 256 << 20
+_CONTENT_IMAGES = 20_000
+_CONTENT_BYTES = 256 << 20
 
 
 class Dataset(ABC):
@@ -65,11 +66,13 @@ class Dataset(ABC):
 
     def _first_images(self, classes: np.ndarray) -> np.ndarray:
         """By bisection, since a set need not hold its labels."""
-        low, high = np.zeros(len(classes), np.int64), np.full(len(classes), len(self))
+        low = np.zeros(len(classes), np.int64)
+        high = np.full(len(classes), len(self))
         while (unknown := np.flatnonzero(low < high)).size:
             middle = (low[unknown] + high[unknown]) // 2
             before = self.labels_of(middle) < classes[unknown]
-            low[unknown[before]], high[unknown[~before]] = middle[before] + 1, middle[~before]
+            low[unknown[before]] = middle[before] + 1
+            high[unknown[~before]] = middle[~before]
         return low
 
     @abstractmethod
@@ -107,8 +110,11 @@ class StoredDataset(Dataset):
         class_ids: np.ndarray | None = None,
         left_out: Sequence[str] = (),  # what is stored beside the images and not used, in words
     ) -> None:
-        self.images, self.class_names, self.class_ends = images, class_names, class_ends
-        self.left_out, self.sources = list(left_out), [images]
+        self.images = images
+        self.class_names = class_names
+        self.class_ends = class_ends
+        self.left_out = list(left_out)
+        self.sources = [images]
         self.class_ids = np.arange(len(class_ends)) if class_ids is None else class_ids
 
     @classmethod
@@ -198,7 +204,8 @@ class StoredDataset(Dataset):
                 "or leave it out to have the labels renumbered"
             )
         names = replace(self.class_names, sets=((self.class_names.sets[0][0], range(num_classes)),), unused=0)
-        self.class_names, self.class_ids = names, labels
+        self.class_names = names
+        self.class_ids = labels
         return self
 
 
@@ -206,7 +213,10 @@ def join(datasets: Sequence[StoredDataset]) -> StoredDataset:
     """One set after another, with their classes kept apart."""
     if len(datasets) == 1:
         return datasets[0]
-    ends, ids, images_before, classes_before = [], [], 0, 0
+    ends = []
+    ids = []
+    images_before = 0
+    classes_before = 0
     for dataset in datasets:
         ends.append(dataset.class_ends + images_before)
         ids.append(dataset.class_ids + classes_before)

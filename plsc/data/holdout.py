@@ -6,7 +6,8 @@ from plsc.data import hashing
 from plsc.data.dataset import StoredDataset
 from plsc.data.images.sources import SelectedImages
 
-MOST_CLASSES, MOST_IMAGES_A_CLASS = 1000, 20
+MOST_CLASSES = 1000
+MOST_IMAGES_A_CLASS = 20
 _MOST_EXCESS = 1.25
 
 
@@ -17,11 +18,13 @@ def choose(dataset: StoredDataset, share: float, is_new: np.ndarray, is_first: n
     others. A class is skipped if it would take the held-out images far beyond `share`. At least two classes
     with two images each are taken, and if there are not so many, none.
     """
-    ids, sizes = np.asarray(dataset.class_ids), np.diff(dataset.class_ends, prepend=0)
+    ids = np.asarray(dataset.class_ids)
+    sizes = np.diff(dataset.class_ends, prepend=0)
     places = (hashing.uniform(hashing.stream("holdout"), dataset.class_names.hashes(ids), 1)[:, 0] + 1) / 2
     order = np.lexsort((places, ~is_first[ids]))
     order = order[is_new[ids][order]]
-    room, chosen = _MOST_EXCESS * share * len(dataset), list[int]()
+    room = _MOST_EXCESS * share * len(dataset)
+    chosen = list[int]()
     scorable = order[sizes[order] > 1]
     least = scorable[np.argsort(sizes[scorable] > room / 2, kind="stable")][:2]
     if len(least) < 2 or len(ids) < 4:
@@ -35,7 +38,8 @@ def choose(dataset: StoredDataset, share: float, is_new: np.ndarray, is_first: n
 
 def hold_out(dataset: StoredDataset, class_ids: np.ndarray) -> StoredDataset:
     """The rest, with those classes as its `held_out`. They keep their ids, but are never a target."""
-    sizes, leaves = np.diff(dataset.class_ends, prepend=0), np.isin(dataset.class_ids, class_ids)
+    sizes = np.diff(dataset.class_ends, prepend=0)
+    leaves = np.isin(dataset.class_ids, class_ids)
 
     def part(indices: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> StoredDataset:
         images = SelectedImages(dataset.images, indices)

@@ -17,7 +17,9 @@ from plsc.errors import UserError
 from plsc.progress import progress
 
 _LISTED_SIZES = 8
-_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CELL = 16, 10, 80
+_SHEET_ROWS = 16
+_SHEET_COLUMNS = 10
+_SHEET_CELL = 80
 
 Report = dict[str, Any]
 

@@ -25,7 +25,8 @@ class Landmarks:
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._faces: dict[tuple[Path, str], list[np.ndarray]] = defaultdict(list)
-        self._files, self._owners = files, dict[tuple[Path, str], str]()
+        self._files = files
+        self._owners = dict[tuple[Path, str], str]()
         for file in files:
             for name, points in read_landmarks(file):
                 self._faces[file, _key(name)].append(points)
@@ -36,7 +37,8 @@ class Landmarks:
         return AlignedFaces(images, lambda index: self._of(os.path.abspath(images.path(index))), size)
 
     def _of(self, path: str) -> np.ndarray:
-        parts, taken = _key(path).split("/"), ""
+        parts = _key(path).split("/")
+        taken = ""
         for at, file in product(range(len(parts)), self._files):
             if (line := (file, "/".join(parts[at:]))) in self._faces:
                 beside = os.path.join(file.parent, line[1] + os.path.splitext(path)[1])

@@ -21,7 +21,8 @@ def merged(dataset: StoredDataset, file: Path, is_verified: bool = False) -> tup
     Earlier releases numbered sets of one name in their order. That is followed only if the result
     `is_verified`.
     """
-    names, into = dataset.class_names, np.arange(dataset.num_classes)
+    names = dataset.class_names
+    into = np.arange(dataset.num_classes)
 
     def root(class_id: int) -> int:
         while into[class_id] != class_id:

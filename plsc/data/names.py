@@ -104,7 +104,8 @@ class ClassNames:
     def _counterpart(self, number: int, other: "ClassNames") -> int | None:
         """The number of the set in `other` that this one stands for."""
         ours, theirs = ([name for name, _ in each.sets] for each in (self, other))
-        marks, their_marks = self.set_marks(), other.set_marks()
+        marks = self.set_marks()
+        their_marks = other.set_marks()
         if len(ours) == len(theirs) == 1:
             return 0
         if _shared(marks[number], marks, their_marks):
@@ -154,7 +155,8 @@ class ClassNames:
 
     def _set_names(self, by_order: bool = False) -> list[str]:
         """Sets of one name are told apart by their marks, which any order keeps, or else by number."""
-        names, marks = [name for name, _ in self.sets], self.set_marks()
+        names = [name for name, _ in self.sets]
+        marks = self.set_marks()
         shown = []
         for at, (name, mark) in enumerate(zip(names, marks, strict=True)):
             if names.count(name) > 1 and mark and marks.count(mark) == 1 and not by_order:
@@ -196,7 +198,8 @@ def without_padding(labels: np.ndarray) -> np.ndarray:
 
 
 def _find(wanted: Labels, known: Labels) -> np.ndarray:
-    wanted, known = as_array(wanted), as_array(known)
+    wanted = as_array(wanted)
+    known = as_array(known)
     if _are_numbers(wanted) and _are_numbers(known):
         return _places(wanted, known)
     exact = _places(wanted.astype(np.bytes_), known.astype(np.bytes_))

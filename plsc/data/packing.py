@@ -56,7 +56,8 @@ def pack_dataset(dataset: StoredDataset, output_dir: Path, max_broken_share: flo
 
 
 def pack_pairs(pair_set: PairSet, output_dir: Path) -> Path:
-    name, images = f"{pair_set.name}.bin", pair_set.images
+    name = f"{pair_set.name}.bin"
+    images = pair_set.images
     if pair_set.folds != FOLDS:
         raise UserError(
             f"the list has {pair_set.folds} folds, but a .bin is always scored in {FOLDS}; use the list"
@@ -73,7 +74,8 @@ def _records(
     dataset: StoredDataset, broken: BrokenTally, sizes: Counter[tuple[int, ...]]
 ) -> Iterator[tuple[int, bytes]]:
     """Images from key 1, then a record of key bounds for each class, then the header at key 0."""
-    key, start = 1, 0
+    key = 1
+    start = 0
     bounds = np.ones(len(dataset.class_ends) + 1, np.int64)
     with progress(None, "Packing", "images", len(dataset)) as bar:
         for row, (label, end) in enumerate(zip(dataset.class_ids, dataset.class_ends, strict=True)):
@@ -88,7 +90,8 @@ def _records(
                 sizes[shape] += 1
                 yield key, recordio.image_payload(key, int(label), image)
                 key += 1
-            bounds[row + 1], start = key, end
+            bounds[row + 1] = key
+            start = end
     first_identity = key
     for first, end in pairwise(np.unique(bounds)):
         yield key, recordio.metadata_payload(key, (int(first), int(end)))

@@ -75,7 +75,8 @@ def _advice(file: Path, roots: set[Path], hints: Hints) -> str:
         return "save it as a CSV file"
     if len(roots) > 1:
         return "write each image's whole path in it"
-    listed, folder = shlex.quote(str(file)), shlex.quote(str(*roots))
+    listed = shlex.quote(str(file))
+    folder = shlex.quote(str(*roots))
     if hints.use is Use.VALIDATION:
         flag = "--val_dir" if hints.is_in_training else "--data_dir"
         return f"give --val_targets {listed} {flag} {folder}"

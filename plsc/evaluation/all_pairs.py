@@ -39,7 +39,8 @@ class AllPairsTarget:
         seen = options.seen(self.dataset.images, embedder)
         details = self._details(found, summary, seen)
         if details.threshold and (summary["rank1"] or 0) >= LEAST_RANK1:
-            ends, (_, cosine) = self.dataset.class_ends, details.threshold
+            ends = self.dataset.class_ends
+            (_, cosine) = details.threshold
             details = replace(details, doubtful=doubtful_labels(found, embeddings, gallery, ends, cosine))
         scored = np.flatnonzero(found.rows["twins"] > 0)
         failed = failed_searches(
@@ -53,7 +54,8 @@ class AllPairsTarget:
         return Result(summary, details=details, failed_searches=failed)
 
     def _details(self, found: Sweep, summary: dict[str, float | None], seen: ImageSource) -> Details:
-        images, rows = np.arange(len(self.dataset)), found.rows
+        images = np.arange(len(self.dataset))
+        rows = found.rows
 
         def pairs(kept: np.ndarray, partner: str, worst_first: np.ndarray) -> list[Pair]:
             order = images[kept][np.argsort(worst_first[kept], kind="stable")]
@@ -90,10 +92,8 @@ def score_all_pairs(
         tars, thresholds = uncertainty.at_far(weights, found.edges, found.genuine, found.impostor, far)
         summary |= uncertainty.rate_figures(f"tar@{far:g}", accepted / genuine, float(tars.std()), people)
         summary |= {f"threshold@{far:g}": threshold, f"std_threshold@{far:g}": float(thresholds.std())}
-    has_twin, identities = (
-        found.rows["twins"] > 0,
-        np.searchsorted(class_ends, np.arange(len(embeddings)), "right"),
-    )
+    has_twin = found.rows["twins"] > 0
+    identities = np.searchsorted(class_ends, np.arange(len(embeddings)), "right")
     queries = found.rows[has_twin]
     figures = {f"rank{k}": queries["rank"] <= k for k in sorted({1, *top_k})} | {"map": queries["precision"]}
     for name, values in figures.items():

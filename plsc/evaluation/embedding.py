@@ -69,7 +69,8 @@ def embed_with_norms(
     embedder: Embedder, images: ImageSource, options: Options
 ) -> tuple[np.ndarray, np.ndarray]:
     """On every rank, the unit embeddings of all the images and their norms before normalising."""
-    rows, norms = [np.empty((0, embedder.embedding_size), np.float32)], [np.empty(0)]
+    rows = [np.empty((0, embedder.embedding_size), np.float32)]
+    norms = [np.empty(0)]
 
     def keep(batch: Embedded) -> None:
         rows.append(unit_rows(batch.raw))

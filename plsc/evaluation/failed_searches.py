@@ -9,7 +9,8 @@ import numpy as np
 from plsc.data import ImageSource
 from plsc.data.dataset import StoredDataset
 
-SHOWN_SEARCHES, SHOWN_MATCHES = 12, 5
+SHOWN_SEARCHES = 12
+SHOWN_MATCHES = 5
 
 
 class Side(NamedTuple):

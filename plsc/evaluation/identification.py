@@ -26,7 +26,9 @@ class IdentificationTarget:
 
     def __init__(self, gallery: StoredDataset, probe: StoredDataset, are_cameras_real: bool = True) -> None:
         self._are_cameras_real = are_cameras_real
-        self._gallery, self._probe, labels = gallery, probe, probe.labels
+        self._gallery = gallery
+        self._probe = probe
+        labels = probe.labels
         self._answers = probe.class_names.positions_in(gallery.class_names)[labels]
         self._answers[~np.isin(self._answers, gallery.class_ids)] = -1
         if (self._answers < 0).all():
@@ -43,7 +45,8 @@ class IdentificationTarget:
         self._matched = self._with_a_match_in_another_camera()
 
     def _with_a_match_in_another_camera(self) -> np.ndarray:
-        own, theirs = self._probe.cameras, self._gallery.cameras
+        own = self._probe.cameras
+        theirs = self._gallery.cameras
         if own is None or theirs is None:
             return np.empty(0, np.int64)
         answers = np.searchsorted(self._gallery.class_ids, self._answers)
@@ -74,9 +77,12 @@ class IdentificationTarget:
             )
 
         # Only the gallery's own model gives a copy the same embedding.
-        found, alike = searched(probes), embed_as_gallery(self._probe.images, options, probes)
+        found = searched(probes)
+        alike = embed_as_gallery(self._probe.images, options, probes)
         kept = self._not_copies(alike, gallery, (found if alike is probes else searched(alike))[:, 1])
-        (ranks, best), known, labels = found[kept].T, self._answers[kept] >= 0, self._probe.labels[kept]
+        (ranks, best) = found[kept].T
+        known = self._answers[kept] >= 0
+        labels = self._probe.labels[kept]
         summary: Figures = {}
         for k in options.top_k:
             summary |= uncertainty.mean_figures(f"rank{k}", ranks[known] <= k, labels[known])
@@ -92,7 +98,8 @@ class IdentificationTarget:
         failed = failed_searches(probe_side, gallery_side, scored, answers[scored], ranks[known])
         if known.all():
             return Result(summary, failed_searches=failed)
-        strangers, fars = int((~known).sum()), options.fars or _USUAL_FARS
+        strangers = int((~known).sum())
+        fars = options.fars or _USUAL_FARS
         summary |= _open_set(best, ranks == 1, known, labels, fars) | {"strangers": strangers}
         use = f"search_threshold is for `plsc search` in a gallery of {len(gallery):,} images"
         return Result(
@@ -105,12 +112,15 @@ class IdentificationTarget:
         self, probe_side: Side, gallery_side: Side, answers: np.ndarray, options: Options
     ) -> Result:
         """Market-1501's protocol. Images are ranked, and a probe needs a match in another camera."""
-        own, theirs, ends = self._probe.cameras, self._gallery.cameras, self._gallery.class_ends
+        own = self._probe.cameras
+        theirs = self._gallery.cameras
+        ends = self._gallery.class_ends
         assert own is not None and theirs is not None
         probes = probe_side.embeddings
         gallery = gallery_side.embeddings
         scored = self._matched
-        share, labels = _share(scored), self._probe.labels[scored]
+        share = _share(scored)
+        labels = self._probe.labels[scored]
         found = gather_rows([image_ranks(probes[share], answers[share], gallery, ends, (own[share], theirs))])
         summary: Figures = {}
         for name, values in (
@@ -135,7 +145,9 @@ class IdentificationTarget:
 
     def _not_copies(self, probes: np.ndarray, gallery: np.ndarray, best: np.ndarray) -> np.ndarray:
         """A probe that is also in the gallery would find itself."""
-        kept, near, example = np.ones(len(probes), bool), np.flatnonzero(best > _OF_A_COPY), ""
+        kept = np.ones(len(probes), bool)
+        near = np.flatnonzero(best > _OF_A_COPY)
+        example = ""
         nearest = nearest_identities(probes[near], gallery, self._gallery.class_ends, 1)
         for probe, ((_, image, _),) in zip(near.tolist(), nearest, strict=True):
             if self._probe.images.read(probe) == self._gallery.images.read(image):
@@ -170,7 +182,8 @@ def _open_set(
     of_strangers, of_known = (uncertainty.weights(each.max() + 1) for each in groups)
     figures: Figures = {}
     for far in fars:
-        rate_name, threshold_name = f"identification_rate@{far:g}", f"search_threshold@{far:g}"
+        rate_name = f"identification_rate@{far:g}"
+        threshold_name = f"search_threshold@{far:g}"
         if not allowed_accepts(far, len(alarms)):
             figures |= {rate_name: None, threshold_name: None}
             continue
@@ -182,7 +195,8 @@ def _open_set(
             np.average((is_first & (best > limit))[known], weights=each[groups[1]])
             for limit, each in zip(thresholds, of_known[::-1], strict=True)
         ]
-        rate, people = float((is_first & (best > threshold))[known].mean()), len(np.unique(labels[known]))
+        rate = float((is_first & (best > threshold))[known].mean())
+        people = len(np.unique(labels[known]))
         figures |= uncertainty.rate_figures(rate_name, rate, float(np.std(rates)), people)
         figures |= {threshold_name: threshold, f"std_{threshold_name}": float(np.std(thresholds))}
     return figures

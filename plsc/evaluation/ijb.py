@@ -23,7 +23,8 @@ class IjbTarget:
     """`root` holds `loose_crop` and `meta`. All tables are checked now, before any image is embedded."""
 
     def __init__(self, root: Path, prefix: str) -> None:
-        meta, pictures = root / "meta", root / "loose_crop"
+        meta = root / "meta"
+        pictures = root / "loose_crop"
         faces = ijb_files.read_faces(meta / f"{prefix}_name_5pts_score.txt", pictures)
         membership = ijb_files.read_membership(meta / f"{prefix}_face_tid_mid.txt", faces["image"])
         template_ids, self._template_of = np.unique(membership["template"], return_inverse=True)
@@ -68,7 +69,8 @@ def pair_scores(templates: np.ndarray, pairs: np.ndarray, enrolled: np.ndarray |
     scores = np.empty(len(share), np.float32)
     for start in range(0, len(share), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)
-        first, second = enrolled[share[part, 0]], templates[share[part, 1]]
+        first = enrolled[share[part, 0]]
+        second = templates[share[part, 1]]
         np.einsum("ij,ij->i", first, second, out=scores[part])
     return gather_rows([scores])
 

@@ -41,7 +41,8 @@ def read_faces(file: Path, image_folder: Path) -> np.ndarray:
     """Rows of `image`, `landmarks` and `score`."""
     parts = []
     for block in _blocks(file, _FACE):
-        landmarks, scores = block.rows["landmarks"], block.rows["score"]
+        landmarks = block.rows["landmarks"]
+        scores = block.rows["score"]
         block.refuse(~np.isfinite(landmarks.sum(axis=(1, 2)) + scores), "a number is not finite")
         block.refuse((landmarks == landmarks[:, :1]).all(axis=(1, 2)), "the landmarks are all one point")
         missing = [not (image_folder / image).is_file() for image in block.rows["image"]]
@@ -64,9 +65,11 @@ def read_membership(file: Path, images: np.ndarray) -> np.ndarray:
 
 def read_pairs(file: Path, template_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs as positions in the ascending `template_ids`, and which are of one person: 5 bytes a pair."""
-    pairs, same = [], []
+    pairs = []
+    same = []
     for block in _blocks(file, _PAIR):
-        ids, labels = block.rows["templates"], block.rows["same"]
+        ids = block.rows["templates"]
+        labels = block.rows["same"]
         positions = np.searchsorted(template_ids, ids).clip(max=len(template_ids) - 1)
         block.refuse((template_ids[positions] != ids).any(axis=1), "a template has no image")
         block.refuse((labels != 0) & (labels != 1), "the label is neither 1 nor 0")
@@ -76,7 +79,8 @@ def read_pairs(file: Path, template_ids: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _blocks(file: Path, row_type: np.dtype[Any]) -> Iterator[_Block]:
-    first_line, empty = 1, True
+    first_line = 1
+    empty = True
     try:
         with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
             while lines := text.readlines(_CHARACTERS_AT_ONCE):
@@ -88,7 +92,8 @@ def _blocks(file: Path, row_type: np.dtype[Any]) -> Iterator[_Block]:
                         f"found {lines[at].strip()[:100]!r}"
                     )
                 yield _Block(file, first_line, lines, rows)
-                first_line, empty = first_line + len(lines), empty and not len(rows)
+                first_line = first_line + len(lines)
+                empty = empty and not len(rows)
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}") from None
     if empty:

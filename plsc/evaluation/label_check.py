@@ -16,8 +16,10 @@ def doubtful_labels(
     found: Sweep, embeddings: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray, threshold: float
 ) -> list[Pair]:
     """Each such image with its nearest in the other class, the clearest case first."""
-    rows, listed = found.rows, list[Pair]()
-    own, other = rows["nearest_twin_score"], rows["nearest_other_score"]
+    rows = found.rows
+    listed = list[Pair]()
+    own = rows["nearest_twin_score"]
+    other = rows["nearest_other_score"]
     (candidates,) = np.nonzero((rows["twins"] > 0) & (own <= threshold) & (other > threshold))
     for image in candidates[np.argsort((own - other)[candidates], kind="stable")].tolist():
         nearest = int(rows["nearest_other"][image])

@@ -21,10 +21,12 @@ from plsc.evaluation.thresholds import PAIR, Band
 from plsc.evaluation.uncertainty import GROUPS
 
 SCORES_AT_ONCE = 1 << 25
-_SAMPLED_SHARE, _LEAST_SAMPLE = 1e-3, 200_000
+_SAMPLED_SHARE = 1e-3
+_LEAST_SAMPLE = 200_000
 _DEVIATIONS = 6
 _MOST_THREADS = 4
-_PAIRS_AT_ONCE, _COLUMNS_AT_ONCE = 512, 4096
+_PAIRS_AT_ONCE = 512
+_COLUMNS_AT_ONCE = 4096
 # Above this FAR, too many pairs lie above the threshold to be picked out.
 _COMMON = 0.02
 
@@ -52,7 +54,8 @@ class Sweep:
 
 def count_pairs(class_ends: np.ndarray) -> tuple[int, int]:
     """Genuine, and impostor."""
-    sizes, images = np.diff(class_ends, prepend=0), int(class_ends[-1])
+    sizes = np.diff(class_ends, prepend=0)
+    images = int(class_ends[-1])
     genuine = int((sizes * (sizes - 1) // 2).sum())
     return genuine, images * (images - 1) // 2 - genuine
 
@@ -64,7 +67,8 @@ def sweep(
 
     `gallery` has the columns' embeddings, if another model makes those. A genuine pair then counts both ways.
     """
-    deviations, gallery = _DEVIATIONS, embeddings if gallery is None else gallery
+    deviations = _DEVIATIONS
+    gallery = embeddings if gallery is None else gallery
     while (found := _Sweeper(embeddings, gallery, class_ends, fars, deviations).run()) is None:
         deviations *= 4  # The sample misled, which is all but impossible.
     return found
@@ -80,8 +84,10 @@ class _Sweeper:
         deviations: float,
     ):
         self._gallery = np.ascontiguousarray(gallery, np.float32)
-        self._embeddings, sizes = np.ascontiguousarray(embeddings, np.float32), np.diff(class_ends, prepend=0)
-        self._starts, self._ends = np.repeat(class_ends - sizes, sizes), np.repeat(class_ends, sizes)
+        self._embeddings = np.ascontiguousarray(embeddings, np.float32)
+        sizes = np.diff(class_ends, prepend=0)
+        self._starts = np.repeat(class_ends - sizes, sizes)
+        self._ends = np.repeat(class_ends, sizes)
         self._groups = np.repeat(np.arange(len(sizes)) % GROUPS, sizes)
         self._height = min(max(SCORES_AT_ONCE // len(embeddings), 1), len(embeddings))
         # A float32 product of unit vectors errs by less than this, as rounding errors add up like a random
@@ -107,7 +113,8 @@ class _Sweeper:
         )
 
     def run(self) -> Sweep | None:
-        size, edges = len(self._embeddings), self._edges
+        size = len(self._embeddings)
+        edges = self._edges
         genuine, impostor = np.zeros((2, self._groups.max() + 1, len(edges)))
         rows = np.zeros(size, ROW)
         for first, counts, entries in self._rows():
@@ -135,17 +142,16 @@ class _Sweeper:
 
     def _rows(self) -> Iterator[tuple[int, np.ndarray, list[tuple[Any, ...]]]]:
         """For each block: its first image, and each image's counts and entry of ROW. Fills the bands."""
-        embeddings, threads = self._embeddings, min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        embeddings = self._embeddings
+        threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         products = np.empty((self._height, len(embeddings)), np.float32)
         with ThreadPoolExecutor(threads) as pool:
             for first, twins in self._blocks():
                 scores = np.matmul(
                     embeddings[first : first + len(twins)], self._gallery.T, products[: len(twins)]
                 )
-                work, share = (
-                    list(zip(itertools.count(first), twins, scores, strict=False)),
-                    -(-len(twins) // threads),
-                )
+                work = list(zip(itertools.count(first), twins, scores, strict=False))
+                share = -(-len(twins) // threads)
                 parts = [work[at : at + share] for at in range(0, len(work), share)]
                 done = pool.map(lambda part: list(itertools.starmap(self._row, part)), parts)
                 picked, above, counts, entries = zip(*itertools.chain(*done), strict=True)
@@ -154,7 +160,8 @@ class _Sweeper:
 
     def _row(self, image: int, twins: np.ndarray, row: np.ndarray) -> tuple[Any, ...]:
         row[self._starts[image] : self._ends[image]] = -np.inf
-        coarse, fine = self._edges[: self._exact_from], self._edges[self._exact_from :]
+        coarse = self._edges[: self._exact_from]
+        fine = self._edges[self._exact_from :]
         top = _sorted_from(row, min(fine[0], twins.min(initial=2) - 2 * self._error))
         some = np.sort(row[image % self._stride :: self._stride])
         above = len(some) - some.searchsorted(np.append(self._edges[0], coarse))
@@ -170,7 +177,8 @@ class _Sweeper:
 
     def _blocks(self) -> Iterator[tuple[int, list[np.ndarray]]]:
         """This rank's: the first image, and each image's float64 scores with its twins."""
-        size, embeddings = len(self._embeddings), self._embeddings
+        size = len(self._embeddings)
+        embeddings = self._embeddings
         for first in range(0, size, self._height)[job.rank() :: job.world_size()]:
             images = np.arange(first, min(first + self._height, size))
             columns = np.arange(self._starts[first], self._ends[images[-1]])
@@ -182,7 +190,8 @@ class _Sweeper:
 
     def _sample(self, count: int) -> np.ndarray:
         """The rising scores of impostor pairs, drawn evenly and with replacement."""
-        size, random = len(self._embeddings), np.random.default_rng(0)
+        size = len(self._embeddings)
+        random = np.random.default_rng(0)
         others = size - (self._ends - self._starts)
         first = np.repeat(np.arange(size), random.multinomial(count, others / others.sum()))
         return np.sort(
@@ -191,7 +200,8 @@ class _Sweeper:
 
     def _pick(self, row: np.ndarray, start: int) -> tuple[np.ndarray, list[int]]:
         """The columns that any band needs, and how many lie above each common one."""
-        right, above = row[start:], []
+        right = row[start:]
+        above = []
         wanted = right >= self._rare_from
         for band in self._common:
             is_above = right > band.high
@@ -200,9 +210,12 @@ class _Sweeper:
         return start + np.flatnonzero(wanted), above
 
     def _keep(self, first: int, scores: np.ndarray, picked: Sequence[np.ndarray], above: np.ndarray) -> None:
-        rows, columns = np.repeat(np.arange(len(picked)), list(map(len, picked))), np.concatenate(picked)
+        rows = np.repeat(np.arange(len(picked)), list(map(len, picked)))
+        columns = np.concatenate(picked)
         pairs = np.empty(len(rows), PAIR)
-        pairs["first"], pairs["second"], pairs["score"] = first + rows, columns, scores[rows, columns]
+        pairs["first"] = first + rows
+        pairs["second"] = columns
+        pairs["score"] = scores[rows, columns]
         for band in self._bands:
             band.keep_from(pairs)
         for band, count in zip(self._common, above.tolist(), strict=True):
@@ -220,7 +233,8 @@ class _Sweeper:
             return 0, 0, nearest, 0, 0, 0, 0, 0
         rising = np.sort(twins)
         upper = (rising + self._error).astype(np.float32)
-        low, high = top.searchsorted((rising - self._error).astype(np.float32)), top.searchsorted(upper)
+        low = top.searchsorted((rising - self._error).astype(np.float32))
+        high = top.searchsorted(upper)
         ahead = len(top) - high
         if (unsure := np.flatnonzero(low < high)).size:
             near = np.flatnonzero(
@@ -228,7 +242,8 @@ class _Sweeper:
             )
             exact = np.sort(self._scores(np.full(len(near), image), near))
             ahead += np.sort(row[near]).searchsorted(upper) - exact.searchsorted(rising - TIE)
-        found, farthest = len(twins) - rising.searchsorted(rising - TIE), self._starts[image] + twins.argmin()
+        found = len(twins) - rising.searchsorted(rising - TIE)
+        farthest = self._starts[image] + twins.argmin()
         precision = (found / (found + ahead)).sum() / len(twins)
         places = ahead[-1] + 1, nearest, farthest + (farthest >= image)
         return len(twins), *places, 0, rising[-1], rising[0], precision
@@ -237,7 +252,8 @@ class _Sweeper:
         scores: np.ndarray = np.empty(len(first), dtype)
         for start in range(0, len(first), _PAIRS_AT_ONCE):
             part = slice(start, start + _PAIRS_AT_ONCE)
-            left, right = self._embeddings[first[part]], self._gallery[second[part]]
+            left = self._embeddings[first[part]]
+            right = self._gallery[second[part]]
             scores[part] = np.einsum("ij,ij->i", left, right, dtype=dtype)
         return scores
 

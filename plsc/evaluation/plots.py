@@ -73,10 +73,8 @@ def _draw_curve(axes: Axes, curves: Curves) -> None:
 
 def _draw_histograms(axes: Axes, curves: Curves) -> None:
     total = curves.genuine + curves.impostor
-    low, high = (
-        curves.edges[total == total[0]][-1],
-        curves.edges[min(int(np.count_nonzero(total)), len(total) - 1)],
-    )
+    low = curves.edges[total == total[0]][-1]
+    high = curves.edges[min(int(np.count_nonzero(total)), len(total) - 1)]
     edges = np.linspace(low - 1e-3, high + 1e-3, _BARS + 1)
     for kind, counts, colour in (
         ("same identity", curves.genuine, "tab:blue"),

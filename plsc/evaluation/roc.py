@@ -21,7 +21,8 @@ class Roc:
     """From the similarity of each pair and whether it shows one identity. Holds the scores and no more."""
 
     def __init__(self, scores: np.ndarray, same: np.ndarray) -> None:
-        self.genuine, self.impostor = scores[same], scores[~same]
+        self.genuine = scores[same]
+        self.impostor = scores[~same]
         self.genuine.sort()
         self.impostor.sort()
 
@@ -51,7 +52,8 @@ class Roc:
         self, asked: tuple[float, ...], usual: tuple[float, ...]
     ) -> tuple[dict[str, float | None], list[str]]:
         """The summary with `threshold@FAR`, and a note if a FAR cannot be measured."""
-        fars, count = asked or usual, len(self.impostor)
+        fars = asked or usual
+        count = len(self.impostor)
         thresholds = {
             f"threshold@{far:g}": threshold_of(self.impostor, far) if allowed_accepts(far, count) else None
             for far in fars

@@ -7,7 +7,8 @@ import numpy as np
 
 from plsc.evaluation.roc import TIE
 
-_QUERIES_AT_ONCE, _IMAGES_AT_ONCE = 1024, 2048
+_QUERIES_AT_ONCE = 1024
+_IMAGES_AT_ONCE = 2048
 # Float32 picks the candidates and float64 orders them, so a few more are kept for near ties.
 _SPARE = 2
 
@@ -39,12 +40,14 @@ def ranks_and_best(
     A class scores as its nearest image.
     A tie counts against the probe, so a model that gives every image one embedding does not score 100%.
     """
-    bounds, probes = np.append(0, class_ends), probes.astype(float)
+    bounds = np.append(0, class_ends)
+    probes = probes.astype(float)
     own = [
         (gallery[bounds[k] : bounds[k + 1]] @ probe).max() for probe, k in zip(probes, answers, strict=True)
     ]
     least = np.array(own) - TIE
-    ranks, best = np.zeros(len(probes)), np.full(len(probes), -np.inf)
+    ranks = np.zeros(len(probes))
+    best = np.full(len(probes), -np.inf)
     for first, end in _tiles(bounds):
         tile = gallery[bounds[first] : bounds[end]].astype(float)
         for start in range(0, len(probes), _QUERIES_AT_ONCE):
@@ -66,27 +69,33 @@ def image_ranks(
     With `cameras`, a probe's own class in its own camera is left out. It must have another match.
     A tie counts against the probe.
     """
-    bounds, found = np.append(0, class_ends), [np.empty((0, 2))]
+    bounds = np.append(0, class_ends)
+    found = [np.empty((0, 2))]
     classes = np.repeat(np.arange(len(class_ends)), np.diff(bounds))
     for start in range(0, len(probes), _QUERIES_AT_ONCE):
-        block, own = probes[start : start + _QUERIES_AT_ONCE].astype(float), []
+        block = probes[start : start + _QUERIES_AT_ONCE].astype(float)
+        own = []
         for row, (probe, answer) in enumerate(zip(block, answers[start:], strict=False)):
             images = np.arange(bounds[answer], bounds[answer + 1])
             images = images[cameras[1][images] != cameras[0][start + row]] if cameras else images
             own.append(np.sort(gallery[images] @ probe) - TIE)
-        rows, ends = np.repeat(np.arange(len(own)), list(map(len, own))), np.cumsum(list(map(len, own)))
+        rows = np.repeat(np.arange(len(own)), list(map(len, own)))
+        ends = np.cumsum(list(map(len, own)))
         # Complex numbers sort by their real part first, so one search serves all the probes.
-        keys, lowest = rows + 1j * np.concatenate(own), np.array([each[0] for each in own])
+        keys = rows + 1j * np.concatenate(own)
+        lowest = np.array([each[0] for each in own])
         passed = np.zeros(len(keys) + 1, np.int64)  # the images that beat this match, but not the next better
         for first in range(0, len(gallery), _IMAGES_AT_ONCE):
             scores = block @ gallery[first : first + _IMAGES_AT_ONCE].astype(float).T
             which, where = np.nonzero(scores >= lowest[:, None])
             is_other = classes[first + where] != answers[start + which]
-            which, where = which[is_other], where[is_other]
+            which = which[is_other]
+            where = where[is_other]
             places = np.searchsorted(keys, which + 1j * scores[which, where], "right") - 1
             passed += np.bincount(places, minlength=len(passed))
         from_here_on = np.cumsum(passed[::-1])[::-1]
-        ahead, matches = from_here_on[:-1] - from_here_on[ends[rows]], ends[rows] - np.arange(len(keys))
+        ahead = from_here_on[:-1] - from_here_on[ends[rows]]
+        matches = ends[rows] - np.arange(len(keys))
         precision = np.bincount(rows, matches / (matches + ahead)) / np.bincount(rows)
         found.append(np.stack([1 + ahead[ends - 1], precision], axis=1))
     return np.concatenate(found)
@@ -100,10 +109,8 @@ def _tiles(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
 
 def _candidates(queries: np.ndarray, gallery: np.ndarray, starts: np.ndarray, count: int) -> np.ndarray:
     count = min(count, len(starts))
-    best, identities = (
-        np.full((len(queries), count), -np.inf, np.float32),
-        np.zeros((len(queries), count), int),
-    )
+    best = np.full((len(queries), count), -np.inf, np.float32)
+    identities = np.zeros((len(queries), count), int)
     bounds = np.append(starts, len(gallery))
     for first, end in _tiles(bounds):
         scores = queries @ gallery[bounds[first] : bounds[end]].T

@@ -22,13 +22,16 @@ class Band:
     def __init__(
         self, far: float, impostors: int, sample: np.ndarray, deviations: float, error: float
     ) -> None:
-        self._place, self._error = allowed_accepts(far, impostors), error
+        self._place = allowed_accepts(far, impostors)
+        self._error = error
         expected = far * len(sample)
         spread = deviations * (math.sqrt(expected) + 2) if impostors > ALL_KEPT_BELOW else 2.0 * len(sample)
-        low, high = len(sample) - 1 - int(expected + spread), len(sample) - int(expected - spread)
+        low = len(sample) - 1 - int(expected + spread)
+        high = len(sample) - int(expected - spread)
         self.low = float(sample[low]) - 4 * error if low >= 0 else -2.0
         self.high = float(sample[high]) + 4 * error if high < len(sample) else 2.0
-        self.above, self._kept = 0, [np.empty(0, PAIR)]
+        self.above = 0
+        self._kept = [np.empty(0, PAIR)]
         self._room = int(8 * spread / len(sample) * impostors) + 8 * ALL_KEPT_BELOW
 
     def keep_from(self, pairs: np.ndarray) -> None:
@@ -42,13 +45,15 @@ class Band:
         above, room = zip(*job.all_gather_json([self.above, self._room]), strict=True)
         if min(room) < 0:
             raise UserError("millions of pairs have the same score: the embeddings have collapsed")
-        kept, self._kept = np.concatenate(self._kept), []
+        kept = np.concatenate(self._kept)
+        self._kept = []
         kept = np.concatenate(job.all_gather_array(kept)) if job.world_size() > 1 else kept
         place = self._place - sum(above)
         if not 0 <= place < len(kept):
             return None
         rough = float(np.partition(kept["score"], -1 - place)[-1 - place])
-        low, high = rough - 2 * self._error, rough + 2 * self._error
+        low = rough - 2 * self._error
+        high = rough + 2 * self._error
         if low < self.low or high > self.high:
             return None
         near = kept[(kept["score"] >= low) & (kept["score"] <= high)]

@@ -32,7 +32,8 @@ def rate_figures(name: str, rate: float, spread: float, identities: int) -> Figu
     size = shrunk * (1 - shrunk) / (spread**2 * identities / freedom + _UNSEEN / identities**2)
     reach = t * math.sqrt(rate * (1 - rate) * size + t**2 / 4)
     low, high = ((rate * size + t**2 / 2 + each) / (size + t**2) for each in (-reach, reach))
-    low, high = min(max(low, 0.0), rate), max(min(high, 1.0), rate)
+    low = min(max(low, 0.0), rate)
+    high = max(min(high, 1.0), rate)
     return {
         name: rate,
         f"std_{name}": max(rate - low, high - rate) / 2,
@@ -44,7 +45,9 @@ def rate_figures(name: str, rate: float, spread: float, identities: int) -> Figu
 def mean_figures(name: str, values: np.ndarray, identities: np.ndarray) -> Figures:
     """Of scores from 0 to 1, of which those of one identity are not independent."""
     distinct, groups = np.unique(identities, return_inverse=True)
-    sums, counts, mean = np.bincount(groups, values), np.bincount(groups), float(values.mean())
+    sums = np.bincount(groups, values)
+    counts = np.bincount(groups)
+    mean = float(values.mean())
     return rate_figures(name, mean, float(np.linalg.norm(sums - mean * counts)) / len(values), len(distinct))
 
 

@@ -21,13 +21,16 @@ class PairTarget:
     pair_set: PairSet
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
-        pairs, same = self.pair_set.pairs, self.pair_set.same
+        pairs = self.pair_set.pairs
+        same = self.pair_set.same
         embeddings, norms = embed_with_norms(embedder, self.pair_set.images, options)
         enrolled = embed_as_gallery(self.pair_set.images, options, embeddings)
-        distances, cosines = [], []
+        distances = []
+        cosines = []
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
             part = pairs[start : start + _PAIRS_AT_ONCE]
-            first, second = enrolled[part[:, 0]].astype(np.float64), embeddings[part[:, 1]].astype(np.float64)
+            first = enrolled[part[:, 0]].astype(np.float64)
+            second = embeddings[part[:, 1]].astype(np.float64)
             distances.append(np.square(first - second).sum(axis=1))
             cosines.append((first * second).sum(axis=1))
         accuracies, thresholds = cross_validate(np.concatenate(distances), same, self.pair_set.folds)

@@ -88,7 +88,8 @@ def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -
     if kind == "onnx":
         put_negative_rows_outside(original.graph.program)
     original.save_inference_model(str(prefix))
-    model_file, params_file = prefix.with_suffix(".json"), prefix.with_suffix(".pdiparams")
+    model_file = prefix.with_suffix(".json")
+    params_file = prefix.with_suffix(".pdiparams")
     if kind == "paddle":
         record.add_to_paddle_model(model_file)
         return [model_file, params_file], PaddleEmbedder(model_file, params_file, {})

@@ -63,7 +63,8 @@ def _glyph(font: ImageFont.FreeTypeFont, character: str) -> np.ndarray | None:
         return None
     ink = np.frombuffer(bytes(mask), np.uint8).reshape(mask.size[::-1])[box[1] : box[3], box[0] : box[2]]
     height, width = (max(round(side * _INK_SIDE / max(ink.shape)), 1) for side in ink.shape)
-    top, left = (SIDE - height) // 2, (SIDE - width) // 2
+    top = (SIDE - height) // 2
+    left = (SIDE - width) // 2
     glyph = np.zeros((SIDE, SIDE), np.uint8)
     glyph[top : top + height, left : left + width] = cv2.resize(
         ink, (width, height), interpolation=cv2.INTER_AREA

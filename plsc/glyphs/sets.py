@@ -95,7 +95,8 @@ def _words(file: Path, encoding: str, longest: int) -> set[str]:
 def _glyph_numbers(typeface: Drawn) -> np.ndarray:
     """For each code point, its glyph's number from 1. It is 0 for an empty cell, and -1 if there is none."""
     numbers = np.full(sys.maxunicode + 1, -1, np.int32)
-    numbers[0], numbers[typeface.code_points] = 0, np.arange(1, len(typeface.code_points) + 1)
+    numbers[0] = 0
+    numbers[typeface.code_points] = np.arange(1, len(typeface.code_points) + 1)
     return numbers
 
 
@@ -108,7 +109,8 @@ def _rendered(
 ) -> RenderedText:
     """`shown[text, typeface]` says which images there are."""
     text_of, typeface_of = np.nonzero(shown)
-    images, glyphs = np.empty((len(text_of), code_points.shape[1]), np.int32), list[np.ndarray]()
+    images = np.empty((len(text_of), code_points.shape[1]), np.int32)
+    glyphs = list[np.ndarray]()
     for number, typeface in enumerate(typefaces):
         own = _glyph_numbers(typeface)[code_points[text_of[typeface_of == number]]]
         used, cells = np.unique(own, return_inverse=True)

@@ -13,9 +13,12 @@ import numpy as np
 from plsc.errors import UserError
 from plsc.search.near_pairs import near_pairs
 
-_FIRST_STRANGER, _NEIGHBOURS = 3, 10
+_FIRST_STRANGER = 3
+_NEIGHBOURS = 10
 _FALSE_SHARE = 0.25  # The prediction errs on the high side, so the real share is smaller.
-_LEAST_CLASSES, _SAMPLED_CLASSES, _MOST_PAIRS = 6, 2000, 100_000
+_LEAST_CLASSES = 6
+_SAMPLED_CLASSES = 2000
+_MOST_PAIRS = 100_000
 _ROWS_AT_ONCE = 32
 
 

@@ -17,7 +17,9 @@ from plsc.search.rows import Rows
 from plsc.settings.values import Size, shown_size, sides
 
 # Faces were aligned by their landmarks, or came as crops of the model's size, or were only resized.
-LANDMARKS, CROPS, NONE = "landmarks", "crops", "none"
+LANDMARKS = "landmarks"
+CROPS = "crops"
+NONE = "none"
 _VERIFIED_IMAGES = 8
 
 
@@ -72,7 +74,8 @@ class _CropsOnly(SelectedImages):
 
 def is_the_teachers(origin: Origin, model: Model) -> bool:
     """Whether the embeddings are not the model's own, but those of a teacher whose space it shares."""
-    theirs, teacher = origin.model_identity, model.teacher
+    theirs = origin.model_identity
+    teacher = model.teacher
     if theirs is None or not teacher or model.is_same(theirs):
         return False
     spaces = (

@@ -16,14 +16,19 @@ from plsc.progress import progress
 
 COLUMNS = (*merging.COLUMNS, "cosine")
 _TITLE = "Duplicate identities"
-IMAGES_A_CLASS, SHOWN_PAIRS = 32, 1000
-_CLASSES_AT_ONCE, _SHOWN_IMAGES, _THUMBNAIL = 512, 3, 80
+IMAGES_A_CLASS = 32
+SHOWN_PAIRS = 1000
+_CLASSES_AT_ONCE = 512
+_SHOWN_IMAGES = 3
+_THUMBNAIL = 80
 
 
 def class_means(dataset: Dataset, embedder: Embedder, options: Options) -> tuple[np.ndarray, list[str]]:
     """Unit rows, zero for a class without a readable image, and what was broken. Call it on every rank."""
-    images, options = options.seen(dataset.images, embedder), replace(options, landmarks=None)
-    means, broken = np.zeros((dataset.num_classes, embedder.embedding_size), np.float32), []
+    images = options.seen(dataset.images, embedder)
+    options = replace(options, landmarks=None)
+    means = np.zeros((dataset.num_classes, embedder.embedding_size), np.float32)
+    broken = []
     for start in progress(range(0, len(means), _CLASSES_AT_ONCE), "Embedding", "groups of classes"):
         own = means[start : start + _CLASSES_AT_ONCE]
         indices = dataset.some_images_of(start + np.arange(len(own)), IMAGES_A_CLASS)

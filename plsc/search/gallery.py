@@ -106,7 +106,8 @@ class Gallery:
         `images` and `landmarks` are as for `Model.embed`.
         """
         name = _checked_name(identity)
-        given, size = GivenImages(images, self.model.preprocessing.array), self.model.embedder.image_size
+        given = GivenImages(images, self.model.preprocessing.array)
+        size = self.model.embedder.image_size
         if not len(given):
             raise UserError(f"there are no images to add for {identity!r}")
         faces = given.aligned(landmarks, size)

@@ -12,9 +12,12 @@ from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
 from plsc.progress import progress
 
-EXACT_UP_TO, MOST_PAIRS = 100_000, 1_000_000
-_CELLS, _CELLS_A_VECTOR = 8192, 24
-_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 512, 4096
+EXACT_UP_TO = 100_000
+MOST_PAIRS = 1_000_000
+_CELLS = 8192
+_CELLS_A_VECTOR = 24
+_ROWS_AT_ONCE = 512
+_COLUMNS_AT_ONCE = 4096
 
 
 def near_pairs(
@@ -32,7 +35,8 @@ def near_pairs(
                 raise UserError(
                     f"more than {MOST_PAIRS:,} pairs are above {threshold:g}: raise the threshold"
                 )
-    keys, cosines = np.fromiter(found, np.int64), np.fromiter(found.values(), float)
+    keys = np.fromiter(found, np.int64)
+    cosines = np.fromiter(found.values(), float)
     order = np.lexsort((keys, -cosines))
     return np.stack(np.divmod(keys[order], len(vectors)), axis=1), cosines[order]
 
@@ -51,7 +55,8 @@ def _cells(vectors: np.ndarray, live: np.ndarray) -> list[np.ndarray]:
     """The members of each, rising. The directions are some of the vectors, seen from their mean."""
     sample = vectors[np.random.default_rng(0).choice(live, min(_CELLS, len(live) // 8), replace=False)]
     mean = sample.mean(axis=0)
-    directions, nearest = unit_rows(sample - mean), np.empty((len(live), _CELLS_A_VECTOR), np.int16)
+    directions = unit_rows(sample - mean)
+    nearest = np.empty((len(live), _CELLS_A_VECTOR), np.int16)
     for top in progress(range(0, len(live), _ROWS_AT_ONCE), "Indexing", "blocks"):
         scores = (mean - vectors[live[top : top + _ROWS_AT_ONCE]]) @ directions.T
         nearest[top : top + _ROWS_AT_ONCE] = scores.argpartition(_CELLS_A_VECTOR)[:, :_CELLS_A_VECTOR]

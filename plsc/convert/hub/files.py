@@ -14,8 +14,11 @@ from plsc.convert.from_torch import read_weights, refuse_lfs_pointer
 from plsc.errors import UserError
 from plsc.importing import require_extra
 
-PREFIX, CONFIG, PROCESSOR = "hf:", "config.json", "preprocessor_config.json"
-_WEIGHTS, _SHARDS = "model.safetensors", "model-*-of-*.safetensors"
+PREFIX = "hf:"
+CONFIG = "config.json"
+PROCESSOR = "preprocessor_config.json"
+_WEIGHTS = "model.safetensors"
+_SHARDS = "model-*-of-*.safetensors"
 
 
 def is_on_the_hub(path: Path) -> bool:

@@ -27,7 +27,8 @@ _TRANSFORMERS_LAYERS = {
 def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
     if (activation := config.get("hidden_act", "relu")) != "relu":
         raise UserError(f"its hidden_act is {activation}, and our ResNet has only relu")
-    widths, is_basic = config["hidden_sizes"], config.get("layer_type") == "basic"
+    widths = config["hidden_sizes"]
+    is_basic = config.get("layer_type") == "basic"
     arguments = {
         "depths": config["depths"],
         "widths": widths,
@@ -50,7 +51,8 @@ def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
         return shape_of(tensors, f"{layer}.weight", 4)[0]
 
     stages = [f"layer{number}" for number in range(1, 5)]
-    has_bottlenecks, is_deep = "layer1.0.conv3.weight" in tensors, "conv1.0.weight" in tensors
+    has_bottlenecks = "layer1.0.conv3.weight" in tensors
+    is_deep = "conv1.0.weight" in tensors
     inner, each_group = shape_of(tensors, "layer1.0.conv2.weight", 4)[:2]
     pools = "layer2.0.downsample.2.weight" in tensors
     stem = (

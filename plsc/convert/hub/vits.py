@@ -70,7 +70,8 @@ def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
 
 
 def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
-    name, own = config["architecture"], config.get("model_args") or {}
+    name = config["architecture"]
+    own = config.get("model_args") or {}
     size = name.split("_")[1]
     has_swiglu = size == "giant" and "dinov2" in name
     pool = own.get("global_pool", config.get("global_pool", "token"))

@@ -51,18 +51,23 @@ class OwnItems(ImageSource):
                 "Give a path as data_dir"
             )
         with own_code.running(lambda: "len(data)"):
-            self._data, self.labels = data, np.empty(len(data), np.int64)
+            self._data = data
+            self.labels = np.empty(len(data), np.int64)
         if not len(self):
             raise UserError("data is empty")
         first = self._item(0)[0]
-        kind, low, high = ArrayKind(first.dtype.name, first.shape), np.inf, -np.inf
+        kind = ArrayKind(first.dtype.name, first.shape)
+        low = np.inf
+        high = -np.inf
         for index in progress(range(len(self)), "Checking", "items"):
             array, label = self._item(index)
             require_kind(array, kind, f"the array of data[{index}]", "that of data[0] is")
             if not 0 <= label < (num_classes or _MOST_CLASSES):
                 limit = f"num_classes - 1 ({num_classes - 1})" if num_classes else f"{_MOST_CLASSES - 1:,}"
                 raise UserError(f"data[{index}] has the label {label}; labels are 0 to {limit}")
-            self.labels[index], low, high = label, min(low, float(array.min())), max(high, float(array.max()))
+            self.labels[index] = label
+            low = min(low, float(array.min()))
+            high = max(high, float(array.max()))
         self.kind = self.array = ArrayKind(kind.dtype, kind.shape, low, high)
         sample = np.unique(np.arange(_ITEMS_READ_TWICE) * len(self) // _ITEMS_READ_TWICE).tolist()
         self._is_steady = all(self._bytes(index) == self._bytes(index) for index in sample)

@@ -52,7 +52,10 @@ class Tree:
         return [f"{count:,} {kind} file(s) that are not images" for kind, count in kinds.most_common(5)]
 
     def _walk(self, folder: Path, relative: str, above: tuple[Path, ...]) -> None:
-        real, images, lists, children = folder.resolve(), [], [], []
+        real = folder.resolve()
+        images = []
+        lists = []
+        children = []
         if any(ancestor.is_relative_to(real) for ancestor in above):
             return
         with os.scandir(folder) as entries:
@@ -126,11 +129,13 @@ def label_by_folders(rows: Rows, hints: Hints) -> None:
 def classes_of(root: Path, folders: Sequence[str], class_depth: int | None) -> list[str]:
     """PERSON/video1 and ALPHABET/letter1 look alike, and only the user knows which level is the class."""
     parts = [folder.split("/") for folder in folders]
-    shared, seen = len(Path(os.path.commonpath(folders or [""])).parts), dict[tuple[str, ...], str]()
+    shared = len(Path(os.path.commonpath(folders or [""])).parts)
+    seen = dict[tuple[str, ...], str]()
     for folder, own in zip(folders, parts, strict=True) if class_depth is None else ():
         other = seen.setdefault(tuple(own[: shared + 1]), folder)
         if other != folder or (len(own) == shared and len(set(folders)) > 1):
-            level, deepest = min(shared + 1, len(own)), max(map(len, parts))
+            level = min(shared + 1, len(own))
+            deepest = max(map(len, parts))
             raise Ambiguous(
                 f"{root} has nested folders, such as {max(other, folder)!r}. Give --class_depth {level} "
                 f"if {'/'.join(own[:level])!r} is one class, or {deepest} if each innermost folder is"

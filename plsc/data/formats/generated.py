@@ -72,7 +72,9 @@ def _factors(plaids: np.ndarray, pictures: np.ndarray, size: int) -> tuple[np.nd
     """
     count = plaids.shape[1]
     view = hashing.uniform(hashing.stream("view"), pictures, 2 * count + 2)
-    phases, zoom, contrast = view[:, 2:].reshape(-1, count, 2), view[:, :1, None], view[:, 1:2, None]
+    phases = view[:, 2:].reshape(-1, count, 2)
+    zoom = view[:, :1, None]
+    contrast = view[:, 1:2, None]
     cycles = _MAX_CYCLES * (plaids[..., :2] + 1) / 2 * (1 + _MAX_ZOOM * zoom)
     places = (np.arange(size) + 0.5) / size
     waves = np.cos(np.pi * (2 * cycles[..., None] * places + phases[..., None]))

@@ -26,7 +26,9 @@ _OPPOSITE = re.compile("diff|not|impost|mismatch|negative", re.IGNORECASE)
 
 class _HeldImages(ImageSource):
     def __init__(self, file: Path, encoded: list[bytes], places: np.ndarray) -> None:
-        self._file, self._encoded, self._places = file, encoded, places
+        self._file = file
+        self._encoded = encoded
+        self._places = places
 
     def __len__(self) -> int:
         return len(self._encoded)

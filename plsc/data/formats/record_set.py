@@ -46,7 +46,10 @@ class RecordImages(ImageSource):
     """Image i is the `sizes[i]` bytes at `starts[i]`; for a split record, those bytes are its frames."""
 
     def __init__(self, path: Path, starts: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> None:
-        self._path, self._starts, self._sizes, self.keys = path, starts, sizes, keys
+        self._path = path
+        self._starts = starts
+        self._sizes = sizes
+        self.keys = keys
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -79,12 +82,14 @@ def open_record_set(path: Path) -> StoredDataset:
     images = RecordImages(path, index["starts"], index["sizes"], index["keys"])
     dataset = StoredDataset.of_index(images, path.parent.name, index)
     if (names_file := path.with_suffix(NAMES_SUFFIX)).exists():
-        names, labels = ClassNames.load(names_file), index["labels"]
+        names = ClassNames.load(names_file)
+        labels = index["labels"]
         if labels[-1] >= len(names):
             raise UserError(
                 f"{names_file} names {len(names)} classes, but {path.name} has label {labels[-1]}"
             )
-        dataset.class_names, dataset.class_ids = names, labels
+        dataset.class_names = names
+        dataset.class_ids = labels
     if (cameras_file := path.with_suffix(CAMERAS_SUFFIX)).exists():
         cameras = np.fromiter((camera_number(line) for _, line in read_lines(cameras_file)), np.int64)
         if len(cameras) < index["keys"].max():
@@ -99,8 +104,10 @@ def _build_index(path: Path, idx_file: Path | None = None) -> index_cache.Arrays
     with open(path, "rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     keys, offsets = _read_idx(idx_file) if idx_file else _scan(path, content)
-    starts, sizes = np.empty(len(keys), np.int64), np.empty(len(keys), np.uint32)
-    labels, ends = np.empty(len(keys), np.float32), np.empty(len(keys), np.int64)
+    starts = np.empty(len(keys), np.int64)
+    sizes = np.empty(len(keys), np.uint32)
+    labels = np.empty(len(keys), np.float32)
+    ends = np.empty(len(keys), np.int64)
     with progress(None, f"Indexing {path.name}", "records", len(keys)) as bar:
         for first in range(0, len(keys), _CHUNK_RECORDS):
             chunk = slice(first, first + _CHUNK_RECORDS)
@@ -147,7 +154,8 @@ def _locate_images(
         heads[inside] = windows[offsets[inside]].view(_START)[:, 0]
     lengths = heads["word"].astype(np.int64)  # With any part flag set, this is above the limit.
     header_sizes = recordio.HEADER.size + 4 * heads["label_count"].astype(np.int64)
-    starts, sizes = offsets + recordio.FRAME.size + header_sizes, lengths - header_sizes
+    starts = offsets + recordio.FRAME.size + header_sizes
+    sizes = lengths - header_sizes
     labels = np.where(heads["label_count"] > 0, heads["listed_label"], heads["label"])
     ends = starts + sizes + -lengths % 4
     ordinary = (heads["magic"] == recordio.MAGIC) & (sizes >= 0) & (ends <= len(content))
@@ -157,7 +165,8 @@ def _locate_images(
             record = recordio.parse_payload(payload)
         except BadRecord as error:
             raise UserError(f"{path} key {keys[row]} (byte {offsets[row]}): {error}") from None
-        starts[row], labels[row] = offsets[row], record.label
+        starts[row] = offsets[row]
+        labels[row] = record.label
         sizes[row] = (ends[row] - offsets[row]) | _SPLIT if record.image else 0
     return starts, sizes, labels, ends
 
@@ -182,7 +191,9 @@ def _read_idx(idx_file: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def _scan(path: Path, content: mmap.mmap) -> tuple[np.ndarray, np.ndarray]:
     """Keys and offsets without train.idx. Writers repeat the key as the record's id."""
-    keys, offsets, offset = array("Q"), array("q"), 0
+    keys = array("Q")
+    offsets = array("q")
+    offset = 0
     with progress(None, f"Scanning {path.name}", "bytes", len(content)) as bar:
         while offset < len(content):
             offsets.append(offset)

@@ -41,7 +41,8 @@ def read_payload(content: bytes | mmap, offset: int) -> tuple[bytes, int]:
         if offset + FRAME.size > len(content):
             raise BadRecord("the file ends before the record does; it was cut short")
         magic, word = FRAME.unpack_from(content, offset)
-        flag, length = word >> LENGTH_BITS, word & LENGTH_MASK
+        flag = word >> LENGTH_BITS
+        length = word & LENGTH_MASK
         if magic != MAGIC or flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
             raise BadRecord("no record starts here; the file is damaged or its index belongs to another")
         offset += FRAME.size
@@ -82,7 +83,8 @@ def metadata_payload(key: int, bounds: Sequence[int]) -> bytes:
 
 def frame(payload: bytes) -> bytes:
     """The bytes that stand for `payload` in a file."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     found = payload.find(_MAGIC_BYTES)
     while found >= 0:
         if found % 4 == 0:

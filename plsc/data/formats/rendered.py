@@ -36,7 +36,9 @@ class RenderedText(NamedTuple):
 
 class RenderedImages(ImageSource):
     def __init__(self, folder: Path, glyphs: np.ndarray, images: np.ndarray) -> None:
-        self._folder, self._glyphs, self._images = folder, glyphs, images
+        self._folder = folder
+        self._glyphs = glyphs
+        self._images = images
 
     def __len__(self) -> int:
         return len(self._images)

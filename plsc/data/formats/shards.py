@@ -37,7 +37,8 @@ class ShardImages(ImageSource):
     """Image i is the `size[i]` bytes at `start[i]` of file number `shard[i]`."""
 
     def __init__(self, files: Sequence[Path], index: index_cache.Arrays) -> None:
-        self._files, self._index = files, index
+        self._files = files
+        self._index = index
 
     def __len__(self) -> int:
         return len(self._index["shard"])

@@ -20,7 +20,8 @@ from plsc.errors import UserError
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _MAX_LABEL_BYTES = 1 << 20
 # An archive ends in two blocks of zeros, and is then filled up to a whole record.
-_SHORTEST_END, _LONGEST_END = 2 * tarfile.BLOCKSIZE, tarfile.RECORDSIZE + tarfile.BLOCKSIZE
+_SHORTEST_END = 2 * tarfile.BLOCKSIZE
+_LONGEST_END = tarfile.RECORDSIZE + tarfile.BLOCKSIZE
 
 Parts = dict[str, tarfile.TarInfo]
 
@@ -97,14 +98,16 @@ class _Scanner:
 
 def _samples(stream: BinaryIO) -> Iterator[tuple[str, Parts]]:
     """A sample ends where the key changes, or where one of its endings comes again."""
-    key, parts = "", Parts()
+    key = ""
+    parts = Parts()
     for member in _members(stream):
         folder, name = posixpath.split(member.name)
         stem, _, ending = name.partition(".")
         if parts and (posixpath.join(folder, stem) != key or ending.lower() in parts):
             yield key, parts
             parts = {}
-        key, parts[ending.lower()] = posixpath.join(folder, stem), member
+        key = posixpath.join(folder, stem)
+        parts[ending.lower()] = member
     if parts:
         yield key, parts
 

@@ -29,7 +29,8 @@ def similarity_transform(landmarks: np.ndarray, size: Size = SIZE) -> np.ndarray
     """
     # With points as complex numbers, this is the least-squares line target = factor * source + shift.
     height, width = sides(size)
-    source, target = landmarks @ [1, 1j], STANDARD_LANDMARKS @ [1, 1j] * height / SIZE + (width - height) / 2
+    source = landmarks @ [1, 1j]
+    target = STANDARD_LANDMARKS @ [1, 1j] * height / SIZE + (width - height) / 2
     centred = source - source.mean()
     factor = np.vdot(centred, target) / np.vdot(centred, centred)
     shift = target.mean() - factor * source.mean()
@@ -40,7 +41,9 @@ class AlignedFaces(ImageSource):
     """`landmarks_of` gives an image's five points, or raises `BrokenImage`. `read` gives crops of `size`."""
 
     def __init__(self, photos: ImageSource, landmarks_of: Callable[[int], np.ndarray], size: Size = SIZE):
-        self._photos, self._landmarks_of, self._size = photos, landmarks_of, sides(size)
+        self._photos = photos
+        self._landmarks_of = landmarks_of
+        self._size = sides(size)
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -53,7 +56,8 @@ class AlignedFaces(ImageSource):
         return cv2.imencode(".png", self.pixels(index, self._size)[..., ::-1])[1].tobytes()
 
     def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:
-        landmarks, photo = self._landmarks_of(index), self._photos.pixels(index, size)
+        landmarks = self._landmarks_of(index)
+        photo = self._photos.pixels(index, size)
         if (landmarks > photo.shape[1::-1]).any(axis=1).all():
             raise BrokenImage("its landmarks all lie outside it; were they found at another size?")
         # A warp does not average, so a small crop is made at the standard size and resized afterwards.
@@ -75,7 +79,8 @@ def some_sizes(images: ImageSource, size: Size) -> dict[int, tuple[int, ...]]:
 
 def warn_of_whole_photos(images: ImageSource, size: Size = SIZE) -> None:
     """They are far larger than the model's input, and of another shape. Products may be, but not faces."""
-    (height, width), sizes = sides(size), some_sizes(images, size)
+    (height, width) = sides(size)
+    sizes = some_sizes(images, size)
     whole = [
         f"{images.describe(index)} is {wide}x{high}"
         for index, (high, wide) in sizes.items()

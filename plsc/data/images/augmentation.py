@@ -79,7 +79,8 @@ class Augmentation:
         turn, shear, scale, shift, cut, place = np.split(draws.astype(np.float64), [1, 3, 5, 7, 9], axis=1)
         angle = np.radians(self.rotation_jitter * turn[:, 0])
         slant = np.tan(np.radians(self.shear_jitter * shear))
-        one, zero = np.ones_like(angle), np.zeros_like(angle)
+        one = np.ones_like(angle)
+        zero = np.zeros_like(angle)
         rotation, across, down = (
             np.stack(entries, axis=1).reshape(-1, 2, 2)
             for entries in (

@@ -59,7 +59,8 @@ class ImageSource(ABC):
         if self.array:
             out[...] = [self.pixels(index, (0, 0)) for index in indices.tolist()]
             return {}
-        failures, size = {}, (out.shape[1], out.shape[2])
+        failures = {}
+        size = (out.shape[1], out.shape[2])
         for row, index in enumerate(indices.tolist()):
             try:
                 out[row] = fit(self.pixels(index, size), size, resizing)
@@ -97,7 +98,9 @@ class ImageFiles(ImageSource):
     are_files = True
 
     def __init__(self, root: Path, text: np.ndarray, bounds: np.ndarray) -> None:
-        self._root, self._text, self._bounds = root.absolute(), text, bounds
+        self._root = root.absolute()
+        self._text = text
+        self._bounds = bounds
 
     @staticmethod
     def of(paths: Iterable[str | os.PathLike[str]], root: Path = Path()) -> "ImageFiles":
@@ -115,7 +118,8 @@ class ImageFiles(ImageSource):
         return path if path.isprintable() else ascii(path)
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
-        text, sizes = self._text.tobytes(), np.zeros(len(class_starts), np.int64)
+        text = self._text.tobytes()
+        sizes = np.zeros(len(class_starts), np.int64)
         names = (text[start:end].rpartition(b"/")[2] for start, end in pairwise(self._bounds.data))
         for row, index in enumerate(class_starts.tolist()):
             with suppress(OSError):
@@ -144,7 +148,8 @@ def read_file(path: str | Path, start: int = 0, size: int | None = None) -> byte
 
 def pack_paths(paths: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
     """The `text` and `bounds` of `ImageFiles`."""
-    text, bounds = bytearray(), array("q", [0])
+    text = bytearray()
+    bounds = array("q", [0])
     for path in paths:
         text += path
         bounds.append(len(text))
@@ -192,8 +197,11 @@ class SelectedImages(ImageSource):
     """Some of another source's images, in the order of `indices`."""
 
     def __init__(self, source: ImageSource, indices: np.ndarray) -> None:
-        self._source, self._indices = source, indices.astype(np.min_scalar_type(len(source)))
-        self.array, self.may_change, self.are_files = source.array, source.may_change, source.are_files
+        self._source = source
+        self._indices = indices.astype(np.min_scalar_type(len(source)))
+        self.array = source.array
+        self.may_change = source.may_change
+        self.are_files = source.are_files
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -72,6 +72,7 @@ def _readings(line: str) -> Iterator[list[str]]:
         return
     for at in range(2, len(parts) - 2, 2):
         if _SHOT.fullmatch(parts[at]):
-            person, other = "".join(parts[: at - 1]), "".join(parts[at + 2 : -2])
+            person = "".join(parts[: at - 1])
+            other = "".join(parts[at + 2 : -2])
             shots = (person, parts[at]), (other or person, parts[-1])
             yield [f"{who}/{who}_{int(shot):04d}" for who, shot in shots]

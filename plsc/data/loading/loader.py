@@ -97,7 +97,8 @@ class Loader:
         while self._pending is pending:
             while len(pending) < self._pool.capacity:
                 if position + self._global_batch > len(self._dataset):
-                    epoch, position = epoch + 1, 0
+                    epoch = epoch + 1
+                    position = 0
                 self._pool.submit(epoch, position + self._rank_offset)
                 position += self._global_batch
                 pending.append((epoch, position))

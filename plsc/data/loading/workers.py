@@ -42,7 +42,8 @@ class InProcess:
     capacity = 1
 
     def __init__(self, maker: BatchMaker, out: np.ndarray) -> None:
-        self._maker, self._pixels = maker, out
+        self._maker = maker
+        self._pixels = out
 
     def submit(self, epoch: int, start: int) -> None:
         self._request = (epoch, start)
@@ -81,7 +82,8 @@ class WorkerPool:
                 self._workers.append(_start(shared.fileno(), setup_offset, descriptors))
 
     def submit(self, epoch: int, start: int) -> None:
-        slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self.capacity
+        slot = self._next_slot
+        self._next_slot = (self._next_slot + 1) % self.capacity
         self._busy_slots.append(slot)
         with suppress(OSError):  # `take` reports a dead worker.
             self._workers[slot % len(self._workers)][1].send((slot, epoch, start))
