@@ -2,7 +2,7 @@
 
     python -m paddle.distributed.launch --nproc_per_node 2 examples/momentum_encoder.py
 
-Batch norm works on each rank's own samples. If a query and its key were normalised in the same company, the
+Batch norm works on each rank's own samples. If a query and its key were normalised with the same samples, the
 statistics would give the pair away. So the keys are encoded in a shuffled order, and put back afterwards.
 """
 
@@ -28,10 +28,10 @@ def encoder() -> nn.Layer:
 def build() -> paddle.Tensor:
     query_encoder = encoder()
     key_encoder = encoder()
-    # The share of the keys' weights that stays is fed, so that the first step can copy the query encoder.
+    # The momentum is an input, so that the first step can set it to 0 and copy the query encoder.
     keep = static.data("keep", [1], "float32")
     for leader, follower in zip(query_encoder.parameters(), key_encoder.parameters(), strict=True):
-        if not leader.stop_gradient:  # batch-norm statistics are each encoder's own
+        if not leader.stop_gradient:  # Each encoder keeps its own batch-norm statistics.
             follower.stop_gradient = True
             paddle.assign(keep * follower + (1 - keep) * leader.detach(), follower)
 

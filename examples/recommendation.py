@@ -88,15 +88,17 @@ def train(num_items: int, width: int, lookups: int, steps: int, with_passes: boo
 
 
 def measure(num_items: int = 5_000_000, width: int = 64, lookups: int = 4096, steps: int = 10) -> Measurement:
-    return Measurement(
-        *(train(num_items, width, lookups, steps, with_passes) for with_passes in (False, True))
-    )
+    before = train(num_items, width, lookups, steps, with_passes=False)
+    after = train(num_items, width, lookups, steps, with_passes=True)
+    return Measurement(before, after)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in {"items": 5_000_000, "width": 64, "lookups": 4096, "steps": 10}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--items", type=int, default=5_000_000)
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--lookups", type=int, default=4096)
+    parser.add_argument("--steps", type=int, default=10)
     sizes = parser.parse_args(arguments)
     result = measure(sizes.items, sizes.width, sizes.lookups, sizes.steps)
     print(*result.after.reports, sep="\n")
