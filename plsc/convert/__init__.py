@@ -1,4 +1,7 @@
-"""Other trainers' weights as ours, and ours as arcface_torch's. Reading needs no PyTorch and runs no code."""
+"""Import other trainers' weights, and export ours to arcface_torch.
+
+Reading a file needs no PyTorch, and runs no code from the file.
+"""
 
 from plsc.convert.foreign import Foreign
 from plsc.convert.opening import open_foreign

@@ -15,7 +15,8 @@ _MOST_BYTES = 1 << 20
 def read_config_beside(weights: Path) -> dict[str, Any]:
     """Fields of `Preprocessing`, from the first such file that has a `color_space`."""
     for stem in (weights.stem, "model", "config"):
-        for file in (weights.parent / f"{stem}.{ending}" for ending in ("yaml", "yml", "json")):
+        for ending in ("yaml", "yml", "json"):
+            file = weights.parent / f"{stem}.{ending}"
             if file.is_file() and file.stat().st_size < _MOST_BYTES and b"color_space" in file.read_bytes():
                 try:
                     sections = list(_sections(yaml.load(file.read_bytes(), yaml.CBaseLoader)))
@@ -36,10 +37,13 @@ def _sections(content: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
 
 def _fields(sections: list[dict[str, Any]]) -> dict[str, Any]:
     # A training config repeats the value through references such as ${dataset.color_space}.
-    orders = {order for each in sections if not (order := str(each["color_space"]).upper()).startswith("$")}
+    stated = {str(section["color_space"]).upper() for section in sections}
+    orders = {order for order in stated if not order.startswith("$")}
     if len(orders) != 1:
         raise UserError("it does not give one color_space")
     fields = {"channel_order": checked("channel_order", orders.pop())}
-    for size in (each["input_size"] for each in sections if isinstance(each.get("input_size"), list)):
-        fields["image_size"] = checked("image_size", size[-2:])
+    for section in sections:
+        size = section.get("input_size")
+        if isinstance(size, list):
+            fields["image_size"] = checked("image_size", size[-2:])
     return fields

@@ -1,4 +1,4 @@
-"""Another trainer's model, read as far as a checkpoint would be."""
+"""Another trainer's model, with the parts of a checkpoint's interface that loading it needs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ Check = Callable[["Foreign", Tensors, np.ndarray | None], None]
 
 @dataclass(frozen=True)
 class RankCenters:
-    """One rank's file of centres. It is read in its turn, since all together may not fit in memory."""
+    """One rank's file of centres. The files are read one at a time, since they may not all fit in memory."""
 
     shape: tuple[int, ...]  # classes, embedding size
     read: Callable[[], np.ndarray]
@@ -31,12 +31,12 @@ class RankCenters:
 @dataclass
 class Foreign:
     path: Path
-    family: str  # whose it is
+    family: str  # the project that trained it
     architecture: Architecture
-    tensors: Tensors  # by their names there
-    parts: Parts | None = None  # None if those are our own keys
+    tensors: Tensors  # under that project's names
+    parts: Parts | None = None  # None if the tensors already have our keys
     ranks: Sequence[RankCenters] = ()
-    rescale: Callable[[Tensors], Tensors] = dict  # of the converted weights; it keeps their function
+    rescale: Callable[[Tensors], Tensors] = dict  # It scales the weights and keeps the model's output.
     check: Check | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     # Such models are mostly of faces, which the protocols mirror.
@@ -62,7 +62,7 @@ class Foreign:
         self.input = StandardInput.of(preprocessing)
 
     def backbone_weights(self, images: np.ndarray | None = None) -> Tensors:
-        """By our keys. `images` are for `check`."""
+        """The converted weights, under our keys. `check` runs on `images`."""
         try:
             weights = fill(self.architecture, self.parts, self.tensors) if self.parts else self.tensors
         except UserError as error:
@@ -92,7 +92,7 @@ class Foreign:
         return np.concatenate(pieces, dtype=np.float32)[:, None]
 
     def save(self, output: Path) -> Path:
-        """As a checkpoint of step 0."""
+        """Save the model as a checkpoint of step 0."""
         from plsc.checkpoint.saving import save_checkpoint
 
         description = Description(
@@ -126,7 +126,9 @@ class _Rows:
 
 
 def in_rank_order(files: dict[int, Path]) -> list[Path]:
-    for missing in sorted(set(range(len(files))) - files.keys())[:1]:
+    absent = set(range(len(files))) - files.keys()
+    if absent:
+        missing = min(absent)
         raise UserError(
             f"{files[max(files)]} holds centres, but the file of rank {missing} is not beside it; "
             "put it back, or move the others away to take the backbone alone"

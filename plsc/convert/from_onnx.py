@@ -1,6 +1,6 @@
-"""ONNX models: as the network of ours that they are, or else translated.
+"""Import an ONNX model as one of our networks if it is one, and otherwise translate it op by op.
 
-Only the former can be exported to arcface_torch. Either way, the result is run beside the original.
+A translated model cannot be exported to arcface_torch. Either way, the result is compared with the original.
 """
 
 import logging
@@ -26,7 +26,7 @@ from plsc.settings.values import shown_size
 
 log = logging.getLogger(__name__)
 
-# Of an element of a unit embedding. Another network differs by a hundred times as much.
+# The limit for one element of a unit embedding. Another network differs by a hundred times as much.
 _TOLERANCE = 1e-3
 _PICTURES = 3
 
@@ -39,13 +39,14 @@ def open_onnx(path: Path, given: Mapping[str, Any]) -> Foreign:
     if given.get("image_size", image.fed.image_size) != image.fed.image_size:
         raise UserError(f"{path} takes only the image_size {shown_size(image.fed.image_size)}")
     model.graph.output.sort(key=lambda output: output.name != image.output)
-    check = partial(_check, image, any(each.dtype == np.float16 for each in constants_of(model).values()))
+    is_half = any(each.dtype == np.float16 for each in constants_of(model).values())
+    check = partial(_check, image, is_half)
     size = image.fed.image_size if image.has_own_size else None
     if known := KnownNetwork.of(model, image.normalisation.nodes, size):
         foreign = Foreign(path, "ONNX", known.architecture, known.tensors, known.parts, check=check)
         foreign.take(image.of_the_network(known.architecture.image_size))
         try:
-            foreign.backbone_weights()  # Shapes mean little, so only this shows that it is that network.
+            foreign.backbone_weights()  # This compares the outputs. Matching shapes alone prove little.
             return foreign
         except UserError:
             log.warning(

@@ -26,16 +26,25 @@ _NORM = ("weight", "bias", "_mean", "_variance")
 
 class _Unpickler(PlainUnpickler):
     def find_class(self, module: str, name: str) -> Any:
+        def array_of_eval(_expression: str, names: dict[str, Any]) -> Any:
+            return names["data"]
+
+        def array_of_pair(pair: tuple[str, Any]) -> Any:
+            return pair[1]
+
         if module in ("builtins", "__builtin__") and name == "eval":  # eval("data", {"data": array})
-            return lambda _, names: names["data"]
+            return array_of_eval
         if module in ("builtins", "__builtin__") and name == "tuple":  # tuple((name, array))
-            return lambda pair: pair[1]
+            return array_of_pair
         return OrderedDict if name == "OrderedDict" else super().find_class(module, name)
 
 
 def open_paddle(folder: Path) -> Foreign:
     files = {file.name.removesuffix(".pdparam"): file for file in folder.glob("[!.]*.pdparam")}
-    by_rank = {int(match[1]): files.pop(name) for name in list(files) if (match := _CENTERS.fullmatch(name))}
+    by_rank = {}
+    for name in list(files):
+        if match := _CENTERS.fullmatch(name):
+            by_rank[int(match[1])] = files.pop(name)
     tensors = {name: _read(file) for name, file in files.items()}
     try:
         architecture, parts = _recognise(tensors)
@@ -43,7 +52,8 @@ def open_paddle(folder: Path) -> Foreign:
         raise UserError(f"{folder}: {error}") from None
     ranks = [RankCenters(_centers(file).shape, partial(_centers, file)) for file in in_rank_order(by_rank)]
     model = Foreign(folder, "arcface_paddle", architecture, tensors, parts, ranks)
-    if ranks and (announced := _announced_classes(folder)) and announced > model.num_classes:
+    announced = _announced_classes(folder) if ranks else None
+    if announced and announced > model.num_classes:
         raise UserError(
             f"{folder}: meta.json has {announced:,} classes, but the dist@fc@rank files hold "
             f"{model.num_classes:,}; put back the missing ones, or move all away to take the backbone alone"
@@ -52,15 +62,14 @@ def open_paddle(folder: Path) -> Foreign:
 
 
 def read_pdparams(file: Path) -> Tensors:
-    """In PyTorch's names and layout, in which PLSC 2.4's networks are those of arcface_torch."""
+    """The tensors in PyTorch's names and layout. In that form, PLSC 2.4's networks are arcface_torch's."""
     tensors = {}
     for name, values in _load(file, _arrays).items():
         layer, dot, attribute = name.rpartition(".")
-        if layer != "head":  # One rank's centres.
+        if layer != "head":  # The head holds only one rank's centres.
             is_matrix = attribute == "weight" and values.ndim == 2
-            tensors[layer + dot + TORCH_ATTRIBUTES.get(attribute, attribute)] = (
-                values.T if is_matrix else values
-            )
+            torch_name = layer + dot + TORCH_ATTRIBUTES.get(attribute, attribute)
+            tensors[torch_name] = values.T if is_matrix else values
     return tensors
 
 
@@ -100,7 +109,9 @@ def _announced_classes(folder: Path) -> int | None:
 
 
 def _recognise(tensors: Tensors) -> tuple[Architecture, Parts]:
-    if layers := -(-count(r"create_parameter_(\d+)", tensors) // 3):
+    parameters = count(r"create_parameter_(\d+)", tensors)
+    if parameters:
+        layers = (parameters + 2) // 3  # Each layer has a weight, a scale and a bias.
         first, kernel, last = (
             shape_of(tensors, f"create_parameter_{3 * at}.w_0", 4) for at in (0, layers - 2, layers - 1)
         )
@@ -115,9 +126,8 @@ def _recognise(tensors: Tensors) -> tuple[Architecture, Parts]:
         units = (count(r"batch_norm_(\d+)", tensors) - 7) // 3
     else:
         units = len({match[1] for name in tensors if (match := re.match(r"res(\d.)_", name))})
-    return recognising.iresnet(
-        units, features, embedding_size
-    ), _static_parts if is_static else _dynamic_parts
+    architecture = recognising.iresnet(units, features, embedding_size)
+    return architecture, _static_parts if is_static else _dynamic_parts
 
 
 def _numbered(slots: Sequence[Slot]) -> Iterator[tuple[Slot, int]]:
@@ -153,11 +163,8 @@ def _dynamic_parts(slots: Sequence[Slot]) -> Iterator[Part]:
                 _, stage, unit, inner = slot.key.split(".", 3)
                 place = stage + chr(ord("a") + int(unit))
                 branch = branches.get(inner.rpartition(".")[0])
-                stem = (
-                    f"{'res' if slot.kind == 'conv' else 'bn'}{place}_{branch}"
-                    if branch
-                    else f"bn_{place}_before"
-                )
+                prefix = "res" if slot.kind == "conv" else "bn"
+                stem = f"{prefix}{place}_{branch}" if branch else f"bn_{place}_before"
             endings = ("weights",) if slot.kind == "conv" else ("scale", "offset", "mean", "variance")
             yield Part({own: f"{stem}_{ending}" for own, ending in zip(_NORM, endings, strict=False)})
 
@@ -165,12 +172,13 @@ def _dynamic_parts(slots: Sequence[Slot]) -> Iterator[Part]:
 def _mobile_parts(slots: Sequence[Slot]) -> Iterator[Part]:
     layer = -1
     for slot, number in _numbered(slots):
-        layer += slot.kind in ("conv", "linear")
+        if slot.kind in ("conv", "linear"):
+            layer += 1
         weight, scale, bias = (f"create_parameter_{3 * layer + at}.w_0" for at in range(3))
         statistics = (f"batch_norm2d_{layer}.w_{at}" for at in (1, 2))
         if slot.kind == "norm":
             yield Part(dict(zip(_NORM, (scale, bias, *statistics), strict=True)))
+        elif slot.kind == "prelu":
+            yield Part({"_weight": f"p_re_lu_{number}.w_0"}, transposed=True)
         else:
-            yield Part(
-                {"_weight": f"p_re_lu_{number}.w_0"} if slot.kind == "prelu" else {"weight": weight}, True
-            )
+            yield Part({"weight": weight}, transposed=True)

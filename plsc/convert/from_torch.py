@@ -22,7 +22,7 @@ _FAMILIES = {
     "AdaFace": re.compile(r"(.*?)body\.\d+\.res_layer\."),
     "arcface_torch": re.compile(r"(.*?)(layer\d\.\d+\.prelu\.|blocks\.\d+\.attn\.|conv_sep\.layers\.)"),
 }
-# What only training uses.
+# Only training uses these tensors.
 _OF_NO_USE = re.compile(r"(.*\.)?(num_batches_tracked|mask_token)|head\.(t|batch_mean|batch_std)")
 _CENTER_FILES = (
     r"checkpoint_gpu_(\d+)\.pt",
@@ -37,9 +37,8 @@ def open_torch(path: Path, saved: Any, knows_channel_order: bool) -> Foreign:
         kernel = everything.pop("head.kernel", None)
         family, tensors = _without_prefix(everything)
         if family == "AdaFace":
-            if not knows_channel_order and any(
-                name.split(".body.")[0].endswith("net") for name in everything
-            ):
+            has_cvlface_names = any(name.split(".body.")[0].endswith("net") for name in everything)
+            if has_cvlface_names and not knows_channel_order:
                 raise UserError(
                     "it has CVLface's names, and no model.yaml or config.json beside it says whether it "
                     "takes RGB or BGR; give --channel_order"
@@ -55,11 +54,13 @@ def open_torch(path: Path, saved: Any, knows_channel_order: bool) -> Foreign:
         raise UserError(f"{path}: {error}") from None
     if kernel is not None:
         ranks = [RankCenters(kernel.T.shape, kernel.transpose)]
+    elif family == "arcface_torch":
+        ranks = _centers_beside(path, saved, everything)
     else:
-        ranks = _centers_beside(path, saved, everything) if family == "arcface_torch" else []
-    return Foreign(
-        path, "PLSC 2.4" if path.suffix == ".pdparams" else family, architecture, tensors, parts, ranks
-    )
+        ranks = []
+    if path.suffix == ".pdparams":
+        family = "PLSC 2.4"
+    return Foreign(path, family, architecture, tensors, parts, ranks)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -80,18 +81,18 @@ def read_weights(path: Path) -> Any:
 def _state_dicts(saved: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
     """Each dict of tensors in the file, with the keys that lead to it."""
     entries = {str(name): value for name, value in saved.items()} if isinstance(saved, dict) else {}
-    if held := {
-        name: value for name, value in entries.items() if isinstance(value, StoredTensor | np.ndarray)
-    }:
+    held = {name: value for name, value in entries.items() if isinstance(value, StoredTensor | np.ndarray)}
+    if held:
         yield keys, held
-    for name, value in entries.items() if len(keys) < 3 else ():
-        yield from _state_dicts(value, (*keys, name))
+    if len(keys) < 3:
+        for name, value in entries.items():
+            yield from _state_dicts(value, (*keys, name))
 
 
 def _state_dict(saved: Any) -> Tensors:
-    """The one that holds a network.
+    """The state dict that holds a network.
 
-    Of several, such as a model and its running average, that of a usual key.
+    If there are several, such as a model and its running average, the one under a usual key is taken.
     """
     found = dict(_state_dicts(saved))
     if not found:
@@ -115,7 +116,8 @@ def _family_of(name: str) -> str | None:
 
 def _without_prefix(tensors: Tensors) -> tuple[str, Tensors]:
     for family, pattern in _FAMILIES.items():
-        if prefixes := Counter(match[1] for name in tensors if (match := pattern.match(name))):
+        prefixes = Counter(match[1] for match in map(pattern.match, tensors) if match)
+        if prefixes:
             ((prefix, _),) = prefixes.most_common(1)
             inner = {name.removeprefix(prefix): values for name, values in tensors.items()}
             if len(inner) < len(tensors):
@@ -135,9 +137,9 @@ def _centers_beside(path: Path, saved: Any, backbone: Tensors) -> list[RankCente
             for file in path.parent.iterdir()
             if (match := re.fullmatch(pattern, file.name))
         }
-        if files and (
-            path in files.values() or ("state_dict_softmax_fc" not in saved and _fits(files, backbone))
-        ):
+        if not files:
+            continue
+        if path in files.values() or ("state_dict_softmax_fc" not in saved and _fits(files, backbone)):
             return [_rank_centers(file, read_torch(file)) for file in in_rank_order(files)]
     return [_rank_centers(path, saved)] if "state_dict_softmax_fc" in saved else []
 
@@ -147,13 +149,15 @@ def _fits(files: dict[int, Path], backbone: Tensors) -> bool:
     saved = read_torch(files[min(files)])
     if not isinstance(saved, dict) or "state_dict_backbone" not in saved:
         return True
-    own, theirs = (next(iter(each.values())) for each in (backbone, _state_dict(saved)))
+    own = next(iter(backbone.values()))
+    theirs = next(iter(_state_dict(saved).values()))
     return np.array_equal(own, theirs)
 
 
 def _rank_centers(file: Path, saved: Any) -> RankCenters:
     for key in ("state_dict_softmax_fc", "weight"):
-        saved = saved.get(key, saved) if isinstance(saved, dict) else saved
+        if isinstance(saved, dict):
+            saved = saved.get(key, saved)
     if not isinstance(saved, StoredTensor):
         raise UserError(f"{file}: the centres' tensor `weight` is missing")
     return RankCenters(tuple(saved.shape), saved.read)

@@ -47,19 +47,23 @@ class Normalisation:
         return bool(abs(self.matrix[0, 2]) > abs(self.matrix[0, 0]))
 
     def expected_levels(self) -> dict[str, tuple[float]] | None:
-        """By the input value that it takes to zero, which is a mean pixel or black."""
+        """The input's range, judged by the value that these ops map to zero: a mean pixel, or black."""
         with np.errstate(all="ignore"):
             gain = np.abs(self.matrix.sum(axis=1))
             zero = -self.shift / self.matrix.sum(axis=1)
-        if (np.abs(zero - 120) < 45).all() or (
-            (np.abs(zero) < 1) & (np.abs(np.log2(255 * gain)) < 1.1)
-        ).all():
+        centres_bytes = (np.abs(zero - 120) < 45).all()
+        if centres_bytes or _only_scales_bytes(zero, gain):
             return {"input_mean": (0,), "input_std": (1,)}
-        if ((np.abs(zero - 0.47) < 0.18) & (gain >= 1)).all() or np.allclose(
-            [gain - 255, zero], 0, atol=0.01
-        ):
+        centres_fractions = ((np.abs(zero - 0.47) < 0.18) & (gain >= 1)).all()
+        only_scales_fractions = np.allclose([gain - 255, zero], 0, atol=0.01)
+        if centres_fractions or only_scales_fractions:
             return {"input_mean": (0,), "input_std": (255,)}
         return None
+
+
+def _only_scales_bytes(zero: np.ndarray, gain: np.ndarray) -> bool:
+    """Whether black stays near zero, and the gain is within about a factor of two of 1/255."""
+    return bool(((np.abs(zero) < 1) & (np.abs(np.log2(255 * gain)) < 1.1)).all())
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,8 @@ class OnnxInput:
         ]
         text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
         record = Record.parse(text, path) if text else None
-        if record and (array := record.fed.array):
+        if record and record.fed.array:
+            array = record.fed.array
             fed = replace(record.fed, **beyond_the_record(given, record.architecture, path))
             name = inputs[0].name
             output = model.graph.output[0].name
@@ -107,7 +112,7 @@ class OnnxInput:
             normalisation = _normalisation(model, name, dtype, shape, fed.image_size)
         if not record and not known.keys() >= {"input_mean", "input_std"}:
             levels = _own_levels(model, path, dtype, normalisation, known.get("image_size"))
-            fed = replace(fed, **levels | known)
+            fed = replace(fed, **(levels | known))
         found = cls(name, dtype, shape, record, fed, normalisation, "image_size" in known, "")
         with failing_as(f"{path} does not run as an ONNX model of embeddings"):
             output = embedding_output(model, path, found.feed(fed.examples(found.batch or 2)), asked)
@@ -125,8 +130,10 @@ class OnnxInput:
         if self.fed.array:
             return {self.name: standard}
         images = self.fed.from_standard(standard)
-        images = np.rint(images) if self.dtype.kind in "ui" else images
-        images = images.transpose(0, 2, 3, 1) if self.is_channels_last else images
+        if self.dtype.kind in "ui":
+            images = np.rint(images)
+        if self.is_channels_last:
+            images = images.transpose(0, 2, 3, 1)
         return {self.name: np.ascontiguousarray(images, self.dtype)}
 
     def of_the_network(self, usual_size: Size) -> Preprocessing:
@@ -134,15 +141,19 @@ class OnnxInput:
         step = -1 if self.normalisation.swaps_colours else 1
         mean, std = (np.broadcast_to(each, 3)[::step] for each in (self.fed.input_mean, self.fed.input_std))
         std = std / self.normalisation.matrix.sum(axis=1)
-        # Rounded, since float32 constants make 127.5 a little more or less.
-        levels = (
-            tuple(float(f"{x:.6g}") for x in each) for each in (mean - self.normalisation.shift * std, std)
-        )
-        size = self.fed.image_size if self.has_own_size else usual_size
-        order = self.fed.channel_order[::step]
+        mean = mean - self.normalisation.shift * std
         return replace(
-            self.fed, image_size=size, channel_order=order, input_mean=next(levels), input_std=next(levels)
+            self.fed,
+            image_size=self.fed.image_size if self.has_own_size else usual_size,
+            channel_order=self.fed.channel_order[::step],
+            input_mean=_rounded(mean),
+            input_std=_rounded(std),
         )
+
+
+def _rounded(levels: np.ndarray) -> tuple[float, ...]:
+    """Six digits, since float32 constants make 127.5 a little more or less."""
+    return tuple(float(f"{level:.6g}") for level in levels)
 
 
 def _none(image: str) -> Normalisation:
@@ -150,12 +161,13 @@ def _none(image: str) -> Normalisation:
 
 
 def _is_channels_last(shape: tuple[int | None, ...]) -> bool:
-    return shape[3] == 3 != shape[1]
+    return shape[3] == 3 and shape[1] != 3
 
 
 def _from_config(path: Path, given: Mapping[str, Any], own_size: dict[str, Any]) -> dict[str, Any]:
     fields = input_beside(path, {**given, **own_size})
-    if fields and own_size and (size := size_beside(path)) not in (None, own_size["image_size"]):
+    size = size_beside(path) if fields and own_size else None
+    if size is not None and size != own_size["image_size"]:
         if given.keys() >= {"input_mean", "input_std"}:
             return {}
         raise UserError(
@@ -167,7 +179,9 @@ def _from_config(path: Path, given: Mapping[str, Any], own_size: dict[str, Any])
 
 def _from_metadata(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
     fields = {}
-    for entry in (each for each in model.metadata_props if each.key in _IN_METADATA):
+    for entry in model.metadata_props:
+        if entry.key not in _IN_METADATA:
+            continue
         try:
             fields[entry.key] = from_text(entry.key, entry.value)
         except UserError as error:
@@ -178,13 +192,16 @@ def _from_metadata(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
 def _own_levels(
     model: onnx.ModelProto, path: Path, dtype: np.dtype, normalisation: Normalisation, size: Size | None
 ) -> dict[str, Any]:
-    """What the graph itself shows."""
+    """The mean and deviation of the input, as far as the graph itself shows them."""
     if dtype.kind in "ui":
         return PRESETS["raw"]
     if normalisation.is_arithmetic:
         if levels := normalisation.expected_levels():
             return levels
-    elif (known := KnownNetwork.of(model, normalisation.nodes, size)) and (preset := known.preset):
+        raise UnknownInput(path)
+    known = KnownNetwork.of(model, normalisation.nodes, size)
+    preset = known.preset if known else None
+    if preset:
         is_bgr = (PRESETS[preset]["channel_order"] == "BGR") != normalisation.swaps_colours
         return PRESETS[preset] | {"channel_order": "BGR" if is_bgr else "RGB"}
     raise UnknownInput(path)
@@ -193,13 +210,14 @@ def _own_levels(
 def _normalisation(
     model: onnx.ModelProto, image: str, dtype: np.dtype, shape: tuple[int | None, ...], size: Size
 ) -> Normalisation:
-    """Found by running those ops on black, red, green and blue, however an exporter has spelled them."""
+    """Run the first ops on black, red, green and blue, which works however an exporter has written them."""
     nodes = []
     reached = {image}
     varying = {image}
     ends = set[str]()
     for node in model.graph.node:
-        if (sources := varying.intersection(node.input)) and node.op_type != "Shape":
+        sources = varying.intersection(node.input)
+        if sources and node.op_type != "Shape":
             varying.update(node.output)
             if sources <= reached and node.op_type in _ARITHMETIC + _REARRANGING:
                 nodes.append(node)
@@ -209,16 +227,14 @@ def _normalisation(
     if not nodes or not ends:
         return _none(image)
     end = min(ends)
-    needed = {min(ends)}
+    needed = {end}
     kept = []
     for node in reversed(model.graph.node):
         if needed.intersection(node.output):
             needed.update(node.input)
             kept.append(node)
-    inputs, constants = (
-        [each for each in part if each.name in needed]
-        for part in (model.graph.input, model.graph.initializer)
-    )
+    inputs = [each for each in model.graph.input if each.name in needed]
+    constants = [each for each in model.graph.initializer if each.name in needed]
     graph = onnx.helper.make_graph(kept[::-1], "start", inputs, [onnx.ValueInfoProto(name=end)], constants)
     start = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
     session = open_session(start.SerializeToString())
@@ -227,8 +243,9 @@ def _normalisation(
         fed = np.broadcast_to(colour, (shape[0] or 1, *sides(size), 3)).astype(dtype)
         (out,) = session.run(None, {image: fed if _is_channels_last(shape) else fed.transpose(0, 3, 1, 2)})
         channels = out[0] if out.shape[1:2] == (3,) else np.moveaxis(out[0], -1, 0)
-        results.append(
-            channels.reshape(len(channels), -1)[:, 0] if len(channels) == 3 else np.full(3, out.mean())
-        )
+        if len(channels) == 3:
+            results.append(channels.reshape(3, -1)[:, 0])
+        else:
+            results.append(np.full(3, out.mean()))
     black, *colours = np.array(results, float)
     return Normalisation(nodes, end, (colours - black).T / 255, black)

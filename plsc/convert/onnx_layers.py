@@ -23,6 +23,7 @@ _LAYERS = {
     "Mul": ("layer_norm", ("weight",)),  # the end of one that older exporters spell out
 }
 _RESHAPES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_FOLDED = (*_RESHAPES, "Constant", "Transpose")
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Layer:
 
 def layers_of(model: onnx.ModelProto, skipped: Sequence[onnx.NodeProto]) -> tuple[list[Layer], Tensors]:
     constants = constants_of(model)
-    layers = list[Layer]()
+    layers: list[Layer] = []
     ends: set[str] = set()  # names of the last layer's result
     for node in _in_order(model.graph, constants):
         if node in skipped:
@@ -77,23 +78,21 @@ def constants_of(model: onnx.ModelProto) -> Tensors:
     known = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
     opsets = {each.domain: each.version for each in model.opset_import}
     for node in model.graph.node:
-        if all(name in known for name in node.input) and node.op_type in (
-            *_RESHAPES,
-            "Constant",
-            "Transpose",
-        ):
+        if node.op_type in _FOLDED and all(name in known for name in node.input):
             results = ReferenceEvaluator(node, opsets).run(None, {name: known[name] for name in node.input})
             known.update(zip(node.output, map(np.asarray, results), strict=True))
     return known
 
 
 def _in_order(graph: onnx.GraphProto, constants: Tensors) -> Iterator[onnx.NodeProto]:
-    """Each node after its inputs, the longer way first: a unit's branch, and then its shortcut."""
+    """Each node after its inputs. The longer path comes first: a unit's branch, and then its shortcut."""
     nodes = list(graph.node)
     depths = dict[str, int]()
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name not in constants}
     for node in nodes:
-        depth = (node.op_type in _LAYERS) + max((depths.get(name, 0) for name in node.input), default=0)
+        depth = max((depths.get(name, 0) for name in node.input), default=0)
+        if node.op_type in _LAYERS:
+            depth += 1
         depths.update(dict.fromkeys(node.output, depth))
     if graph.output[0].name not in makers:
         raise UserError("no node makes its output from the image")

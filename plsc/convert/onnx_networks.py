@@ -28,7 +28,7 @@ class KnownNetwork:
     def of(
         cls, model: onnx.ModelProto, skipped: Sequence[onnx.NodeProto], size: Size | None
     ) -> "KnownNetwork | None":
-        """Only if the layers are those of a face network, Paddle is imported to compare their shapes."""
+        """The network, or None. Paddle is imported to compare shapes only if the layers fit a face model."""
         try:
             layers, tensors = layers_of(model, skipped)
             usual = _recognise(layers, tensors)
@@ -50,15 +50,18 @@ class KnownNetwork:
         return "adaface" if is_adafaces else "insightface"
 
 
+def _weight_shapes(layers: list[Layer], tensors: Tensors, kind: str) -> list[tuple[int, ...]]:
+    shapes = []
+    for layer in layers:
+        if layer.kind == kind:
+            shape = tensors[layer.names["weight"]].shape
+            shapes.append(shape[::-1] if layer.transposed else shape)
+    return shapes
+
+
 def _recognise(layers: list[Layer], tensors: Tensors) -> Architecture:
-    convs, linears = (
-        [
-            tensors[each.names["weight"]].shape[:: -1 if each.transposed else 1]
-            for each in layers
-            if each.kind == kind
-        ]
-        for kind in ("conv", "linear")
-    )
+    convs = _weight_shapes(layers, tensors, "conv")
+    linears = _weight_shapes(layers, tensors, "linear")
     if any(len(shape) != 2 for shape in linears) or any(len(shape) != 4 for shape in convs):
         raise UserError("it has layers of other dimensions than ours")
     prelus = sum(each.kind == "prelu" for each in layers)
@@ -68,7 +71,8 @@ def _recognise(layers: list[Layer], tensors: Tensors) -> Architecture:
     if not prelus or not convs:
         raise UserError("it is no IResNet, MobileFaceNet or ViT")
     if depthwise := [shape for shape in convs if shape[1] == 1]:
-        return recognising.mobile(convs[0][0], depthwise[-1][-1], linears[-1][1] if linears else convs[-1][0])
+        embedding_size = linears[-1][1] if linears else convs[-1][0]
+        return recognising.mobile(convs[0][0], depthwise[-1][-1], embedding_size)
     squeezes = any(shape[0] * 16 == shape[1] for shape in convs)
     features, embedding_size = linears[-1] if linears else (0, 1)
     return recognising.iresnet(prelus - 1, features, embedding_size, squeezes)

@@ -29,9 +29,9 @@ def embedding_output(
         name: each.shape for name, each in zip(names, results, strict=True) if _is_a_row_each(each, count)
     }
     candidates = [name for name in shapes if not _OF_CLASSES.search(name)] or list(shapes)
-    named = [name for name in candidates if _OF_FEATURES.search(name)]
-    if len(named or candidates) == 1:
-        return (named or candidates)[0]
+    candidates = [name for name in candidates if _OF_FEATURES.search(name)] or candidates
+    if len(candidates) == 1:
+        return candidates[0]
     if not shapes:
         raise UserError(f"{path}: none of its outputs ({', '.join(names)}) has one vector for each image")
     choices = " or ".join(f"{name} ({shape[1]} numbers)" for name, shape in shapes.items())

@@ -66,9 +66,12 @@ def _weights_in(path: Path) -> Path:
 
 
 def _file_in(folder: Path) -> Path:
-    found = [folder / name for name in _USUAL_NAMES if (folder / name).is_file()][:1]
-    found = found or sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() in _SUFFIXES)
-    found = found or sorted(folder.glob("[!.]*.pdiparams"))[:1]
+    for name in _USUAL_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    found = sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() in _SUFFIXES)
+    if not found:
+        found = sorted(folder.glob("[!.]*.pdiparams"))[:1]
     if not found:
         raise UserError(f"{folder} holds no checkpoint, and no {', '.join(_SUFFIXES)} or .pdparam file")
     if len(found) > 1:

@@ -25,7 +25,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Part:
-    """The other trainer's name for each attribute. A convolution or a norm without any changes nothing."""
+    """The other trainer's name for each attribute. A convolution or norm with no names is the identity."""
 
     names: dict[str, str] = field(default_factory=dict)
     transposed: bool = False  # a linear layer's weight is [out, in]
@@ -66,9 +66,8 @@ def fill(architecture: Architecture, parts: Parts, tensors: Tensors) -> Tensors:
     slots = slots_of(architecture)
     weights = {}
     used = set[str]()
-    bias: np.ndarray | float = (
-        0.0  # of the layer before, which has none here. The norm behind it takes it in.
-    )
+    # The bias of the previous layer, if our layer has no place for one. The next norm absorbs it.
+    bias: np.ndarray | float = 0.0
     for slot, part in zip(slots, parts(slots), strict=True):
         arrays = dict(_taken(slot, part, tensors))
         used.update(part.names.values())
@@ -84,9 +83,8 @@ def fill(architecture: Architecture, parts: Parts, tensors: Tensors) -> Tensors:
         for name, shape in slot.shapes.items():
             weights[slot.key_of(name)] = np.ascontiguousarray(arrays.get(name, np.zeros(shape)), np.float32)
     if left := sorted(tensors.keys() - used):
-        raise UserError(
-            f"the tensor {left[0]} is left over{f' (and {len(left) - 1} more)' * (len(left) > 1)}"
-        )
+        more = f" (and {len(left) - 1} more)" if len(left) > 1 else ""
+        raise UserError(f"the tensor {left[0]} is left over{more}")
     return weights
 
 
@@ -95,9 +93,12 @@ def _taken(slot: Slot, part: Part, tensors: Tensors) -> Iterator[tuple[str, np.n
         if name not in tensors:
             raise UserError(f"the tensor {name} is missing")
         values = tensors[name]
-        is_matrix = slot.kind == "linear" and attribute == "weight"
-        wanted = slot.shapes.get(attribute) or (slot.shapes["weight"][slot.kind == "linear"],)
-        wanted = wanted[::-1] if is_matrix and part.transposed else wanted
+        is_transposed = slot.kind == "linear" and attribute == "weight" and part.transposed
+        # A bias that our layer lacks has one number for each output.
+        output_axis = 1 if slot.kind == "linear" else 0
+        wanted = slot.shapes.get(attribute) or (slot.shapes["weight"][output_axis],)
+        if is_transposed:
+            wanted = wanted[::-1]
         if slot.kind == "prelu" and values.size == 1:
             values = np.full(wanted, values.item())
         # Slopes and biases come with axes of length 1, and a linear layer can be a 1x1 convolution.
@@ -106,4 +107,4 @@ def _taken(slot: Slot, part: Part, tensors: Tensors) -> Iterator[tuple[str, np.n
         values = values.reshape(wanted).astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise UserError(f"the tensor {name} holds numbers that are not finite")
-        yield attribute, values.T if is_matrix and part.transposed else values
+        yield attribute, values.T if is_transposed else values

@@ -34,7 +34,8 @@ def iresnet(units: int, features: int, embedding_size: int, squeezes: bool = Fal
         kind = "an IResNet with squeeze-excitation" if squeezes else "an IResNet"
         raise UserError(f"the network is unknown: it is {kind} of {units} units, which no known depth has")
     side = 16 * max(math.isqrt(features // 512), 1)
-    return Architecture(f"FresResNet{depths[units]}{'_SE' * squeezes}", embedding_size, side)
+    suffix = "_SE" if squeezes else ""
+    return Architecture(f"FresResNet{depths[units]}{suffix}", embedding_size, side)
 
 
 def mobile(first_width: int, last_kernel: int, embedding_size: int) -> Architecture:

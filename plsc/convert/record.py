@@ -45,9 +45,8 @@ class Record(BaseModel, frozen=True):
             raise UserError(f"{source}: its record `{KEY}` has a missing or wrong {entry}") from None
         if {record.preprocessing.mean, record.preprocessing.std} != {MIDDLE_GREY}:
             raise UserError(f"{source}: its record `{KEY}` has a mean or std other than 127.5")
-        if (
-            record.teacher and not record.step
-        ):  # An earlier release claimed the teacher's space from the start.
+        # An earlier release recorded the teacher's space at step 0, before the model had learnt it.
+        if record.teacher and not record.step:
             return record.model_copy(update={"teacher": None})
         return record
 
@@ -62,7 +61,7 @@ class Record(BaseModel, frozen=True):
         return json.dumps({**self.model_dump(mode="json", exclude_none=True), "architecture": usual})
 
     def add_to_paddle_model(self, model_file: Path) -> None:
-        """Paddle passes over a key that it does not know, so the two files of a model are all it takes."""
+        """Paddle ignores a key that it does not know, so the record needs no file of its own."""
         model = json.loads(model_file.read_bytes())
         model_file.write_text(json.dumps({**model, KEY: json.loads(self.text())}), encoding="utf-8")
 
@@ -91,7 +90,7 @@ def refuse_output_name(given: Mapping[str, Any], source: Path) -> None:
 
 
 def beyond_the_record(given: Mapping[str, Any], recorded: Architecture, source: Path) -> dict[str, Any]:
-    """Those of the user's fields of `Preprocessing` that a model's record leaves open. Others must agree."""
+    """The given fields of `Preprocessing` that a model's record leaves open. The rest must agree with it."""
     refuse_output_name(given, source)
     fixed = ("input_mean", "input_std", "channel_order", "image_size")
     asked = replace(recorded.preprocessing, **given)

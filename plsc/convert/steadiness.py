@@ -9,13 +9,14 @@ from plsc.errors import UserError
 from plsc.evaluation.embedding import unit_rows
 from plsc.preprocessing import Preprocessing
 
-# Between two unit embeddings. It allows for half precision, and for a GPU's choice of algorithm.
+# The most that two unit embeddings may differ by. It allows for half precision and a GPU's choice of kernel.
 _DISTANCE = 0.02
 
 
 def refuse_unsteady(embed: Callable[[np.ndarray], np.ndarray], takes: Preprocessing, source: Path) -> None:
     images = takes.examples(3)
-    if not takes.array:  # Noise has the same statistics in every image, so the company is darker and flatter.
+    # Noise has the same statistics in every image, so the other images are made darker and flatter.
+    if not takes.array:
         images[1:] = images[1:] / 4 - 0.7
     alone, again, in_company = (
         unit_rows(embed(each).astype(np.float32))[0] for each in (images[:1], images[:1], images)

@@ -43,7 +43,8 @@ def state_dict_of(architecture: Architecture, weights: Tensors) -> Tensors:
                 tensors[name.replace("running_var", "num_batches_tracked")] = np.zeros((), np.int64)
             elif slot is first and attribute == "weight":
                 values = values * (MIDDLE_GREY / np.array(architecture.input_std))[:, None, None]
-                values = values[:, ::-1] if architecture.channel_order == "BGR" else values
+                if architecture.channel_order == "BGR":
+                    values = values[:, ::-1]
             tensors[name] = (values.T if slot.kind == "linear" else values).astype(np.float32)
     if "pos_embed" in tensors:
         tensors["mask_token"] = np.zeros_like(tensors["pos_embed"][:, :1])

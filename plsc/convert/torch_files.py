@@ -21,14 +21,22 @@ from plsc.errors import UserError
 _MARK = "model/exported_by_plsc"
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPES = {
-    **{"Float": "<f4", "Half": "<f2", "Double": "<f8", "BFloat16": ml_dtypes.bfloat16},
-    **{"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"},
+    "Float": "<f4",
+    "Half": "<f2",
+    "Double": "<f8",
+    "BFloat16": ml_dtypes.bfloat16,
+    "Long": "<i8",
+    "Int": "<i4",
+    "Short": "<i2",
+    "Char": "i1",
+    "Byte": "u1",
+    "Bool": "?",
 }
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """It is read only on demand: most of a training checkpoint is the optimizer's."""
+    """A tensor that is read on demand, because most of a training checkpoint is the optimizer's state."""
 
     storage: tuple[np.dtype, Callable[[], bytes]]
     offset: int
@@ -57,23 +65,33 @@ class _Unpickler(PlainUnpickler):
         self.dtypes = dict[str, np.dtype]()
 
     def find_class(self, module: str, name: str) -> Any:
+        # These functions are made anew each time, because a pickle can set attributes on what it is given.
+        def rebuild_tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> StoredTensor:
+            return StoredTensor(storage, offset, shape, strides)
+
+        def rebuild_parameter(tensor: StoredTensor, *_: Any) -> StoredTensor:
+            return tensor
+
         if module == "torch" and name.removesuffix("Storage") in _DTYPES:
             return np.dtype(_DTYPES[name.removesuffix("Storage")])
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: StoredTensor(storage, offset, shape, strides)
+            return rebuild_tensor
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
-            return lambda tensor, *_: tensor
-        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _inert(f"{module}.{name}")
+            return rebuild_parameter
+        if module == "collections" and name == "OrderedDict":
+            return OrderedDict
+        return _inert(f"{module}.{name}")
 
     def persistent_load(self, key: Any) -> Any:
         if key[0] != "storage":  # An old file notes the class of a pickled module this way.
             return key[1]
-        _, self.dtypes[key[2]], name, *_ = key
-        return key[1], lambda: self._storage(name)
+        _, dtype, name, *_ = key
+        self.dtypes[name] = dtype
+        return dtype, lambda: self._storage(name)
 
 
 def _inert(name: str) -> type:
-    """A stand-in for any other class or function, such as a scheduler's or a callback's. It does nothing."""
+    """A class that does nothing. It replaces any other class or function, such as a scheduler or callback."""
 
     def nothing(*_: Any, **__: Any) -> None:
         pass
@@ -142,7 +160,7 @@ def _read_old(path: Path) -> Any:
 
 
 def write_state_dict(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    """Of float32 and int64 arrays. Python's pickler would want to import what the pickle names."""
+    """Write float32 and int64 arrays. The pickle is built by hand, since `pickle` would import PyTorch."""
 
     def plain(*values: Any) -> bytes:
         return b"".join(pickle.dumps(value, 2)[2:-1] for value in values)

@@ -76,11 +76,10 @@ def arcface_torch_parts(slots: Sequence[Slot]) -> Iterator[Part]:
     else:
         for slot in slots:
             unit = _UNIT.fullmatch(slot.key)
-            name = (
-                f"layer{int(unit[1]) - 1}.{unit[2]}.{_UNIT_LAYERS[unit[3]][0]}"
-                if unit
-                else _END_LAYERS[slot.key][0]
-            )
+            if unit:
+                name = f"layer{int(unit[1]) - 1}.{unit[2]}.{_UNIT_LAYERS[unit[3]][0]}"
+            else:
+                name = _END_LAYERS[slot.key][0]
             yield _part(slot, name, "bias" if slot.key == "linear" else "")
 
 
@@ -88,10 +87,10 @@ def adaface_parts(slots: Sequence[Slot]) -> Iterator[Part]:
     number = -1  # counts the units across the stages
     for slot in slots:
         if unit := _UNIT.fullmatch(slot.key):
-            number += unit[3] == "branch.0"
-            pools = number == 0 and unit[3].startswith(
-                "shortcut"
-            )  # a window of one pixel, which has no tensors
+            if unit[3] == "branch.0":
+                number += 1
+            # The first unit's shortcut pools over a window of one pixel, so it has no tensors.
+            pools = number == 0 and unit[3].startswith("shortcut")
             yield Part() if pools else _part(slot, f"body.{number}.{_UNIT_LAYERS[unit[3]][1]}")
         elif slot.key == "norm":  # without scale or bias
             yield Part({own: f"output_layer.4.{TORCH_ATTRIBUTES[own]}" for own in ("_mean", "_variance")})
@@ -107,14 +106,16 @@ def _part(slot: Slot, name: str, extra: str = "", **more: float) -> Part:
 def _vit_parts(slots: Sequence[Slot]) -> Iterator[Part]:
     yield Part({"positions": "pos_embed"})
     for slot in slots[1:]:
-        block, inner = (
-            re.split(r"(?<=\d\.)", slot.key, maxsplit=1) if slot.key.startswith("blocks") else ("", slot.key)
-        )
+        if slot.key.startswith("blocks"):
+            block, inner = re.split(r"(?<=\d\.)", slot.key, maxsplit=1)
+        else:
+            block = ""
+            inner = slot.key
         yield _part(slot, block + _VIT_LAYERS[inner], epsilon=_VIT_EPSILON)
 
 
 def _mobile_names(slots: Sequence[Slot]) -> Iterator[str]:
-    """Ours is one list of bottlenecks. Theirs has each that strides alone, and the others in groups."""
+    """Ours is one list of bottlenecks. Theirs keeps each strided bottleneck apart, and groups the others."""
     bottlenecks = len({slot.key.split(".")[1] for slot in slots if ".branch." in slot.key})
     groups = {15: (0, 4, 6, 2), 29: (2, 8, 12, 4)}[bottlenecks]
 
@@ -126,7 +127,13 @@ def _mobile_names(slots: Sequence[Slot]) -> Iterator[str]:
 
     yield from block("layers.0")
     for stage, size in enumerate(groups):
-        yield from bottleneck(f"layers.{2 * stage}") if stage else [] if size else block("layers.1")
+        if stage:
+            yield from bottleneck(f"layers.{2 * stage}")
+        elif not size:
+            yield from block("layers.1")
         for number in range(size):
             yield from bottleneck(f"layers.{2 * stage + 1}.layers.{number}")
-    yield from (*block("conv_sep"), *block("features.layers.0", 2), "features.layers.2", "features.layers.3")
+    yield from block("conv_sep")
+    yield from block("features.layers.0", 2)
+    yield "features.layers.2"
+    yield "features.layers.3"

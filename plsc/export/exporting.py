@@ -76,11 +76,9 @@ def _is_an_export(file: Path) -> bool:
             from plsc.convert.onnx_files import load_onnx
 
             return any(entry.key == KEY for entry in load_onnx(file).metadata_props)
-        return (
-            is_written_here(file)
-            if file.suffix == ".pt"
-            else bool(Record.of_paddle_model(file.with_suffix(".json")))
-        )
+        if file.suffix == ".pt":
+            return is_written_here(file)
+        return bool(Record.of_paddle_model(file.with_suffix(".json")))
     return False
 
 

@@ -22,7 +22,7 @@ _DOUBLE = re.compile(r'a_f64(?=","D":[^}]*},"N":"(?!value"))')
 
 def convert(model_file: Path, params_file: Path, onnx_file: Path, record: Record) -> None:
     model_file.write_text(_DOUBLE.sub("a_f32", model_file.read_text(encoding="utf-8")), encoding="utf-8")
-    # In a process of its own, because it aborts on an operator that it does not know.
+    # The converter runs in a process of its own, because it aborts on an operator that it does not know.
     command = [sys.executable, "-c", _CONVERT, *map(str, (model_file, params_file, onnx_file))]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=onnx_file.parent)
     if done.returncode or not onnx_file.exists() or not onnx_file.stat().st_size:

@@ -26,7 +26,7 @@ def is_on_the_hub(path: Path) -> bool:
 
 
 class _Bar(tqdm):
-    """It shows only on a terminal."""
+    """A progress bar that shows only on a terminal."""
 
     def __init__(self, *arguments: Any, name: str = "", **keywords: Any) -> None:
         keywords.update(disable=None, leave=False)
@@ -40,7 +40,9 @@ def download(path: Path, weights: bool) -> Path:
 
     name, _, revision = path.as_posix().removeprefix(PREFIX).partition("@")
     logging.getLogger("httpx").setLevel(logging.WARNING)  # Paddle has the root logger print INFO.
-    wanted = [CONFIG, PROCESSOR, *([_WEIGHTS, _SHARDS] if weights else [])]
+    wanted = [CONFIG, PROCESSOR]
+    if weights:
+        wanted += [_WEIGHTS, _SHARDS]
     fetch = partial(
         snapshot_download, name, revision=revision or None, allow_patterns=wanted, tqdm_class=_Bar
     )
@@ -52,7 +54,7 @@ def download(path: Path, weights: bool) -> Path:
         raise UserError(f"{path} is not a valid model name: write it as hf:OWNER/NAME") from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{path}: the model {name} has no revision {revision or 'main'}") from None
-    except Exception as error:  # Those of the HTTP library come through as they are.
+    except Exception as error:  # The hub's client does not wrap the errors of its HTTP library.
         cause = error.__cause__ or error
     with suppress(OSError):
         folder = Path(fetch(local_files_only=True))
@@ -69,7 +71,7 @@ def download(path: Path, weights: bool) -> Path:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The file's content, or an empty dict if there is no such file."""
     try:
         content = json.loads(file.read_bytes()) if file.is_file() else {}
     except ValueError as error:
@@ -80,8 +82,10 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def read_tensors(path: Path) -> Tensors:
-    """Those of a safetensors file, or of a folder's."""
-    files = [path] if path.is_file() else [*path.glob(_WEIGHTS)] or sorted(path.glob(_SHARDS))
+    """The tensors of a safetensors file, or of such files in a folder."""
+    files = [path] if path.is_file() else list(path.glob(_WEIGHTS))
+    if not files:
+        files = sorted(path.glob(_SHARDS))
     if not files:
         raise UserError(f"it has no {_WEIGHTS}, and no other form of its weights is read")
     for file in files:

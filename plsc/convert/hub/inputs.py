@@ -1,6 +1,6 @@
 """What the configs of timm and of transformers' image processors say about a model's input.
 
-A key that changes the input is followed or refused. The user's flag for the same thing answers a refusal.
+A key that changes the input is followed or refused. If the user gives a flag for it, the key is not refused.
 """
 
 from collections.abc import Mapping
@@ -13,13 +13,18 @@ from plsc.preprocessing import FRAMING_SETTINGS
 from plsc.settings import checked
 from plsc.settings.values import sides
 
-Fields = dict[str, Any]  # of `Preprocessing`, or for each an `_Unfollowed`
+Fields = dict[str, Any]  # Fields of `Preprocessing`. Any value may be an `_Unfollowed`.
 
-# By timm's names and Pillow's numbers.
+# The keys are timm's names and Pillow's numbers.
 _FILTERS = {"bicubic": "bicubic", 3: "bicubic", "bilinear": "pillow_bilinear", 2: "pillow_bilinear"}
 _FOLLOWED_SWITCHES = {
-    *("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_flip_channel_order"),
-    *("do_convert_rgb", "do_reduce_labels"),
+    "do_resize",
+    "do_center_crop",
+    "do_rescale",
+    "do_normalize",
+    "do_flip_channel_order",
+    "do_convert_rgb",
+    "do_reduce_labels",
 }
 # Old configs have one number for `size`. These processors take it for both sides, and others for the shorter.
 _SQUARE_PROCESSORS = ("ViT", "DeiT", "Beit", "EfficientNet")
@@ -67,7 +72,7 @@ def input_of_timm(folder: Path, given: Mapping[str, Any]) -> Fields:
 
 
 def input_of_processor(folder: Path, given: Mapping[str, Any]) -> Fields:
-    """Empty if the folder has no such config."""
+    """The fields that the folder's image processor sets. There are none if it has no such config."""
     if not (own := read_json(folder / PROCESSOR)):
         return {}
     kind = str(own.get("image_processor_type") or own.get("feature_extractor_type") or "")
@@ -91,9 +96,8 @@ def _levels(own: Mapping[str, Any], kind: str) -> Fields:
     if normalises and (own.get("image_mean") is None or own.get("image_std") is None):
         lack = _Unfollowed("it has no image_mean and image_std")
         return fields | {"input_mean": lack, "input_std": lack}
-    mean, std = (
-        _in_pixels(each, 1) for each in ((own["image_mean"], own["image_std"]) if normalises else (0, 1))
-    )
+    mean = _in_pixels(own["image_mean"] if normalises else 0, 1)
+    std = _in_pixels(own["image_std"] if normalises else 1, 1)
     rescales = own.get("do_rescale", True)
     if rescales and own.get("rescale_offset"):
         mean = [each + 1 for each in mean]
@@ -117,23 +121,22 @@ def _framing(own: Mapping[str, Any], kind: str) -> Fields:
     shorter = size.get("shortest_edge") if isinstance(size, dict) else None
     if isinstance(size, dict):
         size = {name: value for name, value in size.items() if value}
-    if kind.startswith("Levit") or (
-        isinstance(size, dict) and size.keys() - {"shortest_edge", "height", "width"}
-    ):
+    has_other_keys = isinstance(size, dict) and size.keys() - {"shortest_edge", "height", "width"}
+    if kind.startswith("Levit") or has_other_keys:
         return {"resize_mode": _Unfollowed(f"its size is {own.get('size')} for a {kind or 'processor'}")}
     if not size:
-        return (
-            {"resize_mode": _Unfollowed("it crops without resizing"), "image_size": _sides(crop)}
-            if crop
-            else {}
-        )
+        if not crop:
+            return {}
+        return {"resize_mode": _Unfollowed("it crops without resizing"), "image_size": _sides(crop)}
     if not crop and crop_share and shorter:  # ConvNeXt's processor, which the ResNets have too
-        crops = shorter < _CONVNEXT_STRETCHES_FROM
-        return {"image_size": shorter, **({"resize_mode": "crop", "crop_share": crop_share} if crops else {})}
+        if shorter < _CONVNEXT_STRETCHES_FROM:
+            return {"image_size": shorter, "resize_mode": "crop", "crop_share": crop_share}
+        return {"image_size": shorter}
     if not crop:
         mode = _Unfollowed("it keeps each image's shape") if shorter else "stretch"
         return {"image_size": shorter or _sides(size), "resize_mode": mode}
-    resized = [int(side / (crop_share or 1)) for side in ((shorter, shorter) if shorter else _sides(size))]
+    stated = [shorter, shorter] if shorter else _sides(size)
+    resized = [int(side / (crop_share or 1)) for side in stated]
     shares = {side / whole for side, whole in zip(_sides(crop), resized, strict=True)}
     if len(shares) > 1 or max(shares) > 1:
         return {
@@ -165,18 +168,16 @@ def _completed(file: Path, fields: Fields, given: Mapping[str, Any]) -> Fields:
     """The fields that the user has not given."""
     size = given.get("image_size")
     # The libraries crop squares. Another shape is for images of that shape, such as people.
-    if given.get("resize_mode") == "stretch" or (
-        size and len(set(sides(size))) > 1 and "resize_mode" not in given
-    ):
+    is_oblong = size and len(set(sides(size))) > 1
+    if given.get("resize_mode") == "stretch" or (is_oblong and "resize_mode" not in given):
         fields = {name: value for name, value in fields.items() if name not in FRAMING_SETTINGS}
     fields = {name: value for name, value in fields.items() if name not in given}
     for name, value in fields.items():
         if isinstance(value, _Unfollowed):
-            flag = (
-                "--preprocessing, or --input_mean and --input_std"
-                if name.startswith("input")
-                else f"--{name}"
-            )
+            if name.startswith("input"):
+                flag = "--preprocessing, or --input_mean and --input_std"
+            else:
+                flag = f"--{name}"
             raise UserError(f"{file}: {value}, which plsc cannot follow; give {flag}")
     try:
         return {name: checked(name, value) for name, value in fields.items()}

@@ -21,14 +21,32 @@ Reader = Callable[[Mapping[str, Any], Tensors], Found]
 _USUAL_SIZE = 224
 _OF_TRANSFORMERS: dict[str, Reader] = {
     "resnet": resnets.of_transformers,
-    **dict.fromkeys(("vit", "dinov2", "dinov2_with_registers"), vits.of_transformers),
+    "vit": vits.of_transformers,
+    "dinov2": vits.of_transformers,
+    "dinov2_with_registers": vits.of_transformers,
 }
 _OF_TIMM = {resnets.TIMM_NAMES: resnets.of_timm, vits.TIMM_NAMES: vits.of_timm}
 # Arguments of timm's models that the tensors show, that we read, or that do not change the features.
 _TIMM_ARGUMENTS = {
-    *("img_size", "dynamic_img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio"),
-    *("init_values", "qkv_bias", "layers", "channels", "stem_width", "cardinality", "base_width", "in_chans"),
-    *("num_classes", "global_pool", "drop_rate", "drop_path_rate"),
+    "img_size",
+    "dynamic_img_size",
+    "patch_size",
+    "embed_dim",
+    "depth",
+    "num_heads",
+    "mlp_ratio",
+    "init_values",
+    "qkv_bias",
+    "layers",
+    "channels",
+    "stem_width",
+    "cardinality",
+    "base_width",
+    "in_chans",
+    "num_classes",
+    "global_pool",
+    "drop_rate",
+    "drop_path_rate",
 }
 # Classifiers, and what only pretraining uses.
 _NOT_OF_THE_FEATURES = ("classifier.", "fc.", "head.", "pooler.", "embeddings.mask_token")
@@ -43,7 +61,9 @@ def has_hub_form(path: Path) -> bool:
         has_weights = any(path.glob("*.safetensors")) or (path / "pytorch_model.bin").exists()
     else:
         has_weights = path.suffix.lower() == ".safetensors" and path.exists()
-    if not (has_weights and file.is_file()) or b"color_space" in file.read_bytes():  # which is CVLface's
+    if not (has_weights and file.is_file()):
+        return False
+    if b"color_space" in file.read_bytes():  # That is a config of CVLface's.
         return False
     config = files.read_json(file)
     if "architecture" in config:
@@ -56,9 +76,11 @@ def open_hub_model(path: Path, given: Mapping[str, Any]) -> Foreign:
     local = files.download(path, weights=False) if is_remote else path
     folder = local if local.is_dir() else local.parent
     config = files.read_json(folder / files.CONFIG)
-    family, read = _reader(config, path)  # before gigabytes are downloaded for nothing
-    local = files.download(path, weights=True) if is_remote else local
-    known = (inputs.input_of_timm if family == "timm" else inputs.input_of_processor)(folder, given)
+    family, read = _reader(config, path)  # It refuses an unknown model before the weights are downloaded.
+    if is_remote:
+        local = files.download(path, weights=True)
+    read_input = inputs.input_of_timm if family == "timm" else inputs.input_of_processor
+    known = read_input(folder, given)
     try:
         known = {"image_size": config.get("image_size", _USUAL_SIZE), **known, **given}
         if not known.keys() >= {"input_mean", "input_std"}:
@@ -81,8 +103,9 @@ def open_hub_model(path: Path, given: Mapping[str, Any]) -> Foreign:
 def _reader(config: Mapping[str, Any], path: Path) -> tuple[str, Reader]:
     name = str(config.get("architecture") or config.get("model_type") or "")
     if "architecture" in config:
-        for other in sorted((config.get("model_args") or {}).keys() - _TIMM_ARGUMENTS):
-            raise UserError(f"{path}: its model_args has {other}, which plsc does not support")
+        unsupported = (config.get("model_args") or {}).keys() - _TIMM_ARGUMENTS
+        if unsupported:
+            raise UserError(f"{path}: its model_args has {min(unsupported)}, which plsc does not support")
         for pattern, read in _OF_TIMM.items():
             if pattern.fullmatch(name):
                 return "timm", read
@@ -96,7 +119,7 @@ def _reader(config: Mapping[str, Any], path: Path) -> tuple[str, Reader]:
 
 
 def _features_tensors(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
-    """Under the names that they have in a model without a classifier."""
+    """The backbone's tensors, under the names that they have in a model without a classifier."""
     inner = {name.removeprefix(f"{config.get('model_type')}."): values for name, values in tensors.items()}
     return {
         name: values

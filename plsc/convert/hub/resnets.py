@@ -25,7 +25,8 @@ _TRANSFORMERS_LAYERS = {
 
 
 def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
-    if (activation := config.get("hidden_act", "relu")) != "relu":
+    activation = config.get("hidden_act", "relu")
+    if activation != "relu":
         raise UserError(f"its hidden_act is {activation}, and our ResNet has only relu")
     widths = config["hidden_sizes"]
     is_basic = config.get("layer_type") == "basic"
@@ -42,9 +43,9 @@ def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
 
 def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
     """timm's config has little but a name, so the sizes come from the tensors."""
-    if (
-        pool := (config.get("model_args") or {}).get("global_pool", config.get("global_pool", "avg"))
-    ) != "avg":
+    own = config.get("model_args") or {}
+    pool = own.get("global_pool", config.get("global_pool", "avg"))
+    if pool != "avg":
         raise UserError(f"its global_pool is {pool!r}, and our ResNet has only 'avg'")
 
     def outputs(layer: str) -> int:
@@ -55,16 +56,16 @@ def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
     is_deep = "conv1.0.weight" in tensors
     inner, each_group = shape_of(tensors, "layer1.0.conv2.weight", 4)[:2]
     pools = "layer2.0.downsample.2.weight" in tensors
-    stem = (
-        [("conv1.0", "conv1.1"), ("conv1.3", "conv1.4"), ("conv1.6", "bn1")]
-        if is_deep
-        else [("conv1", "bn1")]
-    )
-    widths = [outputs(f"{stage}.0.conv{2 + has_bottlenecks}") for stage in stages]
+    if is_deep:
+        stem = [("conv1.0", "conv1.1"), ("conv1.3", "conv1.4"), ("conv1.6", "bn1")]
+    else:
+        stem = [("conv1", "bn1")]
+    last_conv = "conv3" if has_bottlenecks else "conv2"
+    widths = [outputs(f"{stage}.0.{last_conv}") for stage in stages]
     arguments = {
         "depths": [count(rf"{stage}\.(\d+)\.", tensors) for stage in stages],
         "widths": widths,
-        "bottlenecks": [outputs(f"{stage}.0.conv2") for stage in stages if has_bottlenecks],
+        "bottlenecks": [outputs(f"{stage}.0.conv2") for stage in stages] if has_bottlenecks else [],
         "stem": [outputs(conv) for conv, _ in stem],
         "groups": inner // each_group,
         "pools_shortcut": pools,
@@ -73,7 +74,8 @@ def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
     for at, kind, theirs in ((0, "conv", "conv"), (1, "norm", "bn")):
         rules |= {rf"^stem\.{2 * number}\.{kind}": names[at] for number, names in enumerate(stem)}
         rules |= {rf"branch\.{2 * number}\.{kind}": f"{theirs}{number + 1}" for number in range(3)}
-        rules[rf"shortcut\.\d\.{kind}"] = f"downsample.{at + pools}"
+        place = at + 1 if pools else at
+        rules[rf"shortcut\.\d\.{kind}"] = f"downsample.{place}"
     return Found("ResNet", widths[-1], arguments, tensors, renaming(rules), with_unit_filters)
 
 

@@ -17,11 +17,14 @@ TIMM_NAMES = re.compile(
     rf"(?:vit|deit3?)_({'|'.join(_TIMM_HEADS)})_patch\d+_(\d+|224_miil|(reg4_)?dinov2|clip_(quickgelu_)?\d+)"
 )
 _ACTIVATIONS = {
-    **{name: name for name in ("gelu", "quick_gelu", "relu")},
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "tanh_gelu"),
+    "gelu": "gelu",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "gelu_new": "tanh_gelu",
+    "gelu_pytorch_tanh": "tanh_gelu",
 }
 
-# Our names become timm's. So do transformers', before anything is read.
+# These turn our names into timm's. The names of transformers also become timm's, before anything is read.
 _TIMM_LAYERS = {
     "^patches": "patch_embed.proj",
     "^first_norm": "norm_pre",
@@ -52,7 +55,8 @@ _TRANSFORMERS_AS_TIMM = {
 
 
 def of_transformers(config: Mapping[str, Any], tensors: Tensors) -> Found:
-    if (activation := config.get("hidden_act", "gelu")) not in _ACTIVATIONS:
+    activation = config.get("hidden_act", "gelu")
+    if activation not in _ACTIVATIONS:
         raise UserError(f"its hidden_act is {activation}, and our ViT has {', '.join(_ACTIVATIONS)}")
     rename = renaming(_TRANSFORMERS_AS_TIMM)
     tensors = {rename(name): values for name, values in tensors.items()}
@@ -78,19 +82,27 @@ def of_timm(config: Mapping[str, Any], tensors: Tensors) -> Found:
     pools = pool == "avg" and "fc_norm.weight" in tensors
     if pool != "token" and not pools:
         raise UserError(f"its global_pool is {pool!r}, and our ViT has 'token', and 'avg' with an fc_norm")
+    if pools:
+        tensors = {key.replace("fc_norm.", "norm."): values for key, values in tensors.items()}
+    if has_swiglu:
+        activation = "swiglu"
+    elif "quickgelu" in name:
+        activation = "quick_gelu"
+    else:
+        activation = "gelu"
     return _found(
-        {key.replace("fc_norm.", "norm.") if pools else key: values for key, values in tensors.items()},
+        tensors,
         own.get("img_size") or config.get("pretrained_cfg", config).get("input_size", [3])[1:],
         heads=own.get("num_heads", 24 if has_swiglu else _TIMM_HEADS[size]),
         epsilon=1e-5 if "clip" in name else 1e-6,
-        activation="swiglu" if has_swiglu else "quick_gelu" if "quickgelu" in name else "gelu",
+        activation=activation,
         antialias=True,
         mean_pool=pools,
     )
 
 
 def _found(theirs: Tensors, image_size: Any, **arguments: Any) -> Found:
-    """From tensors under timm's names, and the arguments that those do not show."""
+    """Describe a ViT whose tensors have timm's names. `arguments` are what the tensors do not show."""
     tensors = {re.sub(r"\.gamma$", ".weight", name): values for name, values in theirs.items()}
     width, _, patch, _ = shape_of(tensors, "patch_embed.proj.weight", 4)
     tensors.setdefault("patch_embed.proj.bias", np.zeros(width))  # CLIP has none.
