@@ -23,7 +23,7 @@ MODEL_SETTINGS = ("preprocessing", *INPUT_SETTINGS, "output_name")
 
 
 def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With the fields that `preprocessing` stands for in its place. A colour order reorders its levels."""
+    """Replace `preprocessing` by its preset's fields. Another colour order reverses the preset's levels."""
     rest = {name: value for name, value in given.items() if name != "preprocessing"}
     preset = dict(PRESETS.get(given.get("preprocessing") or "", {}))
     if preset and rest.get("channel_order", preset["channel_order"]) != preset["channel_order"]:
@@ -52,11 +52,12 @@ class Resizing(NamedTuple):
     crop_rounding: str = default("crop_rounding")
 
     def __str__(self) -> str:
-        crop = f" to {1 / self.crop_share:.3g} times the size" * (self.crop_share < 1)
-        verb = "stretching" if crop and self.resize_mode == "stretch" else "resizing"
-        return (
-            f"{self.resize_filter} {verb}{crop}{', centre crop' * bool(crop or self.resize_mode == 'crop')}"
-        )
+        if self.crop_share < 1:
+            verb = "stretching" if self.resize_mode == "stretch" else "resizing"
+            return f"{self.resize_filter} {verb} to {1 / self.crop_share:.3g} times the size, centre crop"
+        if self.resize_mode == "crop":
+            return f"{self.resize_filter} resizing, centre crop"
+        return f"{self.resize_filter} resizing"
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,8 @@ class Preprocessing:
 
     def examples(self, count: int) -> np.ndarray:
         """A batch of noise for an embedder."""
-        return (self.array or ArrayKind("float32", (3, *sides(self.image_size)), -1, 1)).examples(count)
+        kind = self.array or ArrayKind("float32", (3, *sides(self.image_size)), -1, 1)
+        return kind.examples(count)
 
     def factor_and_shift(self) -> tuple[Any, Any]:
         """float32 `[1, channels, 1, 1]`. They turn the standard input, reordered, into the network's."""
@@ -149,4 +151,6 @@ class Preprocessing:
         if self.is_standard:
             return images
         factor, shift = self.factor_and_shift()
-        return (images[:, ::-1] if self.channel_order == "BGR" else images) * factor + shift
+        if self.channel_order == "BGR":
+            images = images[:, ::-1]
+        return images * factor + shift

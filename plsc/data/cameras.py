@@ -25,7 +25,9 @@ _NUMBERED = re.compile(r"(?:c(?:am(?:era)?)?[ _-]?)?(\d{1,10})(?:\.0*|s\d+)?", r
 def camera_number(text: str) -> int:
     """The same for `3`, `c03`, `cam3` and `c3s1`. Any other name gets a number of its own."""
     numbered = _NUMBERED.fullmatch(text)
-    return int(numbered[1]) if numbered else 2**32 + zlib.crc32(text.encode(errors="surrogateescape"))
+    if numbered:
+        return int(numbered[1])
+    return 2**32 + zlib.crc32(text.encode(errors="surrogateescape"))
 
 
 def known_name(path: str) -> re.Match[str] | None:
@@ -52,7 +54,7 @@ def read_file_names(rows: Rows, kept: np.ndarray, hints: Hints) -> None:
 
 
 def _read_known_names(rows: Rows, kept: np.ndarray, hints: Hints) -> None:
-    identities = Column(name[1] if (name := known_name(path)) else "" for path in rows.paths())
+    identities = Column(name[1] if name else "" for name in map(known_name, rows.paths()))
     has_label = rows.labels.mapped(bool)[kept]
     names_decide = rows.are_folders and hints.camera_column == PATH_COLUMN
     if (

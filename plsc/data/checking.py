@@ -22,14 +22,14 @@ _MOST_COMPARED_PATHS = 2_000_000
 
 
 class TrainingImages:
-    """Generated images and a caller's arrays are no files, so without a dataset nothing is found."""
+    """Finds images that are trained on. Generated images and arrays have no `dataset`, so none is found."""
 
     def __init__(self, dataset: StoredDataset | None) -> None:
         self._dataset = dataset
 
     @cached_property
     def _sample(self) -> tuple[dict[bytes, int], float]:
-        """The image that has each digest, and the share of the set that these are."""
+        """The index of each sampled image by its digest, and the share of the set that was sampled."""
         assert self._dataset
         sample = [(_digest(encoded), index) for index, encoded in self._dataset.sample()]
         return dict(sample), max(len(sample), 1) / len(self._dataset)
@@ -54,7 +54,7 @@ class TrainingImages:
 
 
 def checked(found: ValidationSet, name: str, training: TrainingImages | None = None) -> ValidationSet:
-    """With `training`, what would only fail at the first validation is refused now."""
+    """Check a validation set. With `training`, also refuse now what would fail at the first validation."""
     if isinstance(found, StoredDataset) and not found.layout:
         found = without_repeats(found, name)
     if not training:
@@ -96,18 +96,24 @@ def without_repeats(dataset: StoredDataset, name: str) -> StoredDataset:
 def _repeats(images: ImageSource) -> dict[int, int]:
     """The first image with the same content, for each later one."""
     first: dict[bytes, int] = {}
-    return {at: first[digest] for at, digest in _digests(images) if first.setdefault(digest, at) != at}
+    repeats = {}
+    for at, digest in _digests(images):
+        original = first.setdefault(digest, at)
+        if original != at:
+            repeats[at] = original
+    return repeats
 
 
 def checked_held_out(dataset: StoredDataset, training: TrainingImages) -> StoredDataset:
-    """Without its broken images, and without the classes that are trained on under another name."""
+    """The held-out set without broken images, and without classes that are trained on under another name."""
     name = "held_out"
     broken = dict(_broken(dataset.images, range(len(dataset))))
     copies, _ = training.among(dataset.images)
     labels = dataset.labels
     is_kept = ~np.isin(labels, labels[list(copies)])
     notes = list(dataset.left_out)
-    for at, index in list(copies.items())[:1]:
+    if copies:
+        at, index = next(iter(copies.items()))
         notes.append(
             f"{len(set(labels[~is_kept])):,} class(es) with images that are trained on, such as "
             f"{dataset.describe(at)}, which is {training.describe(index)}; see `plsc dataset duplicates`"
@@ -115,13 +121,14 @@ def checked_held_out(dataset: StoredDataset, training: TrainingImages) -> Stored
     twins = [
         at for at, first in _repeats(dataset.images).items() if labels[at] != labels[first] and is_kept[at]
     ]
-    for at in twins[:1]:
+    if twins:
         notes.append(
             f"{len(set(labels[twins])):,} class(es) that share an image with another, such as "
-            f"{dataset.describe(at)}"
+            f"{dataset.describe(twins[0])}"
         )
     is_kept &= ~np.isin(labels, labels[twins])
-    for problem in list(broken.values())[:1]:
+    if broken:
+        problem = next(iter(broken.values()))
         notes.append(f"{len(broken):,} broken image(s), such as {problem}")
     is_kept[list(broken)] = False
     if len(set(labels[is_kept])) < 2:
@@ -131,7 +138,7 @@ def checked_held_out(dataset: StoredDataset, training: TrainingImages) -> Stored
 
 
 def _untrained(images: ImageSource, name: str, training: TrainingImages, may_leave_out: bool) -> np.ndarray:
-    """Public sets have a few copies across their splits, which are left out."""
+    """The indices of the images that are not trained on. Public sets have a few copies across splits."""
     found, share = training.among(images)
     if found:
         at, index = next(iter(found.items()))
@@ -148,7 +155,10 @@ def _untrained(images: ImageSource, name: str, training: TrainingImages, may_lea
 
 
 def _refuse_broken(images: ImageSource) -> None:
-    for _, problem in _broken(images, range(0, len(images), len(images) // _MOST_DECODED + 1)):
+    step = len(images) // _MOST_DECODED + 1
+    first = next(_broken(images, range(0, len(images), step)), None)
+    if first:
+        _, problem = first
         raise UserError(f"val_targets: {problem}")
 
 

@@ -34,8 +34,10 @@ def index_of(rows: Rows, hints: Hints, with_paths: bool = True) -> index_cache.A
     kept = kept[order]
     for name, numbers in rows.places.items():
         index[name] = np.asarray(numbers)[kept].astype(np.min_scalar_type(max(numbers)))
-    if hints.camera_column != NO_COLUMN and (taken_by := cameras.numbers_of(rows, kept)) is not None:
-        index["cameras"] = taken_by
+    if hints.camera_column != NO_COLUMN:
+        taken_by = cameras.numbers_of(rows, kept)
+        if taken_by is not None:
+            index["cameras"] = taken_by
     if roles is not None:
         index["roles"] = roles[kept]
     if with_paths:
@@ -56,13 +58,12 @@ def _ask_about_an_assumed_label(rows: Rows, hints: Hints) -> None:
 
 
 def _ask_about_labels_across_folders(rows: Rows, hints: Hints) -> None:
-    """A few values, such as photographers, beside many folders that may be the classes."""
+    """Ask if the label has few values, such as photographers, while many folders could be the classes."""
     if not rows.assumed_label or len(rows.labels.numbers) > _FEW_LABELS:
         return
     folders = Column(map(os.path.dirname, rows.paths()))
-    if len(folders.numbers) > len(rows.labels.numbers) and cameras.varies_in_a_class(
-        rows.labels.codes, folders.codes
-    ):
+    has_more_folders = len(folders.numbers) > len(rows.labels.numbers)
+    if has_more_folders and cameras.varies_in_a_class(rows.labels.codes, folders.codes):
         hints.ask(
             f"{rows.source}: the column {rows.assumed_label} has only the values "
             f"{splits.shown(rows.labels.texts)}, across {len(folders.numbers):,} folders. "
@@ -98,8 +99,8 @@ def _ask_about_spare_columns(rows: Rows, hints: Hints) -> None:
         if not (has_split_words or 2 * len(values) <= len(rows)) or len(values) == 1:
             continue
         if not has_split_words and cameras.is_one_to_one(column.codes, rows.labels.codes):
-            continue  # It is the label in other words.
-        flags = ["--split_column"] * lacks_splits
+            continue  # The column only renames the labels.
+        flags = ["--split_column"] if lacks_splits else []
         if lacks_cameras and cameras.varies_in_a_class(column.codes, rows.labels.codes):
             flags.append("--camera_column")
         if flags:
@@ -156,7 +157,7 @@ def _without(rows: Rows, kept: np.ndarray, is_unwanted: np.ndarray, reason: str)
 
 
 def _roles(rows: Rows, kept: np.ndarray) -> np.ndarray | None:
-    """Of all rows, or None if the kept ones are not divided into queries and a gallery."""
+    """The role of every row, or None if the kept rows are not divided into queries and a gallery."""
     roles = np.asarray(rows.roles)
     if not roles[kept].any():
         roles = rows.splits.mapped(lambda split: splits.ROLES.get(split, GALLERY)).astype(np.int8)

@@ -21,17 +21,21 @@ _NO = re.compile(r"false|different|no|(\+?0|-1)([.,]0*)?(e[+-]?0+)?", re.IGNOREC
 _HARMLESS = re.compile(
     r"(.*[_ ])?(width|height|size|channels|format|mode|url|licen[sc]e|b?box|score|[xywh]_?\d?)", re.IGNORECASE
 )
-# What no one means as a label, though it may be the only other column.
+# These headings never mean a label, even if there is no other column.
 _NOT_LABELS = ("", "file_name", "filename", "path", "url", "key", "width", "height", "__index_level_0__")
 _FEW_VALUES = 32
 
 
 def truth(cell: str) -> bool | None:
-    return True if _YES.fullmatch(cell) else False if _NO.fullmatch(cell) else None
+    if _YES.fullmatch(cell):
+        return True
+    if _NO.fullmatch(cell):
+        return False
+    return None
 
 
 def column_called(name: str, header: Sequence[str], among: Sequence[int]) -> int | None:
-    """By its heading, or by its number from 1."""
+    """Find a column by its heading, or by its number from 1."""
     if name.isdecimal():
         return int(name) - 1 if int(name) - 1 in among else None
     return next((at for at in among if at < len(header) and header[at].lower() == name.lower()), None)
@@ -51,9 +55,11 @@ class Columns:
         self.camera = self._declared("camera_column")
         # A heading that the user has overruled is not a spare column either.
         split = self._headed(SPLIT_HEADINGS)
-        self._roles = {
-            at: role for name, role in _ROLE_HEADINGS.items() if (at := self._headed([name])) is not None
-        }
+        self._roles: dict[int, int] = {}
+        for name, role in _ROLE_HEADINGS.items():
+            at = self._headed([name])
+            if at is not None:
+                self._roles[at] = role
         # In open-metric-learning's tables, the images of one sequence are not matched with each other.
         camera = self._headed((*cameras.HEADINGS, "sequence") if self._roles else cameras.HEADINGS)
         if self.split is None and hints.split_column not in (NO_COLUMN, PATH_COLUMN):
@@ -85,7 +91,8 @@ class Columns:
             name = self._name(at)
             if not len(rows):
                 rows.spare[name] = Column()
-            if (column := rows.spare.get(name)) is not None:
+            column = rows.spare.get(name)
+            if column is not None:
                 column.add(cells[at])
                 if len(column.numbers) > _FEW_VALUES:
                     del rows.spare[name]
@@ -94,7 +101,7 @@ class Columns:
         return self._header[at].lower().replace(" ", "_") if self._header else ""
 
     def _name(self, at: int) -> str:
-        """As a flag takes it."""
+        """The column's name as the user would write it in a flag."""
         is_usable = self._heading(at) and not self._heading(at).isdecimal()
         return shlex.quote(self._header[at]) if is_usable else str(at + 1)
 
@@ -119,8 +126,9 @@ class Columns:
         return found[0]
 
     def _usual_label(self) -> int | None:
-        """The one with a usual heading, or the only other column. None if the folders are the labels."""
-        if (at := self._headed(LABEL_HEADINGS)) is not None:
+        """The column with a usual heading, or the only one left. None if the folders are the labels."""
+        at = self._headed(LABEL_HEADINGS)
+        if at is not None:
             return at
         if not self._free:
             return None
@@ -130,7 +138,10 @@ class Columns:
             self.assumed_label = self._name(possible[0])
             return possible[0]
         advice = "" if self._header else ". A name with spaces needs quotes, or tabs between the columns"
-        problem = f"{len(possible)} columns could be the label" if possible[1:] else "no column is a label"
+        if len(possible) > 1:
+            problem = f"{len(possible)} columns could be the label"
+        else:
+            problem = "no column is a label"
         raise Ambiguous(f"{self._place}: {problem}; give --label_column {self._choices()}{advice}")
 
     def _choices(self) -> str:

@@ -18,7 +18,7 @@ from plsc.errors import UserError
 from plsc.progress import progress
 
 _FINGERPRINT_IMAGES = 8
-# How much of a set is read to know it again.
+# At most this much of a set is read to recognise it later.
 _CONTENT_IMAGES = 20_000
 _CONTENT_BYTES = 256 << 20
 
@@ -28,7 +28,7 @@ class Dataset(ABC):
 
     images: ImageSource
     class_names: ClassNames
-    class_ends: np.ndarray  # where the images of each class that has any end
+    class_ends: np.ndarray  # For each class that has images, the index after its last image.
     held_out: "StoredDataset | None" = None  # classes that are kept for validation
 
     def __len__(self) -> int:
@@ -48,7 +48,8 @@ class Dataset(ABC):
 
     def some_images_of(self, classes: np.ndarray, most: int) -> np.ndarray:
         """Up to `most` of each of these classes, evenly spread. A class's images lie together."""
-        starts, ends = (self._first_images(each) for each in (classes, classes + 1))
+        starts = self._first_images(classes)
+        ends = self._first_images(classes + 1)
         counts = np.minimum(ends - starts, most)
         rows = np.repeat(np.arange(len(classes)), counts)
         places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
@@ -65,7 +66,7 @@ class Dataset(ABC):
         return np.array(rows, np.int64).reshape(-1, 2)
 
     def _first_images(self, classes: np.ndarray) -> np.ndarray:
-        """By bisection, since a set need not hold its labels."""
+        """The index of each class's first image. It is found by bisection, since labels may not be stored."""
         low = np.zeros(len(classes), np.int64)
         high = np.full(len(classes), len(self))
         while (unknown := np.flatnonzero(low < high)).size:
@@ -86,7 +87,7 @@ class Dataset(ABC):
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """A closer look than the fingerprint takes. Two sets differ if any mark that both have does."""
+        """Checksums that cover more than the fingerprint. Two sets differ if a mark that both have does."""
         return {}
 
 
@@ -148,7 +149,7 @@ class StoredDataset(Dataset):
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """The images themselves, or in a large set a sample of them and what its listing says of the rest."""
+        """A checksum of the images. For a large set, it covers a sample, and others cover the listing."""
         content = hashlib.sha1(usedforsecurity=False)
         unread = len(self)
         for _, encoded in self.sample():
@@ -173,7 +174,7 @@ class StoredDataset(Dataset):
                 return
 
     def marked(self) -> "StoredDataset":
-        """With a mark in its class names, by which they are told from those of a set with the same name."""
+        """Add a checksum to the class names, which tells them from those of another set of the same name."""
         if len(self.class_names.sets) == 1:
             mark = zlib.crc32(b"".join(self._some_images()))
             self.class_names = replace(self.class_names, marks=(f"{mark:08x}",))

@@ -20,7 +20,7 @@ PATH_COLUMN = "path"  # As a column's name, it stands for what the folders or th
 
 
 class Use(Enum):
-    """It decides the split."""
+    """What a dataset is opened for, which decides the split that is read."""
 
     TRAINING = auto()
     VALIDATION = auto()
@@ -51,10 +51,11 @@ class Hints:
 
     @classmethod
     def of(cls, given: Any, **more: Any) -> "Hints":
-        """From the settings or from a command's flags."""
+        """Read the hints from the settings or from a command's flags."""
         values = {name: getattr(given, name) for name in SETTINGS}
         values["split"] = tuple(given.split)
-        return cls(**values | more)
+        values.update(more)
+        return cls(**values)
 
     @property
     def split_flag(self) -> str:

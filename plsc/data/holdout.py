@@ -14,9 +14,9 @@ _MOST_EXCESS = 1.25
 def choose(dataset: StoredDataset, share: float, is_new: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     """The ids of the classes whose names' hashes fall below `share`, which stay the same as a set grows.
 
-    Only classes that are `is_new` to the starting weights are taken, and those that are `is_first` before all
-    others. A class is skipped if it would take the held-out images far beyond `share`. At least two classes
-    with two images each are taken, and if there are not so many, none.
+    Only classes that are `is_new` to the initial weights are taken, and those that are `is_first` come before
+    all others. A class is skipped if it would take the held-out images far beyond `share`. At least two
+    classes with two images each are taken. If there are not that many, no class is taken.
     """
     ids = np.asarray(dataset.class_ids)
     sizes = np.diff(dataset.class_ends, prepend=0)
@@ -24,13 +24,15 @@ def choose(dataset: StoredDataset, share: float, is_new: np.ndarray, is_first: n
     order = np.lexsort((places, ~is_first[ids]))
     order = order[is_new[ids][order]]
     room = _MOST_EXCESS * share * len(dataset)
-    chosen = list[int]()
+    chosen: list[int] = []
     scorable = order[sizes[order] > 1]
     least = scorable[np.argsort(sizes[scorable] > room / 2, kind="stable")][:2]
     if len(least) < 2 or len(ids) < 4:
         return np.empty(0, np.int64)
-    for row in dict.fromkeys([*least, *order[(places[order] < share) | is_first[ids][order]]]):
-        if len(chosen) < 2 or (sizes[row] <= room and len(chosen) < min(MOST_CLASSES, len(ids) - 2)):
+    wanted = order[(places[order] < share) | is_first[ids][order]]
+    most = min(MOST_CLASSES, len(ids) - 2)
+    for row in dict.fromkeys([*least, *wanted]):
+        if len(chosen) < 2 or (sizes[row] <= room and len(chosen) < most):
             chosen.append(row)
             room -= sizes[row]
     return np.sort(ids[chosen])
@@ -48,7 +50,8 @@ def hold_out(dataset: StoredDataset, class_ids: np.ndarray) -> StoredDataset:
     rest = part(np.flatnonzero(np.repeat(~leaves, sizes)), ~leaves, sizes)
     shown = dataset.some_images_of(dataset.class_ids[leaves], MOST_IMAGES_A_CLASS)
     rest.held_out = part(shown, leaves, np.minimum(sizes, MOST_IMAGES_A_CLASS))
-    if unshown := int(sizes[leaves].sum()) - len(shown):
+    unshown = int(sizes[leaves].sum()) - len(shown)
+    if unshown:
         rest.held_out.left_out.append(
             f"{unshown:,} image(s) beyond {MOST_IMAGES_A_CLASS} a class, which are "
             "neither trained on nor scored"

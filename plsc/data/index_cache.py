@@ -51,11 +51,13 @@ def load_or_build(
     files = [*data, *lists]
     if not always and sum(file.stat().st_size for file in lists or data) < MIN_CACHED_BYTES:
         return build(None)
-    states = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in data]
+    states = list(map(_state, data))
     home = cache_folder().absolute() / "indexes" / _digest(kind, files[0].resolve())
     entry = home / _digest(_VERSION, states, *map(_content, lists))
-    if (arrays := _load(entry)) or not (_writes.get() or always):
-        return arrays or build(None)
+    if arrays := _load(entry):
+        return arrays
+    if not (_writes.get() or always):
+        return build(None)
     try:
         home.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(home.with_suffix(".lock")):  # One rank builds while the others wait.
@@ -66,6 +68,11 @@ def load_or_build(
             raise UserError(problem) from None
         log.warning("%s", problem)
         return build(None)
+
+
+def _state(file: Path) -> tuple[str, int, int, int]:
+    status = file.stat()
+    return file.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _digest(*parts: object) -> str:
@@ -97,7 +104,8 @@ def _store(build: Build, entry: Path) -> Arrays:
     with draft_folder(entry.parent) as draft:
         for name, array in build(draft).items():
             np.save(draft / f"{name}.npy", array)
-        for file in (files := list(draft.iterdir())):
+        files = list(draft.iterdir())
+        for file in files:
             with open(file, "rb") as written:
                 os.fsync(written.fileno())
         (draft / "arrays").write_text(" ".join(file.name for file in files))

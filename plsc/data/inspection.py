@@ -26,19 +26,20 @@ Report = dict[str, Any]
 
 def inspect_dataset(dataset: StoredDataset, sample: int | None) -> Report:
     counts = np.diff(dataset.class_ends, prepend=0)
-    return {
-        **({"layout": dataset.layout} if dataset.layout else {}),
-        "images": len(dataset),
-        "classes": len(counts),
-        **({} if dataset.cameras is None else {"cameras": len(np.unique(dataset.cameras))}),
-        "images_per_class": {
-            "min": int(counts.min()),
-            "median": float(np.median(counts)),
-            "max": int(counts.max()),
-        },
-        "left_out": dataset.left_out,
-        **_check_images(dataset.images, sample),
+    report: Report = {}
+    if dataset.layout:
+        report["layout"] = dataset.layout
+    report["images"] = len(dataset)
+    report["classes"] = len(counts)
+    if dataset.cameras is not None:
+        report["cameras"] = len(np.unique(dataset.cameras))
+    report["images_per_class"] = {
+        "min": int(counts.min()),
+        "median": float(np.median(counts)),
+        "max": int(counts.max()),
     }
+    report["left_out"] = dataset.left_out
+    return report | _check_images(dataset.images, sample)
 
 
 def inspect_pairs(pair_set: PairSet, sample: int | None) -> Report:

@@ -22,7 +22,7 @@ _MISSING = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"
 
 
 def named_labels(names: Sequence[str], are_literal: bool = False) -> np.ndarray:
-    """Names that are what they say, such as folders'. Spellings of one number, 0998 and 998, become one."""
+    """Labels for names that cannot be slips, such as folders' names. 0998 and 998 become one label."""
     if all(map(_PLAIN_NUMBER.fullmatch, names)):
         return np.array(list(map(int, names)), np.int64)
     labels = text_labels(names)
@@ -50,7 +50,8 @@ def grouped(rows: Rows, kept: np.ndarray, hints: Hints) -> tuple[np.ndarray, ind
         place = rows.where(kept[np.argmax(codes == rows.labels.numbers[label])])
         raise UserError(f"{place}: label {label[:60]!r} {cause}") from None
     class_of_code = np.zeros(len(uses), np.int64)
-    distinct, class_of_code[uses > 0] = np.unique(labels, return_inverse=True)
+    distinct, classes = np.unique(labels, return_inverse=True)
+    class_of_code[uses > 0] = classes
     order, _, class_ends = group_by_class(class_of_code[codes])
     return order, {"labels": distinct, "class_ends": class_ends}
 
@@ -63,12 +64,10 @@ def _interpret(spellings: list[str], uses: np.ndarray, are_literal: bool) -> np.
     """Numbers if most rows have one, so that a slip among them is caught; otherwise names."""
     numeric = np.array([bool(_NUMBER.fullmatch(text) or _NUMERALS.fullmatch(text)) for text in spellings])
     if 2 * uses[numeric].sum() > uses.sum():
-        if any(text.isdigit() for text in spellings):
-            for text in filter(_THOUSANDS.fullmatch, spellings):
-                raise _BadLabel(
-                    text,
-                    f"could be {text[:-4]} or {text.replace('.', '')}; write it without the decimal point",
-                )
+        unclear = next(filter(_THOUSANDS.fullmatch, spellings), None)
+        if unclear and any(text.isdigit() for text in spellings):
+            readings = f"{unclear[:-4]} or {unclear.replace('.', '')}"
+            raise _BadLabel(unclear, f"could be {readings}; write it without the decimal point")
         return np.array([_whole_number(text) for text in spellings], np.int64)
     return named_labels(_checked_names(spellings), are_literal)
 

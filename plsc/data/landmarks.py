@@ -40,7 +40,8 @@ class Landmarks:
         parts = _key(path).split("/")
         taken = ""
         for at, file in product(range(len(parts)), self._files):
-            if (line := (file, "/".join(parts[at:]))) in self._faces:
+            line = (file, "/".join(parts[at:]))
+            if line in self._faces:
                 beside = os.path.join(file.parent, line[1] + os.path.splitext(path)[1])
                 owner = self._owners.setdefault(line, beside if os.path.exists(beside) else path)
                 if os.path.realpath(owner) == os.path.realpath(path):

@@ -18,7 +18,7 @@ def report_left_out(place: Path | str, left_out: Sequence[str]) -> None:
 
 @contextmanager
 def unreported() -> Iterator[None]:
-    """For a reading that is only tried."""
+    """Silence those reports, for a reading that is only a trial."""
     token = _is_reported.set(False)
     try:
         yield

@@ -18,8 +18,8 @@ COLUMNS = ("first", "second")
 def merged(dataset: StoredDataset, file: Path, is_verified: bool = False) -> tuple[StoredDataset, np.ndarray]:
     """A group takes the name of its first class. Also returns the new id of each class.
 
-    Earlier releases numbered sets of one name in their order. That is followed only if the result
-    `is_verified`.
+    Earlier releases numbered sets of one name in their order. Such numbers are accepted only with
+    `is_verified`, which says that the caller checks the result.
     """
     names = dataset.class_names
     into = np.arange(dataset.num_classes)
@@ -65,12 +65,12 @@ def _read_pairs(file: Path, names: ClassNames, by_order: bool) -> list[list[int]
         for spellings in (texts, [text.removeprefix("'") for text in texts]):
             for order in {False, by_order}:
                 found = np.where(found < 0, names.ids_of(spellings, order), found)
-    for at in np.flatnonzero(found < 0)[:1].tolist():
-        problem = (
-            f"the data has no class {cells[at]!r}"
-            if cells[at].strip()
-            else "one of the two classes is missing"
-        )
+    if (found < 0).any():
+        at = int(np.argmax(found < 0))
+        if cells[at].strip():
+            problem = f"the data has no class {cells[at]!r}"
+        else:
+            problem = "one of the two classes is missing"
         raise UserError(
             f"{file} line {rows[at // 2][0]}: {problem}. Its classes have names such as {names[0]!r}. If a "
             "spreadsheet has changed this one, import the columns as text"
@@ -78,17 +78,20 @@ def _read_pairs(file: Path, names: ClassNames, by_order: bool) -> list[list[int]
     return found.reshape(-1, 2).tolist()
 
 
+def _header(file: Path, lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
+    """Consume `lines` up to the header, and return its separator and its headings."""
+    for _, line in lines:
+        for separator in ",;\t":
+            headings = [cell.strip().lower() for cell in split_line(line, separator)]
+            if set(COLUMNS) <= set(headings):
+                return separator, headings
+    raise UserError(f"{file} has no header with the columns first and second")
+
+
 def _rows(file: Path) -> Iterator[tuple[int, list[str]]]:
     """The line numbers and the names. The header shows the separator."""
     lines = read_lines(file)
-    tried = (
-        (mark, [cell.strip().lower() for cell in split_line(line, mark)])
-        for _, line in lines
-        for mark in ",;\t"
-    )
-    separator, headings = next((each for each in tried if set(COLUMNS) <= set(each[1])), ("", []))
-    if not headings:
-        raise UserError(f"{file} has no header with the columns first and second")
+    separator, headings = _header(file, lines)
     for number, line in lines:
         cells = split_line(line, separator) + [""] * len(headings)
         pair = [cells[headings.index(name)] for name in COLUMNS]

@@ -51,13 +51,14 @@ class ClassNames:
         """The class of each name as indexing gives it, or -1. A single set's own name may be left in."""
         ids = np.full(len(names), -1, np.int64)
         prefixes = [f"{normalize('NFC', name)}/" for name in self._set_names(by_order)]
-        places = [*zip(prefixes, self._placed_sets(), strict=True)]
-        for prefix, (labels, start) in places + [("", places[0][1])] * (len(places) == 1):
+        places = list(zip(prefixes, self._placed_sets(), strict=True))
+        if len(places) == 1:
+            places.append(("", places[0][1]))
+        for prefix, (labels, start) in places:
             rows = [at for at, name in enumerate(names) if normalize("NFC", name).startswith(prefix)]
             if rows:
-                found = _find(
-                    text_labels([normalize("NFC", names[at])[len(prefix) :] for at in rows]), labels
-                )
+                without_prefix = [normalize("NFC", names[at])[len(prefix) :] for at in rows]
+                found = _find(text_labels(without_prefix), labels)
                 ids[rows] = np.where(found < 0, ids[rows], found + start)
         return ids
 
@@ -67,7 +68,7 @@ class ClassNames:
         return labels if len(self.sets) == 1 and _are_numbers(labels) else None
 
     def hashes(self, ids: np.ndarray) -> np.ndarray:
-        """Of these classes' labels, each in the one spelling by which it is known in any set."""
+        """A hash of each of these classes' labels. A label has the same hash in any set, however padded."""
         found = np.zeros(len(ids), np.uint32)
         for labels, start in self._placed_sets():
             inside = (start <= ids) & (ids < start + len(labels))
@@ -78,7 +79,7 @@ class ClassNames:
         return found
 
     def are_positions(self, ids: np.ndarray) -> np.ndarray:
-        """Labels from 0 to n-1 only count a set's classes. In another set, they may stand for others."""
+        """Whether each class is in a set labelled 0 to n-1. Elsewhere, such labels may mean other classes."""
         found = np.zeros(len(ids), bool)
         for labels, start in self._placed_sets():
             if isinstance(labels, range):
@@ -93,7 +94,8 @@ class ClassNames:
         positions = np.full(len(self), -1, np.int64)
         theirs = list(other._placed_sets())
         for number, (labels, start) in enumerate(self._placed_sets()):
-            if (same := self._counterpart(number, other)) is not None:
+            same = self._counterpart(number, other)
+            if same is not None:
                 found = _find(labels, theirs[same][0])
                 positions[start : start + len(labels)] = np.where(found < 0, -1, found + theirs[same][1])
         return positions
@@ -103,22 +105,22 @@ class ClassNames:
 
     def _counterpart(self, number: int, other: "ClassNames") -> int | None:
         """The number of the set in `other` that this one stands for."""
-        ours, theirs = ([name for name, _ in each.sets] for each in (self, other))
+        ours = [name for name, _ in self.sets]
+        theirs = [name for name, _ in other.sets]
         marks = self.set_marks()
         their_marks = other.set_marks()
-        if len(ours) == len(theirs) == 1:
+        if len(ours) == 1 and len(theirs) == 1:
             return 0
         if _shared(marks[number], marks, their_marks):
             return their_marks.index(marks[number])
-        # The sets that were not known by their images.
-        own, named = (
-            [
-                at
-                for at, name in enumerate(names)
-                if name == ours[number] and not _shared(mine[at], mine, others)
-            ]
-            for names, mine, others in ((ours, marks, their_marks), (theirs, their_marks, marks))
-        )
+
+        def namesakes(names: list[str], mine: Sequence[str], others: Sequence[str]) -> list[int]:
+            """The sets that have this set's name, and that their images do not identify."""
+            same_name = [at for at, name in enumerate(names) if name == ours[number]]
+            return [at for at in same_name if not _shared(mine[at], mine, others)]
+
+        own = namesakes(ours, marks, their_marks)
+        named = namesakes(theirs, their_marks, marks)
         if named and len(own) != len(named):
             raise UserError(
                 f"several sets have the same name, {ours[number]!r}, and their images do not show which is "
@@ -135,7 +137,8 @@ class ClassNames:
         }
         sets = [[name, len(labels)] for name, labels in self.sets]
         layout: dict[str, object] = {"sets": sets, "unused": self.unused}
-        layout |= {"marks": self.marks} if self.marks else {}
+        if self.marks:
+            layout["marks"] = self.marks
         Path(path).write_bytes(save(arrays, {"class_names": json.dumps(layout)}))
 
     @classmethod
@@ -183,7 +186,7 @@ def as_array(labels: Labels) -> np.ndarray:
 
 
 def _shared(mark: str, marks: Sequence[str], others: Sequence[str]) -> bool:
-    return bool(mark) and marks.count(mark) == others.count(mark) == 1
+    return bool(mark) and marks.count(mark) == 1 and others.count(mark) == 1
 
 
 def _are_numbers(labels: Labels) -> bool:

@@ -100,7 +100,7 @@ def refuse_unused(hints: Hints, dataset: StoredDataset) -> None:
 
 
 def why_not_for_training(dataset: StoredDataset) -> str | None:
-    """Labels that cannot be what the user meant."""
+    """Say why the labels cannot be what the user meant, or return None."""
     example = f"{dataset.describe(0)} has the label {dataset.class_names[int(dataset.class_ids[0])]!r}"
     if len(dataset.class_ends) == 1:
         return f"all images are of one class ({example}); if a list labels them, give it as --label_file"

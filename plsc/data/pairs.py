@@ -25,7 +25,7 @@ class PairSet:
     folds: int = FOLDS  # Runs of consecutive pairs, for cross-validation.
 
     def mixed(self) -> "PairSet":
-        """If the list is sorted by kind, with each fold given its share of both kinds."""
+        """If the list is sorted by kind, reorder it so that each fold has its share of both kinds."""
         if np.count_nonzero(np.diff(self.same)) >= self.folds - 1:
             return self
         places = np.where(self.same, np.cumsum(self.same), np.cumsum(~self.same)) - 1

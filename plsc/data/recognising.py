@@ -34,7 +34,8 @@ def read_set(place: Path, lists: list[Path], roots: Sequence[Path], hints: Hints
     if not place.exists():
         raise UserError(f"data_dir {place} does not exist")
     if place.is_file() and place.name.lower().endswith((*LIST_SUFFIXES, ".mat")):
-        place, lists = place.parent, [place]
+        lists = [place]
+        place = place.parent
     if place.is_file():
         return _read_file(place, hints)
     if public := public_set(place, lists, hints):
@@ -65,7 +66,7 @@ def _read_file(file: Path, hints: Hints) -> StoredDataset:
         return _open_parquet(file.parent, [file], hints)
     if not name.endswith((".rec", MARKER)):
         raise UserError(f"data_dir {file} is not a folder, a label list, or a .rec, .tar or .parquet file")
-    splits.chosen(file, [""], hints)  # which refuses a split that is asked for
+    splits.chosen(file, [""], hints)  # This refuses any split that the user asks for.
     return open_record_set(file) if name.endswith(".rec") else open_rendered(file.parent)
 
 
@@ -79,7 +80,7 @@ def _read_lists(root: Path, lists: list[Path], roots: Sequence[Path], hints: Hin
 
 
 def _roots_that_were_searched(root: Path) -> list[Path]:
-    """For a list's images, by earlier releases."""
+    """The folders in which earlier releases looked for a list's images."""
     return [
         place
         for folder in (root, root.parent)
@@ -101,7 +102,8 @@ def _read_usual_file(root: Path, hints: Hints) -> StoredDataset | None:
     found = set(split_of.values())
     kept = splits.chosen(root, found, hints, found if root / "train.rec" in records else ())
     files = [file for file in records if split_of[file] in kept]
-    files = [root / "train.rec"] if root / "train.rec" in files and not hints.split else files
+    if root / "train.rec" in files and not hints.split:
+        files = [root / "train.rec"]
     if len(files) > 1:
         raise UserError(f"data_dir {root} has several .rec files and no train.rec; name the files themselves")
     dataset = open_record_set(files[0])

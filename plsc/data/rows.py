@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-QUERY, GALLERY = 1, 2  # An image may have both roles.
+# These are bit flags, because an image may have both roles.
+QUERY = 1
+GALLERY = 2
 
 
 class Row(NamedTuple):
-    """What a set does not say is empty."""
+    """One image of a set. A field is empty if the set does not give it."""
 
     path: str  # The image's file, or its name in a shard.
     label: str
@@ -58,7 +60,7 @@ class Column:
 
 
 class Rows:
-    """In columns, because a set can have tens of millions."""
+    """All rows of a set. They are stored in columns, because a set can have tens of millions."""
 
     def __init__(self, source: Path, where: Callable[["Rows", int], str] | None = None) -> None:
         self.source = source
@@ -70,7 +72,7 @@ class Rows:
         self.places: dict[str, array[int]] = defaultdict(lambda: array("q"))  # such as the line of each row
         self.spare: dict[str, Column] = {}  # Columns of few values that nothing has been declared for.
         self.left_out: list[str] = []
-        self.assumed_label = ""  # The column of labels, if it is that only for want of another.
+        self.assumed_label = ""  # The column of labels, if it was chosen only because there is no other.
         self.are_names = False  # No label is a slip or a missing value.
         self.are_folders = False  # The labels are the images' folders.
         self.known_splits: set[str] = set()  # Those of a named layout, which accounts for all the rest too.

@@ -14,7 +14,7 @@ _VALIDATION = ("val", "valid", "validation", "dev", "eval")
 _TEST = ("test", "testing")
 ROLES = {"query": QUERY, "probe": QUERY, "gallery": GALLERY}
 WORDS = (*TRAINING, *_VALIDATION, *_TEST, *ROLES)
-OUTSIDE = "/"  # of the stray images beside the splits' folders
+OUTSIDE = "/"  # The split of the stray images that lie beside the splits' folders.
 _UNNAMED = "other"  # What `--split` calls the rows that are in no split, beside rows that are.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _NOUN = re.compile(r"(data|image|img|face|photo|pic|file|list|split|shard|set)s?")
@@ -54,17 +54,21 @@ def chosen(place: Path, found: Collection[str], hints: Hints, known: Collection[
         return {split for split in found if split in TRAINING or split not in WORDS} or found
     if len(found) == 1 and (hints.use in (Use.GALLERY, Use.OTHER) or not words_in(min(found))):
         return found
-    if found <= {*WORDS, *known} and (usual := _usual(found, hints.use)):
-        return usual
+    if found <= {*WORDS, *known}:
+        usual = _usual(found, hints.use)
+        if usual:
+            return usual
+    noun = "splits" if len(found) > 1 else "split"
     raise Ambiguous(
-        f"{place} holds the split{'s' * (len(found) > 1)} {shown(found)}; give {hints.split_flag} with the "
+        f"{place} holds the {noun} {shown(found)}; give {hints.split_flag} with the "
         f"one to {_PURPOSES[hints.use]}, or with several and commas between them"
     )
 
 
 def shown(splits: Collection[str]) -> str:
     names = sorted(shlex.quote(split[:40] or _UNNAMED) for split in splits)
-    return ", ".join(names[:_SHOWN]) + " and more" * (len(names) > _SHOWN)
+    more = " and more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
 
 
 def left_out(sizes: dict[str, int], kept: set[str], unit: str) -> list[str]:
@@ -84,7 +88,7 @@ def _usual(found: set[str], use: Use) -> set[str]:
 
 
 def _called(name: str, place: Path, found: Collection[str], hints: Hints) -> list[str]:
-    """By its own name, or else by a word of the same meaning, as `val` for `validation`."""
+    """Find a split by its own name, or else by a word of the same meaning, as `val` for `validation`."""
     name = name.lower()
     synonyms = next((words for words in (TRAINING, _VALIDATION, _TEST) if name in words), ())
     same = [split for split in found if (split.lower() or _UNNAMED) == name]

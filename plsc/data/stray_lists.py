@@ -33,28 +33,34 @@ def ask_about_lists(tree: Tree, hints: Hints) -> None:
     images = {os.path.basename(path): path for path in islice(tree.paths(), _KNOWN_IMAGES)}
     images |= {os.path.splitext(name)[0]: path for name, path in images.items()}
     is_scored = hints.use is Use.VALIDATION
-    files.sort(key=lambda file: bool(set(splits.words_in(file.stem)) & set(splits.TRAINING)) == is_scored)
+    # The lists whose names suit the use come first.
+    files.sort(key=lambda file: _is_named_for_training(file) == is_scored)
     for file in files[:_MOST_LISTS]:
-        if (roots := _roots_of(file, tree, images)) and not _has_pairs(file):
+        roots = _roots_of(file, tree, images)
+        if roots and not _has_pairs(file):
             hints.ask(
                 f"{file} lists images of {tree.root}. To follow it, {_advice(file, roots, hints)}. If the "
                 "folders are the classes, give --layout folders"
             )
 
 
+def _is_named_for_training(file: Path) -> bool:
+    return any(word in splits.TRAINING for word in splits.words_in(file.stem))
+
+
 def _roots_of(file: Path, tree: Tree, images: dict[str, str]) -> set[Path]:
     """Where its paths seem to start, if most of its lines name an image. It need not be UTF-8."""
     with open(file, "rb") as stream:
         text = stream.read(_READ_BYTES).replace(b"\0", b"").decode(errors="replace")
-    rows = [cells for line in text.replace("\\", "/").splitlines() if (cells := _CELL.findall(line))]
+    lines = text.replace("\\", "/").splitlines()
+    rows = [cells for cells in map(_CELL.findall, lines) if cells]
     named = [next((cell for cell in cells if _is_an_image(cell, images)), None) for cells in rows]
     found = list(filter(None, named))
     if 2 * len(found) <= len(rows):
         return set()
-    if (
-        sum(cell.lstrip("-").replace(".", "", 1).isdecimal() for cell in rows[len(rows) // 2])
-        >= _LANDMARK_NUMBERS
-    ):
+    middle_row = rows[len(rows) // 2]
+    numbers = sum(cell.lstrip("-").replace(".", "", 1).isdecimal() for cell in middle_row)
+    if numbers >= _LANDMARK_NUMBERS:
         return set()
     paths = ((images.get(os.path.basename(cell), ""), len(Path(cell).parts)) for cell in found)
     return {tree.root.joinpath(*path.split("/")[:-length]) for path, length in paths if path} or {tree.root}

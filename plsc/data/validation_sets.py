@@ -62,8 +62,9 @@ def open_validation_set(data_dir: PathNames | None, name: str, hints: Hints = Hi
                 return found
         if pairs := _find_pairs(folders, name, hints):
             return read_pairs(pairs, name, folders, hints)
-        for place in filter(None, [*places, *map(_labelled_set, named)]):
-            return _by_roles(open_one(place, hints, roots=_roots(place, folders, hints)))
+        labelled = next(filter(None, [*places, *map(_labelled_set, named)]), None)
+        if labelled:
+            return _by_roles(open_one(labelled, hints, roots=_roots(labelled, folders, hints)))
     where = ", ".join(map(str, folders)) or "data_dir, which is not set"
     raise NoSuchSet(
         f"val_targets: no verification set {name!r} in {where}; "
@@ -105,7 +106,11 @@ def _by_roles(dataset: StoredDataset) -> StoredDataset | Search:
 
 
 def _labelled_set(stem: Path) -> Path | None:
-    return next((Path(path) for end in (*SET_SUFFIXES, "") if os.path.exists(path := f"{stem}{end}")), None)
+    for ending in (*SET_SUFFIXES, ""):
+        path = f"{stem}{ending}"
+        if os.path.exists(path):
+            return Path(path)
+    return None
 
 
 def _roots(file: Path, folders: Sequence[Path], hints: Hints) -> list[Path]:
@@ -150,7 +155,7 @@ def read_pairs(place: Path, name: str, folders: Sequence[Path], hints: Hints) ->
     if not is_bin and is_pair_list(place):
         return read_pair_list(place, name, roots, hints)
     if not hints.is_in_training:
-        splits.chosen(place, [""], hints)  # which refuses a split that is asked for
+        splits.chosen(place, [""], hints)  # This refuses any split that the user asks for.
     if is_bin:
         return read_bin(place, name)
     return read_lfw(place, name, roots) if is_lfw(place) else read_calfw(place, name, roots)

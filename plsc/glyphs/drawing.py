@@ -35,8 +35,11 @@ def draw(root: Path, typeface: Typeface, wanted: frozenset[int] | None = None) -
     glyphs: dict[int, np.ndarray] = {}
     for file in typeface.files:
         listed, font = _open(root / file, typeface.face)
-        for code_point in sorted((listed if wanted is None else listed & wanted) - glyphs.keys()):
-            if (glyph := _glyph(font, chr(code_point))) is not None:
+        if wanted is not None:
+            listed &= wanted
+        for code_point in sorted(listed - glyphs.keys()):
+            glyph = _glyph(font, chr(code_point))
+            if glyph is not None:
                 glyphs[code_point] = glyph
     pixels = np.array(list(glyphs.values()), np.uint8).reshape(-1, SIDE, SIDE)
     pictures = pixels.reshape(-1, SIDE * SIDE).view(f"V{SIDE * SIDE}")[:, 0]
@@ -57,16 +60,16 @@ def _open(file: Path, face: int) -> tuple[set[int], ImageFont.FreeTypeFont]:
 
 
 def _glyph(font: ImageFont.FreeTypeFont, character: str) -> np.ndarray | None:
-    """Cropped to its ink, and centred with a margin."""
+    """The character's picture, cropped to its ink and centred with a margin."""
     mask = font.getmask(character)
-    if (box := mask.getbbox()) is None:
+    box = mask.getbbox()
+    if box is None:
         return None
     ink = np.frombuffer(bytes(mask), np.uint8).reshape(mask.size[::-1])[box[1] : box[3], box[0] : box[2]]
     height, width = (max(round(side * _INK_SIDE / max(ink.shape)), 1) for side in ink.shape)
     top = (SIDE - height) // 2
     left = (SIDE - width) // 2
     glyph = np.zeros((SIDE, SIDE), np.uint8)
-    glyph[top : top + height, left : left + width] = cv2.resize(
-        ink, (width, height), interpolation=cv2.INTER_AREA
-    )
+    resized = cv2.resize(ink, (width, height), interpolation=cv2.INTER_AREA)
+    glyph[top : top + height, left : left + width] = resized
     return glyph

@@ -29,9 +29,9 @@ _LEAST_TYPEFACES = 5
 
 @dataclass(frozen=True)
 class Kind:
-    characters: int  # The most in a class's text.
+    characters: int  # The most characters in a class's text.
     left_out_one_in: int
-    images_per_class: int  # The most, each in another typeface.
+    images_per_class: int  # The most images of a class. Each is in another typeface.
 
 
 KINDS = {"glyphs": Kind(1, 10, len(TRAINING)), "words": Kind(4, 100, 4)}
@@ -67,14 +67,16 @@ def split(
     ordered = sorted(texts)
     labels = np.array([text.encode() for text in ordered])
     code_points = np.array(ordered, f"U{kind.characters}").view(np.uint32).reshape(len(ordered), -1)
-    can_train, can_probe = (_can_draw(code_points, typefaces) for typefaces in (training, probes))
+    can_train = _can_draw(code_points, training)
+    can_probe = _can_draw(code_points, probes)
     kept = can_train[:, :1] & (can_train.sum(axis=1, keepdims=True) >= _LEAST_TYPEFACES)
-    # By a hash of the text, so that a class stays on its side under other versions of the packages.
+    # A hash of the text decides, so that a class stays on its side under other versions of the packages.
     hashes = np.array([zlib.crc32(label) for label in labels.tolist()])
     left_out = hashes[:, None] % kind.left_out_one_in == 0
     draws = np.where(can_train, hashing.uniform(hashing.stream("typefaces"), hashes, len(training)), 2)
     chosen = can_train & (draws.argsort(axis=1).argsort(axis=1) < kind.images_per_class)
-    if not (probed := kept & left_out & can_probe).any():
+    probed = kept & left_out & can_probe
+    if not probed.any():
         raise UserError("the probe fonts have none of the left-out Han or Hangul characters")
     parts = {
         ".": (kept & ~left_out & chosen, training),
@@ -110,7 +112,7 @@ def _rendered(
     """`shown[text, typeface]` says which images there are."""
     text_of, typeface_of = np.nonzero(shown)
     images = np.empty((len(text_of), code_points.shape[1]), np.int32)
-    glyphs = list[np.ndarray]()
+    glyphs: list[np.ndarray] = []
     for number, typeface in enumerate(typefaces):
         own = _glyph_numbers(typeface)[code_points[text_of[typeface_of == number]]]
         used, cells = np.unique(own, return_inverse=True)

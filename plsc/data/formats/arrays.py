@@ -26,15 +26,18 @@ def as_array(given: Any, what: str) -> np.ndarray:
         array = np.empty(0, object)
     if array.dtype.kind not in "buif" or not array.size:
         raise UserError(f"{what} must be an array of numbers, not {given!r:.80}")
-    kept = array.dtype.name if array.dtype.name in _KEPT_TYPES else None
-    array = array.astype(kept or ("float32" if array.dtype.kind == "f" else "int64"), copy=False)
+    dtype = array.dtype.name
+    if dtype not in _KEPT_TYPES:
+        dtype = "float32" if array.dtype.kind == "f" else "int64"
+    array = array.astype(dtype, copy=False)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise UserError(f"{what} holds a number that is not finite")
     return array
 
 
 def require_kind(array: np.ndarray, kind: ArrayKind, what: str, other: str) -> np.ndarray:
-    if (found := ArrayKind(array.dtype.name, array.shape)) != kind:
+    found = ArrayKind(array.dtype.name, array.shape)
+    if found != kind:
         raise UserError(f"{what} is {found}, but {other} {kind}; all need one shape and dtype")
     return array
 
@@ -68,7 +71,8 @@ class OwnItems(ImageSource):
             self.labels[index] = label
             low = min(low, float(array.min()))
             high = max(high, float(array.max()))
-        self.kind = self.array = ArrayKind(kind.dtype, kind.shape, low, high)
+        self.kind = ArrayKind(kind.dtype, kind.shape, low, high)
+        self.array = self.kind
         sample = np.unique(np.arange(_ITEMS_READ_TWICE) * len(self) // _ITEMS_READ_TWICE).tolist()
         self._is_steady = all(self._bytes(index) == self._bytes(index) for index in sample)
 
@@ -79,7 +83,7 @@ class OwnItems(ImageSource):
         return f"data[{index}]"
 
     def read(self, index: int) -> bytes:
-        """By which the data is known again. Data that augments itself is known by its labels alone."""
+        """The bytes that identify an item. Data that augments itself is identified by its labels alone."""
         if not self._is_steady:
             raise BrokenImage("it changes between reads")
         return self._bytes(index)

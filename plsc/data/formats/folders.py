@@ -35,11 +35,11 @@ class Tree:
         self._walk(root, "", ())
 
     def names(self, folder: str) -> list[str]:
-        """Of the images in `folder`, sorted."""
+        """The sorted names of the images in `folder`."""
         return self.listings[folder].split("\0")
 
     def paths(self) -> Iterator[str]:
-        """Of all images, from the root."""
+        """The paths of all images, relative to the root."""
         for folder in sorted(self.listings):
             for name in self.names(folder):
                 yield f"{folder}/{name}" if folder else name
@@ -129,9 +129,15 @@ def label_by_folders(rows: Rows, hints: Hints) -> None:
 def classes_of(root: Path, folders: Sequence[str], class_depth: int | None) -> list[str]:
     """PERSON/video1 and ALPHABET/letter1 look alike, and only the user knows which level is the class."""
     parts = [folder.split("/") for folder in folders]
+    if class_depth is None:
+        _refuse_nested(root, folders, parts)
+    return ["/".join(own[:class_depth]) for own in parts]
+
+
+def _refuse_nested(root: Path, folders: Sequence[str], parts: list[list[str]]) -> None:
     shared = len(Path(os.path.commonpath(folders or [""])).parts)
-    seen = dict[tuple[str, ...], str]()
-    for folder, own in zip(folders, parts, strict=True) if class_depth is None else ():
+    seen: dict[tuple[str, ...], str] = {}
+    for folder, own in zip(folders, parts, strict=True):
         other = seen.setdefault(tuple(own[: shared + 1]), folder)
         if other != folder or (len(own) == shared and len(set(folders)) > 1):
             level = min(shared + 1, len(own))
@@ -140,7 +146,6 @@ def classes_of(root: Path, folders: Sequence[str], class_depth: int | None) -> l
                 f"{root} has nested folders, such as {max(other, folder)!r}. Give --class_depth {level} "
                 f"if {'/'.join(own[:level])!r} is one class, or {deepest} if each innermost folder is"
             )
-    return ["/".join(own[:class_depth]) for own in parts]
 
 
 def _without_splits(parts: list[str], split: str) -> list[str]:
@@ -185,8 +190,9 @@ def _like_splits(parts: dict[str, list[str]]) -> set[str]:
     for level in range(max(map(len, parts.values()))):
         names = {own[level] for own in parts.values() if level < len(own)}
         if len(names) > _FEW_FOLDERS:
-            if whole := {name for name in names if name.lower() in splits.WORDS}:
-                return whole
-        elif len(names) > 1 and (like := set(filter(splits.words_in, names))):
+            like = {name for name in names if name.lower() in splits.WORDS}
+        else:
+            like = {name for name in names if splits.words_in(name)}
+        if like and len(names) > 1:
             return like
     return set()

@@ -86,4 +86,5 @@ def _rows(tables: Sequence[Table], hints: Hints) -> Rows:
 
 def _columns(table: Table, hints: Hints) -> Columns:
     place = f"{table.file} line {table.first_line}"
-    return Columns(place, table.header, *declared_columns(table, hints))
+    among, hints = declared_columns(table, hints)
+    return Columns(place, table.header, among, hints)

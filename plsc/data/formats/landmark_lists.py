@@ -42,7 +42,8 @@ def read_landmarks(file: Path) -> Iterator[tuple[str, np.ndarray]]:
             )
     table = np.array([line.values for line in lines])
     columns = _headed_columns(header, table.shape[1])
-    columns = _usual_columns(table, lines) if columns is None else columns
+    if columns is None:
+        columns = _usual_columns(table, lines)
     if columns is None:
         raise UserError(
             f"{file} line {first.number}: no known list has its {table.shape[1]} numbers. {_ADVICE}"
@@ -50,9 +51,10 @@ def read_landmarks(file: Path) -> Iterator[tuple[str, np.ndarray]]:
     faces = table[:, columns]
     # Detectors write -1 or 0 for all of a face that they did not find.
     is_found = np.ptp(faces, axis=(1, 2)) > 0
-    for at in np.flatnonzero(is_found & (np.ptp(faces, axis=1).max(axis=1) < 2))[:1]:
+    tiny = np.flatnonzero(is_found & (np.ptp(faces, axis=1).max(axis=1) < 2))
+    if len(tiny):
         raise UserError(
-            f"{file} line {lines[at].number}: the landmarks lie within two pixels; give them in pixels"
+            f"{file} line {lines[tiny[0]].number}: the landmarks lie within two pixels; give them in pixels"
         )
     if is_found.any() and _are_in_order(faces[is_found]).mean() < 0.5:
         raise UserError(f"{file} line {first.number}: its points are not in the order of a face. {_ADVICE}")
@@ -64,9 +66,9 @@ def read_landmarks(file: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _headed_columns(header: list[str], count: int) -> np.ndarray | None:
-    """If the last headings name five x and five y."""
-    axes = [found[1].lower() if (found := _AXIS.fullmatch(name)) else "" for name in header[-count:]]
-    if len(axes) != count or not axes.count("x") == axes.count("y") == len(_POINTS):
+    """The columns of the points, if the last headings name five x and five y."""
+    axes = [found[1].lower() if found else "" for found in map(_AXIS.fullmatch, header[-count:])]
+    if len(axes) != count or axes.count("x") != len(_POINTS) or axes.count("y") != len(_POINTS):
         return None
     return np.array([[at for at, axis in enumerate(axes) if axis == own] for own in "xy"]).T
 
@@ -91,7 +93,7 @@ def _usual_columns(table: np.ndarray, lines: list[_Line]) -> np.ndarray | None:
 
 
 def _are_in_order(faces: np.ndarray) -> np.ndarray:
-    """At any turn, the mouth runs along the eyes, and the nose is on the mouth's side of them."""
+    """At any rotation, the mouth is parallel to the eyes, and the nose is on the mouth's side of them."""
     left_eye, right_eye, nose, left_corner, right_corner = (faces @ [1, 1j]).T
     across = np.conj(right_eye - left_eye)
     mouth = (right_corner - left_corner) * across
@@ -106,16 +108,24 @@ def _has_narrow_eyes(faces: np.ndarray) -> np.ndarray:
     return np.abs(right_eye - left_eye) < 0.8 * np.abs(right_corner - left_corner)
 
 
+def _separator_of(text: str) -> str:
+    for mark in "\t;":
+        if mark in text:
+            return mark
+    return "," if text.count(",") >= 9 else " "
+
+
 def _lines(file: Path, header: list[str]) -> Iterator[_Line]:
     """RetinaFace's lists have `# image` on a line above its faces. `header` gets the headings."""
     heading = ""
     has_started = False
     for number, text in read_lines(file):
         text = text.strip(" \ufeff")
-        separator = next((mark for mark in "\t;" if mark in text), "," if text.count(",") >= 9 else " ")
+        separator = _separator_of(text)
         cells = [cell.strip() for cell in split_line(text, separator)]
         if text.startswith("#") and not _NUMBER.fullmatch(cells[-1]):
-            heading = text[1:].strip() if text.lower().endswith(IMAGE_SUFFIXES) else heading
+            if text.lower().endswith(IMAGE_SUFFIXES):
+                heading = text[1:].strip()
             continue
         leading, image, rest = _divided(cells, separator, heading)
         words = " ".join(rest).replace(",", "." if separator in "\t;" else " ").split()
@@ -137,8 +147,7 @@ def _divided(cells: list[str], separator: str, heading: str) -> tuple[str, str, 
     if end is None and heading:
         return "", heading, cells
     if end is None:
-        end = int(
-            len(cells) > 1 and cells[0].isdecimal() and not _NUMBER.fullmatch(cells[1].replace(",", "."))
-        )
-    start = int(end > 0 and separator != " " and cells[0].isdecimal())
+        starts_with_number = len(cells) > 1 and cells[0].isdecimal()
+        end = 1 if starts_with_number and not _NUMBER.fullmatch(cells[1].replace(",", ".")) else 0
+    start = 1 if end > 0 and separator != " " and cells[0].isdecimal() else 0
     return "".join(cells[:start]), separator.join(cells[start : end + 1]), cells[end + 1 :]

@@ -80,9 +80,12 @@ def is_pair_list(file: Path) -> bool:
 
 
 def read_pair_list(file: Path, name: str, roots: Sequence[Path], hints: Hints) -> PairSet:
-    paths_a_row = min(next(filter(None, map(count_paths, first_lines(file)))), 2)
+    counts = map(count_paths, first_lines(file))
+    paths_in_first_row = next(count for count in counts if count)
+    paths_a_row = min(paths_in_first_row, 2)
     table = open_table(file, roots, paths_a_row, ADVICE)
-    free = [at for at in table.other_columns if at != _split_column(table.header, table.other_columns, hints)]
+    split = _split_column(table.header, table.other_columns, hints)
+    free = [at for at in table.other_columns if at != split]
     answer = _answer_column(table, free, hints)
     if table.header and _OPPOSITE.search(table.header[answer]):
         raise UserError(
@@ -91,14 +94,13 @@ def read_pair_list(file: Path, name: str, roots: Sequence[Path], hints: Hints) -
         )
     cells = [cells for _, cells in table.rows()]
     others = [at for at in table.other_columns if at != answer]
-    rows = list(
-        compress(_answered_rows(table, answer), in_the_split(file, table.header, others, cells, hints))
-    )
+    is_scored = in_the_split(file, table.header, others, cells, hints)
+    rows = list(compress(_answered_rows(table, answer), is_scored))
     return pairs_of_files(name, table.root, rows if paths_a_row == 2 else in_twos(rows))
 
 
 def in_twos(rows: Sequence[Pair]) -> list[Pair]:
-    """Of a table with one image in each row."""
+    """Make a pair of every two rows, for a table with one image in each row."""
     if len(rows) % 2:
         raise UserError(f"{rows[-1].place}: each of the pairs takes two rows, and this one is left over")
     for first, second in zip(rows[::2], rows[1::2], strict=True):
@@ -115,12 +117,14 @@ def in_the_split(
 ) -> list[bool]:
     """For each row of a table of pairs, whether it is to be scored."""
     column = _split_column(header, among, hints)
-    for at in among if column is None and hints.split_column != NO_COLUMN else ():
-        if len(values := {cells[at].lower() for cells in rows}) > 1 and values & set(splits.WORDS):
-            hints.ask(
-                f"{file}: column {at + 1} seems to hold splits; give --split_column {at + 1}, or "
-                "--split_column none"
-            )
+    if column is None and hints.split_column != NO_COLUMN:
+        for at in among:
+            values = {cells[at].lower() for cells in rows}
+            if len(values) > 1 and values & set(splits.WORDS):
+                hints.ask(
+                    f"{file}: column {at + 1} seems to hold splits; give --split_column {at + 1}, or "
+                    "--split_column none"
+                )
     found = ["" if column is None else cells[column].lower() for cells in rows]
     if column is None and hints.is_in_training:
         return [True] * len(rows)
@@ -130,17 +134,27 @@ def in_the_split(
 
 
 def _split_column(header: Sequence[str], among: Sequence[int], hints: Hints) -> int | None:
-    names = () if hints.split_column == NO_COLUMN else filter(None, (hints.split_column, *SPLIT_HEADINGS))
-    return next((at for name in names if (at := column_called(name, header, among)) is not None), None)
+    if hints.split_column == NO_COLUMN:
+        return None
+    return _first_column((hints.split_column, *SPLIT_HEADINGS), header, among)
+
+
+def _first_column(names: Sequence[str | None], header: Sequence[str], among: Sequence[int]) -> int | None:
+    """The column of the first of `names` that the table has."""
+    for name in filter(None, names):
+        column = column_called(name, header, among)
+        if column is not None:
+            return column
+    return None
 
 
 def _answer_column(table: Table, others: Sequence[int], hints: Hints) -> int:
     if len(others) == 1:
         return others[0]
     usual = (*ANSWER_HEADINGS, *LABEL_HEADINGS) if hints.is_in_training or not hints.label_column else ()
-    for name in filter(None, (hints.label_column, *usual)):
-        if (column := column_called(name, table.header, others)) is not None:
-            return column
+    column = _first_column((hints.label_column, *usual), table.header, others)
+    if column is not None:
+        return column
     choices = " or ".join(str(at + 1) for at in others)
     advice = f"give the column of the answer as --label_column {choices}" if others else "add the answer"
     raise Ambiguous(f"{table.file} line {table.first_line}: expected two paths and 1 or 0; {advice}")
@@ -148,6 +162,7 @@ def _answer_column(table: Table, others: Sequence[int], hints: Hints) -> int:
 
 def _answered_rows(table: Table, column: int) -> Iterator[Pair]:
     for line, cells in table.rows():
-        if (is_same := truth(cells[column])) is None:
+        is_same = truth(cells[column])
+        if is_same is None:
             raise table.mistake(line, f"expected 1 (same) or 0 (different), found {cells[column][:60]!r}")
         yield Pair(f"{table.file} line {line}", [cells[at] for at in table.path_columns], is_same)

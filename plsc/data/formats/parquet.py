@@ -94,7 +94,8 @@ class _Scanner:
 
     def _columns(self, file: Path, schema: Any, header: list[str], image: str) -> Columns:
         unusable = [field.name for field in schema if _is_nested_or_binary(field.type)]
-        unusable += _DOWNLOAD_NOTES if set(_DOWNLOAD_NOTES) <= set(header) else ()
+        if set(_DOWNLOAD_NOTES) <= set(header):
+            unusable += _DOWNLOAD_NOTES
         others = [at for at, name in enumerate(header) if name not in (image, *unusable)]
         columns = Columns(str(file), header, others, self._hints)
         if columns.label is None and self._hints.label_column != PATH_COLUMN:
@@ -102,7 +103,7 @@ class _Scanner:
         return columns
 
     def _class_names(self, schema: Any, column: str) -> list[str] | None:
-        """Those that Hugging Face's `datasets` records for a ClassLabel."""
+        """The names that Hugging Face's `datasets` records for a ClassLabel."""
         recorded = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         names = recorded.get("info", {}).get("features", {}).get(column, {}).get("names")
         return None if self._hints.literal_labels else names
@@ -111,11 +112,14 @@ class _Scanner:
         cell = image_in(cell)
         if not isinstance(cell, str):
             return cell
-        places = [self._root / cell, file.parent / cell, *[self._root.parent / cell] * (not self._hints.asks)]
+        places = [self._root / cell, file.parent / cell]
+        if not self._hints.asks:
+            places.append(self._root.parent / cell)
         if column == "key":
             places = [file.with_suffix("") / f"{cell}.{kind}" for kind in ("jpg", "png", "webp")]
-        if path := next(filter(os.path.isfile, places), None):
-            return _PATH + os.fsencode(path)
+        for path in places:
+            if os.path.isfile(path):
+                return _PATH + os.fsencode(path)
         raise UserError(f"{file} holds paths in place of its images, and {places[0]} does not exist")
 
 
@@ -124,7 +128,7 @@ def reading(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pyarrow.ArrowException) as error:
-        if getattr(error, "errno", None):  # the system's, such as a full disk
+        if getattr(error, "errno", None):  # The error is the system's, such as a full disk.
             raise
         raise UserError(f"{file} cannot be read as {file.suffix[1:]}: {str(error)[:200]}") from None
 
@@ -134,9 +138,9 @@ def image_column(file: Path, schema: Any) -> str:
         has_bytes = pyarrow.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
         return has_bytes or _is_binary(kind)
 
-    images = (
-        ["image"] if "image" in schema.names else [each.name for each in schema if holds_images(each.type)]
-    )
+    if "image" in schema.names:
+        return "image"
+    images = [each.name for each in schema if holds_images(each.type)]
     if not images and "key" in schema.names and file.with_suffix("").is_dir():  # img2dataset's folders
         images = ["key"]
     if len(images) != 1:
@@ -146,7 +150,9 @@ def image_column(file: Path, schema: Any) -> str:
 
 def image_in(cell: Any) -> bytes | str:
     """The encoded image, or its path."""
-    return ((cell["bytes"] or cell.get("path")) if isinstance(cell, dict) else cell) or b""
+    if isinstance(cell, dict):
+        cell = cell["bytes"] or cell.get("path")
+    return cell or b""
 
 
 def _name(cell: Any) -> str:

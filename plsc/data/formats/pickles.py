@@ -1,7 +1,7 @@
 """Pickles of plain data, read without running anything that they name.
 
-NumPy's own constructors would allocate whatever shape a file claims, so stand-ins take their place and
-only wrap bytes that the file really holds.
+NumPy's own constructors would allocate whatever shape a file claims. So they are replaced by classes that
+only wrap the bytes that the file really holds.
 """
 
 import functools
@@ -16,13 +16,28 @@ MAX_PICKLE_BYTES = 4 << 30
 
 _NUMBER_TYPES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
 _REFUSED_OPCODES = (
-    *("EMPTY_DICT", "DICT", "SETITEM", "SETITEMS", "EMPTY_SET", "ADDITEMS", "FROZENSET"),
-    *("INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "EXT1", "EXT2", "EXT4", "PERSID", "BINPERSID", "NEXT_BUFFER"),
+    "EMPTY_DICT",
+    "DICT",
+    "SETITEM",
+    "SETITEMS",
+    "EMPTY_SET",
+    "ADDITEMS",
+    "FROZENSET",
+    "INST",
+    "OBJ",
+    "NEWOBJ",
+    "NEWOBJ_EX",
+    "EXT1",
+    "EXT2",
+    "EXT4",
+    "PERSID",
+    "BINPERSID",
+    "NEXT_BUFFER",
 )
 
 
 class BadPickle(ValueError):
-    """The cause alone; the caller knows the file."""
+    """Its message gives only the cause. The caller adds the file."""
 
 
 class _DataType:
@@ -110,9 +125,12 @@ def load_plain_data(content: bytes) -> object:
 
 
 def as_image_bytes(item: object) -> bytes:
-    item = item.values if isinstance(item, _Array) else item
-    if isinstance(item, bytes | bytearray) or (isinstance(item, np.ndarray) and item.dtype == np.uint8):
-        return item.tobytes() if isinstance(item, np.ndarray) else bytes(item)
+    if isinstance(item, _Array):
+        item = item.values
+    if isinstance(item, bytes | bytearray):
+        return bytes(item)
+    if isinstance(item, np.ndarray) and item.dtype == np.uint8:
+        return item.tobytes()
     raise BadPickle("an image in the pickle is neither bytes nor a uint8 array")
 
 
@@ -123,7 +141,10 @@ def as_array(item: object) -> np.ndarray:
 
 
 def as_list(item: object) -> list[Any]:
-    item = item.values if isinstance(item, _Array) else item
-    if isinstance(item, list | tuple | np.ndarray):
-        return item.tolist() if isinstance(item, np.ndarray) else list(item)
+    if isinstance(item, _Array):
+        item = item.values
+    if isinstance(item, np.ndarray):
+        return item.tolist()
+    if isinstance(item, list | tuple):
+        return list(item)
     raise BadPickle("the pickle does not hold (images, issame)")

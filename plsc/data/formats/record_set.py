@@ -31,10 +31,12 @@ from plsc.progress import progress
 NAMES_SUFFIX = ".classes"
 CAMERAS_SUFFIX = ".cameras"  # A line for each image, from key 1 on.
 _CHUNK_RECORDS = 1 << 16
-_SPLIT = 1 << 31  # Marks, in a size, a record of several frames.
+_SPLIT = 1 << 31  # This bit is set in the size of a record that has several frames.
 _START = np.dtype(
     [
-        *[(name, "<u4") for name in ("magic", "word", "label_count")],
+        ("magic", "<u4"),
+        ("word", "<u4"),
+        ("label_count", "<u4"),
         ("label", "<f4"),
         ("ids", "<u8", 2),
         ("listed_label", "<f4"),
@@ -81,7 +83,8 @@ def open_record_set(path: Path) -> StoredDataset:
     index = index_cache.load_or_build("rec", lambda _: _build_index(*files), data=files[:1], lists=files[1:])
     images = RecordImages(path, index["starts"], index["sizes"], index["keys"])
     dataset = StoredDataset.of_index(images, path.parent.name, index)
-    if (names_file := path.with_suffix(NAMES_SUFFIX)).exists():
+    names_file = path.with_suffix(NAMES_SUFFIX)
+    if names_file.exists():
         names = ClassNames.load(names_file)
         labels = index["labels"]
         if labels[-1] >= len(names):
@@ -90,7 +93,8 @@ def open_record_set(path: Path) -> StoredDataset:
             )
         dataset.class_names = names
         dataset.class_ids = labels
-    if (cameras_file := path.with_suffix(CAMERAS_SUFFIX)).exists():
+    cameras_file = path.with_suffix(CAMERAS_SUFFIX)
+    if cameras_file.exists():
         cameras = np.fromiter((camera_number(line) for _, line in read_lines(cameras_file)), np.int64)
         if len(cameras) < index["keys"].max():
             raise UserError(f"{cameras_file} has fewer lines than {path.name} has images")
@@ -117,7 +121,8 @@ def _build_index(path: Path, idx_file: Path | None = None) -> index_cache.Arrays
             bar.update(len(located[0]))
 
     def refuse_first(faulty: np.ndarray, cause: str) -> None:
-        for row in np.flatnonzero(faulty)[:1]:
+        if faulty.any():
+            row = faulty.argmax()
             raise UserError(f"{path} key {keys[row]}: {cause.format(label=labels[row])}")
 
     refuse_first(ends[:-1] > offsets[1:], "the record overlaps the next; the file or its index is damaged")
@@ -208,4 +213,6 @@ def _scan(path: Path, content: mmap.mmap) -> tuple[np.ndarray, np.ndarray]:
             if len(keys) % _CHUNK_RECORDS == 0:
                 content.madvise(mmap.MADV_DONTNEED)
                 bar.update(offset - bar.n)
-    return np.asarray(keys) if any(keys) else np.arange(len(keys)), np.asarray(offsets)
+    if not any(keys):
+        return np.arange(len(keys)), np.asarray(offsets)
+    return np.asarray(keys), np.asarray(offsets)

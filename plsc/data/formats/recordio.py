@@ -24,7 +24,7 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 
 
 class BadRecord(ValueError):
-    """The cause alone; the caller knows the file and the key."""
+    """Its message gives only the cause. The caller adds the file and the key."""
 
 
 class Record(NamedTuple):

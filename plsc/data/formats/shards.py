@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     size: int
 
 
-# The samples of a file. A reason stands for one that is left out.
+# It yields the samples of a file. For a sample that is left out, it yields the reason.
 Scan = Callable[[Path], Iterable[Sample | str]]
 
 
@@ -71,10 +71,16 @@ class Shards:
             self._ask_about_namesakes()
 
     def _ask_about_namesakes(self) -> None:
-        """Such as the configs of one repository on the hub, which each number their classes from 0."""
+        """Ask about files of one name in several folders.
+
+        They may be the configs of one repository on the hub, which each number their classes from 0.
+        """
         first: dict[tuple[str, str], Path] = {}
-        for file in (each for each in self.files if "=" not in each.parent.name):
-            if (other := first.setdefault((self._splits[file], file.name), file)) != file:
+        for file in self.files:
+            if "=" in file.parent.name:
+                continue
+            other = first.setdefault((self._splits[file], file.name), file)
+            if other != file:
                 self._hints.ask(
                     f"{other.parent} and {file.parent} each have a {file.name}. Give the folders "
                     "themselves, to keep their classes apart, or --layout shards if they are one set"
@@ -82,7 +88,7 @@ class Shards:
 
     @property
     def key(self) -> str:
-        """For the cache."""
+        """The key of this selection in the index cache."""
         return f"{self._root} {self._hints} {self._left_out}"
 
     def index(self, scan: Scan, are_names: Callable[[], bool] = bool) -> index_cache.Arrays:
@@ -118,16 +124,22 @@ def file_splits(root: Path, files: Sequence[Path], hints: Hints) -> dict[Path, s
     found = {}
     for file, own in words.items():
         folders = [part.removeprefix("split=") for part in file.relative_to(root).parts[:-1]]
-        telling = list(Counter(own) - shared) or own
-        found[file] = splits.split_named(folders) or ("+".join(telling) if hints.asks else "".join(own[:1]))
+        if hints.asks:
+            telling = list(Counter(own) - shared) or own
+            in_the_name = "+".join(telling)
+        else:
+            in_the_name = own[0] if own else ""
+        found[file] = splits.split_named(folders) or in_the_name
     # Hugging Face and `plsc dataset pack` call the files of a set without splits `train`.
     is_whole = len(files) == 1 or set(found.values()) <= set(splits.TRAINING)
     return dict.fromkeys(files, "") if is_whole else found
 
 
 def _refuse_gaps(files: Sequence[Path]) -> None:
+    if len(files) < 2:
+        return
     series = Counter(match.groups() for file in files if (match := _NUMBERED.match(str(file))))
-    for (stem, count), present in series.items() if len(files) > 1 else ():
+    for (stem, count), present in series.items():
         if present < int(count):
             raise UserError(
                 f"{stem}*-of-{count}: only {present} of these files are here. Fetch the others, "

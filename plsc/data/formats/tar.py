@@ -60,7 +60,8 @@ class _Scanner:
         images = [member for ending, member in parts.items() if f".{ending}".endswith(IMAGE_SUFFIXES)]
         asked = (self._hints.label_column or "").lower()
         usual = ("cls", *LABEL_HEADINGS) if not asked or self._hints.is_in_training else ()
-        record = record | {PATH_COLUMN: ""} if asked == PATH_COLUMN and images else record
+        if asked == PATH_COLUMN and images:
+            record = record | {PATH_COLUMN: ""}
         label = next((name for name in (asked, *usual) if name in record), None)
         if not images and label is None:
             return "sample(s) with neither an image nor a label"
@@ -90,7 +91,9 @@ class _Scanner:
         with suppress(ValueError):
             record = {ending: text(member) for ending, member in parts.items() if ending in self._endings}
             fields = json.loads(text(parts["json"])) if "json" in parts else {}
-            for name, value in fields.items() if isinstance(fields, dict) else ():
+            if not isinstance(fields, dict):
+                return record
+            for name, value in fields.items():
                 if not isinstance(value, dict | list):
                     record.setdefault(name.lower(), "" if value is None else str(value))
         return record
@@ -113,13 +116,14 @@ def _samples(stream: BinaryIO) -> Iterator[tuple[str, Parts]]:
 
 
 def _members(stream: BinaryIO) -> Iterator[tarfile.TarInfo]:
-    """Those of all the archives in the file, since `cat` may have joined several."""
+    """The members of all the archives in the file, since `cat` may have joined several."""
     start = 0
     while True:
         stream.seek(start)
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # or it would keep them all
+                # Otherwise the archive would keep every member in memory.
+                archive.members.clear()  # type: ignore[attr-defined]
                 if not member.isdir() and not posixpath.basename(member.name).startswith("."):
                     if not member.isfile() or member.issparse():
                         raise tarfile.ReadError(f"{member.name[:80]!r} is a link or a sparse file")

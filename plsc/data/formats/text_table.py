@@ -44,7 +44,7 @@ def read_lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def first_lines(file: Path) -> list[str]:
-    """Without the comments."""
+    """The first lines of a file, without the comments."""
     return [line for _, line in islice(read_lines(file), _SAMPLE_LINES) if not line.startswith("# ")]
 
 
@@ -65,12 +65,14 @@ def split_line(line: str, separator: str) -> list[str]:
 def separator_of(line: str) -> str:
     """A tab, or else what follows the first path, or else the first mark that the line has."""
     after_path = _PATH_END.search(line)
-    marks = "\t" + (after_path[1] or "" if after_path and after_path.end() < len(line) else ";,")
+    marks = "\t;,"
+    if after_path and after_path.end() < len(line):
+        marks = "\t" + (after_path[1] or "")
     return next((mark for mark in marks if mark in line), " ")
 
 
 def cells_of(line: str) -> list[str]:
-    """Of a line by itself, whose paths do not hold its separator."""
+    """Split a line without knowing its table. Its paths must not hold the separator."""
     return [cell.strip(_BLANK) for cell in split_line(line, separator_of(line))]
 
 
@@ -108,15 +110,19 @@ class Table:
         first = self._first_row(sample)
         self.first_line, line = sample[first]
         self._separator = separator_of(line)
-        (self._find_ids if self._ending else self._find_paths)(
-            [text for _, text in sample[first:]], path_count
-        )
+        row_lines = [text for _, text in sample[first:]]
+        if self._ending:
+            self._find_ids(row_lines, path_count)
+        else:
+            self._find_paths(row_lines, path_count)
         self._heading_line = sample[first - 1][1] if first else None
         header = [cell.strip(_BLANK) for cell in self._split(self._heading_line or "")]
         # Under a header that ends in the label, spaces belong to the label.
         ends_in_label = len(header) == 2 and header[1].lower() in LABEL_HEADINGS
         self._joins_the_rest = self._separator == " " and ends_in_label
-        self.width = max(len(self._cells(line)), len(header) if self._separator != " " else 0)
+        self.width = len(self._cells(line))
+        if self._separator != " ":
+            self.width = max(self.width, len(header))
         self.header = header if len(header) == self.width else []
         self.other_columns = [at for at in range(self.width) if at not in self.path_columns]
         for number, text in sample[:first]:
@@ -134,7 +140,8 @@ class Table:
                 problem = f"expected {self._expected} as on line {self.first_line}, found {line[:100]!r}"
                 raise self.mistake(number, problem)
             for column in self.path_columns:
-                path = cells[column] = locate(self.root, cells[column] + self._ending)
+                path = locate(self.root, cells[column] + self._ending)
+                cells[column] = path
                 if not path.lower().endswith(_SUFFIXES) and not exists(self.root, path):
                     raise self.mistake(number, f"{path[:100]!r} is not an image file")
             yield number, cells + [""] * (self.width - len(cells))
@@ -181,12 +188,13 @@ class Table:
     def _find_ids(self, lines: Sequence[str], count: int) -> None:
         """A label may be the name of an image too, but not a different one in every row."""
         columns = [set(cells) for cells in zip(*map(self._cells, lines), strict=False)]
-        self.path_columns = tuple(
-            at
-            for at, cells in enumerate(columns)
-            if len(cells) == len(lines)
-            and 2 * sum(exists(self.root, each + self._ending) for each in cells) > len(cells)
-        )
+
+        def names_images(cells: set[str]) -> bool:
+            if len(cells) != len(lines):
+                return False
+            return 2 * sum(exists(self.root, cell + self._ending) for cell in cells) > len(cells)
+
+        self.path_columns = tuple(at for at, cells in enumerate(columns) if names_images(cells))
         if len(self.path_columns) != count:
             raise self.mistake(
                 self.first_line, f"no one column names the images; add their ending, {self._ending}"
@@ -217,8 +225,11 @@ class Table:
         return [cell.strip(_BLANK) for cell in cells]
 
     def _is_comment(self, line: str) -> bool:
-        if not line.startswith("#") or not (end := _PATH_END.search(line)):
-            return line.startswith("#")
+        if not line.startswith("#"):
+            return False
+        end = _PATH_END.search(line)
+        if not end:
+            return True
         if exists(self.root, line[: end.end()].strip()):
             return False
         first, *rest = cells_of(line)
@@ -231,7 +242,7 @@ class Table:
 
 
 def open_table(file: Path, roots: Sequence[Path], path_count: int, advice: str) -> Table:
-    """With its paths under the first of `roots` that holds them."""
+    """Open a table whose paths start from the first of `roots` that holds them."""
     problems = []
     for root in roots:
         try:

@@ -18,11 +18,11 @@ def declared_columns(table: Table, hints: Hints) -> tuple[list[int], Hints]:
         return table.other_columns, hints
     if hints.label_column in (None, "2") and _has_cameras(table):
         hints = replace(hints, label_column="2", camera_column=hints.camera_column or "3")
-    if hints.label_column or any(
-        (name or "").isdecimal() for name in (hints.split_column, hints.camera_column)
-    ):
+    is_numbered = any(name and name.isdecimal() for name in (hints.split_column, hints.camera_column))
+    if hints.label_column or is_numbered:
         return table.other_columns, hints
-    if (label := _im2rec(table) or _paddleclas(table) or _face2rec(table, hints)) is None:
+    label = _im2rec(table) or _paddleclas(table) or _face2rec(table, hints)
+    if label is None:
         return table.other_columns, hints
     return [label], hints
 

@@ -52,7 +52,7 @@ class AlignedFaces(ImageSource):
         return self._photos.describe(index)
 
     def read(self, index: int) -> bytes:
-        """As a PNG, so that a packed set has the very same pixels."""
+        """The crop is encoded as a PNG, so that a packed set has exactly the same pixels."""
         return cv2.imencode(".png", self.pixels(index, self._size)[..., ::-1])[1].tobytes()
 
     def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:
@@ -78,15 +78,17 @@ def some_sizes(images: ImageSource, size: Size) -> dict[int, tuple[int, ...]]:
 
 
 def warn_of_whole_photos(images: ImageSource, size: Size = SIZE) -> None:
-    """They are far larger than the model's input, and of another shape. Products may be, but not faces."""
-    (height, width) = sides(size)
+    """Warn if most images are far larger than the model's input, and of another shape.
+
+    Photos of products may be like that, but crops of faces are not.
+    """
+    height, width = sides(size)
     sizes = some_sizes(images, size)
-    whole = [
-        f"{images.describe(index)} is {wide}x{high}"
-        for index, (high, wide) in sizes.items()
-        if min(high, wide) >= max(2 * height, 2 * width, 300)
-        and not 0.8 < high / wide * width / height < 1.25
-    ]
+    whole = []
+    for index, (high, wide) in sizes.items():
+        is_large = min(high, wide) >= max(2 * height, 2 * width, 300)
+        if is_large and not 0.8 < high / wide * width / height < 1.25:
+            whole.append(f"{images.describe(index)} is {wide}x{high}")
     if 2 * len(whole) > len(sizes) and launcher.rank() == 0:
         log.warning(
             f"{whole[0]}, and looks like a whole photo, not a crop. It is only stretched to the model's "

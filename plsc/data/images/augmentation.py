@@ -53,7 +53,8 @@ class Augmentation:
                 cv2.flip(image, 1, image)
         if self.stroke_jitter:
             for image, amount in zip(pixels, (self.stroke_jitter * stroke[:, 0]).tolist(), strict=True):
-                changed = (cv2.dilate if amount > 0 else cv2.erode)(image, _NEIGHBOURS)
+                morph = cv2.dilate if amount > 0 else cv2.erode
+                changed = morph(image, _NEIGHBOURS)
                 cv2.addWeighted(image, 1 - abs(amount), changed, abs(amount), 0, image)
         warps = self._warps(geometry, np.array([width, height]))
         jitters = (self.rotation_jitter, self.scale_jitter, self.shear_jitter, self.shift_jitter)
@@ -81,14 +82,9 @@ class Augmentation:
         slant = np.tan(np.radians(self.shear_jitter * shear))
         one = np.ones_like(angle)
         zero = np.zeros_like(angle)
-        rotation, across, down = (
-            np.stack(entries, axis=1).reshape(-1, 2, 2)
-            for entries in (
-                (np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle)),
-                (one, slant[:, 0], zero, one),
-                (one, zero, slant[:, 1], one),
-            )
-        )
+        rotation = _matrices(np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle))
+        across = _matrices(one, slant[:, 0], zero, one)
+        down = _matrices(one, zero, slant[:, 1], one)
         kept = 1 - self.random_crop * (cut + 1) / 2
         linear = (kept / (1 + self.scale_jitter * scale))[:, :, None] * (rotation @ across @ down)
         centre = (size - 1) / 2
@@ -110,6 +106,11 @@ class Augmentation:
         # Rounded, so that the products are exact whatever the BLAS and its threads.
         sources = np.rint(_STEPS * sources) / _STEPS
         return (_interpolation(downs) @ sources @ _interpolation(acrosses).T).astype(np.float32)
+
+
+def _matrices(*entries: np.ndarray) -> np.ndarray:
+    """`[n, 2, 2]` matrices from their four entries, row by row."""
+    return np.stack(entries, axis=1).reshape(-1, 2, 2)
 
 
 def _interpolation(knots: np.ndarray) -> np.ndarray:

@@ -18,8 +18,24 @@ from plsc.settings.values import Size, sides
 MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 80_000_000
 IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
-    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".pbm",
+    ".pgm",
+    ".ppm",
+    ".pnm",
+    ".avif",
+    ".heic",
+    ".heif",
+    ".hif",
 )
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -34,7 +50,9 @@ class BrokenImage(UserError):
 
 
 def resize(pixels: np.ndarray, size: Size, resize_filter: str = "area") -> np.ndarray:
-    old, new = pixels.shape[1::-1], sides(size)[::-1]  # OpenCV and Pillow have the width first.
+    # OpenCV and Pillow have the width first.
+    old = pixels.shape[1::-1]
+    new = sides(size)[::-1]
     if old == new:
         return pixels
     if resize_filter == "bilinear":
@@ -54,10 +72,12 @@ def fit(pixels: np.ndarray, size: Size, resizing: Resizing) -> np.ndarray:
     whole = [int(side / resizing.crop_share + 1e-6) for side in (height, width)]
     if resizing.resize_mode == "crop":
         old = pixels.shape[:2]
-        fitted = int(whole[1] * old[0] > whole[0] * old[1])  # the axis that is not cut
+        cut = 0 if whole[1] * old[0] > whole[0] * old[1] else 1  # the axis that is too long
+        fitted = 1 - cut
         # A very long image is cut first, since all of it would be enlarged.
         pixels = _centre(pixels, [min(side, _MOST_ASPECT * old[fitted]) for side in old], int)
-        whole[1 - fitted] = max(whole[fitted] * pixels.shape[1 - fitted] // old[fitted], whole[1 - fitted])
+        scaled = whole[fitted] * pixels.shape[cut] // old[fitted]
+        whole[cut] = max(scaled, whole[cut])
     resized = resize(pixels, (whole[0], whole[1]), resizing.resize_filter)
     return _centre(resized, [height, width], round if resizing.crop_rounding == "even" else int)
 
@@ -72,7 +92,7 @@ def preprocess(pixels: np.ndarray) -> np.ndarray:
     *batch, height, width, _ = pixels.shape
     result = np.empty((*batch, 3, height, width), np.float32)
     if result.size:
-        # OpenCV parts the channels four times as fast as NumPy's transposed copy.
+        # OpenCV splits the channels four times as fast as NumPy's transposed copy.
         for channel, plane in enumerate(cv2.split(pixels.reshape(-1, width, 3))):
             result[..., channel, :, :] = plane.reshape(*batch, height, width)
     result -= MIDDLE_GREY
@@ -102,7 +122,7 @@ def _decode_jpeg(encoded: bytes) -> np.ndarray | None:
     if colorspace in ("CMYK", "YCCK"):
         return None
     _check_size(width, height)
-    # To an aligned address libjpeg-turbo writes past the cache, and the pixels are read again at once.
+    # With an aligned buffer, libjpeg-turbo bypasses the cache. That is slower, as the pixels are read next.
     unaligned = np.empty(height * width * 3 + 1, np.uint8)[1:]
     try:
         pixels = simplejpeg.decode_jpeg(encoded, buffer=unaligned)

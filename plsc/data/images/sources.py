@@ -43,7 +43,7 @@ class ImageSource(ABC):
         return decode_image(self.read(index))
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
-        """What tells the images apart without reading them, such as their sizes, by what it is."""
+        """Named arrays that tell the images apart without reading them, such as their sizes."""
         return {}
 
     def read_checked(self, index: int) -> tuple[bytes, tuple[int, ...]]:
@@ -72,8 +72,9 @@ class ImageSource(ABC):
         """RGB uint8 `[len(indices), height, width, 3]`; a broken image is an error."""
         wanted = np.fromiter(indices, np.int64)
         out = self.blank(len(wanted), image_size)
-        for message in self.fill(wanted, out, resizing).values():
-            raise BrokenImage(message)
+        failures = self.fill(wanted, out, resizing)
+        if failures:
+            raise BrokenImage(next(iter(failures.values())))
         return out
 
     def blank(self, count: int, image_size: Size) -> np.ndarray:
@@ -88,7 +89,8 @@ class ImageSource(ABC):
 
     def readable(self, indices: np.ndarray, size: Size, resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
         """Those of `indices` that are not broken, and an embedder's input for them."""
-        broken = list(self.fill(indices, filled := self.blank(len(indices), size), resizing))
+        filled = self.blank(len(indices), size)
+        broken = list(self.fill(indices, filled, resizing))
         return np.delete(indices, broken), self.as_input(np.delete(filled, broken, axis=0))
 
 
@@ -168,13 +170,12 @@ class JoinedImages(ImageSource):
         return self._starts[-1]
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
-        return {
-            f"{kind} of set {number}": values
-            for number, (source, start) in enumerate(zip(self._sources, self._starts, strict=False))
-            for kind, values in source.listing(
-                class_starts[(class_starts >= start) & (class_starts < start + len(source))] - start
-            ).items()
-        }
+        listed = {}
+        for number, (source, start) in enumerate(zip(self._sources, self._starts, strict=False)):
+            is_inside = (class_starts >= start) & (class_starts < start + len(source))
+            for kind, values in source.listing(class_starts[is_inside] - start).items():
+                listed[f"{kind} of set {number}"] = values
+        return listed
 
     def _place(self, index: int) -> tuple[ImageSource, int]:
         part = bisect_right(self._starts, index) - 1

@@ -79,10 +79,12 @@ def find(root: Path, lists: list[Path], hints: Hints) -> PublicSet | None:
     if not hints.asks or (is_described and not hints.is_in_training):
         return None
     for layout in _LAYOUTS:
-        if not (found := _parts_of(layout, root, lists)):
+        found = _parts_of(layout, root, lists)
+        if not found:
             continue
-        for empty in (part for part in found.parts if part.is_file() and not part.stat().st_size):
-            raise Ambiguous(f"{empty} is empty. Restore it, or give --layout folders to do without it")
+        for part in found.parts:
+            if part.is_file() and not part.stat().st_size:
+                raise Ambiguous(f"{part} is empty. Restore it, or give --layout folders to do without it")
         if any(map(layout.is_signature, found.parts)):
             return found
     return None
@@ -90,14 +92,15 @@ def find(root: Path, lists: list[Path], hints: Hints) -> PublicSet | None:
 
 def _parts_of(layout: Layout, root: Path, lists: list[Path]) -> PublicSet | None:
     if not lists:
-        places = (
-            (next((root / path for path in part.paths if (root / path).exists()), None), part)
-            for part in layout.parts
-        )
-        parts = {place: part.split for place, part in places if place}
+        parts = {}
+        for part in layout.parts:
+            place = next((root / path for path in part.paths if (root / path).exists()), None)
+            if place:
+                parts[place] = part.split
         return PublicSet(layout, root, parts) if parts else None
     # A list that is given by itself may lie in a folder of the set.
-    for top in (root, root.parent) if root == lists[0].parent else (root,):
+    tops = [root, root.parent] if root == lists[0].parent else [root]
+    for top in tops:
         known = {top / path: part.split for part in layout.parts for path in part.paths}
         is_nested = top == root and any(f"{root.name}/{lists[0].name}" in part.paths for part in layout.parts)
         if set(lists) <= known.keys() and not is_nested:

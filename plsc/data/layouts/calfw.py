@@ -41,7 +41,9 @@ def _lines_in_twos(file: Path) -> list[str]:
     lines: list[str] = []
     for _, line in read_lines(file):
         fold = line.split()[-1]
-        if fold not in _FOLDS or count_paths(line) != 1 or (len(lines) % 2 and fold != lines[-1].split()[-1]):
+        if fold not in _FOLDS or count_paths(line) != 1:
+            return []
+        if len(lines) % 2 and fold != lines[-1].split()[-1]:
             return []
         lines.append(line)
     return [] if len(lines) % 2 else lines
@@ -56,5 +58,6 @@ def read_calfw(file: Path, name: str, roots: Sequence[Path]) -> PairSet:
             raise table.mistake(line, "expected a path and a fold, in two lines for each of the pairs")
         folds.append(int(cells[1]))
         rows.append(Pair(f"{file} line {line}", cells[:1], folds[-1] > 0))
+    # The pairs of one person come first, in the order of their folds. Fold 0 comes last.
     by_fold = sorted(zip(folds[::2], in_twos(rows), strict=True), key=lambda each: (not each[0], each[0]))
     return pairs_of_files(name, table.root, [pair for _, pair in by_fold])

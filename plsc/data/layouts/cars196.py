@@ -41,7 +41,12 @@ def _read(root: Path, part: Path) -> Iterator[Row]:
             raise UserError(
                 f"{part}: expected an image, a `class` and a `test` of 1 or 0, found {each!r:.200}"
             )
-        split = "" if of_devkit else "test" if is_test else "train"
+        if of_devkit:
+            split = ""
+        elif is_test:
+            split = "test"
+        else:
+            split = "train"
         yield Row(f"{of_devkit or 'car_ims'}/{os.path.basename(path)}", each["class"], split)
 
 

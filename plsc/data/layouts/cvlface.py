@@ -32,7 +32,8 @@ def read_cvlface(files: list[Path], name: str, hints: Hints) -> PairSet:
     answers = table[next(each for each in ANSWER_HEADINGS if each in table.schema.names)].to_pylist()
     rows = []
     for at, answer in enumerate(answers):
-        if (is_same := truth(str(answer))) is None:
+        is_same = truth(str(answer))
+        if is_same is None:
             raise UserError(f"{files[0]} sample {at}: expected true or false for the pair, found {answer!r}")
         rows.append(Pair(f"{files[0]} sample {at}", [], is_same))
     if not rows:

@@ -21,7 +21,7 @@ def _read(root: Path, part: Path) -> Iterator[Row]:
 
 
 def own_list(root: Path) -> Path | None:
-    """That of a folder without splits."""
+    """The metadata.csv of a folder without splits, if it has one."""
     return root / _NAME if _is_signature(root / _NAME) else None
 
 

@@ -16,7 +16,7 @@ class Part:
     """A list or a folder of the set, by its path from the set's root. The first that exists is taken."""
 
     paths: Sequence[str]
-    split: str = ""  # unless its rows say
+    split: str = ""  # A row that names its own split overrides this.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Layout:
     names: Sequence[str]
     parts: Sequence[Part]
     is_signature: Callable[[Path], bool]  # Whether a part holds what only this set's does.
-    read: Callable[[Path, Path], Iterator[Row]]  # a part's rows, with paths from the root, which comes first
+    read: Callable[[Path, Path], Iterator[Row]]  # `read(root, part)` yields rows with paths from the root.
     pairs: Callable[[Path, Hints], PairSet] | None = None  # its verification protocol
     # Its file names hold the identity and the camera. Other sets may be declared to be named in its way.
     has_camera_names: bool = False
@@ -34,7 +34,8 @@ def records(file: Path, width: int, skipped: int = 0) -> Iterator[list[str]]:
     """The cells of each line after the first `skipped`."""
     for at, (number, line) in enumerate(read_lines(file)):
         if at >= skipped:
-            if len(cells := cells_of(line)) != width:
+            cells = cells_of(line)
+            if len(cells) != width:
                 raise UserError(f"{file} line {number}: expected {width} column(s), found {line[:100]!r}")
             yield cells
 

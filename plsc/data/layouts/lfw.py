@@ -29,7 +29,8 @@ def read_lfw(file: Path, name: str, roots: Sequence[Path]) -> PairSet:
     header = _HEADER.fullmatch(lines[0][1]) if lines else None
     entries = []
     for number, line in lines[1:] if header else lines:
-        if not (readings := list(_readings(line))):
+        readings = list(_readings(line))
+        if not readings:
             raise UserError(f"{file} line {number}: expected 'name i j' or 'name i other j': {line[:100]!r}")
         entries.append((number, readings))
     announced = 2 * int(header[1]) * int(header[2] or 1) if header else len(entries)
@@ -42,9 +43,10 @@ def read_lfw(file: Path, name: str, roots: Sequence[Path]) -> PairSet:
         paths = next((pair for pair in options if all((root / path).is_file() for path in pair)), options[0])
         is_same = os.path.dirname(paths[0]) == os.path.dirname(paths[1])
         pairs.append(Pair(f"{file} line {number}", paths, is_same))
-    return pairs_of_files(
-        name, root, pairs, int(header[1]) if header and header[2] and int(header[1]) > 1 else FOLDS
-    )
+    folds = FOLDS
+    if header and header[2] and int(header[1]) > 1:
+        folds = int(header[1])
+    return pairs_of_files(name, root, pairs, folds)
 
 
 def _place_of_images(
@@ -54,7 +56,9 @@ def _place_of_images(
     of_rfw = Path(os.path.abspath(file.parent / "../../data" / file.absolute().parent.name))
     suffixes = (*IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES))
     for root in roots:
-        own = [*(root / name for name in _FOLDERS), *[of_rfw] * (root == file.parent)]
+        own = [root / name for name in _FOLDERS]
+        if root == file.parent:
+            own.append(of_rfw)
         for places in ([root], own):
             tried = product(places, readings, reversed(suffixes))
             found = {place: suffix for place, (stem, _), suffix in tried if exists(place, stem + suffix)}

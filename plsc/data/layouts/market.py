@@ -20,6 +20,11 @@ def _is_signature(part: Path) -> bool:
         return any(MARKET_NAME.match(entry.name) for entry in entries)
 
 
+def _is_markets_signature(part: Path) -> bool:
+    """Other sets have a folder `query` too."""
+    return part.name != "query" and _is_signature(part)
+
+
 def _folder_of(names: Path) -> Path:
     """VeRi's name_train.txt lists image_train."""
     return names.with_name(names.stem.replace("name_", "image_"))
@@ -29,7 +34,8 @@ def _read(root: Path, part: Path) -> Iterator[Row]:
     folder = part if part.is_dir() else _folder_of(part)
     paths: Iterable[str] = Tree(part).paths() if part.is_dir() else (name for (name,) in records(part, 1))
     for path in paths:
-        if not (name := MARKET_NAME.match(os.path.basename(path))):
+        name = MARKET_NAME.match(os.path.basename(path))
+        if not name:
             raise UserError(f"{folder / path} is not named IDENTITY_cCAMERA..., as the other images are")
         yield Row(f"{folder.name}/{path}", name[1], camera=name[2])
 
@@ -37,7 +43,7 @@ def _read(root: Path, part: Path) -> Iterator[Row]:
 MARKET = Layout(
     ("market1501", "dukemtmc"),
     [Part([TRAINING_FOLDER], "train"), Part(["query"], "query"), Part(["bounding_box_test"], "gallery")],
-    lambda part: part.name != "query" and _is_signature(part),
+    _is_markets_signature,
     _read,
     has_camera_names=True,
 )

@@ -36,7 +36,8 @@ def _read(root: Path, part: Path) -> Iterator[Row]:
     # The people of both sides are numbered from 0.
     side = "" if _is_of_training(part) else "test_"
     for path, person in records(part, 2):
-        if not (name := known_name(path)):
+        name = known_name(path)
+        if not name:
             raise UserError(f"{part}: {path[:100]!r} does not have MSMT17's camera in its name")
         yield Row(f"{folder}/{path}", side + person, camera=name[2])
 

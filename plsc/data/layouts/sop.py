@@ -10,7 +10,8 @@ _HEADER = ["image_id", "class_id", "super_class_id", "path"]
 
 
 def _read(root: Path, part: Path) -> Iterator[Row]:
-    for _, product, _, path in records(part, len(_HEADER), int(line_of(part, 0) == _HEADER)):
+    skipped = 1 if line_of(part, 0) == _HEADER else 0
+    for _, product, _, path in records(part, len(_HEADER), skipped):
         yield Row(path, product)
 
 

@@ -50,9 +50,10 @@ class BatchMaker:
             indices[row] = self._replace(epoch, start + row, out[row : row + 1], broken)
         if not self.images.array:
             self.augmentation.apply(out, hashing.stream("augmentation", self.seed, epoch), positions)
-        for row, index in enumerate(indices.tolist()) if self.transform else ():
-            random = np.random.default_rng([self.seed, epoch, start + row])
-            out[row] = self._transformed(np.array(out[row]), index, random)
+        if self.transform:
+            for row, index in enumerate(indices.tolist()):
+                random = np.random.default_rng([self.seed, epoch, start + row])
+                out[row] = self._transformed(np.array(out[row]), index, random)
         return indices, broken
 
     def _transformed(self, given: np.ndarray, index: int, random: np.random.Generator) -> np.ndarray:
@@ -63,7 +64,8 @@ class BatchMaker:
         array = as_array(result, f"the result of {what}")
         if self.images.array:
             return require_kind(array, self.images.array, f"the result of {what}", "it was given")
-        if not (found := ArrayKind(array.dtype.name, array.shape)).is_rgb:
+        found = ArrayKind(array.dtype.name, array.shape)
+        if not found.is_rgb:
             raise UserError(f"{what} must return a uint8 RGB array [height, width, 3], not {found}")
         return resize(np.ascontiguousarray(array), given.shape[:2], self.resizing.resize_filter)
 
@@ -101,7 +103,7 @@ class BrokenTally:
 
     def add(self, read: int, broken: dict[int, str]) -> None:
         self._read = min(self._read + read, self._dataset_size)
-        allowed = self._max_share and _BROKEN_ALLOWANCE + self._max_share * self._read
+        allowed = _BROKEN_ALLOWANCE + self._max_share * self._read if self._max_share else 0
         for index, message in broken.items():
             if index in self.indices:
                 continue

@@ -93,11 +93,12 @@ class Loader:
         """
         self._pool.discard()
         position = self._order.aligned(position)
-        pending = self._pending = deque()
+        pending: deque[tuple[int, int]] = deque()
+        self._pending = pending
         while self._pending is pending:
             while len(pending) < self._pool.capacity:
                 if position + self._global_batch > len(self._dataset):
-                    epoch = epoch + 1
+                    epoch += 1
                     position = 0
                 self._pool.submit(epoch, position + self._rank_offset)
                 position += self._global_batch

@@ -14,7 +14,7 @@ class Order(Protocol):
         """`key` stands for the seed and the epoch, and `size` is the number of images."""
 
     def aligned(self, position: int) -> int:
-        """Where a run goes on that had batches of another size up to this position."""
+        """The position from which to resume a run that had batches of another size up to `position`."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,8 @@ class ClassGroups:
         sizes = self._sizes[classes]
         own_group = group - (group_ends[places] - self._groups[classes])
         in_class = (own_group * self._images + within % self._images) % sizes
-        return (
-            self._ends[classes] - sizes + hashing.shuffled(hashing.scramble(~key, classes), in_class, sizes)
-        )
+        starts = self._ends[classes] - sizes
+        return starts + hashing.shuffled(hashing.scramble(~key, classes), in_class, sizes)
 
     def aligned(self, position: int) -> int:
         return -(-position // self._width) * self._width

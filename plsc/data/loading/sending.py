@@ -21,7 +21,8 @@ _WORKAROUND = "num_workers=0 runs them in the trainer itself"
 
 def pack(thing: Any, shared: BinaryIO, files: ExitStack) -> tuple[bytes, list[int]]:
     """The pickle, and the descriptors that a worker must inherit. They are open as long as `files` is."""
-    pickler = _Pickler(out := io.BytesIO(), shared, files)
+    out = io.BytesIO()
+    pickler = _Pickler(out, shared, files)
     try:
         pickler.dump(thing)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
@@ -35,7 +36,7 @@ def pack(thing: Any, shared: BinaryIO, files: ExitStack) -> tuple[bytes, list[in
 
 
 def unpack(shared_file: int, offset: int) -> Any:
-    """What a worker writes into an array stays its own."""
+    """Load what `pack` wrote. A worker's writes into an array are private to that worker."""
     private = mmap.mmap(shared_file, 0, access=mmap.ACCESS_COPY)
     with own_code.running(lambda: f"loading data or transform in a worker ({_WORKAROUND})"):
         return _Unpickler(private, offset).load()

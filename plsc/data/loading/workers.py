@@ -115,9 +115,10 @@ class WorkerPool:
             reply = connection.recv()
         except (EOFError, OSError):
             status = process.wait()
-            cause = (
-                f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-            )
+            if status < 0:
+                cause = f"was killed ({signal.strsignal(-status)})"
+            else:
+                cause = f"exited with status {status}"
             raise WorkerError(f"data worker {process.pid} {cause}") from None
         return self._busy_slots.popleft(), reply
 
@@ -133,14 +134,15 @@ def _start(shared: int, setup_offset: int, mapped: list[int]) -> tuple["subproce
     arguments = (os.getpid(), theirs.fileno(), shared, setup_offset)
     command = [sys.executable, "-c", f"from plsc.data.loading.workers import serve; serve{arguments}"]
     environment = {**launcher.child_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    # The rank decides when to stop. A worker inherits this mask, so it is deaf from its first instruction.
+    # The rank decides when to stop. A worker inherits this mask, so these signals never reach it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         with theirs:
             descriptors = (theirs.fileno(), shared, *mapped)
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors
-            ), ours
+            )
+            return process, ours
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -157,7 +159,7 @@ def _stop(workers: list[tuple["subprocess.Popen[bytes]", Connection]], owner: in
 
 
 def serve(parent: int, channel: int, shared_file: int, setup_offset: int) -> None:
-    """A worker's whole life."""
+    """The main loop of a worker."""
     threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
     cv2.setNumThreads(0)
     with Connection(channel) as connection, suppress(EOFError, ConnectionError):
