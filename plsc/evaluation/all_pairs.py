@@ -40,7 +40,7 @@ class AllPairsTarget:
         details = self._details(found, summary, seen)
         if details.threshold and (summary["rank1"] or 0) >= LEAST_RANK1:
             ends = self.dataset.class_ends
-            (_, cosine) = details.threshold
+            _, cosine = details.threshold
             details = replace(details, doubtful=doubtful_labels(found, embeddings, gallery, ends, cosine))
         scored = np.flatnonzero(found.rows["twins"] > 0)
         failed = failed_searches(
@@ -77,9 +77,9 @@ def score_all_pairs(
     top_k: tuple[int, ...] = (1,),
     gallery: np.ndarray | None = None,
 ) -> tuple[dict[str, float | None], Sweep]:
-    """Of unit embeddings in the order of their classes. Call it on every rank."""
+    """Score unit embeddings that are in the order of their classes. Call it on every rank."""
     genuine, impostors = count_pairs(class_ends)
-    too_few(fars, impostors, DIFFERENT_PAIRS, True)
+    too_few(fars, impostors, DIFFERENT_PAIRS, were_asked_for=True)
     fars = fars or tuple(far for far in _USUAL_FARS if far * impostors >= 1) or _USUAL_FARS[-1:]
     found = sweep(embeddings, class_ends, fars, gallery)
     weights = uncertainty.weights(len(found.genuine))

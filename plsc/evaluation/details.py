@@ -27,7 +27,7 @@ class Details:
     curves: Curves
     images: ImageSource | None = None
     threshold: tuple[float, float] | None = None  # a FAR, and its cosine
-    # The worst first, whether or not the threshold gets them wrong.
+    # The worst pairs come first, whether or not the threshold gets them wrong.
     nearest_impostors: Sequence[Pair] = ()
     farthest_twins: Sequence[Pair] = ()
     doubtful: Sequence[Pair] | None = None  # from label_check.py, if the model is good enough to judge
@@ -36,7 +36,7 @@ class Details:
     def working_point(summary: Mapping[str, float | None]) -> tuple[float, float] | None:
         """Of the reported thresholds, the one whose FAR is nearest to the usual."""
         points = [
-            (float(key[10:]), value)
+            (float(key.removeprefix("threshold@")), value)
             for key, value in summary.items()
             if key.startswith("threshold@") and value is not None
         ]
@@ -46,8 +46,8 @@ class Details:
     def first(left: np.ndarray, right: np.ndarray, scores: np.ndarray) -> list[Pair]:
         """The first few pairs. Two images count as one pair in either order."""
         pairs: dict[object, Pair] = {}
-        for a, b, score in zip(
-            *(each[: 2 * SHOWN_PAIRS].tolist() for each in (left, right, scores)), strict=True
-        ):
+        enough = slice(2 * SHOWN_PAIRS)
+        candidates = zip(left[enough].tolist(), right[enough].tolist(), scores[enough].tolist(), strict=True)
+        for a, b, score in candidates:
             pairs.setdefault(frozenset((a, b)), (a, b, score))
         return list(pairs.values())[:SHOWN_PAIRS]

@@ -55,10 +55,13 @@ def embed_share(
             ahead: list[Future[np.ndarray]] = []  # A single batch starts no thread.
             for number, indices in enumerate(batches, 1):
                 pixels = ahead.pop().result() if ahead else load(indices)
-                ahead += [decoder.submit(load, following) for following in batches[number : number + 1]]
+                if number < len(batches):
+                    ahead.append(decoder.submit(load, batches[number]))
                 batch = _embed(embedder, indices, pixels, options.mirror)
-                for index in indices[~np.isfinite(batch.norms)]:
-                    raise UserError(f"the model's embedding of {images.describe(int(index))} is not finite")
+                not_finite = indices[~np.isfinite(batch.norms)]
+                if len(not_finite):
+                    image = images.describe(int(not_finite[0]))
+                    raise UserError(f"the model's embedding of {image} is not finite")
                 consume(batch)
                 bar.update(len(indices))
 
@@ -86,7 +89,7 @@ def embed_all(embedder: Embedder, images: ImageSource, options: Options) -> np.n
 
 
 def embed_as_gallery(images: ImageSource, options: Options, otherwise: np.ndarray) -> np.ndarray:
-    """By the gallery's model, if there is one. `otherwise` has the other model's embeddings."""
+    """Embed the images with the gallery's model. If there is no such model, return `otherwise`."""
     if not options.gallery_model:
         return otherwise
     embedder, own = options.gallery_model
@@ -134,5 +137,5 @@ class ForgivingImages(SelectedImages):
         return {}
 
     def problems(self) -> dict[int, str]:
-        """Those of all ranks, by image."""
+        """The problems that all ranks have met, by image."""
         return {index: why for found in job.all_gather_json(self._problems) for index, why in found}

@@ -79,12 +79,16 @@ def _found(gallery: Side, cosines: np.ndarray, own: np.ndarray) -> list[Found]:
     is_right = np.zeros(len(cosines), bool)
     is_right[own] = True
     ahead = np.flatnonzero(cosines >= cosines[own].max())
-    count = min(max(len(ahead), SHOWN_MATCHES), int(np.isfinite(cosines).sum()))
+    wanted = max(len(ahead), SHOWN_MATCHES)
+    count = min(wanted, int(np.isfinite(cosines).sum()))
     near = np.flatnonzero(cosines >= np.partition(cosines, -count)[-count])
     order = near[np.lexsort((is_right[near], -cosines[near]))].tolist()  # A tie counts against the probe.
     first_right = int(is_right[order].argmax())
     places = sorted({*range(min(SHOWN_MATCHES, len(order))), first_right})
-    return [
-        Found(image, gallery.name(image), place + 1, float(cosines[image]), bool(is_right[image]))
-        for place, image in ((place, order[place]) for place in places)
-    ]
+    found = []
+    for place in places:
+        image = order[place]
+        found.append(
+            Found(image, gallery.name(image), place + 1, float(cosines[image]), bool(is_right[image]))
+        )
+    return found

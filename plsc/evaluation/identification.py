@@ -1,4 +1,4 @@
-"""Who is it: how often a probe's own identity is among the k nearest of a gallery."""
+"""Identification: how often a probe's own identity is among the k nearest in a gallery."""
 
 import logging
 
@@ -51,7 +51,8 @@ class IdentificationTarget:
             return np.empty(0, np.int64)
         answers = np.searchsorted(self._gallery.class_ids, self._answers)
         starts = np.append(0, self._gallery.class_ends[:-1])
-        low, high = (end.reduceat(theirs, starts)[answers] for end in (np.minimum, np.maximum))
+        low = np.minimum.reduceat(theirs, starts)[answers]
+        high = np.maximum.reduceat(theirs, starts)[answers]
         matched = np.flatnonzero((self._answers >= 0) & ((low != own) | (high != own)))
         if not len(matched):
             raise UserError(
@@ -72,15 +73,15 @@ class IdentificationTarget:
         share = _share(np.arange(len(probes)))
 
         def searched(rows: np.ndarray) -> np.ndarray:
-            return gather_rows(
-                [ranks_and_best(rows[share], answers[share], gallery, self._gallery.class_ends)]
-            )
+            own_part = ranks_and_best(rows[share], answers[share], gallery, self._gallery.class_ends)
+            return gather_rows([own_part])
 
-        # Only the gallery's own model gives a copy the same embedding.
         found = searched(probes)
+        # Only the gallery's own model gives a copy the same embedding.
         alike = embed_as_gallery(self._probe.images, options, probes)
-        kept = self._not_copies(alike, gallery, (found if alike is probes else searched(alike))[:, 1])
-        (ranks, best) = found[kept].T
+        found_alike = found if alike is probes else searched(alike)
+        kept = self._not_copies(alike, gallery, found_alike[:, 1])
+        ranks, best = found[kept].T
         known = self._answers[kept] >= 0
         labels = self._probe.labels[kept]
         summary: Figures = {}
@@ -89,9 +90,8 @@ class IdentificationTarget:
         precisions = 1 / ranks[known]
         if len(gallery) > len(self._gallery.class_ends):
             share = _share(np.flatnonzero(kept)[known])
-            precisions = gather_rows(
-                [image_ranks(probes[share], answers[share], gallery, self._gallery.class_ends, None)]
-            )[:, 1]
+            own_part = image_ranks(probes[share], answers[share], gallery, self._gallery.class_ends, None)
+            precisions = gather_rows([own_part])[:, 1]
         summary |= uncertainty.mean_figures("map", precisions, labels[known])
         summary |= {"probes": int(known.sum()), "identities": len(self._gallery.class_ends)}
         scored = np.flatnonzero(kept)[known]
@@ -123,10 +123,9 @@ class IdentificationTarget:
         labels = self._probe.labels[scored]
         found = gather_rows([image_ranks(probes[share], answers[share], gallery, ends, (own[share], theirs))])
         summary: Figures = {}
-        for name, values in (
-            {f"rank{k}": found[:, 0] <= k for k in options.top_k} | {"map": found[:, 1]}
-        ).items():
-            summary |= uncertainty.mean_figures(name, values, labels)
+        for k in options.top_k:
+            summary |= uncertainty.mean_figures(f"rank{k}", found[:, 0] <= k, labels)
+        summary |= uncertainty.mean_figures("map", found[:, 1], labels)
         summary |= {"probes": len(scored), "identities": len(ends)}
         if self._are_cameras_real:
             summary["cameras"] = len(np.union1d(own, theirs))
@@ -172,14 +171,17 @@ def _share(probes: np.ndarray) -> np.ndarray:
 def _open_set(
     best: np.ndarray, is_first: np.ndarray, known: np.ndarray, labels: np.ndarray, fars: tuple[float, ...]
 ) -> Figures:
-    """A stranger whose best match is above the threshold is a false alarm. Others must also be first."""
+    """A stranger whose best match is above the threshold is a false alarm.
+
+    A known probe is identified if its own class ranks first and is above the threshold.
+    """
     order = np.argsort(best[~known])
     alarms = best[~known][order]
     # How often each probe is drawn, when the strangers and the known are each resampled by identity.
-    groups = [
-        np.unique(labels[kind] % uncertainty.GROUPS, return_inverse=True)[1] for kind in (~known, known)
-    ]
-    of_strangers, of_known = (uncertainty.weights(each.max() + 1) for each in groups)
+    _, stranger_groups = np.unique(labels[~known] % uncertainty.GROUPS, return_inverse=True)
+    _, known_groups = np.unique(labels[known] % uncertainty.GROUPS, return_inverse=True)
+    of_strangers = uncertainty.weights(stranger_groups.max() + 1)
+    of_known = uncertainty.weights(known_groups.max() + 1)
     figures: Figures = {}
     for far in fars:
         rate_name = f"identification_rate@{far:g}"
@@ -189,10 +191,11 @@ def _open_set(
             continue
         threshold = threshold_of(alarms, far)
         thresholds = [
-            threshold_of(alarms.repeat(each[groups[0][order]].astype(int)), far) for each in of_strangers
+            threshold_of(alarms.repeat(each[stranger_groups[order]].astype(int)), far)
+            for each in of_strangers
         ]
         rates = [
-            np.average((is_first & (best > limit))[known], weights=each[groups[1]])
+            np.average((is_first & (best > limit))[known], weights=each[known_groups])
             for limit, each in zip(thresholds, of_known[::-1], strict=True)
         ]
         rate = float((is_first & (best > threshold))[known].mean())

@@ -44,9 +44,8 @@ class IjbTarget:
         roc = Roc(pair_scores(templates, self._pairs, enrolled), self._same)
         counts = {"pairs": len(self._pairs), "templates": self._templates}
         summary, notes = roc.figures(options.fars, _USUAL_FARS)
-        return Result(
-            summary | counts, roc, Details(roc.curves(), None, Details.working_point(summary)), notes
-        )
+        details = Details(roc.curves(), None, Details.working_point(summary))
+        return Result(summary | counts, roc, details, notes)
 
     def _pool(self, embedder: Embedder, options: Options) -> np.ndarray:
         sums = np.zeros((self._templates, embedder.embedding_size))

@@ -30,10 +30,10 @@ class _Block:
     rows: np.ndarray
 
     def refuse(self, bad_rows: np.ndarray, problem: str) -> None:
-        for row in np.flatnonzero(bad_rows):
-            number, line = [entry for entry in enumerate(self.lines, self.first_line) if entry[1].strip()][
-                row
-            ]
+        if bad_rows.any():
+            # Blank lines give no row.
+            numbered = [entry for entry in enumerate(self.lines, self.first_line) if entry[1].strip()]
+            number, line = numbered[bad_rows.argmax()]
             raise UserError(f"{self.file} line {number}: {problem}: {line.strip()[:100]!r}")
 
 
@@ -92,7 +92,7 @@ def _blocks(file: Path, row_type: np.dtype[Any]) -> Iterator[_Block]:
                         f"found {lines[at].strip()[:100]!r}"
                     )
                 yield _Block(file, first_line, lines, rows)
-                first_line = first_line + len(lines)
+                first_line += len(lines)
                 empty = empty and not len(rows)
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}") from None

@@ -17,14 +17,15 @@ def doubtful_labels(
 ) -> list[Pair]:
     """Each such image with its nearest in the other class, the clearest case first."""
     rows = found.rows
-    listed = list[Pair]()
+    listed: list[Pair] = []
     own = rows["nearest_twin_score"]
     other = rows["nearest_other_score"]
     (candidates,) = np.nonzero((rows["twins"] > 0) & (own <= threshold) & (other > threshold))
     for image in candidates[np.argsort((own - other)[candidates], kind="stable")].tolist():
         nearest = int(rows["nearest_other"][image])
         its_class = np.searchsorted(class_ends, nearest, "right")
-        members = gallery[class_ends[its_class - 1] if its_class else 0 : class_ends[its_class]]
+        start = class_ends[its_class - 1] if its_class else 0
+        members = gallery[start : class_ends[its_class]]
         if np.count_nonzero(members @ embeddings[image] > threshold) > max(len(members) / 2, 1):
             listed.append((image, nearest, float(other[image])))
         if len(listed) == SHOWN_PAIRS:

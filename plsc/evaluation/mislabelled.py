@@ -91,7 +91,8 @@ def write_report(suspects: Iterator[Suspect], dataset: Dataset, file: Path) -> i
 def _checkpoint_class_ids(checkpoint: Checkpoint, dataset: Dataset) -> np.ndarray:
     labels = dataset.labels
     class_ids = dataset.class_names.positions_in(checkpoint.class_names())[labels]
-    for index in np.flatnonzero(class_ids < 0):
+    if (class_ids < 0).any():
+        index = np.argmax(class_ids < 0)
         raise UserError(
             f"{dataset.describe(int(index))}: {checkpoint.path} was not trained on its class "
             f"{dataset.class_names[int(labels[index])]!r}; give the training set as data_dir, and any "

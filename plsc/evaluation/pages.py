@@ -38,16 +38,15 @@ def is_page(file: Path, title: str) -> bool:
     """Whether it starts as our pages of that title do. Their style differs between releases."""
     with open(file, encoding="utf-8", errors="replace") as text:
         start = text.read(4096)
-    return (
-        start.startswith(_HEAD.partition("\n      content=")[0])
-        and f"<title>{escape(title)}</title>" in start
-    )
+    opening = _HEAD.partition("\n      content=")[0]
+    return start.startswith(opening) and f"<title>{escape(title)}</title>" in start
 
 
 def thumbnails(images: ImageSource, indices: Iterable[int], size: Size) -> Iterator[str]:
     chosen = list(map(int, indices))
     for index, pixels in zip(chosen, images.load(chosen, size), strict=True):
-        Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=88)
+        buffer = io.BytesIO()
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=88)
         yield picture(buffer, "jpeg", images.describe(index))
 
 

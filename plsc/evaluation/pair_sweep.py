@@ -33,8 +33,13 @@ _COMMON = 0.02
 # What is found for each image.
 ROW = np.dtype(
     [
-        *((name, np.int64) for name in ("twins", "rank", "nearest_other", "farthest_twin")),
-        *((f"{name}_score", float) for name in ("nearest_other", "nearest_twin", "farthest_twin")),
+        ("twins", np.int64),
+        ("rank", np.int64),
+        ("nearest_other", np.int64),
+        ("farthest_twin", np.int64),
+        ("nearest_other_score", float),
+        ("nearest_twin_score", float),
+        ("farthest_twin_score", float),
         ("precision", float),
     ]
 )
@@ -47,13 +52,13 @@ class Sweep:
     rows: np.ndarray
     edges: np.ndarray  # rising scores
     # [groups of classes, edges]: a group's pairs from that score up. Each pair counts for both of its images.
-    # In a large set, the impostors' at low scores are estimates.
+    # In a large set, the impostors' counts at low scores are estimates.
     genuine: np.ndarray
     impostor: np.ndarray
 
 
 def count_pairs(class_ends: np.ndarray) -> tuple[int, int]:
-    """Genuine, and impostor."""
+    """The number of genuine pairs, and the number of impostor pairs."""
     sizes = np.diff(class_ends, prepend=0)
     images = int(class_ends[-1])
     genuine = int((sizes * (sizes - 1) // 2).sum())
@@ -69,9 +74,11 @@ def sweep(
     """
     deviations = _DEVIATIONS
     gallery = embeddings if gallery is None else gallery
-    while (found := _Sweeper(embeddings, gallery, class_ends, fars, deviations).run()) is None:
-        deviations *= 4  # The sample misled, which is all but impossible.
-    return found
+    while True:
+        found = _Sweeper(embeddings, gallery, class_ends, fars, deviations).run()
+        if found is not None:
+            return found
+        deviations *= 4  # The sample was misleading, which almost never happens.
 
 
 class _Sweeper:
@@ -89,28 +96,30 @@ class _Sweeper:
         self._starts = np.repeat(class_ends - sizes, sizes)
         self._ends = np.repeat(class_ends, sizes)
         self._groups = np.repeat(np.arange(len(sizes)) % GROUPS, sizes)
-        self._height = min(max(SCORES_AT_ONCE // len(embeddings), 1), len(embeddings))
-        # A float32 product of unit vectors errs by less than this, as rounding errors add up like a random
-        # walk.
+        rows_that_fit = max(SCORES_AT_ONCE // len(embeddings), 1)
+        self._height = min(rows_that_fit, len(embeddings))
+        # Rounding errors add up like a random walk. So a float32 product of unit vectors errs by less than:
         self._error = (math.sqrt(embeddings.shape[1]) + 4) * 2.0**-23
         self._stride = -(-len(embeddings) // _COLUMNS_AT_ONCE)
         impostors = count_pairs(class_ends)[1]
         is_large = impostors > thresholds.ALL_KEPT_BELOW
-        sample = self._sample(max(int(impostors * _SAMPLED_SHARE), _LEAST_SAMPLE) if is_large else 2000)
+        sample_size = max(int(impostors * _SAMPLED_SHARE), _LEAST_SAMPLE) if is_large else 2000
+        sample = self._sample(sample_size)
         self._bands = [Band(far, impostors, sample, deviations, self._error) for far in fars]
         self._common = [band for far, band in zip(fars, self._bands, strict=True) if far > _COMMON]
         self._rare = [band for band in self._bands if band not in self._common]
         self._rare_from = min((band.low for band in self._rare), default=2.0)
         # Fine steps where the thresholds are, and coarse ones for a picture of the rest.
-        lowest = sample[int(len(sample) * max(1 - 4 * max(fars), 0))]
-        self._edges = np.unique(
-            np.append(np.linspace(lowest, 1, 257), np.linspace(-1.001, 1, 101)).astype(np.float32)
-        )
-        # Counts below this edge only serve the picture and the uncertainty, so a part of each row will do for
-        # them.
-        self._exact_from = (
-            int(self._edges.searchsorted(sample[int(len(sample) * (1 - _COMMON))])) if is_large else 0
-        )
+        share_below = max(1 - 4 * max(fars), 0)
+        fine = np.linspace(sample[int(len(sample) * share_below)], 1, 257)
+        coarse = np.linspace(-1.001, 1, 101)
+        self._edges = np.unique(np.append(fine, coarse).astype(np.float32))
+        # Counts below this edge only serve the picture and the uncertainty.
+        # They are estimated from a part of each row.
+        self._exact_from = 0
+        if is_large:
+            common_below = sample[int(len(sample) * (1 - _COMMON))]
+            self._exact_from = int(self._edges.searchsorted(common_below))
 
     def run(self) -> Sweep | None:
         size = len(self._embeddings)
@@ -126,13 +135,12 @@ class _Sweeper:
         if None in found:
             return None
         exact = np.array(found, float)
-        accepted = sum(
-            ((np.concatenate(twins)[:, None] > exact).sum(0) for _, twins in self._blocks()),
-            np.zeros(len(exact), int),
-        )
-        accepted, genuine, impostor = (
-            np.sum(job.all_gather_array(each), 0) for each in (accepted, genuine, impostor)
-        )
+        accepted = np.zeros(len(exact), int)
+        for _, twins in self._blocks():
+            accepted += (np.concatenate(twins)[:, None] > exact).sum(0)
+        accepted = np.sum(job.all_gather_array(accepted), 0)
+        genuine = np.sum(job.all_gather_array(genuine), 0)
+        impostor = np.sum(job.all_gather_array(impostor), 0)
         impostor = np.maximum.accumulate(impostor[:, ::-1], axis=1)[:, ::-1]
         owners = np.arange(size) // self._height % job.world_size()
         rows = np.stack(job.all_gather_array(rows))[owners, np.arange(size)]
@@ -145,6 +153,10 @@ class _Sweeper:
         embeddings = self._embeddings
         threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         products = np.empty((self._height, len(embeddings)), np.float32)
+
+        def rows_of(part: list[tuple[int, np.ndarray, np.ndarray]]) -> list[tuple[Any, ...]]:
+            return [self._row(image, twins, row) for image, twins, row in part]
+
         with ThreadPoolExecutor(threads) as pool:
             for first, twins in self._blocks():
                 scores = np.matmul(
@@ -153,7 +165,7 @@ class _Sweeper:
                 work = list(zip(itertools.count(first), twins, scores, strict=False))
                 share = -(-len(twins) // threads)
                 parts = [work[at : at + share] for at in range(0, len(work), share)]
-                done = pool.map(lambda part: list(itertools.starmap(self._row, part)), parts)
+                done = pool.map(rows_of, parts)
                 picked, above, counts, entries = zip(*itertools.chain(*done), strict=True)
                 self._keep(first, scores, picked, np.sum(above, axis=0))
                 yield first, np.array(counts), list(entries)
@@ -173,10 +185,11 @@ class _Sweeper:
                 len(top) - top.searchsorted(fine),
             ]
         )
-        return *self._pick(row, self._ends[image]), counts, self._rank(image, twins, row, top)
+        picked, above_bands = self._pick(row, self._ends[image])
+        return picked, above_bands, counts, self._rank(image, twins, row, top)
 
     def _blocks(self) -> Iterator[tuple[int, list[np.ndarray]]]:
-        """This rank's: the first image, and each image's float64 scores with its twins."""
+        """For each of this rank's blocks: its first image, and each image's float64 scores with its twins."""
         size = len(self._embeddings)
         embeddings = self._embeddings
         for first in range(0, size, self._height)[job.rank() :: job.world_size()]:
@@ -194,9 +207,8 @@ class _Sweeper:
         random = np.random.default_rng(0)
         others = size - (self._ends - self._starts)
         first = np.repeat(np.arange(size), random.multinomial(count, others / others.sum()))
-        return np.sort(
-            self._scores(first, (self._ends[first] + random.integers(others[first])) % size, np.float32)
-        )
+        second = (self._ends[first] + random.integers(others[first])) % size
+        return np.sort(self._scores(first, second, np.float32))
 
     def _pick(self, row: np.ndarray, start: int) -> tuple[np.ndarray, list[int]]:
         """The columns that any band needs, and how many lie above each common one."""
@@ -224,9 +236,9 @@ class _Sweeper:
             band.above += int(np.count_nonzero(pairs["score"] > band.high))
 
     def _rank(self, image: int, twins: np.ndarray, row: np.ndarray, top: np.ndarray) -> tuple[Any, ...]:
-        """Its entry of ROW, without `nearest_other_score`. Ties count against it.
+        """The image's entry of ROW, without `nearest_other_score`. Ties count against the image.
 
-        `top` are its highest scores with other classes.
+        `top` are the image's highest scores with other classes.
         """
         nearest = row.argmax()
         if not len(twins):
@@ -236,17 +248,19 @@ class _Sweeper:
         low = top.searchsorted((rising - self._error).astype(np.float32))
         high = top.searchsorted(upper)
         ahead = len(top) - high
-        if (unsure := np.flatnonzero(low < high)).size:
-            near = np.flatnonzero(
-                np.isin(row, np.unique(np.concatenate([top[low[at] : high[at]] for at in unsure])))
-            )
+        unsure = np.flatnonzero(low < high)
+        if unsure.size:
+            close_scores = np.unique(np.concatenate([top[low[at] : high[at]] for at in unsure]))
+            near = np.flatnonzero(np.isin(row, close_scores))
             exact = np.sort(self._scores(np.full(len(near), image), near))
             ahead += np.sort(row[near]).searchsorted(upper) - exact.searchsorted(rising - TIE)
         found = len(twins) - rising.searchsorted(rising - TIE)
         farthest = self._starts[image] + twins.argmin()
+        if farthest >= image:  # `twins` leaves out the image itself.
+            farthest += 1
         precision = (found / (found + ahead)).sum() / len(twins)
-        places = ahead[-1] + 1, nearest, farthest + (farthest >= image)
-        return len(twins), *places, 0, rising[-1], rising[0], precision
+        rank = ahead[-1] + 1
+        return len(twins), rank, nearest, farthest, 0, rising[-1], rising[0], precision
 
     def _scores(self, first: np.ndarray, second: np.ndarray, dtype: type = float) -> np.ndarray:
         scores: np.ndarray = np.empty(len(first), dtype)

@@ -37,24 +37,26 @@ def is_drawn(file: Path, width: int, height: int | None = None) -> bool:
 
 def save_plots(result: Roc | Details, name: str, folder: Path) -> None:
     """Write NAME_scores.png and, where there are pairs of both kinds, NAME_roc.png."""
-    for kind, figure in figures(Details(result.curves()) if isinstance(result, Roc) else result, name):
+    details = Details(result.curves()) if isinstance(result, Roc) else result
+    for kind, figure in figures(details, name):
         with replacing(plot_file(folder, name, kind)) as draft:
             figure.savefig(draft)
 
 
 def figures(details: Details, title: str = "") -> Iterator[tuple[str, Figure]]:
     curves = details.curves
-    has_both = curves.genuine[0] and curves.impostor[0]
-    for kind, draw in {"scores": _draw_histograms, **({"roc": _draw_curve} if has_both else {})}.items():
+    drawings = {"scores": _draw_histograms}
+    if curves.genuine[0] and curves.impostor[0]:
+        drawings["roc"] = _draw_curve
+    for kind, draw in drawings.items():
         figure = Figure(figsize=_INCHES, dpi=_DPI, layout="constrained")
         axes = figure.subplots()
         draw(axes, curves)
         if details.threshold:
             far, cosine = details.threshold
             label = f"threshold {cosine:.3f}, at FAR {far:g}"
-            axes.axvline(
-                cosine if kind == "scores" else far, color="black", linestyle="--", linewidth=1, label=label
-            )
+            position = cosine if kind == "scores" else far
+            axes.axvline(position, color="black", linestyle="--", linewidth=1, label=label)
         if kind == "scores" or details.threshold:
             axes.legend()
         axes.set_title(title, parse_math=False)

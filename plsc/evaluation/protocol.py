@@ -61,15 +61,19 @@ class Result:
     failed_searches: FailedSearches | None = None
 
     def shown(self) -> Iterator[tuple[str, str, str]]:
-        """Each figure's name, its value with as many digits as it supports, and its 95% interval if it has
-        one.
+        """Each figure's name, its value, and its 95% interval if it has one.
+
+        A value is shown with as many digits as its interval supports.
         """
         for name, value in self.summary.items():
             if name.startswith(("std_", "low_", "high_")):
                 continue
-            low, high = (self.summary.get(f"{end}_{name}") for end in ("low", "high"))
-            if value is None or isinstance(value, int):
-                yield name, "n/a" if value is None else str(value), ""
+            low = self.summary.get(f"low_{name}")
+            high = self.summary.get(f"high_{name}")
+            if value is None:
+                yield name, "n/a", ""
+            elif isinstance(value, int):
+                yield name, str(value), ""
             elif low is not None and high is not None:
                 digits = max(2, math.ceil(0.7 - math.log10(high - low)))
                 yield name, f"{value:.{digits}f}", f"{low:.{digits}f} to {high:.{digits}f}"
@@ -82,10 +86,10 @@ class Result:
         """A table, on lines of its own."""
         rows = list(self.shown())
         width = 2 + max(len(name) for name, *_ in rows)
-        lines = [
-            f"{name:>{width}} {value:<8}{reach and f' 95% interval {reach}'}".rstrip()
-            for name, value, reach in rows
-        ]
+        lines = []
+        for name, value, reach in rows:
+            interval = f" 95% interval {reach}" if reach else ""
+            lines.append(f"{name:>{width}} {value:<8}{interval}".rstrip())
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 

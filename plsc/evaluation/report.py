@@ -90,15 +90,15 @@ def _in_words(key: str) -> str:
 
 def _details(details: Details, image_size: Size) -> Iterator[str]:
     for kind, figure in figures(details):
-        figure.savefig(buffer := io.BytesIO(), format="png")
-        yield pages.picture(
-            buffer, "png", "The ROC curve" if kind == "roc" else "Histograms of the pairs' cosines", "plot"
-        )
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png")
+        text = "The ROC curve" if kind == "roc" else "Histograms of the pairs' cosines"
+        yield pages.picture(buffer, "png", text, "plot")
     if not details.images or not details.threshold:
         return
     far, threshold = details.threshold
     at = f"the threshold of {threshold:.3f} (FAR {far:g})"
-    sections = (
+    sections: list[tuple[str, str, Sequence[Pair]]] = [
         (
             "Worst false accepts",
             f"Pairs of different identities whose cosine is above {at}.",
@@ -109,15 +109,13 @@ def _details(details: Details, image_size: Size) -> Iterator[str]:
             f"Pairs of the same identity whose cosine is not above {at}.",
             [p for p in details.farthest_twins if p[2] <= threshold],
         ),
-        (
-            "Labels to check",
-            "The left image matches none of its own class, and most of the right image's class.",
-            details.doubtful,
-        ),
-    )
-    for title, meaning, pairs in sections if details.doubtful is not None else sections[:2]:
+    ]
+    if details.doubtful is not None:
+        meaning = "The left image matches none of its own class, and most of the right image's class."
+        sections.append(("Labels to check", meaning, details.doubtful))
+    for title, meaning, pairs in sections:
         yield f"<h3>{title}</h3><p>{meaning}{'' if pairs else ' There are none.'}</p>"
-        yield f'<div class="pairs">{"".join(_pairs(details.images, pairs or (), image_size))}</div>'
+        yield f'<div class="pairs">{"".join(_pairs(details.images, pairs, image_size))}</div>'
 
 
 def _pairs(images: ImageSource, pairs: Sequence[Pair], image_size: Size) -> Iterator[str]:
@@ -150,5 +148,6 @@ def _searches(searches: FailedSearches, image_size: Size) -> Iterator[str]:
 
 
 def _thumbnail_size(image_size: Size) -> tuple[int, int]:
-    height, width = (max(side * _THUMBNAIL // max(sides(image_size)), 1) for side in sides(image_size))
+    longest = max(sides(image_size))
+    height, width = (max(side * _THUMBNAIL // longest, 1) for side in sides(image_size))
     return height, width

@@ -18,7 +18,7 @@ DIFFERENT_PAIRS = "pairs of different identities"
 
 
 class Roc:
-    """From the similarity of each pair and whether it shows one identity. Holds the scores and no more."""
+    """A ROC curve, from each pair's score and whether it shows one identity. It holds only the scores."""
 
     def __init__(self, scores: np.ndarray, same: np.ndarray) -> None:
         self.genuine = scores[same]
@@ -62,18 +62,18 @@ class Roc:
 
     def curves(self) -> Curves:
         both = [each for each in (self.genuine, self.impostor) if len(each)]
-        ends = min(each[0] for each in both), max(each[-1] for each in both)
-        tail = (
-            self.impostor[-np.geomspace(1, len(self.impostor), 300).astype(int)] if len(self.impostor) else []
-        )
-        edges = np.unique(np.concatenate([np.linspace(*ends, 400), tail]).astype(both[0].dtype))
-        return Curves(
-            edges, *(len(each) - each.searchsorted(edges) for each in (self.genuine, self.impostor))
-        )
+        lowest = min(each[0] for each in both)
+        highest = max(each[-1] for each in both)
+        count = len(self.impostor)
+        tail = self.impostor[-np.geomspace(1, count, 300).astype(int)] if count else []
+        edges = np.unique(np.concatenate([np.linspace(lowest, highest, 400), tail]).astype(both[0].dtype))
+        genuine = len(self.genuine) - self.genuine.searchsorted(edges)
+        impostor = count - self.impostor.searchsorted(edges)
+        return Curves(edges, genuine, impostor)
 
 
 def allowed_accepts(far: float, impostors: int) -> int:
-    # By the decimal that the user wrote: 0.29 * 100 is 28.999... in binary.
+    # This uses the decimal that the user wrote, because 0.29 * 100 is 28.999... in binary.
     return math.floor(Fraction(str(far)) * impostors)
 
 

@@ -22,9 +22,8 @@ def nearest_identities(
     starts = np.append(0, class_ends[:-1])
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
         block = queries[first : first + _QUERIES_AT_ONCE]
-        for query, identities in zip(
-            block.astype(float), _candidates(block, gallery, starts, top_k + _SPARE), strict=True
-        ):
+        candidates = _candidates(block, gallery, starts, top_k + _SPARE)
+        for query, identities in zip(block.astype(float), candidates, strict=True):
             found = []
             for identity in sorted(identities.tolist()):
                 scores = np.einsum("ij,j->i", gallery[starts[identity] : class_ends[identity]], query)
@@ -37,8 +36,8 @@ def ranks_and_best(
 ) -> np.ndarray:
     """Each probe's place for its own class, from 1, and its highest cosine, in float64.
 
-    A class scores as its nearest image.
-    A tie counts against the probe, so a model that gives every image one embedding does not score 100%.
+    A class scores as its nearest image. A tie counts against the probe, so a model that gives every image one
+    embedding does not score 100%.
     """
     bounds = np.append(0, class_ends)
     probes = probes.astype(float)
@@ -77,7 +76,9 @@ def image_ranks(
         own = []
         for row, (probe, answer) in enumerate(zip(block, answers[start:], strict=False)):
             images = np.arange(bounds[answer], bounds[answer + 1])
-            images = images[cameras[1][images] != cameras[0][start + row]] if cameras else images
+            if cameras:
+                of_probes, of_gallery = cameras
+                images = images[of_gallery[images] != of_probes[start + row]]
             own.append(np.sort(gallery[images] @ probe) - TIE)
         rows = np.repeat(np.arange(len(own)), list(map(len, own)))
         ends = np.cumsum(list(map(len, own)))

@@ -19,7 +19,8 @@ def open_target(
     data_dir: PathNames | None, name: str, hints: Hints = Hints(), training: TrainingImages | None = None
 ) -> Target:
     """The set `name` in `data_dir` (one folder or several), with its lists read and checked."""
-    if (prefix := name.lower().replace("-", "")) in ("ijbb", "ijbc"):
+    prefix = name.lower().replace("-", "")
+    if prefix in ("ijbb", "ijbc"):
         return _open_ijb(folders_of(data_dir), name, prefix)
     found = open_validation_set(data_dir, name, hints)
     found = checked(found, name, None if name == GENERATED else training)

@@ -12,7 +12,7 @@ from plsc.distributed import job
 from plsc.errors import UserError
 from plsc.evaluation.roc import TIE, allowed_accepts
 
-ALL_KEPT_BELOW = 1 << 21  # impostor pairs; with so few, the sample is not needed
+ALL_KEPT_BELOW = 1 << 21  # With fewer impostor pairs than this, the sample is not needed.
 PAIR = np.dtype([("first", np.uint32), ("second", np.uint32), ("score", np.float32)])
 
 
@@ -35,10 +35,11 @@ class Band:
         self._room = int(8 * spread / len(sample) * impostors) + 8 * ALL_KEPT_BELOW
 
     def keep_from(self, pairs: np.ndarray) -> None:
-        """These must include all that lie in the band. The caller counts those `above`."""
+        """`pairs` must include all that lie in the band. The caller counts those `above` it."""
         inside = pairs[(pairs["score"] >= self.low) & (pairs["score"] <= self.high)]
         self._room -= len(inside)
-        self._kept += [inside] * (self._room >= 0)
+        if self._room >= 0:
+            self._kept.append(inside)
 
     def threshold(self, exactly: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float | None:
         """Just above the highest impostor that must be rejected, or None if the band has missed it."""
@@ -47,7 +48,8 @@ class Band:
             raise UserError("millions of pairs have the same score: the embeddings have collapsed")
         kept = np.concatenate(self._kept)
         self._kept = []
-        kept = np.concatenate(job.all_gather_array(kept)) if job.world_size() > 1 else kept
+        if job.world_size() > 1:
+            kept = np.concatenate(job.all_gather_array(kept))
         place = self._place - sum(above)
         if not 0 <= place < len(kept):
             return None

@@ -22,18 +22,21 @@ def weights(groups: int) -> np.ndarray:
 def rate_figures(name: str, rate: float, spread: float, identities: int) -> Figures:
     """A rate with its interval. `spread` is its standard deviation over the bootstrap's draws.
 
-    That is too small near 0 and 1 and with few identities, where it can be 0. So it only sets the effective
-    size of the sample, for Wilson's interval with Student's t. Two of `std_NAME` reach the interval's far
-    end.
+    The spread is too small near 0 and 1, and with few identities, where it can even be 0. So it only sets the
+    effective sample size, for Wilson's interval with Student's t. `std_NAME` is half the distance from the
+    rate to the farther end of the interval.
     """
     freedom = max(identities - 1, 1)
     t = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
     shrunk = (rate * identities + _UNSEEN) / (identities + 2 * _UNSEEN)
     size = shrunk * (1 - shrunk) / (spread**2 * identities / freedom + _UNSEEN / identities**2)
     reach = t * math.sqrt(rate * (1 - rate) * size + t**2 / 4)
-    low, high = ((rate * size + t**2 / 2 + each) / (size + t**2) for each in (-reach, reach))
-    low = min(max(low, 0.0), rate)
-    high = max(min(high, 1.0), rate)
+    middle = rate * size + t**2 / 2
+    low = max((middle - reach) / (size + t**2), 0.0)
+    high = min((middle + reach) / (size + t**2), 1.0)
+    # Rounding must not put the rate outside its own interval.
+    low = min(low, rate)
+    high = max(high, rate)
     return {
         name: rate,
         f"std_{name}": max(rate - low, high - rate) / 2,
@@ -43,7 +46,7 @@ def rate_figures(name: str, rate: float, spread: float, identities: int) -> Figu
 
 
 def mean_figures(name: str, values: np.ndarray, identities: np.ndarray) -> Figures:
-    """Of scores from 0 to 1, of which those of one identity are not independent."""
+    """The mean of scores from 0 to 1, with its interval. The scores of one identity are not independent."""
     distinct, groups = np.unique(identities, return_inverse=True)
     sums = np.bincount(groups, values)
     counts = np.bincount(groups)

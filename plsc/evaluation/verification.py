@@ -48,17 +48,15 @@ class PairTarget:
             "pairs": len(pairs),
         }
         order = np.argsort(scores, kind="stable")
-        worst = (
-            Details.first(pairs[each, 0], pairs[each, 1], scores[each])
-            for each in (order[~same[order]][::-1], order[same[order]])
-        )
+        impostors = order[~same[order]][::-1]
+        twins = order[same[order]]
+        nearest_impostors = Details.first(pairs[impostors, 0], pairs[impostors, 1], scores[impostors])
+        farthest_twins = Details.first(pairs[twins, 0], pairs[twins, 1], scores[twins])
         images = options.seen(self.pair_set.images, embedder)
-        return Result(
-            summary,
-            roc,
-            Details(roc.curves(), images, Details.working_point(rates), next(worst), next(worst)),
-            notes,
+        details = Details(
+            roc.curves(), images, Details.working_point(rates), nearest_impostors, farthest_twins
         )
+        return Result(summary, roc, details, notes)
 
 
 def cross_validate(distances: np.ndarray, same: np.ndarray, folds: int = 10) -> tuple[np.ndarray, np.ndarray]:

@@ -54,7 +54,7 @@ def combined(first: str | None, second: str | None) -> str | None:
 
 
 def fit_for(alignment: str | None, images: ImageSource) -> ImageSource:
-    """The images, of which those that do not suit a gallery with this alignment are now broken."""
+    """The same images, except that any which does not suit a gallery with this alignment reads as broken."""
     if isinstance(images, AlignedFaces):
         combined(alignment, LANDMARKS)
         return images
@@ -98,9 +98,8 @@ def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trus
             "compare with this one's: make it again with this model"
         )
     theirs = {name: getattr(origin, name) or usual for name, usual in Resizing()._asdict().items()}
-    if flags := " ".join(
-        f"--{name} {value}" for name, value in theirs.items() if value != getattr(own, name)
-    ):
+    flags = " ".join(f"--{name} {value}" for name, value in theirs.items() if value != getattr(own, name))
+    if flags:
         raise UserError(f"{file} was made with {flags}: give that here too, or make it again")
     if trusted or not len(rows) or (origin.alignment and origin.model_signature is not None):
         return origin.alignment
@@ -108,11 +107,10 @@ def checked_alignment(file: Path, rows: Rows, origin: Origin, model: Model, trus
     if paths and are_alike(model.embed(paths), rows.embeddings[places]):
         return alignment_of(ImageFiles.of(paths), own.image_size)
     if origin.model_signature is None:
-        found = (
-            "this model embeds its images differently"
-            if paths
-            else "its images are missing, so it cannot be verified"
-        )
+        if paths:
+            found = "this model embeds its images differently"
+        else:
+            found = "its images are missing, so it cannot be verified"
         raise UserError(
             f"{file} does not record its model, and {found}. Make it again, or give --trust_gallery if you "
             "know that this model made it"
@@ -124,6 +122,7 @@ def _images_at_hand(file: Path, rows: Rows) -> tuple[list[int], list[str]]:
     places = np.unique(np.arange(_VERIFIED_IMAGES) * len(rows) // _VERIFIED_IMAGES).tolist()
     for folder in (Path(), file.parent):
         paths = {place: os.path.join(folder, rows.paths[place]) for place in places}
-        if found := {place: path for place, path in paths.items() if os.path.isfile(path)}:
+        found = {place: path for place, path in paths.items() if os.path.isfile(path)}
+        if found:
             return list(found), list(found.values())
     return [], []

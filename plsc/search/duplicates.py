@@ -43,7 +43,7 @@ def class_means(dataset: Dataset, embedder: Embedder, options: Options) -> tuple
 
 
 def page(dataset: Dataset, pairs: np.ndarray, cosines: np.ndarray) -> str:
-    shown = f"The first {SHOWN_PAIRS:,} are shown. " * (len(pairs) > SHOWN_PAIRS)
+    shown = f"The first {SHOWN_PAIRS:,} are shown. " if len(pairs) > SHOWN_PAIRS else ""
     parts = [
         pages.head(_TITLE),
         f"<p>{len(pairs):,} pair(s) of classes, nearest first. {shown}Delete the rows of the CSV file "

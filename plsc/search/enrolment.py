@@ -24,7 +24,7 @@ Edit = Addition | Removal
 
 @dataclass(frozen=True)
 class Enrolment:
-    """It never changes, so a search needs no lock."""
+    """A gallery's contents at one moment. It never changes, so a search needs no lock."""
 
     # Each part is at most half the one before it, so that enrolling does not copy the whole gallery.
     parts: tuple[Rows, ...] = ()

@@ -41,7 +41,7 @@ class Match(NamedTuple):
 
 
 class Matches(list[Match]):
-    """Nearest first. It is empty for an image that could not be searched, and `problem` then says why."""
+    """One query's matches, nearest first. If its image could not be searched, `problem` says why."""
 
     problem: str | None = None
 
@@ -146,9 +146,8 @@ class Gallery:
         image that cannot be searched gets an empty list, whose attribute `problem` gives the reason.
         """
         _check_limits(top_k, threshold)
-        faces = GivenImages(images, self.model.preprocessing.array).aligned(
-            landmarks, self.model.embedder.image_size
-        )
+        given = GivenImages(images, self.model.preprocessing.array)
+        faces = given.aligned(landmarks, self.model.embedder.image_size)
         with job.alone():
             return list(self.search_images(faces, top_k, threshold))
 
@@ -233,7 +232,7 @@ class Gallery:
     def _turn(self) -> Iterator[None]:
         """A lock that another thread held at a fork is never released in the child."""
         if self._process != os.getpid():
-            # The second look is for a thread of this process, which may have come by meanwhile.
+            # The process is checked again, since another of its threads may have just taken the lock.
             if self._lock.locked() and self._process != os.getpid():
                 raise UserError(
                     "this process was forked while another thread edited the gallery: load it again here"

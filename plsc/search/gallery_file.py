@@ -54,9 +54,8 @@ class Contents(NamedTuple):
     stamp: Stamp
 
 
-_ARRAYS = {"embeddings", "paths", "identities", "long_paths", "long_identities", "root"} | {
-    each.name for each in fields(Origin)
-}
+_ARRAYS = {"embeddings", "paths", "identities", "long_paths", "long_identities", "root"}
+_ARRAYS.update(each.name for each in fields(Origin))
 
 
 @contextmanager
@@ -72,7 +71,7 @@ def locked(file: Path) -> Iterator[None]:
 
 
 def stamp_of(file: Path) -> Stamp:
-    """Empty for anything that is not an archive."""
+    """The checksums of the file's arrays. There are none if it is not an archive."""
     try:
         with zipfile.ZipFile(file) as archive:
             return _stamp(archive)
@@ -85,9 +84,9 @@ def _stamp(archive: zipfile.ZipFile) -> Stamp:
 
 
 def is_of_inference(file: Path) -> bool:
-    """Such embeddings can be computed again, while a gallery holds edits."""
+    """Whether `plsc inference` wrote it. Such embeddings can be computed again, but a gallery holds edits."""
     names = stamp_of(file).keys()
-    return {"paths", "embeddings", "model_signature"} <= names <= _ARRAYS - {"identities"}
+    return names >= {"paths", "embeddings", "model_signature"} and names <= _ARRAYS - {"identities"}
 
 
 def write_gallery(file: Path, parts: Sequence[Rows], origin: Origin) -> Stamp:
@@ -102,7 +101,7 @@ def write_gallery(file: Path, parts: Sequence[Rows], origin: Origin) -> Stamp:
         _write_blocks(archive, "embeddings", shape, np.dtype(np.float32), _in_order(parts, order))
         _write_texts(archive, "identities", identities[order])
         _write_texts(archive, "paths", paths[order])
-        _write_arrays(archive, **vars(origin))
+        _write_origin(archive, origin)
         return _stamp(archive)
 
 
@@ -110,7 +109,14 @@ def write_embeddings(file: Path, paths: Texts, embeddings: np.ndarray, origin: O
     """`root` is the folder in which the images were found."""
     with replacing(file) as draft, zipfile.ZipFile(draft, "w") as archive:
         _write_texts(archive, "paths", np.asarray(paths, object))
-        _write_arrays(archive, embeddings=embeddings, root=root, **vars(origin))
+        _write_array(archive, "embeddings", embeddings)
+        _write_array(archive, "root", root)
+        _write_origin(archive, origin)
+
+
+def _write_origin(archive: zipfile.ZipFile, origin: Origin) -> None:
+    for each in fields(Origin):
+        _write_array(archive, each.name, getattr(origin, each.name))
 
 
 def _in_order(parts: Sequence[Rows], order: np.ndarray) -> Iterator[np.ndarray]:
@@ -133,7 +139,7 @@ def _in_order(parts: Sequence[Rows], order: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _write_texts(archive: zipfile.ZipFile, name: str, texts: np.ndarray) -> None:
-    """NumPy pads every text to the longest. So far longer ones are cut short, and stored whole apart."""
+    """NumPy pads every text to the longest. So unusually long texts are cut, and stored whole separately."""
     lengths = np.fromiter(map(len, texts), np.int64, len(texts))
     is_long = lengths > 2 * lengths.sum() / max(len(texts), 1) + _SPARE_CHARACTERS
     dtype = np.dtype(f"U{lengths[~is_long].max(initial=1)}")
@@ -143,7 +149,7 @@ def _write_texts(archive: zipfile.ZipFile, name: str, texts: np.ndarray) -> None
     for row in np.flatnonzero(is_long).tolist():
         long_rows.setdefault(texts[row], []).append(row)
     if long_rows:
-        _write_arrays(archive, **{f"long_{name}": json.dumps(long_rows).encode()})
+        _write_array(archive, f"long_{name}", json.dumps(long_rows).encode())
 
 
 def _write_blocks(
@@ -157,11 +163,10 @@ def _write_blocks(
             stream.write(np.ascontiguousarray(block, dtype).view(np.uint8).data)
 
 
-def _write_arrays(archive: zipfile.ZipFile, **arrays: Any) -> None:
-    for name, values in arrays.items():
-        if values is not None:
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
-                np.lib.format.write_array(stream, np.asarray(values), allow_pickle=False)
+def _write_array(archive: zipfile.ZipFile, name: str, values: Any) -> None:
+    if values is not None:
+        with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+            np.lib.format.write_array(stream, np.asarray(values), allow_pickle=False)
 
 
 def read_gallery(file: Path, class_depth: int | None = None) -> Contents:
@@ -172,7 +177,9 @@ def read_gallery(file: Path, class_depth: int | None = None) -> Contents:
             arrays = {name: values if values.ndim else values.item() for name, values in saved.items()}
             stamp = _stamp(saved.zip)
         embeddings = arrays["embeddings"].astype(np.float32, copy=False)
-        texts = {name: arrays.pop(name) for name in {"paths"} | ({"identities"} & arrays.keys())}
+        texts = {"paths": arrays.pop("paths")}
+        if "identities" in arrays:
+            texts["identities"] = arrays.pop("identities")
         is_table = embeddings.ndim == 2 and all(
             each.shape == embeddings.shape[:1] and each.dtype.kind == "U" for each in texts.values()
         )

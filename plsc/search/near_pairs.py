@@ -52,7 +52,7 @@ def _within(vectors: np.ndarray, threshold: float) -> Iterator[tuple[np.ndarray,
 
 
 def _cells(vectors: np.ndarray, live: np.ndarray) -> list[np.ndarray]:
-    """The members of each, rising. The directions are some of the vectors, seen from their mean."""
+    """Each cell's members, in rising order. The directions are some of the vectors, minus their mean."""
     sample = vectors[np.random.default_rng(0).choice(live, min(_CELLS, len(live) // 8), replace=False)]
     mean = sample.mean(axis=0)
     directions = unit_rows(sample - mean)

@@ -14,7 +14,7 @@ Texts = Sequence[str] | np.ndarray
 
 
 class Rows:
-    """They are sorted by identity, and never change.
+    """Enrolled images, sorted by identity. They never change.
 
     Texts are Python's strings, because NumPy's own are all as wide as the longest.
     """
@@ -34,8 +34,12 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        columns = zip(*((part.identities, part.paths, part.embeddings) for part in parts), strict=True)
-        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, columns))
+        if len(parts) == 1:
+            return parts[0]
+        identities = np.concatenate([part.identities for part in parts])
+        paths = np.concatenate([part.paths for part in parts])
+        embeddings = np.concatenate([part.embeddings for part in parts])
+        return cls(identities, paths, embeddings)
 
     def __len__(self) -> int:
         return len(self.identities)
@@ -61,7 +65,8 @@ class Rows:
 
 def difference(before: Sequence[Rows], after: Sequence[Rows]) -> tuple[set[str], list[Rows]]:
     """The names to remove from `before`, and the rows to add then, to get `after`."""
-    old, new = (Counter(key for part in parts for key in part.marks()) for parts in (before, after))
+    old = Counter(key for part in before for key in part.marks())
+    new = Counter(key for part in after for key in part.marks())
     removed = {name for name, _ in old - new}
     added = []
     for part in after:
