@@ -2,7 +2,7 @@
 
     python -m paddle.distributed.launch --nproc_per_node 2 examples/momentum_encoder.py
 
-Batch norm works on each rank's own samples. If a query and its key were normalised in the same company, the
+Batch norm works on each rank's own samples. If a query and its key were normalised with the same samples, the
 statistics would give the pair away. So the keys are encoded in a shuffled order, and put back afterwards.
 """
 
@@ -13,8 +13,12 @@ from paddle.nn import functional
 
 import plsc
 
-INPUTS, EMBEDDING, BATCH, STEPS = 32, 16, 32, 200
-KEY_MOMENTUM, TEMPERATURE = 0.9, 0.2
+INPUTS = 32
+EMBEDDING = 16
+BATCH = 32
+STEPS = 200
+KEY_MOMENTUM = 0.9
+TEMPERATURE = 0.2
 
 
 def encoder() -> nn.Layer:
@@ -22,11 +26,12 @@ def encoder() -> nn.Layer:
 
 
 def build() -> paddle.Tensor:
-    query_encoder, key_encoder = encoder(), encoder()
-    # The share of the keys' weights that stays is fed, so that the first step can copy the query encoder.
+    query_encoder = encoder()
+    key_encoder = encoder()
+    # The momentum is an input, so that the first step can set it to 0 and copy the query encoder.
     keep = static.data("keep", [1], "float32")
     for leader, follower in zip(query_encoder.parameters(), key_encoder.parameters(), strict=True):
-        if not leader.stop_gradient:  # batch-norm statistics are each encoder's own
+        if not leader.stop_gradient:  # Each encoder keeps its own batch-norm statistics.
             follower.stop_gradient = True
             paddle.assign(keep * follower + (1 - keep) * leader.detach(), follower)
 
@@ -42,8 +47,10 @@ def build() -> paddle.Tensor:
 
 def main() -> None:
     plsc.init()
-    rank, loss = paddle.distributed.get_rank(), build()
-    executor, random = static.Executor(), np.random.default_rng(rank)
+    rank = paddle.distributed.get_rank()
+    loss = build()
+    executor = static.Executor()
+    random = np.random.default_rng(rank)
     executor.run(static.default_startup_program())
     for number in range(STEPS + 1):
         # Half of the inputs say which sample it is; the other half are noise, different in each view.

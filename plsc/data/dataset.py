@@ -18,8 +18,9 @@ from plsc.errors import UserError
 from plsc.progress import progress
 
 _FINGERPRINT_IMAGES = 8
-# How much of a set is read to know it again.
-_CONTENT_IMAGES, _CONTENT_BYTES = 20_000, 256 << 20
+# At most this much of a set is read to recognise it later.
+_CONTENT_IMAGES = 20_000
+_CONTENT_BYTES = 256 << 20
 
 
 class Dataset(ABC):
@@ -27,7 +28,7 @@ class Dataset(ABC):
 
     images: ImageSource
     class_names: ClassNames
-    class_ends: np.ndarray  # where the images of each class that has any end
+    class_ends: np.ndarray  # For each class that has images, the index after its last image.
     held_out: "StoredDataset | None" = None  # classes that are kept for validation
 
     def __len__(self) -> int:
@@ -47,7 +48,8 @@ class Dataset(ABC):
 
     def some_images_of(self, classes: np.ndarray, most: int) -> np.ndarray:
         """Up to `most` of each of these classes, evenly spread. A class's images lie together."""
-        starts, ends = (self._first_images(each) for each in (classes, classes + 1))
+        starts = self._first_images(classes)
+        ends = self._first_images(classes + 1)
         counts = np.minimum(ends - starts, most)
         rows = np.repeat(np.arange(len(classes)), counts)
         places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
@@ -64,12 +66,14 @@ class Dataset(ABC):
         return np.array(rows, np.int64).reshape(-1, 2)
 
     def _first_images(self, classes: np.ndarray) -> np.ndarray:
-        """By bisection, since a set need not hold its labels."""
-        low, high = np.zeros(len(classes), np.int64), np.full(len(classes), len(self))
+        """The index of each class's first image. It is found by bisection, since labels may not be stored."""
+        low = np.zeros(len(classes), np.int64)
+        high = np.full(len(classes), len(self))
         while (unknown := np.flatnonzero(low < high)).size:
             middle = (low[unknown] + high[unknown]) // 2
             before = self.labels_of(middle) < classes[unknown]
-            low[unknown[before]], high[unknown[~before]] = middle[before] + 1, middle[~before]
+            low[unknown[before]] = middle[before] + 1
+            high[unknown[~before]] = middle[~before]
         return low
 
     @abstractmethod
@@ -83,7 +87,7 @@ class Dataset(ABC):
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """A closer look than the fingerprint takes. Two sets differ if any mark that both have does."""
+        """Checksums that cover more than the fingerprint. Two sets differ if a mark that both have does."""
         return {}
 
 
@@ -107,8 +111,11 @@ class StoredDataset(Dataset):
         class_ids: np.ndarray | None = None,
         left_out: Sequence[str] = (),  # what is stored beside the images and not used, in words
     ) -> None:
-        self.images, self.class_names, self.class_ends = images, class_names, class_ends
-        self.left_out, self.sources = list(left_out), [images]
+        self.images = images
+        self.class_names = class_names
+        self.class_ends = class_ends
+        self.left_out = list(left_out)
+        self.sources = [images]
         self.class_ids = np.arange(len(class_ends)) if class_ids is None else class_ids
 
     @classmethod
@@ -142,7 +149,7 @@ class StoredDataset(Dataset):
 
     @cached_property
     def marks(self) -> dict[str, str]:
-        """The images themselves, or in a large set a sample of them and what its listing says of the rest."""
+        """A checksum of the images. For a large set, it covers a sample, and others cover the listing."""
         content = hashlib.sha1(usedforsecurity=False)
         unread = len(self)
         for _, encoded in self.sample():
@@ -167,7 +174,7 @@ class StoredDataset(Dataset):
                 return
 
     def marked(self) -> "StoredDataset":
-        """With a mark in its class names, by which they are told from those of a set with the same name."""
+        """Add a checksum to the class names, which tells them from those of another set of the same name."""
         if len(self.class_names.sets) == 1:
             mark = zlib.crc32(b"".join(self._some_images()))
             self.class_names = replace(self.class_names, marks=(f"{mark:08x}",))
@@ -198,7 +205,8 @@ class StoredDataset(Dataset):
                 "or leave it out to have the labels renumbered"
             )
         names = replace(self.class_names, sets=((self.class_names.sets[0][0], range(num_classes)),), unused=0)
-        self.class_names, self.class_ids = names, labels
+        self.class_names = names
+        self.class_ids = labels
         return self
 
 
@@ -206,7 +214,10 @@ def join(datasets: Sequence[StoredDataset]) -> StoredDataset:
     """One set after another, with their classes kept apart."""
     if len(datasets) == 1:
         return datasets[0]
-    ends, ids, images_before, classes_before = [], [], 0, 0
+    ends = []
+    ids = []
+    images_before = 0
+    classes_before = 0
     for dataset in datasets:
         ends.append(dataset.class_ends + images_before)
         ids.append(dataset.class_ids + classes_before)

@@ -21,13 +21,16 @@ class PairTarget:
     pair_set: PairSet
 
     def evaluate(self, embedder: Embedder, options: Options) -> Result:
-        pairs, same = self.pair_set.pairs, self.pair_set.same
+        pairs = self.pair_set.pairs
+        same = self.pair_set.same
         embeddings, norms = embed_with_norms(embedder, self.pair_set.images, options)
         enrolled = embed_as_gallery(self.pair_set.images, options, embeddings)
-        distances, cosines = [], []
+        distances = []
+        cosines = []
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
             part = pairs[start : start + _PAIRS_AT_ONCE]
-            first, second = enrolled[part[:, 0]].astype(np.float64), embeddings[part[:, 1]].astype(np.float64)
+            first = enrolled[part[:, 0]].astype(np.float64)
+            second = embeddings[part[:, 1]].astype(np.float64)
             distances.append(np.square(first - second).sum(axis=1))
             cosines.append((first * second).sum(axis=1))
         accuracies, thresholds = cross_validate(np.concatenate(distances), same, self.pair_set.folds)
@@ -45,17 +48,15 @@ class PairTarget:
             "pairs": len(pairs),
         }
         order = np.argsort(scores, kind="stable")
-        worst = (
-            Details.first(pairs[each, 0], pairs[each, 1], scores[each])
-            for each in (order[~same[order]][::-1], order[same[order]])
-        )
+        impostors = order[~same[order]][::-1]
+        twins = order[same[order]]
+        nearest_impostors = Details.first(pairs[impostors, 0], pairs[impostors, 1], scores[impostors])
+        farthest_twins = Details.first(pairs[twins, 0], pairs[twins, 1], scores[twins])
         images = options.seen(self.pair_set.images, embedder)
-        return Result(
-            summary,
-            roc,
-            Details(roc.curves(), images, Details.working_point(rates), next(worst), next(worst)),
-            notes,
+        details = Details(
+            roc.curves(), images, Details.working_point(rates), nearest_impostors, farthest_twins
         )
+        return Result(summary, roc, details, notes)
 
 
 def cross_validate(distances: np.ndarray, same: np.ndarray, folds: int = 10) -> tuple[np.ndarray, np.ndarray]:

@@ -76,11 +76,9 @@ def _is_an_export(file: Path) -> bool:
             from plsc.convert.onnx_files import load_onnx
 
             return any(entry.key == KEY for entry in load_onnx(file).metadata_props)
-        return (
-            is_written_here(file)
-            if file.suffix == ".pt"
-            else bool(Record.of_paddle_model(file.with_suffix(".json")))
-        )
+        if file.suffix == ".pt":
+            return is_written_here(file)
+        return bool(Record.of_paddle_model(file.with_suffix(".json")))
     return False
 
 
@@ -88,7 +86,8 @@ def _write(original: WeightsEmbedder, record: Record, kind: str, prefix: Path) -
     if kind == "onnx":
         put_negative_rows_outside(original.graph.program)
     original.save_inference_model(str(prefix))
-    model_file, params_file = prefix.with_suffix(".json"), prefix.with_suffix(".pdiparams")
+    model_file = prefix.with_suffix(".json")
+    params_file = prefix.with_suffix(".pdiparams")
     if kind == "paddle":
         record.add_to_paddle_model(model_file)
         return [model_file, params_file], PaddleEmbedder(model_file, params_file, {})

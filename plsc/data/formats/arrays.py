@@ -26,15 +26,18 @@ def as_array(given: Any, what: str) -> np.ndarray:
         array = np.empty(0, object)
     if array.dtype.kind not in "buif" or not array.size:
         raise UserError(f"{what} must be an array of numbers, not {given!r:.80}")
-    kept = array.dtype.name if array.dtype.name in _KEPT_TYPES else None
-    array = array.astype(kept or ("float32" if array.dtype.kind == "f" else "int64"), copy=False)
+    dtype = array.dtype.name
+    if dtype not in _KEPT_TYPES:
+        dtype = "float32" if array.dtype.kind == "f" else "int64"
+    array = array.astype(dtype, copy=False)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise UserError(f"{what} holds a number that is not finite")
     return array
 
 
 def require_kind(array: np.ndarray, kind: ArrayKind, what: str, other: str) -> np.ndarray:
-    if (found := ArrayKind(array.dtype.name, array.shape)) != kind:
+    found = ArrayKind(array.dtype.name, array.shape)
+    if found != kind:
         raise UserError(f"{what} is {found}, but {other} {kind}; all need one shape and dtype")
     return array
 
@@ -51,19 +54,25 @@ class OwnItems(ImageSource):
                 "Give a path as data_dir"
             )
         with own_code.running(lambda: "len(data)"):
-            self._data, self.labels = data, np.empty(len(data), np.int64)
+            self._data = data
+            self.labels = np.empty(len(data), np.int64)
         if not len(self):
             raise UserError("data is empty")
         first = self._item(0)[0]
-        kind, low, high = ArrayKind(first.dtype.name, first.shape), np.inf, -np.inf
+        kind = ArrayKind(first.dtype.name, first.shape)
+        low = np.inf
+        high = -np.inf
         for index in progress(range(len(self)), "Checking", "items"):
             array, label = self._item(index)
             require_kind(array, kind, f"the array of data[{index}]", "that of data[0] is")
             if not 0 <= label < (num_classes or _MOST_CLASSES):
                 limit = f"num_classes - 1 ({num_classes - 1})" if num_classes else f"{_MOST_CLASSES - 1:,}"
                 raise UserError(f"data[{index}] has the label {label}; labels are 0 to {limit}")
-            self.labels[index], low, high = label, min(low, float(array.min())), max(high, float(array.max()))
-        self.kind = self.array = ArrayKind(kind.dtype, kind.shape, low, high)
+            self.labels[index] = label
+            low = min(low, float(array.min()))
+            high = max(high, float(array.max()))
+        self.kind = ArrayKind(kind.dtype, kind.shape, low, high)
+        self.array = self.kind
         sample = np.unique(np.arange(_ITEMS_READ_TWICE) * len(self) // _ITEMS_READ_TWICE).tolist()
         self._is_steady = all(self._bytes(index) == self._bytes(index) for index in sample)
 
@@ -74,7 +83,7 @@ class OwnItems(ImageSource):
         return f"data[{index}]"
 
     def read(self, index: int) -> bytes:
-        """By which the data is known again. Data that augments itself is known by its labels alone."""
+        """The bytes that identify an item. Data that augments itself is identified by its labels alone."""
         if not self._is_steady:
             raise BrokenImage("it changes between reads")
         return self._bytes(index)

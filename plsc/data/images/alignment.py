@@ -29,7 +29,8 @@ def similarity_transform(landmarks: np.ndarray, size: Size = SIZE) -> np.ndarray
     """
     # With points as complex numbers, this is the least-squares line target = factor * source + shift.
     height, width = sides(size)
-    source, target = landmarks @ [1, 1j], STANDARD_LANDMARKS @ [1, 1j] * height / SIZE + (width - height) / 2
+    source = landmarks @ [1, 1j]
+    target = STANDARD_LANDMARKS @ [1, 1j] * height / SIZE + (width - height) / 2
     centred = source - source.mean()
     factor = np.vdot(centred, target) / np.vdot(centred, centred)
     shift = target.mean() - factor * source.mean()
@@ -40,7 +41,9 @@ class AlignedFaces(ImageSource):
     """`landmarks_of` gives an image's five points, or raises `BrokenImage`. `read` gives crops of `size`."""
 
     def __init__(self, photos: ImageSource, landmarks_of: Callable[[int], np.ndarray], size: Size = SIZE):
-        self._photos, self._landmarks_of, self._size = photos, landmarks_of, sides(size)
+        self._photos = photos
+        self._landmarks_of = landmarks_of
+        self._size = sides(size)
 
     def __len__(self) -> int:
         return len(self._photos)
@@ -49,11 +52,12 @@ class AlignedFaces(ImageSource):
         return self._photos.describe(index)
 
     def read(self, index: int) -> bytes:
-        """As a PNG, so that a packed set has the very same pixels."""
+        """The crop is encoded as a PNG, so that a packed set has exactly the same pixels."""
         return cv2.imencode(".png", self.pixels(index, self._size)[..., ::-1])[1].tobytes()
 
     def pixels(self, index: int, size: tuple[int, int]) -> np.ndarray:
-        landmarks, photo = self._landmarks_of(index), self._photos.pixels(index, size)
+        landmarks = self._landmarks_of(index)
+        photo = self._photos.pixels(index, size)
         if (landmarks > photo.shape[1::-1]).any(axis=1).all():
             raise BrokenImage("its landmarks all lie outside it; were they found at another size?")
         # A warp does not average, so a small crop is made at the standard size and resized afterwards.
@@ -74,14 +78,17 @@ def some_sizes(images: ImageSource, size: Size) -> dict[int, tuple[int, ...]]:
 
 
 def warn_of_whole_photos(images: ImageSource, size: Size = SIZE) -> None:
-    """They are far larger than the model's input, and of another shape. Products may be, but not faces."""
-    (height, width), sizes = sides(size), some_sizes(images, size)
-    whole = [
-        f"{images.describe(index)} is {wide}x{high}"
-        for index, (high, wide) in sizes.items()
-        if min(high, wide) >= max(2 * height, 2 * width, 300)
-        and not 0.8 < high / wide * width / height < 1.25
-    ]
+    """Warn if most images are far larger than the model's input, and of another shape.
+
+    Photos of products may be like that, but crops of faces are not.
+    """
+    height, width = sides(size)
+    sizes = some_sizes(images, size)
+    whole = []
+    for index, (high, wide) in sizes.items():
+        is_large = min(high, wide) >= max(2 * height, 2 * width, 300)
+        if is_large and not 0.8 < high / wide * width / height < 1.25:
+            whole.append(f"{images.describe(index)} is {wide}x{high}")
     if 2 * len(whole) > len(sizes) and launcher.rank() == 0:
         log.warning(
             f"{whole[0]}, and looks like a whole photo, not a crop. It is only stretched to the model's "

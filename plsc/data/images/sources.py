@@ -43,7 +43,7 @@ class ImageSource(ABC):
         return decode_image(self.read(index))
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
-        """What tells the images apart without reading them, such as their sizes, by what it is."""
+        """Named arrays that tell the images apart without reading them, such as their sizes."""
         return {}
 
     def read_checked(self, index: int) -> tuple[bytes, tuple[int, ...]]:
@@ -59,7 +59,8 @@ class ImageSource(ABC):
         if self.array:
             out[...] = [self.pixels(index, (0, 0)) for index in indices.tolist()]
             return {}
-        failures, size = {}, (out.shape[1], out.shape[2])
+        failures = {}
+        size = (out.shape[1], out.shape[2])
         for row, index in enumerate(indices.tolist()):
             try:
                 out[row] = fit(self.pixels(index, size), size, resizing)
@@ -71,8 +72,9 @@ class ImageSource(ABC):
         """RGB uint8 `[len(indices), height, width, 3]`; a broken image is an error."""
         wanted = np.fromiter(indices, np.int64)
         out = self.blank(len(wanted), image_size)
-        for message in self.fill(wanted, out, resizing).values():
-            raise BrokenImage(message)
+        failures = self.fill(wanted, out, resizing)
+        if failures:
+            raise BrokenImage(next(iter(failures.values())))
         return out
 
     def blank(self, count: int, image_size: Size) -> np.ndarray:
@@ -87,7 +89,8 @@ class ImageSource(ABC):
 
     def readable(self, indices: np.ndarray, size: Size, resizing: Resizing) -> tuple[np.ndarray, np.ndarray]:
         """Those of `indices` that are not broken, and an embedder's input for them."""
-        broken = list(self.fill(indices, filled := self.blank(len(indices), size), resizing))
+        filled = self.blank(len(indices), size)
+        broken = list(self.fill(indices, filled, resizing))
         return np.delete(indices, broken), self.as_input(np.delete(filled, broken, axis=0))
 
 
@@ -97,7 +100,9 @@ class ImageFiles(ImageSource):
     are_files = True
 
     def __init__(self, root: Path, text: np.ndarray, bounds: np.ndarray) -> None:
-        self._root, self._text, self._bounds = root.absolute(), text, bounds
+        self._root = root.absolute()
+        self._text = text
+        self._bounds = bounds
 
     @staticmethod
     def of(paths: Iterable[str | os.PathLike[str]], root: Path = Path()) -> "ImageFiles":
@@ -115,7 +120,8 @@ class ImageFiles(ImageSource):
         return path if path.isprintable() else ascii(path)
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
-        text, sizes = self._text.tobytes(), np.zeros(len(class_starts), np.int64)
+        text = self._text.tobytes()
+        sizes = np.zeros(len(class_starts), np.int64)
         names = (text[start:end].rpartition(b"/")[2] for start, end in pairwise(self._bounds.data))
         for row, index in enumerate(class_starts.tolist()):
             with suppress(OSError):
@@ -144,7 +150,8 @@ def read_file(path: str | Path, start: int = 0, size: int | None = None) -> byte
 
 def pack_paths(paths: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
     """The `text` and `bounds` of `ImageFiles`."""
-    text, bounds = bytearray(), array("q", [0])
+    text = bytearray()
+    bounds = array("q", [0])
     for path in paths:
         text += path
         bounds.append(len(text))
@@ -163,13 +170,12 @@ class JoinedImages(ImageSource):
         return self._starts[-1]
 
     def listing(self, class_starts: np.ndarray) -> dict[str, np.ndarray]:
-        return {
-            f"{kind} of set {number}": values
-            for number, (source, start) in enumerate(zip(self._sources, self._starts, strict=False))
-            for kind, values in source.listing(
-                class_starts[(class_starts >= start) & (class_starts < start + len(source))] - start
-            ).items()
-        }
+        listed = {}
+        for number, (source, start) in enumerate(zip(self._sources, self._starts, strict=False)):
+            is_inside = (class_starts >= start) & (class_starts < start + len(source))
+            for kind, values in source.listing(class_starts[is_inside] - start).items():
+                listed[f"{kind} of set {number}"] = values
+        return listed
 
     def _place(self, index: int) -> tuple[ImageSource, int]:
         part = bisect_right(self._starts, index) - 1
@@ -192,8 +198,11 @@ class SelectedImages(ImageSource):
     """Some of another source's images, in the order of `indices`."""
 
     def __init__(self, source: ImageSource, indices: np.ndarray) -> None:
-        self._source, self._indices = source, indices.astype(np.min_scalar_type(len(source)))
-        self.array, self.may_change, self.are_files = source.array, source.may_change, source.are_files
+        self._source = source
+        self._indices = indices.astype(np.min_scalar_type(len(source)))
+        self.array = source.array
+        self.may_change = source.may_change
+        self.are_files = source.are_files
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -42,7 +42,8 @@ class InProcess:
     capacity = 1
 
     def __init__(self, maker: BatchMaker, out: np.ndarray) -> None:
-        self._maker, self._pixels = maker, out
+        self._maker = maker
+        self._pixels = out
 
     def submit(self, epoch: int, start: int) -> None:
         self._request = (epoch, start)
@@ -81,7 +82,8 @@ class WorkerPool:
                 self._workers.append(_start(shared.fileno(), setup_offset, descriptors))
 
     def submit(self, epoch: int, start: int) -> None:
-        slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self.capacity
+        slot = self._next_slot
+        self._next_slot = (self._next_slot + 1) % self.capacity
         self._busy_slots.append(slot)
         with suppress(OSError):  # `take` reports a dead worker.
             self._workers[slot % len(self._workers)][1].send((slot, epoch, start))
@@ -113,9 +115,10 @@ class WorkerPool:
             reply = connection.recv()
         except (EOFError, OSError):
             status = process.wait()
-            cause = (
-                f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-            )
+            if status < 0:
+                cause = f"was killed ({signal.strsignal(-status)})"
+            else:
+                cause = f"exited with status {status}"
             raise WorkerError(f"data worker {process.pid} {cause}") from None
         return self._busy_slots.popleft(), reply
 
@@ -131,14 +134,15 @@ def _start(shared: int, setup_offset: int, mapped: list[int]) -> tuple["subproce
     arguments = (os.getpid(), theirs.fileno(), shared, setup_offset)
     command = [sys.executable, "-c", f"from plsc.data.loading.workers import serve; serve{arguments}"]
     environment = {**launcher.child_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    # The rank decides when to stop. A worker inherits this mask, so it is deaf from its first instruction.
+    # The rank decides when to stop. A worker inherits this mask, so these signals never reach it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         with theirs:
             descriptors = (theirs.fileno(), shared, *mapped)
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors
-            ), ours
+            )
+            return process, ours
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -155,7 +159,7 @@ def _stop(workers: list[tuple["subprocess.Popen[bytes]", Connection]], owner: in
 
 
 def serve(parent: int, channel: int, shared_file: int, setup_offset: int) -> None:
-    """A worker's whole life."""
+    """The main loop of a worker."""
     threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
     cv2.setNumThreads(0)
     with Connection(channel) as connection, suppress(EOFError, ConnectionError):
