@@ -150,7 +150,7 @@ def rendered(folder: Path, classes: int, side: int, cells: int) -> None:
 def checkpoint(folder: Path, backbone: str, image_size: int) -> None:
     """One step from random weights."""
     network = [f"--backbone={backbone}", f"--image_size={image_size}", "--random_mirror=False"]
-    length = ["--train_num=1", "--warmup_num=0", "--batch_size=8", "--val_targets=[]"]
+    length = ["--train_num=1", "--warmup_num=0", "--batch_size=8", "--do_validation_while_train=False"]
     command("train", "--config_file=quickstart", *network, *length, "--output", folder)
 
 

@@ -66,7 +66,7 @@ def cases() -> Iterator[Case]:
     for backbone, side in (("SmallNet", 32), ("FresResNet50", 112)):
         run = partial(inputs.checkpoint, backbone, side)
         network = [f"--backbone={backbone}", f"--image_size={side}", "--batch_size=2"]
-        length = ["--train_num=1", "--warmup_num=0", "--val_targets=[]"]
+        length = ["--train_num=1", "--warmup_num=0", "--do_validation_while_train=False"]
         train = command("train", "--config_file=quickstart", *network, *length)
         yield Case(f"`plsc train` for one step, {backbone}", [train, importing])
         export = command("export", "--checkpoint_dir", run, "--export_type=onnx", "--output_dir=model")
