@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+import time
 from unittest.mock import patch
 
 import numpy as np
@@ -129,7 +130,32 @@ def input_tables():
 
 
 def a_late_rank_is_waited_for():
-    assert gloo_timeout.lengthen() == gloo_timeout.WAIT_MS
+    """To spare the test gloo's 30 seconds, the wait is cut to 0.1 seconds before it is lengthened again.
+
+    This must be a job's last check, because the ranks cannot exchange anything after a timeout.
+    """
+    short_ms = 100
+
+    def shorten_the_wait():
+        job.all_gather_json("ready")
+        # `lengthen` changes only the wait that it expects, so this fails unless `init` had lengthened it.
+        with patch.multiple(gloo_timeout, _GLOOS_OWN_MS=gloo_timeout.WAIT_MS, WAIT_MS=short_ms):
+            assert gloo_timeout.lengthen() == short_ms
+
+    def exchange_with_a_late_rank():
+        if job.rank() == 1:
+            time.sleep(1.5)
+        return job.all_gather_json(job.rank())
+
+    shorten_the_wait()
+    with patch.object(gloo_timeout, "_GLOOS_OWN_MS", short_ms):
+        gloo_timeout.lengthen()
+    assert exchange_with_a_late_rank() == list(range(job.world_size()))
+
+    # The positive control: with the short wait, the same delay ends the exchange.
+    shorten_the_wait()
+    with pytest.raises(RuntimeError):
+        exchange_with_a_late_rank()
 
 
 def rows_are_gathered_in_pieces():

@@ -14,12 +14,12 @@ CHECKS = {
         *("native: replicated", "native: sparse_momentum", "native: dynamic batch", "shuffle", "buckets"),
         *("native: clipping the backbone", "native: adamw", "native: adagrad", "input_tables", "top_k"),
         "native: corrected margin, replicated",
+        "a_late_rank_is_waited_for",  # It must be last.
     ],
     3: [
         *("native: cosface, every class", "graph: positives above the quota, on one rank"),
         *("shuffle", "partial_fc_sample", "start_values", "own_margins", "too_few_classes", "all_pairs"),
         "own_shards_only",
-        "a_late_rank_is_waited_for",
         "rows_are_gathered_in_pieces",
         "native: bias, correction, weights and an ignored label",
     ],

@@ -1,3 +1,4 @@
+import errno
 import re
 import shutil
 import signal
@@ -168,22 +169,37 @@ def test_two_hosts_lose_each_other_and_restart(hosts, tmp_path):
     assert_same_weights(output, alone, 1e-4)
 
 
+def answer_to(host, address, port):
+    """The error number of a connection from that namespace, which is 0 if the connection is accepted."""
+    script = (
+        f"import socket; socket.setdefaulttimeout(5); print(socket.socket().connect_ex({(address, port)}))"
+    )
+    return int(subprocess.check_output(["ip", "netns", "exec", host, sys.executable, "-c", script]))
+
+
+def listening_ports(host):
+    sockets = subprocess.check_output(["ip", "netns", "exec", host, "ss", "-Hltn"], text=True).splitlines()
+    return {int(line.split()[3].rpartition(":")[2]) for line in sockets}
+
+
 def test_a_job_on_the_loopback_interface_accepts_no_other_host(hosts, tmp_path):
+    here, other = hosts
+    python = ["ip", "netns", "exec", here, sys.executable]
+
+    # The positive control: the other host does reach a socket that listens on this end of the cable.
+    listen = "import signal, socket; server = socket.create_server(('10.77.0.1', 6000)); signal.pause()"
+    with running([*python, "-c", listen], tmp_path / "control"):
+        wait_until(lambda: listening_ports(here) == {6000}, 30)
+        assert answer_to(other, "10.77.0.1", 6000) == 0
+
     launcher = (
         "-m paddle.distributed.launch --master 127.0.0.1:6170 --host 127.0.0.1 --nproc_per_node 2 --log_dir"
     )
-    inside = ["ip", "netns", "exec", hosts[0], sys.executable]
-
-    def accepts(host, address, port):
-        script = f"import socket; socket.create_connection(({address!r}, {port}), 2)"
-        return not subprocess.run(
-            [*inside[:3], host, sys.executable, "-c", script], capture_output=True
-        ).returncode
-
     arguments = flags(tmp_path / "run", **{**ENDLESS, "num_workers": 0})
-    with running([*inside, *launcher.split(), tmp_path / "logs", TRAIN, *arguments], tmp_path / "log") as job:
+    with running([*python, *launcher.split(), tmp_path / "logs", TRAIN, *arguments], tmp_path / "log") as job:
         wait_for_steps(tmp_path / "run", 2, job)
-        sockets = subprocess.check_output([*inside[:4], "ss", "-Hltnp"], text=True).splitlines()
-        own = [line for line in sockets if any(f"pid={rank.pid}," in line for rank in job.family)]
-        ports = {int(line.split()[3].rpartition(":")[2]) for line in own}
-        assert ports and not any(accepts(hosts[1], "10.77.0.1", port) for port in ports)
+        ports = listening_ports(here)
+        assert ports
+        for port in ports:
+            assert answer_to(other, "10.77.0.1", port) == errno.ECONNREFUSED, f"port {port}"
+        assert listening_ports(here) == ports, "a job that has ended refuses everybody"
