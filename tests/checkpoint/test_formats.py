@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -71,16 +70,10 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "checksum"),
-    [
-        ("SmallNet", 1974702456),
-        ("SmallResNet", 3501751316),
-        ("FresResNet18", 334215873),
-        ("MobileFaceNet", 4279203355),
-        ("ViT_tiny", 2993603482),
-    ],
+    "file", sorted(Path(__file__).with_name("backbones").iterdir()), ids=lambda f: f.stem
 )
-def test_the_backbones_keep_the_tensors_that_checkpoints_hold(backbone, checksum, fresh_program):
-    tensors = Architecture(backbone, 128, 112).build().state_dict()
-    listing = [(key, value.name, list(value.shape)) for key, value in sorted(tensors.items())]
-    assert zlib.crc32(json.dumps(listing).encode()) == checksum
+def test_the_backbones_keep_the_tensors_that_checkpoints_hold(file, fresh_program):
+    """Each line of the file has a key, Paddle's name for the tensor, and its shape, as they were released."""
+    tensors = Architecture(file.stem, 128, 112).build().state_dict()
+    found = [f"{key} {value.name} {list(value.shape)}" for key, value in sorted(tensors.items())]
+    assert found == file.read_text().splitlines()
