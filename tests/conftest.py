@@ -30,6 +30,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs PyTorch: make test-peers")
 
 
+@pytest.fixture
+def caplog(caplog):
+    """Hears warnings only, whatever level an earlier import of Paddle has left the root logger at."""
+    caplog.set_level(logging.WARNING)
+    return caplog
+
+
 @pytest.fixture(scope="session")
 def real_data(tmp_path_factory):
     """`real_data("orl")` is the folder of that archive from PLSC_TEST_DATA, unpacked once."""

@@ -10,7 +10,8 @@ def test_it_prints_what_a_bug_report_needs_and_starts_its_own_ranks(capsys):
     printed = capsys.readouterr().out
     assert re.search(r"^plsc .* Paddle 3\.3.* Python 3", printed, re.MULTILINE)
     assert re.search(r"^rank 1: .* GiB free\ncompiler: .*\d", printed, re.MULTILINE)
-    assert "pass  all_reduce" in printed and printed.endswith("PASS: 15 cases on 2 CPU rank(s)\n")
+    assert "pass  all_reduce" in printed
+    assert re.search(r"PASS: \d+ cases on 2 CPU rank\(s\)\n\Z", printed)
 
 
 def test_it_names_the_step_that_failed_and_the_way_round(monkeypatch, capsys):

@@ -28,7 +28,10 @@ def test_the_top_level_says_what_each_command_does_and_the_version(monkeypatch, 
 @pytest.mark.parametrize("command", [*COMMANDS, *ACTIONS, "dataset duplicates", "dataset glyphs"])
 def test_every_flag_is_explained_in_a_sentence(command, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "1000")
-    for entry in re.findall(r"^  --.*(?:\n {5,}.*)*", help_of(command, capsys), re.M):
+    text = help_of(command, capsys)
+    entries = re.findall(r"^  --.*(?:\n {5,}.*)*", text, re.M)
+    assert entries or "positional arguments" in text
+    for entry in entries:
         assert re.search(r"\s\s\S.*\.$", entry), entry
 
 

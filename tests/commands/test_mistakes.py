@@ -9,7 +9,7 @@ import pytest
 
 from plsc.commands import run
 from plsc.device.cpu import Cpu
-from plsc.evaluation.roc import Roc
+from plsc.evaluation import roc
 from plsc.kernels import build
 from tests.data.samples import write_tree
 from tests.launching import ROOT, environment
@@ -106,5 +106,6 @@ def test_outputs_that_cannot_be_written(tmp_path, monkeypatch, capsys):
 
 
 def test_a_far_that_the_pairs_cannot_measure(caplog):
-    Roc(np.arange(146.0), np.arange(146) % 2 == 0).figures((0.1, 0.01), ())
+    roc._warn_once.cache_clear()  # An earlier test may have drawn the same warning.
+    roc.Roc(np.arange(146.0), np.arange(146) % 2 == 0).figures((0.1, 0.01), ())
     assert "73 pairs of different identities are too few to measure a FAR of 0.01" in caplog.text

@@ -116,7 +116,7 @@ def test_a_killed_commands_draft_is_removed_and_a_live_ones_is_not():
     script = "import os, pathlib, plsc.drafts\nwith plsc.drafts.draft_folder(pathlib.Path()): os._exit(0)"
     with draft_folder(Path()) as live:
         subprocess.run([sys.executable, "-c", script], check=True)
-        assert len(os.listdir()) == 4
+        assert any(path.is_dir() and path != live for path in Path().iterdir())
         with draft_folder(Path()) as new:
             assert {path for path in Path().iterdir() if path.is_dir()} == {live, new}
     assert os.listdir() == []

@@ -77,7 +77,8 @@ def test_each_image_shows_its_class_and_probes_are_left_out(draw, kind, texts, o
         open_dataset(f"set/{part}") for part in (".", "unseen/gallery", "unseen/probe")
     )
     left_out = sorted(text for text in texts if zlib.crc32(text.encode()) % one_in == 0)
-    assert names(gallery) == sorted(texts) and names(probes) == left_out != []
+    assert left_out and names(probes) == left_out
+    assert names(gallery) == sorted(texts)
     assert names(training) == sorted([text for text in texts if text not in left_out] * shown)
     for dataset in (training, gallery, probes):
         pixels = dataset.images.load(range(len(dataset)), (32, 32 * length))[..., 0]

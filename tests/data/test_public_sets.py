@@ -211,7 +211,8 @@ def test_packing_keeps_the_cameras(tmp_path):
 
 
 def test_joined_sets_keep_their_cameras(tmp_path):
-    market1501(tmp_path / "a"), market1501(tmp_path / "b")
+    market1501(tmp_path / "a")
+    market1501(tmp_path / "b")
     one, both = open_dataset(tmp_path / "a"), open_dataset([tmp_path / "a", tmp_path / "b"])
     assert both.cameras.tolist() == 2 * one.cameras.tolist()
 

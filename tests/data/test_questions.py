@@ -158,7 +158,8 @@ def test_hugging_faces_image_folders(tmp_path):
 
 def test_a_label_that_starts_like_a_comment_is_not_dropped(tmp_path):
     rows = people("{who}_{shot}.png")
-    write(tmp_path, rows, label=["label,path", *(f"{'#' * (who == 2)}n{who},{path}" for path, who in rows)])
+    lines = [f"#n{who},{path}" if who == 2 else f"n{who},{path}" for path, who in rows]
+    write(tmp_path, rows, label=["label,path", *lines])
     with pytest.raises(UserError, match="a row or a comment"):
         open_dataset(tmp_path)
 

@@ -100,7 +100,8 @@ def too_few_classes():
 def start_values():
     """Rank 0's backbone everywhere, and centres that do not depend on the number of ranks."""
     sharded, whole = Scenario(steps=1), Scenario({"model_parallel": False}, steps=1)
-    sharded.errors(), whole.errors()
+    sharded.errors()
+    whole.errors()
     np.testing.assert_array_equal(sharded.start[2], whole.start[2])
     for weights in job.all_gather_array(sharded.start[0]):
         np.testing.assert_array_equal(weights, sharded.start[0])

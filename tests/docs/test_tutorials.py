@@ -31,9 +31,11 @@ def test_tune_a_model_and_search_with_it(real_data, capsys):
     def as_the_reader_does(words):
         if words[1] == "search":
             words[words.index("0.5")] = str(trial["search_threshold@0.1"])
-        run_command(words + ["--json"] * ("trial" in words))
+        is_trial = "trial" in words
+        run_command([*words, "--json"] if is_trial else words)
         printed.append(capsys.readouterr().out)
-        trial.update(json.loads(printed[-1])["trial"] if "trial" in words else {})
+        if is_trial:
+            trial.update(json.loads(printed[-1])["trial"])
 
     follow("docs/tutorials/tune-and-search.md", as_the_reader_does)
     assert re.search(r"held_out map: \S+ before training, \S+ after", printed[0])

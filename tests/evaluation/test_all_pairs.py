@@ -115,7 +115,10 @@ def test_open_set_identification(tmp_path):
         best, who = max(
             (direct.unit(model.of_pixels(v)) @ query, who) for who in gallery for v in gallery[who]
         )
-        hits.append(best if who == answer else -1) if answer in gallery else alarms.append(best)
+        if answer in gallery:
+            hits.append(best if who == answer else -1)
+        else:
+            alarms.append(best)
     found = open_target(tmp_path, "who").evaluate(model, Options(False, fars=(0.1, 0.5))).summary
     assert (found["probes"], found["strangers"], found["identities"]) == (10, 10, 15)
     for far, threshold in ((0.1, sorted(alarms)[-2]), (0.5, sorted(alarms)[-6])):

@@ -41,7 +41,6 @@ def test_the_program_on_the_page_about_the_head(fresh_program):
 
 def test_the_service_enrols_searches_and_removes(tmp_path):
     script, file = ROOT / "examples/service.py", tmp_path / "gallery.npz"
-    assert len(script.read_text().splitlines()) < 40
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 

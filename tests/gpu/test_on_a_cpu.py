@@ -48,7 +48,8 @@ def test_the_docs_have_the_table_of_cards():
 
 
 def test_the_extras_and_init_ask_for_the_same_paddle(monkeypatch):
-    assert (ROOT / "pyproject.toml").read_text().count(f'=={joining._LEAST_PADDLE}"]') == 2
+    pinned = re.findall(r'"paddlepaddle(?:-gpu)?==([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    assert set(pinned) == {joining._LEAST_PADDLE}
     monkeypatch.setattr(joining, "_joined", False)
     monkeypatch.setattr(joining, "_LEAST_PADDLE", "3.3.2")
     with pytest.raises(UserError, match=r"needs Paddle 3\.3\.2, and this is 3\.3\.1"):

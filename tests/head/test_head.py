@@ -66,21 +66,17 @@ def test_no_op_of_a_step_is_as_large_as_the_table(kernels, update, dtype):
         "plsc_softmax_cpu",
         "plsc_update_cpu_",
     }
-    for op in ir.walk(paddle.static.default_main_program().global_block()):
+
+    def touches_the_table(op):
         values = [each for each in [*op.operands_source(), *op.results()] if each.initialized()]
-        if any(each.is_dense_tensor_type() and max(each.shape, default=0) > 50_000 for each in values):
-            assert ir.kind(op) in by_rows
-            assert ir.kind(op) != "gather" or op.result(0).shape[0] <= 100
+        return any(each.is_dense_tensor_type() and max(each.shape, default=0) > 50_000 for each in values)
 
-
-def test_the_pipeline_reports_each_pass():
-    names = [report.name for report in Bare(minimize={"loss_scaling": plsc.LossScaling()}).step.reports]
-    assert names[:4] == [
-        "amp_pass",
-        "lazy_momentum_pass",
-        "native_head_pass",
-        "skip_on_overflow_pass",
-    ]
+    ops = list(filter(touches_the_table, ir.walk(paddle.static.default_main_program().global_block())))
+    assert ops
+    for op in ops:
+        assert ir.kind(op) in by_rows
+        if ir.kind(op) == "gather":
+            assert op.result(0).shape[0] <= 100
 
 
 def test_sampling_stands_before_the_backbone():

@@ -10,6 +10,8 @@ import paddle
 from paddle import nn, static
 
 ROWS, WIDTH, BATCH = 23, 4, 6
+LOOKUPS_ON_ANY_AXIS = ["gather", "gather_column", "index_select"]
+LOOKUPS = [*LOOKUPS_ON_ANY_AXIS, "embedding", "padded", "sparse", "cube", "indexed"]
 
 
 @contextlib.contextmanager
@@ -84,13 +86,7 @@ class Case:
     def draw(cls, seed):
         pick = random.Random(seed).choice
         axis = pick([0, 0, 1])
-        kinds = ["gather", "gather_column", "index_select"] + [
-            "embedding",
-            "padded",
-            "sparse",
-            "cube",
-            "indexed",
-        ] * (axis == 0)
+        kinds = LOOKUPS if axis == 0 else LOOKUPS_ON_ANY_AXIS
         lookups = tuple(pick(kinds) for _ in range(pick([1, 1, 2, 3])))
         dtype = pick(["float32", "float32", "float64"])
         unique = len(lookups) == 1 and pick([False, True])

@@ -34,7 +34,8 @@ def rewritten(more):
 
 def test_a_step_does_not_print_the_program(printed_programs):
     run, _ = rewritten(lambda x: x + 1)
-    run(), run()
+    run()
+    run()
     assert printed_programs
     printed_programs.clear()
     np.testing.assert_array_equal([run(), run(2 * X)], [X + 1, 2 * X + 1])

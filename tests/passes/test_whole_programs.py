@@ -40,7 +40,9 @@ def test_every_table_that_gains_is_taken_and_the_others_are_explained():
         assert reason in left[name]
     assert op_names(main).count("gather_grad") == 1  # for the three lookups of `decayed`
     before = str(main)
-    assert len(passes.optimize_tables(main, startup)) == 5 and str(main) == before
+    again = passes.optimize_tables(main, startup)
+    assert {report.subject for report in again} == {"plain", *reasons}
+    assert str(main) == before
 
 
 def test_before_minimize_it_is_refused():

@@ -63,7 +63,8 @@ def test_files_of_earlier_releases_open_if_they_are_this_models(recorded, capsys
     command(f"search {flags(first_op='Neg')} {search} --output out.csv", 2)
     os.rename("staff", "moved")
     command(f"search {flags()} {search} --output out.csv", 0 if recorded else 2)
-    assert recorded or "--trust_gallery" in capsys.readouterr().err
+    if not recorded:
+        assert "--trust_gallery" in capsys.readouterr().err
     assert found(f"{flags()} {search} --trust_gallery") == ["p1"]
 
 

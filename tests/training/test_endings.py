@@ -161,7 +161,8 @@ def test_the_callers_handler_hears_of_a_signal_once_the_run_is_saved(step):
             plsc.train(**TINY, output="run", on_log=lambda r: r["step"] == step and signal.raise_signal(15))
     finally:
         signal.signal(signal.SIGTERM, before)
-    assert heard == [saved_steps(Path("run"))] != [[]]
+    saved = saved_steps(Path("run"))
+    assert saved and heard == [saved]
 
 
 def test_ctrl_c_in_the_last_step_is_not_lost(request):

@@ -38,7 +38,9 @@ def folder(tmp_path_factory):
     write_people(folder / "people", range(4), range(3), side=8)
     write_people(folder / "flat", range(100, 160), range(2), "{person}_{shot}.png", side=8)
     write_people(folder / "unseen", range(20, 40), range(2), side=8)
-    linear_model(folder), pixel_model(folder, (8, 8)), pixel_model(folder, (8, 8), "Neg")
+    linear_model(folder)
+    pixel_model(folder, (8, 8))
+    pixel_model(folder, (8, 8), "Neg")
     body = "p = AveragePool<kernel_shape=[2,2], strides=[2,2]>(x) f = Flatten(p) y = MatMul(f, same)"
     onnx_cases.write(folder / "with_weights.onnx", body, {"same": np.eye(48)}, image="3,8,8")
     command(f"convert {folder}/with_weights.onnx --preprocessing insightface --output_dir {folder}/converted")

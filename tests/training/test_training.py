@@ -159,7 +159,8 @@ def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
         lr=published.lr,
     )
     assert run("train", arguments) == 0
-    assert all(np.isfinite(record["loss"]) and not record["skipped_steps"] for record in metrics(tmp_path))
+    records = metrics(tmp_path)
+    assert records and all(np.isfinite(record["loss"]) and not record["skipped_steps"] for record in records)
     assert open_checkpoint(tmp_path).preprocessing.mirror == published.random_mirror
 
 

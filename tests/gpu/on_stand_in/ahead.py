@@ -124,7 +124,8 @@ def test_an_error_in_on_log_saves_a_step_that_resumes_exactly(raises_at, saved, 
     with pytest.raises(KeyError if job.rank() == 0 else plsc.Aborted):
         train(folder / "run", on_log=on_log)
     assert open_checkpoint(folder / "run").step == saved
-    assert job.rank() or seen == list(range(1, raises_at + 1))
+    if job.rank() == 0:
+        assert seen == list(range(1, raises_at + 1))
     train(folder / "run", resume=True)
     train(folder / "unbroken")
     assert_same_weights(folder / "run", folder / "unbroken")
