@@ -70,7 +70,8 @@ def printed_programs(monkeypatch):
     """A list that gains an entry whenever a program is turned into text."""
     import paddle
 
-    printed, as_text = [], paddle.pir.Program.__str__
+    printed = []
+    as_text = paddle.pir.Program.__str__
     monkeypatch.setattr(paddle.pir.Program, "__str__", lambda program: printed.append(1) or as_text(program))
     return printed
 

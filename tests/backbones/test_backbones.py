@@ -36,7 +36,8 @@ def start(layer, weights):
 )
 def test_forward_matches_numpy(backbone, size):
     architecture = Architecture(backbone, 12, size)
-    weights, images = random_weights(architecture), random_images(3, size)
+    weights = random_weights(architecture)
+    images = random_images(3, size)
     expected = reference.forward(backbone, weights, images)
     assert np.abs(expected[0] - expected[1]).max() > 1e-3 * np.abs(expected).max()
     found = WeightsEmbedder(architecture, weights)(images)
@@ -106,7 +107,8 @@ def test_both_layouts_give_the_same_embeddings_and_gradients(backbone):
 @pytest.mark.parametrize("backbone", ["SmallNet", "ViT_tiny"])
 def test_dropout_acts_in_training_only(backbone):
     architecture = Architecture(backbone, 8, 18)
-    weights, images = random_weights(architecture), random_images(8, 18)
+    weights = random_weights(architecture)
+    images = random_images(8, 18)
     layer = architecture.build(dropout=0.5)
     image = paddle.static.data("image", [-1, 3, 18, 18], "float32")
     layer.eval()
@@ -123,7 +125,8 @@ def test_scope_embedder_follows_the_training_weights_and_leaves_them_alone():
     architecture.build()  # so that the names in training are not those of a fresh program
     layer = architecture.build(data_format="NHWC")
     names = {key: tensor.name for key, tensor in layer.state_dict().items()}
-    embedder, images = ScopeEmbedder(architecture, names), random_images(2, 16)
+    embedder = ScopeEmbedder(architecture, names)
+    images = random_images(2, 16)
     for seed in (1, 2):
         weights = random_weights(architecture, seed)
         start(layer, weights)
@@ -178,7 +181,8 @@ def own_module(tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", ["own_net:Net", "own_net.Net"])
 def test_own_layer_from_the_working_folder(own_module, path):
     architecture = Architecture(path, 5, 4)
-    weights, images = random_weights(architecture), random_images(2, 4)
+    weights = random_weights(architecture)
+    images = random_images(2, 4)
     expected = images.reshape(2, -1) @ weights["linear.weight"] + weights["linear.bias"]
     np.testing.assert_allclose(WeightsEmbedder(architecture, weights)(images), expected, atol=1e-6)
 

@@ -21,7 +21,8 @@ SETTINGS = {"num_classes": 13, "sample_ratio": 0.4, "fp16": True, "sub_centers":
 
 
 def test_format_1_is_read_as_the_docs_describe_it():
-    folder, found = KEPT[1] / "step-00000006", weights(KEPT[1])
+    folder = KEPT[1] / "step-00000006"
+    found = weights(KEPT[1])
     for rank, classes in enumerate((range(7), range(7, 13))):
         rows = load_file(folder / f"centers-{classes.start:010d}.safetensors")
         matrices = load_file(folder / f"shared-{rank:04d}.safetensors")["products"][rows["last_step"]]
@@ -34,7 +35,8 @@ def test_format_1_is_read_as_the_docs_describe_it():
 
 @pytest.mark.parametrize("version", KEPT)
 def test_every_format_resumes_whole(version, tmp_path, monkeypatch):
-    output, kept = shutil.copytree(KEPT[version], tmp_path / "run"), open_checkpoint(KEPT[version])
+    output = shutil.copytree(KEPT[version], tmp_path / "run")
+    kept = open_checkpoint(KEPT[version])
     # A non-finite step moves nothing, so the checkpoint after it shows what was loaded.
     with monkeypatch.context() as patch:
         patch.setenv("TINY_NET_POISON", "nan")

@@ -4,7 +4,8 @@ import sys
 from tests.launching import environment
 from tests.training.runs import flags
 
-CLASSES, DIM = 400_000, 512
+CLASSES = 400_000
+DIM = 512
 TABLE_BYTES = CLASSES * DIM * 4
 
 TRAIN = """

@@ -68,7 +68,8 @@ def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
 
 def test_a_compiler_that_fails_on_one_family_alone(tmp_path, monkeypatch, capsys):
     settings = {"backbone": "SmallNet", "image_size": 16, "train_num": 2, "lr": 0.01}
-    native, plain = train(tmp_path / "native", **settings), Cpu.load_kernels
+    native = train(tmp_path / "native", **settings)
+    plain = Cpu.load_kernels
 
     def load(here, family):
         if family == "convolution":

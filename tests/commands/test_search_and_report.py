@@ -34,7 +34,8 @@ def search(*flags, status=0):
 def test_search_from_a_folder_or_saved_embeddings_and_any_form_of_the_model(folder, capsys):
     for name in ("gallery", "new"):
         assert run("inference", ["--checkpoint_dir=run", f"--image_path={name}", f"--output={name}.npz"]) == 0
-    gallery, new = np.load("gallery.npz"), np.load("new.npz")
+    gallery = np.load("gallery.npz")
+    new = np.load("new.npz")
     scores = new["embeddings"].astype(float) @ gallery["embeddings"].T
     threshold = np.median(scores)
     expected = []
@@ -83,7 +84,8 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
         )
         == 0
     )
-    tags, parser = [], html.parser.HTMLParser()
+    tags = []
+    parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed(page := (folder / "r.html").read_text(encoding="utf-8"))
     pictures = [attributes for tag, attributes in tags if tag == "img"]

@@ -137,7 +137,8 @@ def test_text_output_options_and_plots(command, tmp_path):
 def test_a_folder_is_embedded_as_the_run_was_trained(command, prepared, tmp_path, model, mirror):
     command(f"inference {model} --image_path data/who --output {tmp_path}/new/out.npz --batch_size 5")
     with np.load(tmp_path / "new/out.npz") as saved:
-        paths, embeddings = saved["paths"], saved["embeddings"]
+        paths = saved["paths"]
+        embeddings = saved["embeddings"]
     assert (
         len(paths) == 46 and paths[0] == "data/who/gallery/person0/0.png" and embeddings.dtype == np.float32
     )

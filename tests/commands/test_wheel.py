@@ -8,7 +8,8 @@ from tests.training.runs import saved_steps
 
 
 def test_the_wheel_trains_the_quickstart_recipe_outside_the_checkout(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
+    source = tmp_path / "source"
+    installed = tmp_path / "installed"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "log", "build", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
     (wheel,) = source.glob("dist/*.whl")

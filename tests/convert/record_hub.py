@@ -59,17 +59,21 @@ def features(source, is_timm, size):
         name = f"local-dir:{source}" if isinstance(source, Path) else f"hf_hub:{source}"
         model = timm.create_model(name, pretrained=True, num_classes=0)
         own = timm.data.resolve_model_data_config(model)
-        mean, std, own_size = own["mean"], own["std"], own["input_size"][1:]
+        mean = own["mean"]
+        std = own["std"]
+        own_size = own["input_size"][1:]
         if size and hasattr(model, "set_input_size"):
             model.set_input_size(img_size=size)
     else:
         model = transformers.AutoModel.from_pretrained(source)
         own, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
         side = own.get("crop_size", own["size"])
-        mean, std = own["image_mean"], own["image_std"]
+        mean = own["image_mean"]
+        std = own["image_std"]
         own_size = (side, side) if isinstance(side, int) else (side["height"], side["width"])
     fed = (hub_cases.pixels(*(size or own_size)) / 255 - mean) / std
-    images, model = torch.tensor(fed).permute(0, 3, 1, 2), model.double().eval()
+    images = torch.tensor(fed).permute(0, 3, 1, 2)
+    model = model.double().eval()
     with torch.no_grad():
         if is_timm:
             return model(images).numpy()

@@ -179,7 +179,8 @@ def test_each_channels_level_stays_with_its_channel(tmp_path):
 
 @pytest.mark.parametrize("name", ["arcface_torch_r18", "arcface_torch_vit_t"])
 def test_pdparams_of_plsc_2_4(name, tmp_path):
-    case, saved = Case(name), {"StructuredToParameterName@@": {}}
+    case = Case(name)
+    saved = {"StructuredToParameterName@@": {}}
     for key, values in case.arrays.items():
         key = (
             key.replace("running_mean", "_mean")
@@ -242,11 +243,10 @@ def test_squeeze_excitation(fresh_program):
     from plsc import scope
     from plsc.backbones.iresnet import SqueezeExcitation
 
-    layer, x = (
-        SqueezeExcitation(32, "NCHW"),
-        np.random.default_rng(0).normal(1, 1, (2, 32, 3, 4)).astype("float32"),
-    )
-    out, executor = layer(paddle.assign(x)), paddle.static.Executor()
+    layer = SqueezeExcitation(32, "NCHW")
+    x = np.random.default_rng(0).normal(1, 1, (2, 32, 3, 4)).astype("float32")
+    out = layer(paddle.assign(x))
+    executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())
     first, second = (
         scope.read(each.weight.name)[:, :, 0, 0].astype(float) for each in (layer.squeeze, layer.excite)

@@ -23,7 +23,8 @@ from tests.convert import hub_cases
 from tests.convert.hub_cases import tune, written
 from tests.training.runs import assert_same_weights, metrics
 
-DINO, RESNET = "small_Dinov2WithRegistersModel", "small_resnet18"
+DINO = "small_Dinov2WithRegistersModel"
+RESNET = "small_resnet18"
 
 
 def check_features(source, case, tolerance, stride=1):
@@ -140,10 +141,8 @@ def test_a_frozen_resnet_trains_its_new_projection_alone(tmp_path):
     folder = written(RESNET, tmp_path)
     settings = {"image_size": 32, "embedding_size": 6, "freeze_backbone": True, "save_interval_step": 2}
     last = open_checkpoint(tune(folder, tmp_path / "run", **settings))
-    after, earlier = (
-        last.backbone_weights(),
-        open_checkpoint(tmp_path / "run/step-00000002").backbone_weights(),
-    )
+    after = last.backbone_weights()
+    earlier = open_checkpoint(tmp_path / "run/step-00000002").backbone_weights()
     assert not np.allclose(after.pop("projection.weight"), earlier["projection.weight"])
     np.testing.assert_equal(after, open_foreign(folder).backbone_weights())
 

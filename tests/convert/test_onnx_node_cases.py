@@ -50,7 +50,8 @@ def place_of_the_image(node):
 
 def as_a_model_of_images(case):
     """Returns the model, and the image that holds the case's input."""
-    (node,), (inputs, _) = case.model.graph.node, case.data_sets[0]
+    (node,) = case.model.graph.node
+    (inputs, _) = case.data_sets[0]
     given = dict(zip((each.name for each in case.model.graph.input), map(np.asarray, inputs), strict=True))
     name = node.input[place_of_the_image(node)]
     values = given.pop(name)
@@ -99,7 +100,8 @@ def cases():
 
 @pytest.mark.parametrize("op", sorted(OPS.keys() - WITHOUT_CASES))
 def test_an_op_gives_the_specifications_results_or_is_refused(op, cases, tmp_path):
-    right, wrong = [], []
+    right = []
+    wrong = []
     for case in (each for each in cases if each.model.graph.node[0].op_type == op):
         model, image = as_a_model_of_images(case)
         if not is_run_rightly_by_onnxruntime(model, image, case):

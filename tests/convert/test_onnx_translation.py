@@ -234,7 +234,8 @@ def test_it_trains_resumes_without_its_file_and_exports(tmp_path):
         run("export", [f"--checkpoint_dir={whole}", "--export_type=onnx", f"--output_dir={tmp_path}/e"]) == 0
     )
     pixels = np.random.default_rng(0).integers(0, 256, (4, SIDE, SIDE, 3), np.uint8)
-    together, exported = plsc.load(whole).embed(pixels), plsc.load(tmp_path / "e")
+    together = plsc.load(whole).embed(pixels)
+    exported = plsc.load(tmp_path / "e")
     np.testing.assert_allclose([exported.embed([each])[0] for each in pixels], together, atol=1e-5)
 
 

@@ -52,7 +52,8 @@ def record(key, label, image=b""):
 def write_rec(root, records, idx=True):
     """`records` are (key, label or list of labels, image bytes)."""
     root.mkdir(parents=True, exist_ok=True)
-    content, lines = b"", []
+    content = b""
+    lines = []
     for key, label, image in records:
         lines.append(f"{key}\t{len(content)}\n")
         content += record(key, label, image)

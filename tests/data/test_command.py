@@ -62,7 +62,8 @@ def test_packed_sets_equal_their_sources(tmp_path):
     (listed / "label.txt").write_text("0.png 99999999999\n1.png 5\n2.png 99999999999\n")
     for number, sources in enumerate([[listed], [write_tree(tmp_path / "tree"), listed]]):
         assert dataset_command("pack", *sources, "--output_dir", tmp_path / str(number)) == 0
-        source, packed = open_dataset(sources), open_dataset(tmp_path / str(number))
+        source = open_dataset(sources)
+        packed = open_dataset(tmp_path / str(number))
         assert contents(packed) == contents(source)
         assert (packed.labels == source.labels).all() and packed.fingerprint == source.fingerprint
 
@@ -102,7 +103,8 @@ def test_pack_and_inspect_pairs(tmp_path, capsys):
 
 
 def test_mistakes_are_one_line_and_lose_nothing(tmp_path, capsys):
-    tree, taken = write_tree(tmp_path / "tree"), write_rec(tmp_path / "taken", [(1, 0, b"precious")])
+    tree = write_tree(tmp_path / "tree")
+    taken = write_rec(tmp_path / "taken", [(1, 0, b"precious")])
     for arguments, message in [
         ((), "required"),
         (("inspect", tmp_path / "gone"), "does not exist"),

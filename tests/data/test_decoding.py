@@ -92,7 +92,8 @@ def test_harmless_padding_in_a_jpeg():
 
 
 def test_huge_dimensions_are_refused_from_the_header():
-    jpeg, png = bytearray(encode(PICTURE, "JPEG")), bytearray(encode(PICTURE))
+    jpeg = bytearray(encode(PICTURE, "JPEG"))
+    png = bytearray(encode(PICTURE))
     struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 60000, 60000)
     struct.pack_into(">II", png, 16, 10000, 10000)
     struct.pack_into(">I", png, 29, zlib.crc32(png[12:29]))

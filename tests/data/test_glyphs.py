@@ -14,7 +14,9 @@ from plsc.glyphs import packages, sets
 from tests.training.runs import metrics, train
 
 CHARACTERS = [chr(0x4E00 + number) for number in range(60)]
-BLANK, PLACEHOLDERS, RARE = CHARACTERS[0], CHARACTERS[1:3], CHARACTERS[3]
+BLANK = CHARACTERS[0]
+PLACEHOLDERS = CHARACTERS[1:3]
+RARE = CHARACTERS[3]
 USABLE = CHARACTERS[4:]
 WORDS = [first + second for first in USABLE[:20] for second in USABLE[:20]]
 
@@ -29,8 +31,10 @@ def write_font(file, characters, gap):
     def glyph(character):
         pen = TTGlyphPen(None)
         for down, across in np.argwhere(cells(character)) * 250 if character != BLANK else ():
-            left, top = across + gap, 1000 - down - gap
-            right, bottom = left + 250 - 2 * gap, top - 250 + 2 * gap
+            left = across + gap
+            top = 1000 - down - gap
+            right = left + 250 - 2 * gap
+            bottom = top - 250 + 2 * gap
             pen.moveTo((left, top))
             for corner in ((right, top), (right, bottom), (left, bottom)):
                 pen.lineTo(corner)

@@ -20,7 +20,9 @@ NAMES = ["n1/0001_01.png", "n1/b c.png", "n2/0001_01.png"]
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     """Smooth faces, each turned, enlarged and set in a photo; the faces, and their landmarks there."""
-    root, faces, points = tmp_path_factory.mktemp("photos") / "people", [], []
+    root = tmp_path_factory.mktemp("photos") / "people"
+    faces = []
+    points = []
     for number, name in enumerate(NAMES):
         face = cv2.resize(direct.noisy_views(3, 1, 6)[number, 0], (112, 112), interpolation=cv2.INTER_CUBIC)
         matrix = cv2.getRotationMatrix2D((0, 0), 15 * number - 10, 1.5) + np.array([[0, 0, 150], [0, 0, 90]])

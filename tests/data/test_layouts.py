@@ -159,7 +159,8 @@ def test_a_split_is_a_whole_word_that_tells_the_files_apart(tmp_path):
 def test_padding_makes_no_other_class(tmp_path):
     write_files(tmp_path, ["0998/a.png", "998/b.png", "7/c.png"])
     (tmp_path / "list.txt").write_text("0998/a.png 0998\n998/b.png 998\n7/c.png 007\n")
-    tree, listed = open_dataset(tmp_path, hints=Hints(layout="folders")), open_dataset(tmp_path / "list.txt")
+    tree = open_dataset(tmp_path, hints=Hints(layout="folders"))
+    listed = open_dataset(tmp_path / "list.txt")
     assert tree.num_classes == listed.num_classes == 2
     assert (listed.class_names.positions_in(tree.class_names) >= 0).all()
 

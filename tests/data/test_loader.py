@@ -137,7 +137,8 @@ def test_batch_larger_than_the_set():
 
 def test_workers_ignore_stop_signals_and_a_dead_or_stalled_one_is_an_error(monkeypatch):
     with Loader(GeneratedIdentities(10), 4, image_size=8, num_workers=1) as loader:
-        (worker,), batches = workers_of(loader), loader.batches()
+        (worker,) = workers_of(loader)
+        batches = loader.batches()
         for _ in range(2):  # While it starts, and while it works.
             worker.send_signal(signal.SIGINT)
             worker.send_signal(signal.SIGTERM)
@@ -187,7 +188,8 @@ def test_workers_do_not_outlive_a_killed_rank():
 
 
 def test_a_class_comes_in_consecutive_steps_on_any_number_of_ranks():
-    data, visits = GeneratedIdentities(18, images_per_class=4), Visits(length=4, width=6)
+    data = GeneratedIdentities(18, images_per_class=4)
+    visits = Visits(length=4, width=6)
     batches = take(data, 24, 6, order=visits)
     labels = np.array([batch.labels for batch in batches]).reshape(2, 3, 4, 6)
     assert (labels == labels[:, :, :1]).all() and (labels[0] != labels[1]).any()
@@ -205,7 +207,8 @@ def test_visits_leave_out_less_than_one_run(size, length, width):
 
 @pytest.mark.parametrize("sizes", [[8] * 12, [1, 2, 3, 5, 200, 4, 4, 9, 30], [4] * 4])
 def test_class_groups_give_each_batch_so_many_images_of_each_of_its_classes(sizes):
-    ends, labels = np.cumsum(sizes), np.repeat(np.arange(len(sizes)), sizes)
+    ends = np.cumsum(sizes)
+    labels = np.repeat(np.arange(len(sizes)), sizes)
     positions = np.arange(ends[-1] // 16 * 16)
     epochs = [
         ClassGroups(ends, 4, 16, 1).indices(hashing.stream(epoch), positions, ends[-1]) for epoch in range(30)

@@ -130,7 +130,8 @@ def test_names_of_millions_of_numbered_classes_take_no_room(tmp_path):
 
 
 def test_generated_images_depend_on_identity_and_view_alone():
-    few, many = GeneratedIdentities(3, 4), GeneratedIdentities(10**12, 5)
+    few = GeneratedIdentities(3, 4)
+    many = GeneratedIdentities(10**12, 5)
     assert few.labels.tolist() == [0] * 4 + [1] * 4 + [2] * 4
     assert many.labels_of(np.array([len(many) - 1])).tolist() == [10**12 - 1]
     np.testing.assert_array_equal(few.images.load(range(12), 33)[[9, 2]], many.images.load([11, 2], 33))

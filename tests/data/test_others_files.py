@@ -116,7 +116,9 @@ def paired(pairs):
 
 @pytest.mark.parametrize("gap", ["\t", " "])
 def test_lfw_names_with_numbers(tmp_path, gap):
-    a, b, c = "0045", "Agent 47", "2Pac"
+    a = "0045"
+    b = "Agent 47"
+    c = "2Pac"
     write_files(tmp_path / "lfw", [f"{who}/{who}_000{shot}.png" for who in (a, b, c) for shot in (1, 2)])
     rows = [(2, 1), (a, 1, 2), (c, 1, a, 2), (b, 1, 2), (a, 2, b, 1)]
     (tmp_path / "lists").mkdir()
@@ -168,7 +170,8 @@ def test_people_with_sub_folders(tmp_path, caplog):
 
 
 def test_sets_in_folders_of_one_name_are_told_apart(tmp_path):
-    a, b = write_tree(tmp_path / "a/front", 2, 2), write_tree(tmp_path / "b/front", 2, 3)
+    a = write_tree(tmp_path / "a/front", 2, 2)
+    b = write_tree(tmp_path / "b/front", 2, 3)
     open_dataset([a, b]).class_names.save(tmp_path / "names")
     both = type(open_dataset(a).class_names).load(tmp_path / "names")
     assert re.fullmatch(r"front \(\w{8}\)/person01", both[3]) and both[3] != both[1]
@@ -184,7 +187,8 @@ def test_sets_in_folders_of_one_name_are_told_apart(tmp_path):
 def test_exchanged_labels_change_the_marks(tmp_path, monkeypatch, read):
     monkeypatch.setattr(dataset, "_CONTENT_IMAGES", read)
     before = open_dataset(write_tree(tmp_path / "a", 30, 2))
-    fingerprint, marks = before.fingerprint, before.marks
+    fingerprint = before.fingerprint
+    marks = before.marks
     root = (tmp_path / "a").rename(tmp_path / "b")
     assert open_dataset(root).marks == marks
     (root / "person01/00.png").write_bytes(encode(noise(2, 9)))
@@ -218,7 +222,8 @@ def test_heic(monkeypatch):
 def test_a_jpeg_with_a_cameras_habits_is_whole_unless_it_is_cut():
     jpeg = encode(noise(0, 32), "JPEG")
     end = (scan := jpeg.index(b"\xff\xda") + 2) + int.from_bytes(jpeg[scan : scan + 2], "big")
-    samsung, revised = jpeg[: end - 3] + bytes(3) + jpeg[end:], jpeg.replace(b"JFIF\0\1", b"JFIF\0\3")
+    samsung = jpeg[: end - 3] + bytes(3) + jpeg[end:]
+    revised = jpeg.replace(b"JFIF\0\1", b"JFIF\0\3")
     for content in (samsung + b"SEFH....SEFT", revised):
         assert np.array_equal(decode_image(content), Image.open(io.BytesIO(jpeg)))
         with pytest.raises(BrokenImage):

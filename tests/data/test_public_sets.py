@@ -54,7 +54,8 @@ def msmt17(root):
     lists = {"train": [], "val": [], "query": [], "gallery": []}
     files = []
     for who, shot, camera in SHOTS:
-        part, number = part_of(who, shot), (who - 1) % 3
+        part = part_of(who, shot)
+        number = (who - 1) % 3
         path = f"{number:04d}/{number:04d}_{shot:03d}_{camera:02d}_0303noon_0015_0.jpg"
         lists["val" if part == "train" and shot == 3 else part].append(f"{path} {number}")
         files.append(f"{'train' if who <= 3 else 'test'}/{path}")
@@ -213,7 +214,8 @@ def test_packing_keeps_the_cameras(tmp_path):
 def test_joined_sets_keep_their_cameras(tmp_path):
     market1501(tmp_path / "a")
     market1501(tmp_path / "b")
-    one, both = open_dataset(tmp_path / "a"), open_dataset([tmp_path / "a", tmp_path / "b"])
+    one = open_dataset(tmp_path / "a")
+    both = open_dataset([tmp_path / "a", tmp_path / "b"])
     assert both.cameras.tolist() == 2 * one.cameras.tolist()
 
 

@@ -174,7 +174,8 @@ def test_offsets_past_4_gib(tmp_path):
 def test_index_is_built_once_for_all_openers_and_never_beside_the_data(tmp_path, cached_indexes, monkeypatch):
     folder = write_rec(tmp_path / "set", [(1, 0, b"a"), (2, 1, b"b")], idx=False)
     folder.chmod(0o555)
-    builds, build = [], record_set._build_index
+    builds = []
+    build = record_set._build_index
     monkeypatch.setattr(record_set, "_build_index", lambda *files: builds.append(1) or build(*files))
     with ThreadPoolExecutor(4) as pool:
         opened = list(pool.map(open_dataset, [folder] * 4))

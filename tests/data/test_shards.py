@@ -106,7 +106,8 @@ def test_batches_resume_and_marks_equal_those_of_a_folder(tmp_path, write, cache
     for number, (label, image) in enumerate(SAMPLES):
         (tmp_path / f"tree/{label}").mkdir(parents=True, exist_ok=True)
         (tmp_path / f"tree/{label}/{number:02}.png").write_bytes(image)
-    tree, shards = open_dataset(tmp_path / "tree"), open_dataset(write(tmp_path / "shards"))
+    tree = open_dataset(tmp_path / "tree")
+    shards = open_dataset(write(tmp_path / "shards"))
     assert (shards.fingerprint, shards.marks) == (tree.fingerprint, tree.marks)
     with Loader(tree, 4, image_size=8) as plain, Loader(shards, 4, image_size=8, num_workers=1) as loader:
         expected, found = (next(each.batches(1, 8)) for each in (plain, loader))

@@ -41,7 +41,8 @@ def shuffle():
     shuffled, index = plsc.batch_shuffle(x)
     restored = plsc.batch_unshuffle(shuffled * 2, index)
     assert shuffled.stop_gradient and restored.stop_gradient
-    executor, orders = started(), set()
+    executor = started()
+    orders = set()
     own = np.arange(12, dtype="float32").reshape(6, 2) + 12 * job.rank()
     for _ in range(5):
         mixed, undo, back = executor.run(feed={"x": own}, fetch_list=[shuffled, index, restored])
@@ -60,7 +61,8 @@ def shuffle():
 def partial_fc_sample():
     weight = paddle.create_parameter([20 + job.rank(), 3], "float32", name="weight")
     results = plsc.distributed_partial_fc_sample(weight, paddle.static.data("y", [2], "int64"), 23)
-    executor, table = started(), joined(scope.read("weight"))
+    executor = started()
+    table = joined(scope.read("weight"))
     for labels in ([0, len(table) - 1], [job.rank(), 21 + 3 * job.rank()]):  # the same on all ranks, or not
         mapped, sampled, rows = executor.run(feed={"y": np.array(labels)}, fetch_list=list(results))
         assert joined(sampled)[mapped].tolist() == labels
@@ -70,7 +72,8 @@ def partial_fc_sample():
 
 def buckets():
     """Gradients of every size, some alone and some together, are each the mean over the ranks."""
-    shapes, usual = [[2, 2], [], [3], [50], [1], [4]], step_buckets.BUCKET_BYTES
+    shapes = [[2, 2], [], [3], [50], [1], [4]]
+    usual = step_buckets.BUCKET_BYTES
     zero = paddle.nn.initializer.Constant(0)
     weights = [paddle.create_parameter(shape, "float32", default_initializer=zero) for shape in shapes]
     step_buckets.BUCKET_BYTES = 40
@@ -99,7 +102,8 @@ def too_few_classes():
 
 def start_values():
     """Rank 0's backbone everywhere, and centres that do not depend on the number of ranks."""
-    sharded, whole = Scenario(steps=1), Scenario({"model_parallel": False}, steps=1)
+    sharded = Scenario(steps=1)
+    whole = Scenario({"model_parallel": False}, steps=1)
     sharded.errors()
     whole.errors()
     np.testing.assert_array_equal(sharded.start[2], whole.start[2])
@@ -170,10 +174,12 @@ def own_shards_only():
     head = plsc.LargeScaleClassifier(120, 4, kernels="graph")
     loss = head(paddle.static.data("x", [2, 4]), paddle.static.data("y", [2], "int64"))
     plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9), loss)
-    main, folder = paddle.static.default_main_program(), job.all_gather_json(tempfile.mkdtemp())
+    main = paddle.static.default_main_program()
+    folder = job.all_gather_json(tempfile.mkdtemp())
     started()
     paddle.static.save(main, f"{folder[job.rank()]}/model")
-    before, others = head.centers(), f"{job.all_gather_json(folder)[0][job.rank() - 1]}/model"
+    before = head.centers()
+    others = f"{job.all_gather_json(folder)[0][job.rank() - 1]}/model"
     with pytest.raises(PassError, match="load its own file"):
         paddle.static.load(main, others)
     np.testing.assert_array_equal(head.centers(), before)

@@ -38,7 +38,8 @@ def commands(text):
 
 def write_someones_weights(file):
     architecture = Architecture("FresResNet18", 32, 16)
-    weights, slots = random_weights(architecture), slots_of(architecture)
+    weights = random_weights(architecture)
+    slots = slots_of(architecture)
     pairs = zip(slots, arcface_torch_parts(slots), strict=True)
     weights["linear.bias"] = np.zeros(architecture.embedding_size, "float32")  # only theirs has one
     theirs = {name: weights[slot.key_of(own)] for slot, part in pairs for own, name in part.names.items()}
@@ -73,7 +74,8 @@ def run_command(words):
 
 def follow(page, run_command=run_command):
     """Run the page in the working folder, and return the names that its Python code defines."""
-    names, train = {"__name__": "page"}, plsc.train
+    names = {"__name__": "page"}
+    train = plsc.train
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plsc, "train", lambda *given, **more: train(*given, train_num=4, **more), raising=False)
         for language, text in blocks(page, "sh", "python"):

@@ -26,7 +26,8 @@ def test_train_on_many_classes(capsys):
 def test_tune_a_model_and_search_with_it(real_data, capsys):
     shutil.copytree(real_data("orl"), "all-people")
     write_someones_weights(Path("model.pt"))
-    printed, trial = [], {}
+    printed = []
+    trial = {}
 
     def as_the_reader_does(words):
         if words[1] == "search":

@@ -8,7 +8,8 @@ class Projection:
     """A fixed random linear map of the pixels."""
 
     def __init__(self, image_size=8, embedding_size=16):
-        self.image_size, self.embedding_size = image_size, embedding_size
+        self.image_size = image_size
+        self.embedding_size = embedding_size
         self.matrix = np.random.default_rng(0).normal(size=(3 * image_size**2, embedding_size))
 
     def __call__(self, images):
@@ -46,7 +47,9 @@ def write_pair_list(folder, name, pixels):
 
 
 def fold_accuracies(distances, same, folds=10):
-    thresholds, accuracies, start = np.arange(0, 4, 0.01), [], 0
+    thresholds = np.arange(0, 4, 0.01)
+    accuracies = []
+    start = 0
     for fold in range(folds):
         length = len(same) // folds + (fold < len(same) % folds)
         tested = np.zeros(len(same), bool)

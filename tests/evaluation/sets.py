@@ -11,7 +11,8 @@ LANDMARKS = np.array(
 
 def write_identification(folder):
     """20 people with one or two gallery images; every other person has two probes."""
-    gallery, probes = {}, []
+    gallery = {}
+    probes = []
     for person, views in enumerate(direct.noisy_views(20, 4, 8)):
         name = f"person{person}"
         enrolled = range(1 + person % 3 // 2)

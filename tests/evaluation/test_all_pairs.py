@@ -35,16 +35,20 @@ def cosines(left, right):
 
 
 def plainly(embeddings, labels, fars):
-    scores, same = cosines(embeddings, embeddings), labels[:, None] == labels
+    scores = cosines(embeddings, embeddings)
+    same = labels[:, None] == labels
     upper = np.triu(np.ones_like(same), 1)
-    genuine, impostor = scores[upper & same], np.sort(scores[upper & ~same])[::-1]
+    genuine = scores[upper & same]
+    impostor = np.sort(scores[upper & ~same])[::-1]
     figures = {"pairs": upper.sum()}
     for far in (far for far in fars if far * len(impostor) >= 1):
         threshold = impostor[math.floor(round(far * len(impostor), 6))]
         figures |= {f"tar@{far:g}": np.mean(genuine > threshold), f"threshold@{far:g}": threshold}
-    firsts, precisions = [], []
+    firsts = []
+    precisions = []
     for image in range(len(labels)):
-        row, twins = np.delete(scores[image], image), np.delete(same[image], image)
+        row = np.delete(scores[image], image)
+        twins = np.delete(same[image], image)
         if twins.any():
             firsts.append(row[twins].max() > row[~twins].max())
             precisions.append(np.mean([twins[row >= score].mean() for score in row[twins]]))
@@ -109,7 +113,9 @@ def test_open_set_identification(tmp_path):
     for name in [f"person{number}" for number in (1, 3, 5, 7, 9)]:
         (tmp_path / "who/gallery" / name).rename(tmp_path / name)
         del gallery[name]
-    model, alarms, hits = direct.Projection(), [], []
+    model = direct.Projection()
+    alarms = []
+    hits = []
     for answer, probe in probes:
         query = direct.unit(model.of_pixels(probe))
         best, who = max(
@@ -132,7 +138,8 @@ def test_open_set_identification(tmp_path):
 def test_search_equals_sorting(most, top_k, monkeypatch):
     monkeypatch.setattr(searching, "_IMAGES_AT_ONCE", 7)
     monkeypatch.setattr(searching, "_QUERIES_AT_ONCE", 16)
-    (gallery, labels, ends), queries = people(90, 1, most=most), people(15, 1, seed=1)[0]
+    (gallery, labels, ends) = people(90, 1, most=most)
+    queries = people(15, 1, seed=1)[0]
     for row, matches in zip(
         cosines(queries, gallery), searching.nearest_identities(queries, gallery, ends, top_k), strict=True
     ):

@@ -12,7 +12,8 @@ def test_ranks_against_sorting(tmp_path, monkeypatch, at_once):
     monkeypatch.setattr(searching, "_IMAGES_AT_ONCE", at_once)
     monkeypatch.setattr(searching, "_QUERIES_AT_ONCE", at_once)
     gallery, probes = write_identification(tmp_path / "who")
-    model, ranks = direct.Projection(), []
+    model = direct.Projection()
+    ranks = []
     for answer, probe in probes:
         query = direct.unit(model.of_pixels(probe))
         best = {

@@ -12,7 +12,8 @@ from tests.evaluation.sets import LANDMARKS, write_ijb
 
 
 def umeyama(source):
-    centred, target = source - source.mean(0), LANDMARKS - LANDMARKS.mean(0)
+    centred = source - source.mean(0)
+    target = LANDMARKS - LANDMARKS.mean(0)
     u, singular, vt = np.linalg.svd(target.T @ centred)
     signs = np.array([1, np.sign(np.linalg.det(u @ vt))])
     linear = (u * signs) @ vt * (singular @ signs) / np.square(centred).sum()
@@ -31,7 +32,8 @@ def test_alignment_is_umeyamas_and_never_reflects():
 def test_against_the_direct_computation(tmp_path, monkeypatch, name, folder):
     monkeypatch.setattr(ijb_files, "_CHARACTERS_AT_ONCE", 500)
     faces, pairs = write_ijb(tmp_path / folder, name.lower().replace("-", ""))
-    model, grouped = direct.Projection(112), {}
+    model = direct.Projection(112)
+    grouped = {}
     for _, pixels, landmarks, score, template, media in faces:
         face = cv2.warpAffine(pixels, umeyama(landmarks), (112, 112), borderValue=0)
         feature = (model.of_pixels(face) + model.of_pixels(face[:, ::-1])) * score
@@ -59,7 +61,8 @@ def test_memory_for_pairs_is_a_few_bytes_each(tmp_path):
     write_ijb(tmp_path)
     file = tmp_path / "meta/ijbc_template_pair_label.txt"
     file.write_text(file.read_text() * 4000)
-    target, model = open_target(tmp_path, "ijbc"), direct.Projection(8, 128)
+    target = open_target(tmp_path, "ijbc")
+    model = direct.Projection(8, 128)
     tracemalloc.start()
     try:
         summary = target.evaluate(model, Options(False)).summary

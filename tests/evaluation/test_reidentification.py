@@ -12,7 +12,8 @@ RANKS = (1, 3, 10)
 
 def write_market(root):
     """Rows of a path, a person and a camera. Some queries have no match, or only in their own camera."""
-    random, sets = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    sets = {}
     people = {"query": [*range(1, 25)] * 2, "bounding_box_test": [*random.integers(1, 24, 70), *[0, -1] * 9]}
     for folder, persons in people.items():
         (root / folder).mkdir(parents=True)
@@ -28,7 +29,8 @@ def write_market(root):
 def directly(model, queries, gallery, has_cameras=True):
     asked, known = (model.embed([row[0] for row in rows]).astype(float) for rows in (queries, gallery))
     people, cameras = np.array([row[1:] for row in gallery]).T
-    firsts, precisions = [], []
+    firsts = []
+    precisions = []
     for (_, person, camera), scores in zip(queries, asked @ known.T, strict=True):
         order = np.argsort(-scores)
         is_junk = (people == -1) | ((people == person) & (cameras == camera) & has_cameras)
@@ -50,7 +52,8 @@ def write_lists(root, sets, header, line):
 def test_scores_equal_a_direct_computation(layout, at_once, tmp_path, monkeypatch):
     monkeypatch.setattr(searching, "_IMAGES_AT_ONCE", at_once)
     monkeypatch.setattr(searching, "_QUERIES_AT_ONCE", at_once)
-    model, (queries, gallery) = plsc.load(pixel_model(tmp_path)), write_market(tmp_path / "market")
+    model = plsc.load(pixel_model(tmp_path))
+    (queries, gallery) = write_market(tmp_path / "market")
     if layout == "header":
         write_lists(tmp_path, (queries, gallery), "camera,path,pid\n", "{2},{0},{1}")
     elif layout == "no header":
@@ -67,7 +70,8 @@ def test_scores_equal_a_direct_computation(layout, at_once, tmp_path, monkeypatc
 
 
 def test_cameras_on_one_side_only_are_refused(tmp_path):
-    model, sets = plsc.load(pixel_model(tmp_path)), write_market(tmp_path / "market")
+    model = plsc.load(pixel_model(tmp_path))
+    sets = write_market(tmp_path / "market")
     write_lists(tmp_path, sets, "", "{0} {1} c{2}")
     rows = [(path.rename(tmp_path / f"{at}.png"), who) for at, (path, who, _) in enumerate(next(iter(sets)))]
     (tmp_path / "probe.csv").write_text("".join(f"{path},{person}\n" for path, person in rows))

@@ -64,7 +64,8 @@ def test_a_pair_list_against_the_direct_computation(tmp_path, mirror):
 
 
 def test_a_pairs_file_with_five_folds_is_scored_by_its_own_folds(tmp_path):
-    pixels, model = direct.noisy_views(50, 2, 8), direct.Projection()
+    pixels = direct.noisy_views(50, 2, 8)
+    model = direct.Projection()
     for person, view in np.ndindex(50, 2):
         direct.save_image(tmp_path / f"P{person}x" / f"P{person}x_{view + 1:04d}.png", pixels[person, view])
     rows = [
@@ -90,7 +91,8 @@ def test_only_same_pairs(real_data, tmp_path):
 
 def test_zero_embeddings_score_chance_and_non_finite_ones_are_refused(tmp_path):
     direct.write_pair_list(tmp_path, "toy", direct.noisy_views(10, 2, 8))
-    target, model = open_target(tmp_path, "toy"), direct.Projection()
+    target = open_target(tmp_path, "toy")
+    model = direct.Projection()
     model.matrix[:] = 0
     result = target.evaluate(model, Options(True))
     assert (result.summary["accuracy"], result.summary["tar@0.1"]) == (0.5, 0)

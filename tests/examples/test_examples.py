@@ -40,7 +40,8 @@ def test_the_program_on_the_page_about_the_head(fresh_program):
 
 
 def test_the_service_enrols_searches_and_removes(tmp_path):
-    script, file = ROOT / "examples/service.py", tmp_path / "gallery.npz"
+    script = ROOT / "examples/service.py"
+    file = tmp_path / "gallery.npz"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 

@@ -10,20 +10,23 @@ from plsc.distributed import job
 
 
 def _built(build):
-    main, startup = paddle.static.Program(), paddle.static.Program()
+    main = paddle.static.Program()
+    startup = paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
         return main, startup, build()
 
 
 def top_k(classes=41, k=25, **options):
     """After some lazy steps, against float64."""
-    head, random = plsc.LargeScaleClassifier(classes, 6, 0.3, **options), np.random.default_rng(job.rank())
+    head = plsc.LargeScaleClassifier(classes, 6, 0.3, **options)
+    random = np.random.default_rng(job.rank())
 
     def training():
         loss = head(paddle.static.data("x", [4, 6]), paddle.static.data("y", [4], "int64"))
         plsc.minimize(paddle.optimizer.AdamW(0.01, weight_decay=0.1), loss)
 
-    (main, startup, _), executor = _built(training), paddle.static.Executor(device.current().place)
+    (main, startup, _) = _built(training)
+    executor = paddle.static.Executor(device.current().place)
     predicting, _, prediction = _built(lambda: head.top_k(paddle.static.data("x", [-1, 6]), k))
     executor.run(startup)
     for _ in range(5):
@@ -37,7 +40,8 @@ def top_k(classes=41, k=25, **options):
             float
         )
 
-    centers, x = whole(head.centers()).reshape(classes, -1, 6), x[:3].astype(float)
+    centers = whole(head.centers()).reshape(classes, -1, 6)
+    x = x[:3].astype(float)
     if options.get("bias"):
         expected = x @ centers[:, 0].T + whole(head.biases())
     else:
@@ -59,7 +63,8 @@ def input_table(optimizer="AdamW", with_head=True, fewest=0, **minimize):
     def build():
         attr = paddle.ParamAttr("items", initializer=paddle.nn.initializer.Assign(start))
         table = paddle.nn.Embedding(*start.shape, padding_idx=0, weight_attr=attr)
-        ids, more = paddle.static.data("ids", [4, 3], "int64"), paddle.static.data("more", [-1], "int64")
+        ids = paddle.static.data("ids", [4, 3], "int64")
+        more = paddle.static.data("more", [-1], "int64")
         features = table(ids).sum(1) * paddle.static.data("size", [1]) + table(more).sum(0)
         rule = getattr(paddle.optimizer, optimizer)(0.02, weight_decay=0.05)
         if with_head:
@@ -76,14 +81,16 @@ def input_table(optimizer="AdamW", with_head=True, fewest=0, **minimize):
         return loss
 
     def train(rewrites):
-        (main, startup, loss), random = _built(build), np.random.default_rng(job.rank())
+        (main, startup, loss) = _built(build)
+        random = np.random.default_rng(job.rank())
         with paddle.static.scope_guard(paddle.static.Scope()):
             if rewrites:
                 (report,) = passes.optimize_tables(main, startup)
                 assert not report.left, report
                 lines = [line for line in str(main).splitlines() if "5000x8" in line]
                 assert not [line for line in lines if '_grad"' in line or "all_" in line]
-            executor, losses = paddle.static.Executor(device.current().place), []
+            executor = paddle.static.Executor(device.current().place)
+            losses = []
             executor.run(startup)
             for step in range(12):
                 feed = {"ids": random.integers(50, size=(4, 3)), "y": random.integers(60, size=4)}

@@ -8,7 +8,10 @@ from passes import ir
 from plsc import scope
 from plsc.distributed import collectives, job
 
-CLASSES, DIM, BATCH, SCALE = 14, 5, 6, 8.0
+CLASSES = 14
+DIM = 5
+BATCH = 6
+SCALE = 8.0
 LABELS = np.array([0, 3, 3, 7, 12, 13])
 
 
@@ -24,14 +27,16 @@ def neighbours(labels, classes, quota, key):
 def loss_in_float64(margin, features, centers):
     norms = np.linalg.norm(features, axis=1)
     logits = features / norms[:, None] @ (centers / np.linalg.norm(centers, axis=1, keepdims=True)).T
-    target, images = margin(logits[np.arange(BATCH), LABELS], norms), np.arange(BATCH)
+    target = margin(logits[np.arange(BATCH), LABELS], norms)
+    images = np.arange(BATCH)
     logits[images, LABELS], penalty = target if isinstance(target, tuple) else (target, 0)
     return np.mean(np.log(np.exp(SCALE * logits).sum(1)) - SCALE * logits[images, LABELS] + penalty)
 
 
 def assert_step_follows(formula, **options):
     """One SGD step moves all parameters by the finite differences of `formula(cosine, norm, noise, *own)`."""
-    main, startup = paddle.static.Program(), paddle.static.Program()
+    main = paddle.static.Program()
+    startup = paddle.static.Program()
     random = np.random.default_rng(0)
     # Near their centres, so that no angle passes pi, and some beyond either end of MagFace's lengths.
     centers = random.normal(size=(CLASSES, DIM)).astype("float32")
@@ -45,7 +50,8 @@ def assert_step_follows(formula, **options):
         draws = [op.result(0) for op in main.global_block().ops if ir.kind(op) == "gaussian"]
         own = [each.name for each in main.global_block().all_parameters() if each.shape == [1]]
         step = plsc.minimize(paddle.optimizer.SGD(10.0), loss)
-        executor, held = paddle.static.Executor(), head.store.classes
+        executor = paddle.static.Executor()
+        held = head.store.classes
         executor.run(startup)
         paddle.seed(job.rank())
         head.store.assign(held.start, {"centers": centers[held.start : held.stop, None]})
@@ -90,7 +96,11 @@ def margin_with_a_parameter(**options):
 
 def magface(**options):
     def paper(cosine, norm, _):
-        lowest, highest, least_margin, most_margin, weight = 10, 110, 0.40, 0.80, 35
+        lowest = 10
+        highest = 110
+        least_margin = 0.40
+        most_margin = 0.80
+        weight = 35
         length = np.clip(norm, lowest, highest)
         margin = (most_margin - least_margin) / (highest - lowest) * (length - lowest) + least_margin
         return np.cos(np.arccos(cosine) + margin), weight * (1 / length + length / highest**2)

@@ -60,7 +60,8 @@ def test_a_batch_that_is_all_ignored_has_no_loss_and_no_gradient(kernels):
 
 def test_the_passes_leave_the_centres_to_the_head():
     bare = Bare(classes=5000, center_update="dense")
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     assert passes.optimize_tables(main, startup) == []
     with pytest.raises(passes.PassError, match="center_update"):
         passes.optimize_table(main, bare.head.store.tables["centers"], startup)
@@ -71,7 +72,8 @@ def test_what_cannot_take_effect_is_refused():
         plsc.LargeScaleClassifier(50, bias=True)
     with pytest.raises(UserError, match="wrong for your sampler"):
         plsc.LargeScaleClassifier(50, sampling_correction=True, sampler=lambda labels, *_: labels)
-    head, labels = plsc.LargeScaleClassifier(50, 4), paddle.zeros([2], "int64")
+    head = plsc.LargeScaleClassifier(50, 4)
+    labels = paddle.zeros([2], "int64")
     features = paddle.create_parameter([2, 4], "float32")
     with pytest.raises(UserError, match=r"weights\.detach"):
         head(features, labels, features[:, 0])

@@ -80,7 +80,8 @@ def test_no_op_of_a_step_is_as_large_as_the_table(kernels, update, dtype):
 
 
 def test_sampling_stands_before_the_backbone():
-    x, y = paddle.static.data("x", [4, 3]), paddle.static.data("y", [4], "int64")
+    x = paddle.static.data("x", [4, 3])
+    y = paddle.static.data("y", [4], "int64")
     plsc.minimize(paddle.optimizer.Momentum(), plsc.LargeScaleClassifier(50, 8)(paddle.nn.Linear(3, 8)(x), y))
     kinds = [ir.kind(op) for op in paddle.static.default_main_program().global_block().ops]
     assert kinds.index("plsc_sample_cpu") < min(
@@ -106,7 +107,8 @@ def test_paddle_s_own_minimize_differentiates_the_plain_head():
     features = paddle.create_parameter([4, 8], "float32", name="features")
     head = plsc.LargeScaleClassifier(20, 8, 1.0, sub_centers=2, interclass_filtering_threshold=0.5)
     paddle.optimizer.SGD(1.0).minimize(head(features, paddle.static.data("y", [4], "int64")))
-    executor, names = paddle.static.Executor(), ["features", "dist@fc@rank@centers_0"]
+    executor = paddle.static.Executor()
+    names = ["features", "dist@fc@rank@centers_0"]
     executor.run(paddle.static.default_startup_program())
     before = [scope.read(name).astype(float) for name in names]
     executor.run(feed={"y": np.arange(4)})

@@ -75,7 +75,8 @@ def test_loss_scale_stays_between_its_floor_and_its_ceiling():
 @pytest.mark.parametrize("cache_bytes", [0, 60_000])
 def test_cosines_beyond_the_budget_are_computed_again(cache_bytes, monkeypatch):
     options = {"kernels": "native", "num_classes": 1000, "sample_ratio": 0.5, "embedding_size": 70}
-    kept, recomputed = Scenario(options), Scenario(options)
+    kept = Scenario(options)
+    recomputed = Scenario(options)
     np.testing.assert_array_less(kept.errors(), TOLERANCE)
     monkeypatch.setattr(device.current(), "cosine_cache_bytes", cache_bytes)
     recomputed.errors()

@@ -86,11 +86,13 @@ def test_a_part_that_cannot_work_is_refused(options, message):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(("ratio", "sample"), [(0.1, [0, 5, 6, 49, 1]), (0.5, [0, 5, 6, 49, 1, 7, 4, 48])])
 def test_a_samplers_offers_follow_the_positives_without_repeats(ratio, sample, kernels):
-    optimizer, labels = paddle.optimizer.SGD(0.01), np.array([0, 5, 6, 49])
+    optimizer = paddle.optimizer.SGD(0.01)
+    labels = np.array([0, 5, 6, 49])
     model = Bare(
         sampler="tests.head.own_parts:neighbours", sample_ratio=ratio, kernels=kernels, optimizer=optimizer
     )
-    before, features = model.head.centers(), scope.read("features").astype(float)
+    before = model.head.centers()
+    features = scope.read("features").astype(float)
     loss, _, by_centers = reference.Head()(features, labels, before[:, None].astype(float), np.array(sample))
     assert model.run(labels) == pytest.approx(loss, rel=1e-5)
     np.testing.assert_allclose(before - model.head.centers(), 0.01 * by_centers[:, 0], atol=1e-4)

@@ -30,7 +30,8 @@ def test_partial_fc_sample_has_oneflow_s_meaning(with_passes):
     main = paddle.static.default_main_program()
     if with_passes:
         passes.optimize_table(main, "weight", paddle.static.default_startup_program())
-    executor, labels = started(), np.random.default_rng(0).integers(50_000, size=512)
+    executor = started()
+    labels = np.random.default_rng(0).integers(50_000, size=512)
     before = scope.read("weight")
     mapped, sampled, rows = executor.run(feed={"y": labels}, fetch_list=list(results))
     passes.catch_up(main)
@@ -43,10 +44,12 @@ def test_partial_fc_sample_has_oneflow_s_meaning(with_passes):
 
 @pytest.mark.parametrize(("classes", "num_sample"), [(10, 4), (37, 9)])
 def test_negatives_are_uniform_singly_and_in_pairs(classes, num_sample):
-    labels, runs = np.array([3, 3]), 3000
+    labels = np.array([3, 3])
+    runs = 3000
     # The program draws what the reference draws, and the reference is much the faster.
     samples = [reference.sample(labels, classes, num_sample / classes, 0, step, 1) for step in range(runs)]
-    sampled, executor = sampling(classes, num_sample, 2)[1], started()
+    sampled = sampling(classes, num_sample, 2)[1]
+    executor = started()
     for sample in samples[:300]:
         np.testing.assert_array_equal(executor.run(feed={"y": labels}, fetch_list=[sampled])[0], sample)
     drawn = np.array([np.bincount(sample, minlength=classes) for sample in samples])
@@ -67,7 +70,8 @@ def test_all_positives_stay_above_the_quota():
 
 
 def test_labels_beyond_float32_are_exact():
-    results, labels = sampling(2**24 + 9, 8, 3, width=1), np.array([2**24 + 1, 2**24 + 3, 65_505])
+    results = sampling(2**24 + 9, 8, 3, width=1)
+    labels = np.array([2**24 + 1, 2**24 + 3, 65_505])
     mapped, sampled = started().run(feed={"y": labels}, fetch_list=list(results[:2]))
     np.testing.assert_array_equal(sampled[mapped], labels)
 

@@ -55,7 +55,8 @@ def test_reading_does_not_change_how_centres_train(dtype, tmp_path):
 @pytest.mark.parametrize("kernels", ["graph", "native"])
 def test_a_sampler_may_read_the_embeddings_and_later_feeds(kernels):
     x, y = inputs(4)
-    features, hard = paddle.nn.Linear(8, 8)(x), static.data("hard", [2], "int64")
+    features = paddle.nn.Linear(8, 8)(x)
+    hard = static.data("hard", [2], "int64")
     strongest = features.abs().sum(0).argmax().reshape([1]) + 80
 
     def sampler(*_):
@@ -64,15 +65,18 @@ def test_a_sampler_may_read_the_embeddings_and_later_feeds(kernels):
     head = plsc.LargeScaleClassifier(100, 8, 0.1, scale=4, sampler=sampler, kernels=kernels)
     plsc.minimize(paddle.optimizer.SGD(0.1), head(features, y))
     executor = started()
-    before, feed = head.centers(), {"x": FEATURES[:4], "y": np.arange(4), "hard": np.array([50, 60])}
+    before = head.centers()
+    feed = {"x": FEATURES[:4], "y": np.arange(4), "hard": np.array([50, 60])}
     (third,) = executor.run(feed=feed, fetch_list=[strongest])
     assert np.flatnonzero((head.centers() != before).any(1)).tolist() == [0, 1, 2, 3, 50, 60, *third]
 
 
 @pytest.mark.parametrize("is_set_first", [True, False])
 def test_a_layer_starts_from_weights_set_on_it_and_can_be_called_again(is_set_first):
-    net, head = paddle.nn.Linear(8, 4), plsc.LargeScaleClassifier(100, 4)
-    weights, (x, y) = {"weight": FEATURES[:, :4], "bias": np.ones(4, "float32")}, inputs(8)
+    net = paddle.nn.Linear(8, 4)
+    head = plsc.LargeScaleClassifier(100, 4)
+    weights = {"weight": FEATURES[:, :4], "bias": np.ones(4, "float32")}
+    (x, y) = inputs(8)
     if is_set_first:
         net.set_state_dict(weights)
     with static.program_guard(predicting := static.Program(), static.Program()):
@@ -92,10 +96,12 @@ def test_a_layer_starts_from_weights_set_on_it_and_can_be_called_again(is_set_fi
 
 @pytest.mark.parametrize("kernels", ["graph", "native"])
 def test_weighted_and_ignored_examples_average_over_all_runs(kernels):
-    labels, weights = np.array([0, -1, -1, -1, 1, 2, 3, 4]), np.float32([3, 1, 1, 1, 0.5, 2, 0, 7])
+    labels = np.array([0, -1, -1, -1, 1, 2, 3, 4])
+    weights = np.float32([3, 1, 1, 1, 0.5, 2, 0, 7])
 
     def trained(runs):
-        (x, y), net = inputs(8 // runs), paddle.nn.Linear(8, 8)
+        (x, y) = inputs(8 // runs)
+        net = paddle.nn.Linear(8, 8)
         head = plsc.LargeScaleClassifier(10, 8, 1.0, "Softmax", ignore_index=-1, kernels=kernels)
         loss = head(net(x), y, static.data("w", [8 // runs]))
         plsc.minimize(paddle.optimizer.Momentum(1.0, 0.9), loss, accumulate_steps=runs)
@@ -123,7 +129,9 @@ def test_top_k_gives_true_probabilities_under_the_default_settings():
     assert head.store.options.sample_ratio < 0.5
     with static.program_guard(predicting := static.Program(), static.Program()):
         best = head.top_k(static.data("x", [1, 8]))
-    executor, ones, random = started(), np.full((64, 8), 0.7, "float32"), np.random.default_rng(0)
+    executor = started()
+    ones = np.full((64, 8), 0.7, "float32")
+    random = np.random.default_rng(0)
     for _ in range(400):
         executor.run(feed={"x": ones, "y": random.choice(len(shares), 64, p=shares / shares.sum())})
     (learned,) = executor.run(predicting, {"x": ones[:1]}, [best.probabilities])

@@ -52,7 +52,8 @@ def test_an_edit_gives_another_library_unless_it_is_in_another_family(family, so
     library = build.library(family, toolchain)
     for path in files:
         path.write_text(path.read_text() + "// edited\n")
-        before, library = library, build.library(family, toolchain)
+        before = library
+        library = build.library(family, toolchain)
         is_foreign = path.relative_to(sources).parts[0] in FAMILIES - {family}
         assert (library == before) == is_foreign, path
 

@@ -12,7 +12,9 @@ from tests.kernels.standalone.library import OperatorError
 from tests.kernels.standalone.memory import rounded
 
 # float32 against float64; a few roundings to float16's 11 bits; the same to bfloat16's 8.
-FULL, HALF, ROUGH = 2e-4, 5e-3, 3e-2
+FULL = 2e-4
+HALF = 5e-3
+ROUGH = 3e-2
 STEPS = 5
 
 BASE = Settings(classes=203, dim=24, ratio=0.3, batch=13, lr=0.01, l2=0.05, sweep_period=3, chunk_logits=312)
@@ -232,7 +234,8 @@ def test_features_without_labels_are_refused(library):
 @pytest.mark.parametrize("skips", [False, True])
 def test_a_step_that_is_skipped_moves_no_row(library, choices, skips):
     s = replace(BASE, **choices)
-    head, random = Head(library, s), np.random.default_rng(0)
+    head = Head(library, s)
+    random = np.random.default_rng(0)
     step_of(library, head, *batch_of(s, random))
     before = {
         name: library.memory.get(tensor) for name, tensor in head._table().items() if name != "products"
@@ -245,17 +248,23 @@ def test_a_step_that_is_skipped_moves_no_row(library, choices, skips):
 
 @each_target("head", "gpu")
 def test_a_window_sums_each_class_once_whatever_earlier_windows_left(library):
-    memory, random = library.memory, np.random.default_rng(0)
-    classes, runs, count, width = 40, 4, 17, 37
+    memory = library.memory
+    random = np.random.default_rng(0)
+    classes = 40
+    runs = 4
+    count = 17
+    width = 37
     window = {
         "all_index": memory.put(np.zeros(runs * count), "int64"),
         "all_rows": memory.empty([runs * count, width], "float32"),
         "place_of": memory.put(np.zeros(classes), "int64"),
     }
     for _ in range(3):
-        exact, sampled = np.zeros((classes, width)), set()
+        exact = np.zeros((classes, width))
+        sampled = set()
         for run in range(runs):
-            index, rows = random.permutation(classes)[:count], normal(random, (count, width))
+            index = random.permutation(classes)[:count]
+            rows = normal(random, (count, width))
             given = {
                 "run": memory.put([run], "int64"),
                 "index": memory.put(index, "int64"),
@@ -264,6 +273,7 @@ def test_a_window_sums_each_class_once_whatever_earlier_windows_left(library):
             library.call("accumulate", **window, **given)
             exact[index] += rows
             sampled |= set(index)
-        index, rows = memory.get(window["all_index"]).astype(int), memory.get(window["all_rows"])
+        index = memory.get(window["all_index"]).astype(int)
+        rows = memory.get(window["all_rows"])
         assert sorted(index[index >= 0]) == sorted(sampled) and not rows[index < 0].any()
         np.testing.assert_allclose(rows[index >= 0], exact[index[index >= 0]], atol=1e-6)

@@ -117,8 +117,10 @@ def parts_in(dtype, shapes):
 @each_target("update")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_many_tensors_are_cast_in_one_launch(library, dtype):
-    memory, parts = library.memory, parts_in("float32", MANY + FEW)
-    parts[0][0], parts[1][:2] = np.nan, (np.inf, 1e30)
+    memory = library.memory
+    parts = parts_in("float32", MANY + FEW)
+    parts[0][0] = np.nan
+    parts[1][:2] = (np.inf, 1e30)
     casts = [memory.empty(part.shape, dtype) for part in parts]
     before = library.launches()
     library.call("many_casts", parts=list(map(memory.put, parts)), casts=casts)
@@ -132,7 +134,8 @@ def test_many_tensors_are_cast_in_one_launch(library, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("shapes", [FEW, FEW + MANY + MANY])
 def test_packing_keeps_every_number_in_order(library, dtype, shapes):
-    memory, parts = library.memory, parts_in(dtype, shapes)
+    memory = library.memory
+    parts = parts_in(dtype, shapes)
     packed = library.call("pack", parts=[memory.put(part, dtype) for part in parts])["packed"]
     np.testing.assert_array_equal(memory.get(packed), np.concatenate([part.ravel() for part in parts]))
 

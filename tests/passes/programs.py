@@ -9,7 +9,9 @@ import numpy as np
 import paddle
 from paddle import nn, static
 
-ROWS, WIDTH, BATCH = 23, 4, 6
+ROWS = 23
+WIDTH = 4
+BATCH = 6
 LOOKUPS_ON_ANY_AXIS = ["gather", "gather_column", "index_select"]
 LOOKUPS = [*LOOKUPS_ON_ANY_AXIS, "embedding", "padded", "sparse", "cube", "indexed"]
 
@@ -17,7 +19,8 @@ LOOKUPS = [*LOOKUPS_ON_ANY_AXIS, "embedding", "padded", "sparse", "cube", "index
 @contextlib.contextmanager
 def building():
     paddle.enable_static()
-    main, startup = static.Program(), static.Program()
+    main = static.Program()
+    startup = static.Program()
     with static.program_guard(main, startup), paddle.utils.unique_name.guard():
         yield main, startup
 
@@ -129,7 +132,8 @@ class Case:
             batch = -1 if self.dynamic else BATCH
             target = static.data("target", [WIDTH], self.dtype)
             mix = paddle.create_parameter([WIDTH], self.dtype, attr=_attr("mix", [WIDTH], self.dtype))
-            loss, results = 0, []
+            loss = 0
+            results = []
             for name in self.names:
                 regularizer = None if self.own_decay is None else paddle.regularizer.L2Decay(self.own_decay)
                 attr = _attr(name, self.shape, self.dtype, learning_rate=self.own_lr, regularizer=regularizer)

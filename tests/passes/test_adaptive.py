@@ -10,7 +10,8 @@ from passes.lazy import history
 from passes.optimizers import adamw
 from tests.passes.programs import building, minimize, read, table_sized_ops
 
-ROWS, LR = 300, 0.01
+ROWS = 300
+LR = 0.01
 # The gradients of the columns lie far above epsilon, around it, and far below.
 SIZES = np.array([1, 1e-3, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10], "float32")
 START = np.random.default_rng(0).normal(0, 0.1, (ROWS, len(SIZES))).astype("float32")
@@ -49,30 +50,39 @@ def build(kind, settings):
 )
 def test_long_gaps_a_schedule_overflows_and_a_resume(kind, settings, period, tmp_path, monkeypatch):
     monkeypatch.setattr(history, "SWEEP_PERIOD", period)
-    main, random, executor = build(kind, settings), np.random.default_rng(1), static.Executor()
-    weights, first, second, taken = START.astype(float), 0, 0, 0
+    main = build(kind, settings)
+    random = np.random.default_rng(1)
+    executor = static.Executor()
+    weights = START.astype(float)
+    first = 0
+    second = 0
+    taken = 0
     beta1, beta2 = (float(np.float32(each)) for each in (0.9, settings.get("beta2", 0.999)))
     for step in range(700):
         ids = (ROWS * random.random(3) ** 4).astype("int64")  # A few rows often, and most seldom.
-        rows, lr = (SIZES * random.normal(size=(3, len(SIZES)))).astype("float32"), LR * rate(step)
+        rows = (SIZES * random.normal(size=(3, len(SIZES)))).astype("float32")
+        lr = LR * rate(step)
         if overflows := step in (0, 31, 32, 33, 500):
             rows[0, 0] = np.inf
         if step == 350:
             passes.save(main, tmp_path / "half")
-            schedule, main = main.lr_scheduler.state_dict(), build(kind, settings)
+            schedule = main.lr_scheduler.state_dict()
+            main = build(kind, settings)
             main.lr_scheduler.set_state_dict(schedule)
             passes.load(main, tmp_path / "half")
         executor.run(main, feed={"ids": ids, "gradient": rows})
         main.lr_scheduler.step()
         if overflows:
             continue
-        gradient, taken = np.zeros_like(weights), taken + 1
+        gradient = np.zeros_like(weights)
+        taken = taken + 1
         np.add.at(gradient, ids, rows)
         if kind == "Adagrad":
             second = second + gradient**2
             weights -= lr * gradient / (np.sqrt(second) + 1e-6)
             continue
-        first, second = beta1 * first + (1 - beta1) * gradient, beta2 * second + (1 - beta2) * gradient**2
+        first = beta1 * first + (1 - beta1) * gradient
+        second = beta2 * second + (1 - beta2) * gradient**2
         weights *= 1 - lr * settings.get("weight_decay", 0)
         weights -= lr * first / (1 - beta1**taken) / (np.sqrt(second / (1 - beta2**taken)) + 1e-8)
     passes.catch_up(main)
@@ -86,22 +96,29 @@ def test_long_gaps_a_schedule_overflows_and_a_resume(kind, settings, period, tmp
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999), (0.5, 0.9), (0.95, 0.98)])
 @pytest.mark.parametrize("start", [1, 3, 7, 300])
 def test_the_stated_bound_holds_for_any_second_moment_and_a_rough_schedule(betas, start):
-    series, (beta1, beta2) = adamw.Series.shortest(*betas, 1e-8), betas
+    series = adamw.Series.shortest(*betas, 1e-8)
+    (beta1, beta2) = betas
     with building() as (main, _):
         products = static.data("products", [1, series.width], "float64")
         lr, *powers = (static.data(name, [1], "float64") for name in ("lr", "first", "second"))
         opened = series.opened(powers[1])
         advanced = series.advanced(products, lr, powers, paddle.ones([1], "float64"), None)
-    roots, executor, slot = np.geomspace(1e-13, 1e-3, 200), static.Executor(), np.ones((1, series.width))
-    moved, farthest, worst = 0, 0, 0
+    roots = np.geomspace(1e-13, 1e-3, 200)
+    executor = static.Executor()
+    slot = np.ones((1, series.width))
+    moved = 0
+    farthest = 0
+    worst = 0
     for age in range(int(8 / (1 - beta1))):
-        step, lr = start + max(age, 1), float(age % 5 < 2)
+        step = start + max(age, 1)
+        lr = float(age % 5 < 2)
         feed = {"products": slot, "lr": [lr], "first": [beta1**step], "second": [beta2**step]}
         (slot,) = executor.run(
             main, {key: np.array(each) for key, each in feed.items()}, [advanced if age else opened]
         )
         if age:
             move = beta1**age / (1 - beta1**step) / (roots * np.sqrt(beta2**age / (1 - beta2**step)) + 1e-8)
-            moved, farthest = moved + lr * move, farthest + move
+            moved = moved + lr * move
+            farthest = farthest + move
             worst = np.maximum(worst, abs(adamw.AdamW.caught_up([0, 1, roots**2], slot[0])[0] + moved))
     assert (worst / farthest).max() <= adamw.ERROR_BOUND

@@ -12,7 +12,10 @@ from passes.lazy.table import LazyTable
 from passes.optimizers.momentum import Momentum
 from tests.passes.programs import building, op_names, read, table_sized_ops
 
-ROWS, WIDTH, SCALE, KEEP = 40, 3, 8.0, 0.99
+ROWS = 40
+WIDTH = 3
+SCALE = 8.0
+KEEP = 0.99
 START = np.random.default_rng(0).normal(size=(ROWS, WIDTH))
 
 
@@ -21,7 +24,8 @@ def build(make_optimizer, *, keep=False, other_index=False):
     with building() as (main, startup):
         initializer = paddle.nn.initializer.Assign(START.astype("float32"))
         table = paddle.create_parameter([ROWS, WIDTH], "float32", "table", default_initializer=initializer)
-        looked_up, target = static.data("looked_up", [-1], "int64"), static.data("target", [-1, WIDTH])
+        looked_up = static.data("looked_up", [-1], "int64")
+        target = static.data("target", [-1, WIDTH])
         updated = static.data("updated", [-1], "int64") if other_index else looked_up
         dense = _C_ops.gather_grad(table, updated, (paddle.gather(table, looked_up) - target) * SCALE, 0)
         (dense,), _ = _C_ops.check_finite_and_unscale_([dense], paddle.full([1], SCALE))
@@ -37,7 +41,9 @@ def build(make_optimizer, *, keep=False, other_index=False):
 
 def train(main, startup, step_in_numpy, steps, other_index=False):
     """Runs both; `step_in_numpy(weights, dense gradient, rows with a gradient, lr)` works in place."""
-    executor, rng, weights = static.Executor(), np.random.default_rng(1), START.copy()
+    executor = static.Executor()
+    rng = np.random.default_rng(1)
+    weights = START.copy()
     executor.run(startup)
     for _ in range(steps):
         # The last rows are never looked up.
@@ -45,7 +51,8 @@ def train(main, startup, step_in_numpy, steps, other_index=False):
         feed["target"] = feed["target"].astype("float32")
         if other_index:
             feed["updated"] = rng.choice(6, 4) * 5
-        updated, gradient = feed.get("updated", feed["looked_up"]), np.zeros_like(weights)
+        updated = feed.get("updated", feed["looked_up"])
+        gradient = np.zeros_like(weights)
         np.add.at(gradient, updated, weights[feed["looked_up"]] - feed["target"])
         gradient /= max(np.linalg.norm(gradient), 1.0)
         step_in_numpy(weights, gradient, np.unique(updated), main.lr_scheduler())
@@ -102,8 +109,12 @@ def test_sampled_adam(decoupled, keep, amsgrad):
     kind = paddle.optimizer.AdamW if decoupled else paddle.optimizer.Adam
     main, startup = build(lambda lr: kind(lr, weight_decay=0.1, amsgrad=amsgrad), keep=keep, other_index=True)
     passes.sampled_adam_pass(main, "table")
-    first, second, peak, count = np.zeros_like(START), np.zeros_like(START), np.zeros_like(START), [0]
-    beta1, beta2 = float(np.float32(0.9)), float(np.float32(0.999))
+    first = np.zeros_like(START)
+    second = np.zeros_like(START)
+    peak = np.zeros_like(START)
+    count = [0]
+    beta1 = float(np.float32(0.9))
+    beta2 = float(np.float32(0.999))
 
     def step(weights, gradient, rows, lr):
         count[0] += 1

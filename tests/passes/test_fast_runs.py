@@ -12,7 +12,8 @@ import passes
 from passes import ir
 from tests.passes.programs import building
 
-IDS, X = np.array([1, 2]), np.array([[1, 2], [3, 4]], np.float32)
+IDS = np.array([1, 2])
+X = np.array([[1, 2], [3, 4]], np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +92,8 @@ def test_a_shared_feed_outlives_its_executor():
 
 
 def test_a_feed_is_not_copied(monkeypatch):
-    fed, feed = {}, paddle.base.core.set_feed_variable
+    fed = {}
+    feed = paddle.base.core.set_feed_variable
 
     def note(scope, tensor, name, place):
         fed[name] = tensor._ptr()

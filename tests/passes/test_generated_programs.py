@@ -17,7 +17,8 @@ from passes.lazy import history
 from passes.rewrites import runner
 from tests.passes.programs import LOOKUPS, Case, read, table_sized_ops
 
-SEEDS, STEPS = range(40), 16
+SEEDS = range(40)
+STEPS = 16
 ROW_OPS = {"gather", "gather_nd", "index_select", "embedding", "scatter_", "put_along_axis_"}
 
 
@@ -26,7 +27,8 @@ def train(case, built, rewrite, steps):
         rewrite(built, name)
     if case.schedule:
         built.main.lr_scheduler.step(0)
-    executor, fetched = static.Executor(), {}
+    executor = static.Executor()
+    fetched = {}
     with static.scope_guard(static.Scope()):
         executor.run(built.startup)
         for step, feed in enumerate(case.feeds(steps)):
@@ -41,7 +43,8 @@ def train(case, built, rewrite, steps):
 def outcome(seed, routes=("sparse", "lazy"), steps=STEPS):
     """ "equal", or "refused" where that is due. Anything else fails."""
     case = Case.draw(seed)
-    promise, is_linear = {"unique_indices": case.unique}, case.optimizer in ("momentum", "sgd")
+    promise = {"unique_indices": case.unique}
+    is_linear = case.optimizer in ("momentum", "sgd")
 
     def sparse(built, name):
         order = [passes.amp_pass, passes.gather_optimization_pass][: 1 + is_linear]

@@ -13,7 +13,8 @@ import passes
 from passes import ir, patches
 
 static = paddle.static
-ROWS, WIDTH = 40, 3
+ROWS = 40
+WIDTH = 3
 START = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("float32")
 OPTIMIZERS = {
     "momentum": lambda: paddle.optimizer.Momentum(0.05, 0.9, weight_decay=0.01),
@@ -28,7 +29,9 @@ class Model:
     def __init__(self, lazy, *optimizers):
         paddle.enable_static()
         patches.install()  # by which the dense model, too, may call its Layer in two programs
-        self.scope, self.executor, self.mains = static.Scope(), static.Executor(), []
+        self.scope = static.Scope()
+        self.executor = static.Executor()
+        self.mains = []
         startups = [static.Program() for _ in optimizers]
         with paddle.utils.unique_name.guard():
             for optimizer, startup in zip(optimizers, startups, strict=True):
@@ -42,7 +45,8 @@ class Model:
                 self.mains.append(main)
         with static.program_guard(reader := static.Program(), static.Program()):
             self.rows = self.layer(static.data("ids", [-1], "int64"))
-        self.main, self.reader = main, reader
+        self.main = main
+        self.reader = reader
         for startup in startups:
             self.executor.run(startup, scope=self.scope)
         self.looked_up()
@@ -78,7 +82,8 @@ def test_any_order_of_training_reading_saving_loading_and_cloning(optimizers, tm
     class Machine(RuleBasedStateMachine):
         @initialize()
         def build(self):
-            self.models, self.is_saved = [Model(lazy, *optimizers) for lazy in (False, True)], False
+            self.models = [Model(lazy, *optimizers) for lazy in (False, True)]
+            self.is_saved = False
             self.found = []
 
         def both(self, act):
@@ -142,7 +147,9 @@ def test_a_tensor_that_was_kept_shows_no_stale_rows_and_can_be_set():
 
 
 def test_a_thread_that_reads_while_another_trains_sees_whole_steps():
-    dense, lazy, steps = Model(False, "momentum"), Model(True, "momentum"), range(60)
+    dense = Model(False, "momentum")
+    lazy = Model(True, "momentum")
+    steps = range(60)
     history = [dense.looked_up()] + [(dense.train([step % ROWS]), dense.looked_up())[1] for step in steps]
     lazy.train([0])
     seen = [lazy.looked_up()]

@@ -35,12 +35,14 @@ class Model:
 
     def __init__(self, optimizer="adamw", lazy=True, steps=0):
         with building() as (self.main, self.startup):
-            self.users, self.embedding = static.data("users", [-1, 2], "int64"), table()
+            self.users = static.data("users", [-1, 2], "int64")
+            self.embedding = table()
             self.vectors = self.embedding(self.users)
             items = self.embedding(static.data("items", [-1], "int64"))
             self.earlier_clone = self.main.clone()
             OPTIMIZERS[optimizer]().minimize(((self.vectors.sum(1) * items).sum(1) - 1).square().sum())
-        self.scope, self.executor = static.Scope(), static.Executor()
+        self.scope = static.Scope()
+        self.executor = static.Executor()
         if lazy:
             passes.optimize_table(self.main, "table", self.startup)
         self.executor.run(self.startup, scope=self.scope)
@@ -66,7 +68,9 @@ def assert_dense(actual, optimizer="adamw", steps=24):
 @pytest.mark.parametrize("module", [passes, static])
 @pytest.mark.parametrize(("saver", "loader"), [(True, False), (False, True), (True, True)])
 def test_either_program_goes_on_from_what_the_other_saved(optimizer, module, saver, loader, tmp_path):
-    first, second, path = Model(optimizer, saver, 12), Model(optimizer, loader, 5), str(tmp_path / "half")
+    first = Model(optimizer, saver, 12)
+    second = Model(optimizer, loader, 5)
+    path = str(tmp_path / "half")
     first(module.save, first.main, path)
     second(module.load, second.main, path)
     second.train(FEEDS[12:])
@@ -76,12 +80,14 @@ def test_either_program_goes_on_from_what_the_other_saved(optimizer, module, sav
 
 def test_a_file_with_rows_that_lag_loads_only_with_its_history(tmp_path):
     """As `paddle.static.save` wrote it before it caught tables up."""
-    first, path = Model("momentum", steps=12), str(tmp_path / "half")
+    first = Model("momentum", steps=12)
+    path = str(tmp_path / "half")
     with owner.lent(LazyTable.all_in(first.main), first.scope):
         state = {each.name: first(read, each.name) for each in first.main.list_vars() if each.persistable}
     (tmp_path / "half.pdparams").write_bytes(pickle.dumps({"table": state.pop("table")}))
     (tmp_path / "half.pdopt").write_bytes(pickle.dumps(state))
-    second, plain = Model("momentum", steps=3), Model("momentum", lazy=False)
+    second = Model("momentum", steps=3)
+    plain = Model("momentum", lazy=False)
     second(static.load, second.main, path)
     assert_dense(second.stored(), "momentum", 12)
     with pytest.raises(passes.PassError, match=r"out of date.*passes\.save"):
@@ -120,7 +126,8 @@ def test_two_scopes_with_one_name_are_kept_apart():
 
 
 def test_a_second_program_takes_the_table_over_as_it_is():
-    first, second = Model(steps=12), Model(lazy=False)
+    first = Model(steps=12)
+    second = Model(lazy=False)
     first(passes.optimize_table, second.main, "table", second.startup)
     second.scope = first.scope
     second.train(FEEDS[12:])
@@ -138,7 +145,8 @@ def test_a_reader_that_is_added_later_is_refused():
 
 @pytest.mark.parametrize("module", [passes, static])
 def test_one_tower_is_exported_with_its_own_ids_and_the_table_alone(module, tmp_path):
-    model, path = Model(steps=24), str(tmp_path / "model")
+    model = Model(steps=24)
+    path = str(tmp_path / "model")
     model(
         module.save_inference_model, path, [model.users], [model.vectors], model.executor, program=model.main
     )

@@ -12,7 +12,9 @@ from paddle import static
 import passes
 from examples import paddle2_program
 
-ROWS, WIDTH, NAME = 30, 4, "dist@fc@rank@00000"
+ROWS = 30
+WIDTH = 4
+NAME = "dist@fc@rank@00000"
 START = np.random.default_rng(0).normal(size=(ROWS, WIDTH))
 IS_PADDLE_2 = paddle.__version__.startswith("2.")
 
@@ -34,7 +36,8 @@ def append(op_type, x, **attrs):
 
 
 def build(axis=0, scale=None, clip=False, cast=False, index_dtype="int64", optimizer=None, extra=None):
-    main, startup = static.Program(), static.Program()
+    main = static.Program()
+    startup = static.Program()
     with static.program_guard(main, startup), paddle.utils.unique_name.guard():
         start = (START.T if axis else START).astype("float32")
         initializer = paddle.nn.initializer.Assign(np.ascontiguousarray(start))
@@ -80,8 +83,10 @@ def test_against_numpy(settings):
         :: -1 if settings.pop("amp_first", False) else 1
     ]
     main, startup, _ = build(**settings)
-    executor, rng = static.Executor(), np.random.default_rng(1)
-    weights, velocity = START.copy(), np.zeros_like(START)
+    executor = static.Executor()
+    rng = np.random.default_rng(1)
+    weights = START.copy()
+    velocity = np.zeros_like(START)
     executor.run(startup)
     for each in order * 2:
         each(main, "dist@fc@rank")
@@ -115,7 +120,8 @@ def test_against_numpy(settings):
 
 def test_a_pass_takes_effect_after_a_run():
     main, startup, loss = build()
-    executor, feed = static.Executor(), {"index": np.array([1, 2]), "target": np.ones((2, WIDTH), "float32")}
+    executor = static.Executor()
+    feed = {"index": np.array([1, 2]), "target": np.ones((2, WIDTH), "float32")}
     executor.run(startup)
     executor.run(main, feed=feed, fetch_list=[loss])
     report = passes.gather_optimization_pass(main, NAME)

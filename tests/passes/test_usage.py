@@ -68,8 +68,10 @@ def test_loss_scale_does_not_change_the_result():
 
 
 def test_passes_take_effect_in_the_middle_of_training():
-    case, executor = Case(), static.Executor()
-    built, feeds = case.build(), list(case.feeds(20))
+    case = Case()
+    executor = static.Executor()
+    built = case.build()
+    feeds = list(case.feeds(20))
     earlier = case.build()  # leaves a history under the same names, as a notebook's last run would
     lazy(earlier.main, earlier.startup)
     run(earlier.startup, [{}])
@@ -86,7 +88,9 @@ def test_passes_take_effect_in_the_middle_of_training():
 
 @pytest.mark.parametrize("case", [Case(), Case(axis=1), Case(mu=0.0)], ids=["rows", "columns", "no velocity"])
 def test_a_saved_program_resumes_and_catches_up(case, tmp_path):
-    built, feeds, path = case.build(), list(case.feeds(20)), str(tmp_path / "model")
+    built = case.build()
+    feeds = list(case.feeds(20))
+    path = str(tmp_path / "model")
     lazy(built.main, built.startup)
     run(built.startup, [{}])
     run(built.main, feeds[:9])
@@ -107,8 +111,11 @@ def test_a_saved_program_resumes_and_catches_up(case, tmp_path):
 
 
 def test_export_from_a_clone_taken_before_the_passes(tmp_path):
-    case, executor, path = Case(), static.Executor(), str(tmp_path / "model")
-    built, feeds = case.build(), list(case.feeds(12))
+    case = Case()
+    executor = static.Executor()
+    path = str(tmp_path / "model")
+    built = case.build()
+    feeds = list(case.feeds(12))
     twins = paddle.pir.IrMapping()
     plain = built.main.clone(twins)
     rows = twins.look_up(built.results[0])
@@ -142,7 +149,8 @@ def test_a_lookup_after_the_update_sees_it():
 def test_buffers_that_are_cleared_before_the_update():
     with building() as (main, startup):
         table = paddle.create_parameter([ROWS, WIDTH], "float32", "table_0")
-        index, rows = paddle.assign(static.data("index", [3], "int64")), paddle.ones([3, WIDTH])
+        index = paddle.assign(static.data("index", [3], "int64"))
+        rows = paddle.ones([3, WIDTH])
         dense = _C_ops.gather_grad(table, index, rows, 0)
         for buffer in (index, rows):
             _C_ops.assign_out_(paddle.zeros(buffer.shape, buffer.dtype), buffer)
@@ -158,7 +166,8 @@ def test_buffers_that_are_cleared_before_the_update():
 def test_master_weights(update):
     """A CPU has no half-precision momentum, and its dense kernel skips the master copy: float32 stands in."""
     case = Case()
-    built, feeds = case.build(), list(case.feeds(15))
+    built = case.build()
+    feeds = list(case.feeds(15))
     start = paddle.nn.initializer.Constant(0.0)
     with static.program_guard(built.main, built.startup):
         master = paddle.pir.core.create_persistable_value("float32", case.shape, "master", initializer=start)
@@ -229,7 +238,8 @@ def test_compare_finds_a_real_difference_and_disturbs_nothing():
         loss = paddle.square(nn.functional.dropout(rows) - 1).sum()
         warm_up = paddle.optimizer.lr.LinearWarmup(0.1, 3, 0.0, 0.1)
         paddle.optimizer.Momentum(warm_up).minimize(loss)
-    text, feeds = str(main), [{"ids": np.array([step, step, 7])} for step in range(10)]
+    text = str(main)
+    feeds = [{"ids": np.array([step, step, 7])} for step in range(10)]
     exact = passes.compare(main, startup, lazy, feeds, [loss])
     assert exact.largest < 1e-5 and exact.differences.keys() >= {"table_0", "fetch_list[0]"}
 

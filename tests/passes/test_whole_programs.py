@@ -19,7 +19,8 @@ def test_every_table_that_gains_is_taken_and_the_others_are_explained():
         def embedding(name, rows=ROWS, **settings):
             return nn.Embedding(rows, 4, weight_attr=paddle.ParamAttr(name, **settings))
 
-        plain, tied = embedding("plain"), embedding("tied")
+        plain = embedding("plain")
+        tied = embedding("tied")
         decayed = embedding("decayed", regularizer=paddle.regularizer.L1Decay(0.01))
         tables = [plain, tied, decayed, embedding("small", 40), embedding("frozen", trainable=False)]
         total = sum(each(ids[:, column]) for each in tables for column in range(3))

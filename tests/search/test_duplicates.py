@@ -14,11 +14,13 @@ from tests.training.runs import train
 
 
 def test_people_in_two_folders_are_found_and_merged(tmp_path):
-    first, second = write_people(tmp_path / "a", range(8), range(3)), tmp_path / "b"
+    first = write_people(tmp_path / "a", range(8), range(3))
+    second = tmp_path / "b"
     write_people(first, [2], [3, 4], "=<again>/{shot}.png")
     write_people(second, [2, 5, 20], [5, 6])
     (second / "p5/broken.png").write_bytes(b"no image")
-    output, model = tmp_path / "pairs.csv", pixel_model(tmp_path)
+    output = tmp_path / "pairs.csv"
+    model = pixel_model(tmp_path)
     command(f"dataset duplicates {first} {second} --model {model} --threshold 0.8 --output {output}")
     assert {(row["first"], row["second"]) for row in table(output)} == {
         *(("a/=<again>", "a/p2"), ("a/=<again>", "b/p2"), ("a/p2", "b/p2"), ("a/p5", "b/p5"))

@@ -71,7 +71,8 @@ def test_editors_in_threads_keep_each_others_rows(model, tmp_path, monkeypatch):
 
 def test_a_fork_during_a_save_does_not_hang(model, monkeypatch):
     gallery = enrol(plsc.Gallery(model), 0)
-    is_saving, may_end = threading.Event(), threading.Event()
+    is_saving = threading.Event()
+    may_end = threading.Event()
     monkeypatch.setattr(module, "write_gallery", lambda *_: (is_saving.set(), may_end.wait()))
 
     def child():

@@ -112,7 +112,8 @@ def test_long_names_and_paths_take_only_their_own_room():
     gallery.save("gallery.npz")
     before = os.path.getsize("gallery.npz")
     write_people(folder := "/".join(["d" * 200] * 10), [1], [0])
-    name, path = "\xe9" * 4000, f"{folder}/p1/0.png"
+    name = "\xe9" * 4000
+    path = f"{folder}/p1/0.png"
     gallery.add(name, [path])
     gallery.save("gallery.npz")
     assert os.path.getsize("gallery.npz") < before + 30_000

@@ -40,7 +40,8 @@ def test_a_model_with_the_same_signature_is_told_apart():
 def test_an_export_records_its_checkpoints_weights(fresh_program):
     write_checkpoint(Path("run"), Architecture("SmallNet", 8, 16))
     command("export --checkpoint_dir run --output_dir exported")
-    original, exported = plsc.load("run"), plsc.load("exported")
+    original = plsc.load("run")
+    exported = plsc.load("exported")
     assert exported.identity.weights == original.identity.weights is not None
     assert exported.is_same(original.identity)
 

@@ -19,14 +19,15 @@ class Small:
     """A Linear and a head of 200 classes, in programs and a scope of their own."""
 
     def __init__(self, ratio=1.0, features=lambda x: x, batch=8, **options):
-        self.main, self.startup = paddle.static.Program(), paddle.static.Program()
-        self.scope, self.executor = paddle.static.Scope(), paddle.static.Executor()
+        self.main = paddle.static.Program()
+        self.startup = paddle.static.Program()
+        self.scope = paddle.static.Scope()
+        self.executor = paddle.static.Executor()
         with self.entered(), paddle.utils.unique_name.guard():
-            self.x, self.y = paddle.static.data("x", [batch, 6]), paddle.static.data("y", [batch], "int64")
-            self.linear, self.head = (
-                paddle.nn.Linear(6, 8),
-                plsc.LargeScaleClassifier(200, 8, ratio, **options),
-            )
+            self.x = paddle.static.data("x", [batch, 6])
+            self.y = paddle.static.data("y", [batch], "int64")
+            self.linear = paddle.nn.Linear(6, 8)
+            self.head = plsc.LargeScaleClassifier(200, 8, ratio, **options)
             self.loss = self.head(features(self.linear(self.x)), self.y)
         (self.table,) = (each for each in self.main.global_block().all_parameters() if each.shape[0] == 200)
 
@@ -74,7 +75,8 @@ def test_a_penalty_on_the_centres_moves_them(kernels, accumulate_steps):
         total = (lambda m: m.loss + weight * m.table.square().sum()) if weight else lambda m: m.loss
         return model.minimize(total, accumulate_steps=accumulate_steps)
 
-    plain, penalised = build(0), build(5)
+    plain = build(0)
+    penalised = build(5)
     expected = -0.01 * 10 * plain.weights()[6:]
     found = penalised.moved(accumulate_steps) - plain.moved(accumulate_steps)
     np.testing.assert_allclose(found[6:], expected, atol=2e-6)
@@ -106,7 +108,8 @@ def test_an_op_that_only_reads_the_centres_sees_them_as_they_are(update):
 @KERNELS
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
 def test_a_clone_sees_current_centres_with_or_without_catch_up(kernels, dtype, tolerance):
-    model, twins = Small(0.1, kernels=kernels, center_dtype=dtype), paddle.pir.IrMapping()
+    model = Small(0.1, kernels=kernels, center_dtype=dtype)
+    twins = paddle.pir.IrMapping()
     clone = model.main.clone(twins)
     with paddle.static.program_guard(clone):
         whole = paddle.assign(twins.look_up(model.table))
@@ -131,7 +134,8 @@ def in_a_branch(condition, function, value):
     [(lambda loss: loss**2, lambda value: 2 * value), (paddle.log1p, lambda value: 1 / (1 + value))],
 )
 def test_a_function_of_the_loss(function, slope):
-    plain, other = Small().minimize(), Small().minimize(lambda m: function(m.loss))
+    plain = Small().minimize()
+    other = Small().minimize(lambda m: function(m.loss))
     before = plain.weights()
     value = plain.run(0)
     np.testing.assert_allclose(other.moved() / slope(value), plain.weights() - before, rtol=1e-2, atol=1e-5)
@@ -149,8 +153,10 @@ def test_a_margin_with_a_branch():
 def test_a_skipped_step_leaves_all_state_alone_in_a_branch_too():
     def trained(wrap):
         def features(x):
-            norm, memory = paddle.nn.BatchNorm1D(8), paddle.create_parameter([8], "float32", is_bias=True)
-            memory.trainable, memory.stop_gradient = False, True
+            norm = paddle.nn.BatchNorm1D(8)
+            memory = paddle.create_parameter([8], "float32", is_bias=True)
+            memory.trainable = False
+            memory.stop_gradient = True
             paddle.assign(memory + x.detach().mean(0), memory)
             state.extend([norm._mean, norm._variance, memory])
             return wrap(norm, x)
@@ -162,10 +168,8 @@ def test_a_skipped_step_leaves_all_state_alone_in_a_branch_too():
         with model.entered():
             return np.concatenate([model.weights().ravel(), *(scope.read(each.name) for each in state)])
 
-    plain, branch = (
-        trained(lambda norm, x: norm(x)),
-        trained(lambda norm, x: in_a_branch(paddle.shape(x)[0] > 1, norm, x)),
-    )
+    plain = trained(lambda norm, x: norm(x))
+    branch = trained(lambda norm, x: in_a_branch(paddle.shape(x)[0] > 1, norm, x))
     np.testing.assert_allclose(branch, plain, rtol=1e-4, atol=1e-6, equal_nan=False)
 
 

@@ -24,11 +24,14 @@ def convolutional(optimizer, kernels="auto", frozen=0, **minimize):
         *(layers.Linear(16, 8), layers.BatchNorm1D(8)),
     )
     for parameter in backbone.parameters()[:frozen]:
-        parameter.trainable, parameter.stop_gradient = False, True
-    x, y = paddle.static.data("x", [6, 3, 4, 4]), paddle.static.data("y", [6], "int64")
+        parameter.trainable = False
+        parameter.stop_gradient = True
+    x = paddle.static.data("x", [6, 3, 4, 4])
+    y = paddle.static.data("y", [6], "int64")
     head = plsc.LargeScaleClassifier(40, 8, 0.3, "AdaFace", kernels=kernels)
     step = plsc.minimize(optimizer(), head(backbone(x), y), **minimize)
-    executor, random = paddle.static.Executor(), np.random.default_rng(0)
+    executor = paddle.static.Executor()
+    random = np.random.default_rng(0)
     executor.run(paddle.static.default_startup_program())
 
     def run(poison=None):
@@ -60,7 +63,8 @@ def test_a_trainable_prelu_above_frozen_layers(kernels):
     run, _, backbone = convolutional(paddle.optimizer.Momentum, kernels, frozen=6)
     before = everything()
     assert not run()
-    frozen, slope = backbone[0].weight.name, backbone[2]._weight.name
+    frozen = backbone[0].weight.name
+    slope = backbone[2]._weight.name
     np.testing.assert_array_equal(scope.read(frozen), before[frozen])
     assert not np.array_equal(scope.read(slope), before[slope])
 

@@ -50,7 +50,8 @@ def test_assigned_rows_are_current_whenever_they_are_written():
     for _ in range(5):
         model.run([0, 1, 2, 3])
     store = model.head.store
-    before, ones = store.current(0, 50), np.ones((10, 1, 8), "float32")
+    before = store.current(0, 50)
+    ones = np.ones((10, 1, 8), "float32")
     store.assign(20, {"centers": ones})
     before["centers"][20:30] = ones
     for name, table in store.current(0, 50).items():

@@ -21,7 +21,8 @@ from plsc.kernels.head import reference
 from plsc.step.feeding import StagedBatch
 from plsc.training.program import TrainingProgram
 
-CLASSES, BATCH = 200, 8
+CLASSES = 200
+BATCH = 8
 SMALL = {"embedding_size": 32, "use_synthetic_dataset": True, "num_classes": CLASSES, "batch_size": BATCH}
 SMALL |= {"fp16": False, "num_workers": 0, "log_interval_step": 1, "do_validation_while_train": False}
 IRESNET = {"backbone": "FresResNet18", "image_size": 16}
@@ -35,8 +36,11 @@ def mask_noise(shape):
 
 def record(recipe, steps, folder):
     """Returns the weights before and after, each run's batch and sample, and the losses."""
-    batches, start = [], {}
-    put, feed, queue = StagedBatch.put, StagedBatch.feed, TrainingProgram.start
+    batches = []
+    start = {}
+    put = StagedBatch.put
+    feed = StagedBatch.feed
+    queue = TrainingProgram.start
 
     def keeping(method):
         def kept(staged, batch):
@@ -68,7 +72,9 @@ def record(recipe, steps, folder):
     images, labels = (
         np.stack(job.all_gather_array(np.stack(each[:runs]))) for each in zip(*batches, strict=True)
     )
-    ratio, seed, ranks = settings["sample_ratio"], settings["seed"], job.world_size()
+    ratio = settings["sample_ratio"]
+    seed = settings["seed"]
+    ranks = job.world_size()
     samples = [reference.sample(labels[:, at].ravel(), CLASSES, ratio, seed, at, ranks) for at in range(runs)]
     centers = np.concatenate([tables["centers"][:, 0] for _, tables in checkpoint.tables(range(CLASSES))])
     before = state_dict_of(checkpoint.architecture, start["weights"]) | {"centers": start["centers"]}

@@ -15,7 +15,8 @@ class SetsItsWeights(LinearNet):
     def __init__(self, embedding_size, image_size):
         super().__init__(embedding_size, image_size)
         self.out.set_state_dict({"weight": START, "bias": np.ones(8, "float32")})
-        self.second, self.third = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.second = nn.Linear(8, 8)
+        self.third = nn.Linear(8, 8)
         nn.initializer.Constant(0.25)(self.second.weight)
         self.third.weight.set_value(paddle.eye(8))
         self.register_buffer("shift", paddle.arange(8, dtype="float32"))

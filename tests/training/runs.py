@@ -72,7 +72,8 @@ def weights(run):
 
 
 def assert_same_weights(run, other, tolerance=0.0):
-    found, wanted = weights(run), weights(other)
+    found = weights(run)
+    wanted = weights(other)
     assert found.keys() == wanted.keys()
     for name, array in wanted.items():
         np.testing.assert_allclose(found[name], array, 0, tolerance * np.abs(array).max(), err_msg=name)

@@ -23,7 +23,9 @@ class Networks:
     """IResNet-18 and the face ViT in training mode, as functions of their weights."""
 
     def __init__(self, torch, weights):
-        self.torch, self.f, self.w = torch, torch.nn.functional, weights
+        self.torch = torch
+        self.f = torch.nn.functional
+        self.w = weights
 
     def norm(self, x, name, epsilon=1e-5):
         return self.f.batch_norm(
@@ -71,7 +73,8 @@ class Networks:
 def repeat(torch, recipe, recorded, dtype="float64"):
     """Returns each step's loss, and the weights at the end."""
     m2, m3, decay, batches = CONFIGS[recipe]
-    f, is_vit = torch.nn.functional, "vit" in recipe
+    f = torch.nn.functional
+    is_vit = "vit" in recipe
     weights = {
         name: torch.tensor(values, dtype=getattr(torch, dtype), requires_grad=name != "features.weight")
         for name, values in recorded["before"].items()
@@ -84,7 +87,9 @@ def repeat(torch, recipe, recorded, dtype="float64"):
         optimizer = torch.optim.AdamW(trained, weight_decay=decay)
     else:
         optimizer = torch.optim.SGD(trained, momentum=0.9, weight_decay=decay)
-    warmup, total, losses = recorded["warmup"] * batches, STEPS * batches, []
+    warmup = recorded["warmup"] * batches
+    total = STEPS * batches
+    losses = []
     for run, sample in enumerate(map(np.sort, recorded["samples"])):
         images = (
             torch.tensor(recorded["images"][0, run]).to(weights["centers"]).permute(0, 3, 1, 2) / 127.5 - 1

@@ -26,7 +26,8 @@ TINY = f"{NET} --image_size 4 --embedding_size 8 --batch_size 8 --num_workers 0 
 
 
 def resolved(flags):
-    layers, console = read_layers(flags.split()), Console(shown=True)
+    layers = read_layers(flags.split())
+    console = Console(shown=True)
     return resolve(layers, checkpoint_to_resume(layers.settings, console, lambda: None), console)
 
 
@@ -44,7 +45,8 @@ def test_a_class_stays_held_out_as_the_set_grows():
     names = []
     for people in (range(100), range(100, 150)):
         whole, rest = chosen(write_people("people", people, range(2)))
-        trained, held = contents(rest), contents(rest.held_out)
+        trained = contents(rest)
+        held = contents(rest.held_out)
         names.append({name for name, _ in held})
         assert sorted(trained + held) == sorted(contents(whole)) and not names[-1] & {
             name for name, _ in trained
@@ -59,7 +61,8 @@ def test_the_share_is_of_the_images():
 
 
 def test_a_later_tuning_scores_nobody_whom_an_earlier_one_trained_on(capsys):
-    trained, start = set(), ""
+    trained = set()
+    start = ""
     for number, people in enumerate((range(20), range(20, 30), range(30, 40))):
         # The second run sees only the new people, and the third sees everybody again.
         folder = write_people(

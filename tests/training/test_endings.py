@@ -93,7 +93,8 @@ def test_an_exit_from_the_data_or_from_a_signals_handler_saves_a_step_that_resum
         if steps_done == 3:
             signal.raise_signal(signal.SIGUSR1)
 
-    start, before = TrainingProgram.start, signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    start = TrainingProgram.start
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(TrainingProgram, "start", interrupted)
         plsc.train(**TINY, output="signal")

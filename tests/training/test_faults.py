@@ -66,7 +66,8 @@ def assert_saved_where_it_stopped(output, log, cause):
 
 
 def test_ctrl_c_saves_and_a_live_run_holds_its_output(tmp_path, capsys):
-    output, log = tmp_path / "run", tmp_path / "log"
+    output = tmp_path / "run"
+    log = tmp_path / "log"
     with running(launch_command(1, TRAIN, *flags(output, **ENDLESS), log_dir=None), log) as process:
         wait_for_steps(output, 3, process)
         train(output, 2, resume=True)
@@ -79,7 +80,8 @@ def test_ctrl_c_saves_and_a_live_run_holds_its_output(tmp_path, capsys):
 
 
 def test_sigterm_to_the_launcher_saves_and_a_stalled_rank_ends_the_job(tmp_path):
-    output, logs = tmp_path / "run", tmp_path / "logs"
+    output = tmp_path / "run"
+    logs = tmp_path / "logs"
     command = launch_command(2, TRAIN, *flags(output, **ENDLESS), log_dir=logs)
     with running(command, tmp_path / "log") as launcher:
         wait_for_steps(output, 3, launcher)

@@ -25,7 +25,8 @@ def changed(before, after):
     return {key for key in old if not np.array_equal(old[key], new[key])}
 
 
-OUT, NORM = {"out.weight", "out.bias"}, {f"norm.{name}" for name in ("weight", "bias", "_mean", "_variance")}
+OUT = {"out.weight", "out.bias"}
+NORM = {f"norm.{name}" for name in ("weight", "bias", "_mean", "_variance")}
 
 
 @pytest.mark.parametrize(
@@ -155,9 +156,12 @@ def test_whitening_equals_float64_for_the_embeddings_and_the_centres(tmp_path, m
 
 @pytest.mark.parametrize("kernels", ["graph", "native"])
 def test_health_equals_float64(kernels, fresh_program):
-    head, labels = plsc.LargeScaleClassifier(300, 8, 1.0, kernels=kernels), np.arange(40) * 7
-    x, y = paddle.static.data("x", [40, 8]), paddle.static.data("y", [40], "int64")
-    loss, health = head(x, y), head.health()
+    head = plsc.LargeScaleClassifier(300, 8, 1.0, kernels=kernels)
+    labels = np.arange(40) * 7
+    x = paddle.static.data("x", [40, 8])
+    y = paddle.static.data("y", [40], "int64")
+    loss = head(x, y)
+    health = head.health()
     plsc.minimize(paddle.optimizer.SGD(0.0), loss)
     executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())

@@ -62,7 +62,8 @@ def test_tensors_outside_the_state_dict_train_and_survive_validation_and_a_resum
 
 def test_a_checkpoint_holds_the_network(hidden, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "import_own", lambda *_: pytest.fail("the Layer was imported"))
-    checkpoint, images = open_checkpoint(hidden), random_images(3, 4)
+    checkpoint = open_checkpoint(hidden)
+    images = random_images(3, 4)
     w = {key: value.astype("float64") for key, value in checkpoint.backbone_weights().items()}
     x = (images.reshape(3, -1) @ w["out.weight"] + w["out.bias"]) @ w["more.0.weight"] + w["more.0.bias"]
     mean, variance, scale, shift = (

@@ -38,7 +38,9 @@ class Client:
         self.settings = {**TINY, "seed": seed, "output": folder / f"run{seed}", "resume": True}
         self.file = folder / "gallery.npz"
         self.gallery = plsc.Gallery.load(self.file, plsc.load(folder / "Identity4.onnx"), missing_ok=True)
-        self.prefix, self.steps, self.names = f"{seed}-", 0, []
+        self.prefix = f"{seed}-"
+        self.steps = 0
+        self.names = []
 
     def train(self):
         self.steps += self.random.randint(1, 8)
@@ -130,7 +132,8 @@ def in_a_new_process(function, folder):
 
 
 def twenty_runs_and_loads(folder):
-    taken, kept = [], []
+    taken = []
+    kept = []
     for number in range(20):
         # Centres and momentum take 24 MiB, and the backbone 12.
         sizes = {
@@ -165,7 +168,8 @@ def across_a_fork(folder):
     run = plsc.train(**TINY, output=folder / "run")
     command(f"export --checkpoint_dir {run.last} --output_dir {folder}/paddle")
     models = [plsc.load(each) for each in (run.last, folder / "paddle", pixel_model(folder))]
-    expected, done = [model.embed(IMAGES) for model in models], threading.Event()
+    expected = [model.embed(IMAGES) for model in models]
+    done = threading.Event()
     threading.Thread(target=lambda: [models[0].embed(IMAGES) for _ in iter(done.is_set, True)]).start()
     statuses = []
     for model, rows in zip(models, expected, strict=True):

@@ -58,14 +58,16 @@ def test_two_ranks_train_twice_and_one_resumes(tmp_path):
     assert "logged 6" in printed and "logged" not in (tmp_path / "logs/workerlog.1").read_text()
     names = {"__module__": "tokens", "__qualname__": "Bag"}  # as the script knew it
     parts = {**PARTS, "backbone": type("Bag", (tokens.Bag,), names)}
-    resumed, alone = train(tmp_path / "ranks", resume=True, **parts), train(tmp_path / "alone", **parts)
+    resumed = train(tmp_path / "ranks", resume=True, **parts)
+    alone = train(tmp_path / "alone", **parts)
     assert_same_weights(resumed.last, alone.last, 1e-4)
     np.testing.assert_allclose(history(resumed.output), history(alone.output), 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["paddle", "onnx"])
 def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
-    run, data = train(tmp_path / "run", train_num=60), items()
+    run = train(tmp_path / "run", train_num=60)
+    data = items()
     assert (
         command(
             "export",
@@ -73,8 +75,10 @@ def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
         )
         == 0
     )
-    model, exported = plsc.load(run.best), plsc.load(tmp_path / "out")
-    weights, arrays = open_checkpoint(run.last).backbone_weights(), [array for array, _ in data]
+    model = plsc.load(run.best)
+    exported = plsc.load(tmp_path / "out")
+    weights = open_checkpoint(run.last).backbone_weights()
+    arrays = [array for array, _ in data]
     raw = (
         weights["table.weight"][np.array(arrays)].mean(1, float) @ weights["linear.weight"]
         + weights["linear.bias"]
@@ -89,7 +93,8 @@ def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
         plsc.Gallery.load(tmp_path / "gallery.npz", exported).search([arrays[7].tolist()])[0][0].identity
         == "7"
     )
-    rows, labels = model.embed(arrays).astype(float), np.array([label for _, label in data])
+    rows = model.embed(arrays).astype(float)
+    labels = np.array([label for _, label in data])
     rank1 = np.mean(labels[(rows @ rows.T - 9 * np.eye(len(data))).argmax(1)] == labels)
     assert plsc.evaluate(model, data)["rank1"] == rank1 > 0.5
     with pytest.raises(plsc.UserError, match=r"input 0 is int64 \[4\], but the model takes int64 \[5\]"):

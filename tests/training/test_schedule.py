@@ -37,7 +37,8 @@ def test_epochs_drop_the_last_partial_batch_and_accumulation_makes_larger_steps(
 def test_other_ranks_finish_the_same_epochs():
     epochs = {"train_unit": "epoch", "train_num": 4, "warmup_num": 0, "lr_schedule": "polynomial"}
     start = Progress(step=151, epoch=1, images_in_epoch=50 * 256)
-    same, halved = schedule(2, start, **epochs), schedule(1, start, **epochs)
+    same = schedule(2, start, **epochs)
+    halved = schedule(1, start, **epochs)
     assert same.last_step == schedule(**epochs).last_step == 404
     assert halved.last_step == 151 + (26000 - 50 * 256) // 128 + 2 * 203
     assert halved.rate(151) == pytest.approx(same.rate(151) / 2, rel=0.01)

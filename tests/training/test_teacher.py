@@ -20,7 +20,8 @@ IN_THE_STEP = {"teacher_once": False, "teacher_weight": 64, "optimizer": "moment
 
 
 def linear_model(folder):
-    body, weights = "f = Flatten(x) y = MatMul(f, w)", {"w": (48, 48)}
+    body = "f = Flatten(x) y = MatMul(f, w)"
+    weights = {"w": (48, 48)}
     model = onnx.load(file := onnx_cases.write(folder / "linear.onnx", body, weights, image="3,4,4"))
     onnx.helper.set_model_props(model, {"input_mean": "127.5", "input_std": "127.5"})
     onnx.save(model, file)
@@ -139,14 +140,16 @@ def test_a_student_searches_its_teachers_gallery_and_no_other(folder, student, c
 
 def test_each_kind_of_set_is_scored_across_two_models(tmp_path, capsys):
     """The old model's embeddings are the new one's after a function, so the three scores differ."""
-    people, looks = range(30), {"noise": 50}
+    people = range(30)
+    looks = {"noise": 50}
     write_people(tmp_path / "classes", people, range(2), **looks)
     write_people(tmp_path / "ranked/gallery", people, [0], **looks)
     write_people(tmp_path / "ranked/probe", people, [1], **looks)
     pairs = [(a, (a + step) % 30) for a in people for step in (0, 1)]
     lines = [f"classes/p{a}/0.png classes/p{b}/1.png {int(a == b)}" for a, b in pairs]
     (tmp_path / "pairs.txt").write_text("\n".join(lines))
-    new, old = pixel_model(tmp_path), pixel_model(tmp_path, first_op="Sigmoid")
+    new = pixel_model(tmp_path)
+    old = pixel_model(tmp_path, first_op="Sigmoid")
     found = printed_json(
         f"validation --model {new} --gallery_model {old} --mirror False --data_dir {tmp_path} "
         "--val_targets classes,ranked,pairs --fars 0.1",

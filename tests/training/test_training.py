@@ -103,7 +103,8 @@ def test_accumulating_two_batches_is_a_step_on_one_of_twice_the_size(tmp_path):
 
 def test_fine_tuning_keeps_shared_centres_and_a_frozen_backbone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(saving, "PART_BYTES", 200)
-    old_people, new_people = "bcdfghjkmn", "abcefhiklnop"
+    old_people = "bcdfghjkmn"
+    new_people = "abcefhiklnop"
     old = train(tmp_path / "old", **people(tmp_path / "old people", old_people))
     data = {**people(tmp_path / "new people", new_people), "pretrained": old}
 
@@ -187,7 +188,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, capsys, monkeypa
 
 def test_the_log_keeps_what_was_printed_and_the_passes_reports(tmp_path, capsys):
     train(tmp_path, train_num=2, grad_norm_clip=5, loss="tests.head.own_parts:by_norm")
-    printed, log = capsys.readouterr().out, (tmp_path / "train.log").read_text()
+    printed = capsys.readouterr().out
+    log = (tmp_path / "train.log").read_text()
     assert "head: native sampler" in printed and "_pass" not in printed
     assert all(line in log for line in printed.splitlines())
     assert "lazy_momentum_pass" in log and "warning: grad_norm_clip counts" in log

@@ -51,7 +51,8 @@ class SmoothNet(ConvBackbone):
 class BehindANorm(nn.Layer):
     def __init__(self, offset):
         super().__init__()
-        self.offset, self.norm = offset, nn.BatchNorm1D(3 * 8 * 8)
+        self.offset = offset
+        self.norm = nn.BatchNorm1D(3 * 8 * 8)
 
     def forward(self, image):
         return self.norm(image.flatten(1) + self.offset)

@@ -13,7 +13,8 @@ ROWS = 5000
 class Bag(paddle.nn.Layer):
     def __init__(self, embedding_size, rows):
         super().__init__()
-        self.table, self.linear = paddle.nn.Embedding(rows, 8), paddle.nn.Linear(8, embedding_size)
+        self.table = paddle.nn.Embedding(rows, 8)
+        self.linear = paddle.nn.Linear(8, embedding_size)
 
     def forward(self, tokens):
         return self.linear(self.table(tokens).mean(1))

@@ -77,7 +77,8 @@ def test_a_step_keeps_to_its_budget(recipe, card):
         model, settings = recipe_model(recipe)
         log = last_run_of_a_step(model, settings)
     launched = Counter(entry.name.split()[0] for entry in of_kind(log, "kernel"))
-    gigabytes, separate = Counter(), Counter()
+    gigabytes = Counter()
+    separate = Counter()
     for op in filter(moves_its_operands, ir.walk(model._program.global_block())):
         gigabytes[name_of(op)] += sum(map(ir.size_in_bytes, tensors_of(op))) / 1e9
         if name_of(op).removesuffix("_grad") in SEPARATE_LAYERS and any(map(is_a_batch, tensors_of(op))):

@@ -37,7 +37,8 @@ class Own(nn.Layer):
         super().__init__()
         self.conv, self.narrow = (nn.Conv2D(*each, 3, 2, data_format="NHWC") for each in ((3, 8), (8, 12)))
         self.norm, self.last = (nn.BatchNorm2D(channels, data_format="NHWC") for channels in (8, 12))
-        self.prelu, self.linear = nn.PReLU(data_format="NHWC"), nn.Linear(12 * 9, embedding_size)
+        self.prelu = nn.PReLU(data_format="NHWC")
+        self.linear = nn.Linear(12 * 9, embedding_size)
 
     def forward(self, image):
         x = self.conv(image.transpose([0, 2, 3, 1]))

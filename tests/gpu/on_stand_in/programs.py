@@ -130,7 +130,8 @@ def test_the_persistent_batch_norm_is_only_for_float16_in_nhwc(card):
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw"])
 def test_merged_updates_equal_the_stock_ones_over_several_launches(optimizer):
     def trained(kind):
-        main, startup = paddle.static.Program(), paddle.static.Program()
+        main = paddle.static.Program()
+        startup = paddle.static.Program()
         with paddle.static.program_guard(main, startup):
             sizes = [1 + 3 * i for i in range(70)] + [4096, 4097, 9000]
             starts = [paddle.nn.initializer.Assign(np.linspace(-1, 1, n, dtype="float32")) for n in sizes]
@@ -174,7 +175,8 @@ def test_the_memory_that_counts_is_what_is_free(card):
 def test_a_lazy_table_of_ones_own_catches_up():
     table = paddle.nn.Embedding(20, 3)
     paddle.optimizer.Momentum(0.1, weight_decay=0.5).minimize(table(paddle.zeros([2], "int64")).sum())
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     passes.optimize_table(main, table.weight.name, startup)
     executor = paddle.static.Executor()
     executor.run(startup)
@@ -238,7 +240,8 @@ def test_own_arrays_reach_the_card_as_they_are(dtype, tmp_path):
 class Flattens(paddle.nn.Layer):
     def __init__(self, data_format, transposes_back):
         super().__init__()
-        self.is_last, self.transposes_back = data_format == "NHWC", transposes_back
+        self.is_last = data_format == "NHWC"
+        self.transposes_back = transposes_back
         self.conv = paddle.nn.Conv2D(3, 8, 4, 4, data_format=data_format)
 
     def forward(self, x):

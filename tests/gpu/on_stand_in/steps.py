@@ -12,7 +12,9 @@ from plsc.settings import Settings, load_settings
 from plsc.training.program import TrainingProgram
 from plsc.training.schedule import Schedule
 
-CLASSES, BATCH, SIDE = 400, 4, 18
+CLASSES = 400
+BATCH = 4
+SIDE = 18
 
 
 class Smallest(ConvBackbone):

@@ -107,5 +107,6 @@ def test_copies_and_waits_are_counted(card):
     card.take_log()
     assert run(x + x, x=np.ones(3, np.float32)).tolist() == [2, 2, 2]
     log = [(entry.kind, entry.name) for entry in card.take_log() if entry.kind != "join"]
-    fed, fetched = [("upload", "12"), ("wait", "blocking copy")], [("download", "12"), ("wait", "download")]
+    fed = [("upload", "12"), ("wait", "blocking copy")]
+    fetched = [("download", "12"), ("wait", "download")]
     assert log == [*fed, ("kernel", "add float32"), *fetched]

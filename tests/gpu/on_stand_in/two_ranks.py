@@ -28,7 +28,8 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 16 << 20)
     model = model_of("FresResNet18", backbone_grad_clip=5)
     _, log = second_step(model)
-    forward, backward = places(log, "kernel", "conv2d "), places(log, "kernel", "conv2d_grad ")
+    forward = places(log, "kernel", "conv2d ")
+    backward = places(log, "kernel", "conv2d_grad ")
     main = log[forward[0]].stream
 
     # The only wait is this test's own, for the twelve numbers that say how the step went.
@@ -41,10 +42,8 @@ def test_a_step_of_the_published_recipes_kind(monkeypatch):
     assert not of_kind(log, "copy")
 
     # The labels are exchanged during the first convolutions, and the classes sampled during the later ones.
-    exchange, sampling = (
-        places(log, "collective", "all_gather")[0],
-        next(place for place in places(log, "kernel", "cuda") if log[place].stream != main),
-    )
+    exchange = places(log, "collective", "all_gather")[0]
+    sampling = next(place for place in places(log, "kernel", "cuda") if log[place].stream != main)
     assert exchange < forward[0] and log[exchange].stream != main != log[sampling].stream
     assert first_join(log, main, log[exchange].stream, exchange) > forward[3]
     assert sampling < forward[-4] and first_join(log, main, log[sampling].stream, sampling) > forward[-1]

@@ -27,7 +27,8 @@ class Entry(NamedTuple):
 
 
 class StandIn(Gpu):
-    family, backend = "standin", "xccl"
+    family = "standin"
+    backend = "xccl"
     watches_memory = True  # of our kernels. That slows the host's code around them too.
 
     def __init__(self):
