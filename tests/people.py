@@ -36,7 +36,8 @@ def pixel_model(folder, size=(4, 4), first_op="Identity"):
             embedding = Flatten(pooled)
         }}""")
     onnx.helper.set_model_props(model, {"input_mean": "127.5", "input_std": "127.5"})
-    onnx.save(model, file := Path(folder, f"{first_op}{size[1]}.onnx"))
+    file = Path(folder, f"{first_op}{size[1]}.onnx")
+    onnx.save(model, file)
     return file
 
 

@@ -24,7 +24,8 @@ def obey_file_modes():
 
 @pytest.fixture
 def locked(tmp_path):
-    (folder := tmp_path / "locked").mkdir(mode=0)
+    folder = tmp_path / "locked"
+    folder.mkdir(mode=0)
     if subprocess.run(["ls", folder], preexec_fn=obey_file_modes, capture_output=True).returncode == 0:
         pytest.skip("file modes are not enforced here")
     yield folder

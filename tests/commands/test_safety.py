@@ -48,7 +48,8 @@ def test_a_module_that_only_a_checkpoint_names_is_not_imported(version, line, mo
 def test_export_replaces_only_an_export(kind, architecture, file, fresh_program):
     write_checkpoint(Path("run"), architecture)
     Path(file).write_bytes(b"the only copy")
-    command(line := f"export --checkpoint_dir run --export_type {kind} --output_dir .", 2)
+    line = f"export --checkpoint_dir run --export_type {kind} --output_dir ."
+    command(line, 2)
     assert Path(file).read_bytes() == b"the only copy" and sorted(os.listdir()) == sorted([file, "run"])
     os.remove(file)
     command(line)
@@ -57,7 +58,8 @@ def test_export_replaces_only_an_export(kind, architecture, file, fresh_program)
 
 def test_a_draft_is_private_and_an_output_keeps_its_permissions():
     Path("usual").touch()
-    with replacing(file := Path("output")) as draft:
+    file = Path("output")
+    with replacing(file) as draft:
         draft.write_text("first")
         assert draft.parent.stat().st_mode & 0o077 == 0
     assert file.stat().st_mode == Path("usual").stat().st_mode
@@ -97,7 +99,8 @@ def test_a_command_replaces_its_own_output_and_nothing_else(line, file):
 
 def test_a_list_of_duplicates_that_lost_a_row_is_not_replaced():
     write_people("people", range(3), [0], "=p&{person}/0.png")
-    command(line := f"dataset duplicates people --model {pixel_model('.')} --threshold -1 --output out.csv")
+    line = f"dataset duplicates people --model {pixel_model('.')} --threshold -1 --output out.csv"
+    command(line)
     command(line)
     edited = b"".join(Path("out.csv").read_bytes().splitlines(keepends=True)[:-1])
     Path("out.csv").write_bytes(edited)

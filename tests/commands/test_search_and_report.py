@@ -87,7 +87,8 @@ def test_the_report_stands_alone_and_names_stay_text(folder):
     tags = []
     parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.feed(page := (folder / "r.html").read_text(encoding="utf-8"))
+    page = (folder / "r.html").read_text(encoding="utf-8")
+    parser.feed(page)
     pictures = [attributes for tag, attributes in tags if tag == "img"]
     assert all(each["src"].startswith("data:image/") and "onerror" not in each for each in pictures)
     assert any(PEOPLE[1] in each["alt"] for each in pictures) and (folder / "gallery_roc.png").exists()

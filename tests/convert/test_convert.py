@@ -72,7 +72,8 @@ def test_onnx_with_its_batch_norms_merged_or_not(name, tmp_path):
     convert(case.write(tmp_path), tmp_path / "run")
     whole = export(tmp_path / "run", "onnx", tmp_path / "onnx")
     for file in (whole, merged(whole)):
-        case.check(converted := convert(file, tmp_path / file.stem), 1e-4)
+        converted = convert(file, tmp_path / file.stem)
+        case.check(converted, 1e-4)
         assert converted.architecture == open_checkpoint(tmp_path / "run").architecture
     model = onnx.load(whole)
     next(node for node in model.graph.node if node.op_type in ("PRelu", "Softmax")).CopyFrom(
@@ -149,7 +150,8 @@ def test_tuning_a_merged_model_starts_from_the_same_function(small_onnx, tmp_pat
 )
 def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
     plsc.init()
-    edit((case := Case(name)).arrays)
+    case = Case(name)
+    edit(case.arrays)
     with pytest.raises(UserError, match=message):
         open_foreign(case.write(tmp_path)).backbone_weights()
 
@@ -195,7 +197,8 @@ def test_pdparams_of_plsc_2_4(name, tmp_path):
 def test_cvlfaces_colour_order_is_read_or_asked_for(tmp_path):
     arrays = Case("adaface_ir_18").arrays
     named = {key.replace("model.", "net."): each for key, each in arrays.items() if key.startswith("model.")}
-    safetensors.numpy.save_file(named, file := tmp_path / "model.safetensors")
+    file = tmp_path / "model.safetensors"
+    safetensors.numpy.save_file(named, file)
     with pytest.raises(UserError, match="--channel_order"):
         open_foreign(file)
     assert open_foreign(file, channel_order="BGR").architecture.channel_order == "BGR"

@@ -84,7 +84,8 @@ def edit_config(**changes):
 
 def edit_tensors(change):
     def edit(folder):
-        change(tensors := safetensors.numpy.load_file(folder / "model.safetensors"))
+        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+        change(tensors)
         safetensors.numpy.save_file(tensors, folder / "model.safetensors")
 
     return edit
@@ -106,7 +107,8 @@ def edit_tensors(change):
     ],
 )
 def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
-    edit(folder := written(name, tmp_path))
+    folder = written(name, tmp_path)
+    edit(folder)
     with pytest.raises(UserError, match=message):
         open_foreign(folder).backbone_weights()
 
@@ -168,7 +170,8 @@ def test_paddles_own_models_are_backbones(tmp_path):
 
 
 def test_a_timm_model_that_transformers_saved(tmp_path):
-    edit_config(model_args=None, model_type="timm_wrapper")(folder := written(RESNET, tmp_path))
+    folder = written(RESNET, tmp_path)
+    edit_config(model_args=None, model_type="timm_wrapper")(folder)
     check_features(folder, hub_cases.described(RESNET), 2e-5)
 
 

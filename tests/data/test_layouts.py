@@ -66,7 +66,8 @@ def unnamed_columns(root, samples):
 
 
 def tar_of(samples, key="{number}", image_ending="png"):
-    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
         for number, (label, image) in enumerate(samples):
             for ending, content in ((image_ending, image), ("cls", label.encode())):
                 entry = tarfile.TarInfo(f"{key.format(number=number)}.{ending}")

@@ -221,7 +221,8 @@ def test_heic(monkeypatch):
 
 def test_a_jpeg_with_a_cameras_habits_is_whole_unless_it_is_cut():
     jpeg = encode(noise(0, 32), "JPEG")
-    end = (scan := jpeg.index(b"\xff\xda") + 2) + int.from_bytes(jpeg[scan : scan + 2], "big")
+    scan = jpeg.index(b"\xff\xda") + 2
+    end = scan + int.from_bytes(jpeg[scan : scan + 2], "big")
     samsung = jpeg[: end - 3] + bytes(3) + jpeg[end:]
     revised = jpeg.replace(b"JFIF\0\1", b"JFIF\0\3")
     for content in (samsung + b"SEFH....SEFT", revised):

@@ -148,7 +148,8 @@ def test_kaggles_ids_are_read_from_the_folder_that_the_question_names(tmp_path):
 
 def test_hugging_faces_image_folders(tmp_path):
     for split, who in (("train", range(4)), ("test", range(4, 6))):
-        write(tmp_path / split, rows := people("{who}_{shot}.png", who))
+        rows = people("{who}_{shot}.png", who)
+        write(tmp_path / split, rows)
         (tmp_path / split / "metadata.csv").write_text(
             "file_name,label\n" + "\n".join(f"{a},{b}" for a, b in rows)
         )

@@ -17,7 +17,8 @@ _LANDMARKS = "11 15 21 15 16 20 12 26 20 26"
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("files"))
+        folder = tmp_path_factory.mktemp("files")
+        patch.chdir(folder)
         groups = {
             "people": range(20),
             "more-people": range(18, 24),

@@ -49,7 +49,8 @@ def test_the_service_enrols_searches_and_removes(tmp_path):
         body = b"no image" if person is None else cv2.imencode(".png", picture(person, shot))[1].tobytes()
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request(method, f"/{name}", body)
-            return (reply := connection.getresponse()).status, json.load(reply)
+            reply = connection.getresponse()
+            return reply.status, json.load(reply)
 
     def is_up():
         assert service.poll() is None

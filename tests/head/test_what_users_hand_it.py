@@ -21,7 +21,8 @@ def inputs(batch):
 
 
 def started():
-    (executor := static.Executor()).run(static.default_startup_program())
+    executor = static.Executor()
+    executor.run(static.default_startup_program())
     return executor
 
 
@@ -37,7 +38,8 @@ def test_reading_does_not_change_how_centres_train(dtype, tmp_path):
     def trained(reads):
         head = plsc.LargeScaleClassifier(1000, 8, 0.005, center_dtype=dtype)
         plsc.minimize(paddle.optimizer.Momentum(0.1, 0.9, weight_decay=5e-3), head(*inputs(4)))
-        with static.program_guard(predicting := static.Program(), static.Program()):
+        predicting = static.Program()
+        with static.program_guard(predicting, static.Program()):
             best = head.top_k(static.data("x", [4, 8], "float32"))
         executor = started()
         for step in range(12):
@@ -79,7 +81,8 @@ def test_a_layer_starts_from_weights_set_on_it_and_can_be_called_again(is_set_fi
     (x, y) = inputs(8)
     if is_set_first:
         net.set_state_dict(weights)
-    with static.program_guard(predicting := static.Program(), static.Program()):
+    predicting = static.Program()
+    with static.program_guard(predicting, static.Program()):
         features = net(static.data("x", [8, 8]))
     plsc.minimize(paddle.optimizer.SGD(0.0), head(net(x), y))
     if not is_set_first:
@@ -127,7 +130,8 @@ def test_top_k_gives_true_probabilities_under_the_default_settings():
     head = plsc.LargeScaleClassifier(len(shares), 8, loss="Softmax")
     plsc.minimize(paddle.optimizer.SGD(0.5), head(*inputs(64)))
     assert head.store.options.sample_ratio < 0.5
-    with static.program_guard(predicting := static.Program(), static.Program()):
+    predicting = static.Program()
+    with static.program_guard(predicting, static.Program()):
         best = head.top_k(static.data("x", [1, 8]))
     executor = started()
     ones = np.full((64, 8), 0.7, "float32")

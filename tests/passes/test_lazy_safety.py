@@ -35,7 +35,8 @@ class Model:
         startups = [static.Program() for _ in optimizers]
         with paddle.utils.unique_name.guard():
             for optimizer, startup in zip(optimizers, startups, strict=True):
-                with static.program_guard(main := static.Program(), startup), static.scope_guard(self.scope):
+                main = static.Program()
+                with static.program_guard(main, startup), static.scope_guard(self.scope):
                     start = paddle.ParamAttr("table", paddle.nn.initializer.Assign(START))
                     self.layer = paddle.nn.Embedding(ROWS, WIDTH, weight_attr=start)
                     self.loss = (self.layer(static.data("ids", [-1], "int64")) - 1).square().sum()
@@ -43,7 +44,8 @@ class Model:
                     if lazy:
                         passes.optimize_table(main, "table", startup)
                 self.mains.append(main)
-        with static.program_guard(reader := static.Program(), static.Program()):
+        reader = static.Program()
+        with static.program_guard(reader, static.Program()):
             self.rows = self.layer(static.data("ids", [-1], "int64"))
         self.main = main
         self.reader = reader
@@ -164,7 +166,8 @@ def test_a_thread_that_reads_while_another_trains_sees_whole_steps():
 
 def test_a_value_of_another_program_is_refused_in_plain_words():
     model = Model(True, "momentum")
-    with ir.appending_to(other := static.Program()):
+    other = static.Program()
+    with ir.appending_to(other):
         doubled = model.loss * 2
     with pytest.raises(passes.PassError, match="a value of another program"):
         model.executor.run(other, fetch_list=[doubled], scope=model.scope)

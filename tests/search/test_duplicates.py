@@ -120,7 +120,8 @@ def test_the_threshold_follows_the_set(offset, copies):
 def test_the_printed_threshold_gives_the_same_list(in_tmp_path, capsys):
     write_people("a", range(20), range(3))
     write_people("b", [2, 5, 30], [5, 6])
-    command(line := f"dataset duplicates a b --model {pixel_model('.')} --output pairs.csv")
+    line = f"dataset duplicates a b --model {pixel_model('.')} --output pairs.csv"
+    command(line)
     found = table("pairs.csv")
     assert {(row["first"], row["second"]) for row in found} == {("a/p2", "b/p2"), ("a/p5", "b/p5")}
     threshold = capsys.readouterr().out.split("the threshold ")[1].split()[0]

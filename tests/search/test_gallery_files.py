@@ -107,11 +107,13 @@ def test_a_file_without_a_root_has_an_identity_for_each_folder(pattern, expected
 
 
 def test_long_names_and_paths_take_only_their_own_room():
-    gallery = Gallery(model := load(pixel_model("."), mirror=False))
+    model = load(pixel_model("."), mirror=False)
+    gallery = Gallery(model)
     gallery.add("ann", [picture(0)] * 500)
     gallery.save("gallery.npz")
     before = os.path.getsize("gallery.npz")
-    write_people(folder := "/".join(["d" * 200] * 10), [1], [0])
+    folder = "/".join(["d" * 200] * 10)
+    write_people(folder, [1], [0])
     name = "\xe9" * 4000
     path = f"{folder}/p1/0.png"
     gallery.add(name, [path])

@@ -191,7 +191,8 @@ def test_flags_win_and_take_the_usual_shapes(from_yaml, tmp_path):
     assert (settings.lr, settings.resume, settings.loss) == (0.5, True, "CosFace")
     assert (settings.val_targets, settings.decay_boundaries) == (["lfw", "cfp_fp"], [])
     assert (settings.num_classes, settings.output) == (1000, "output/my")
-    (with_comma := tmp_path / "faces, cleaned").mkdir()
+    with_comma = tmp_path / "faces, cleaned"
+    with_comma.mkdir()
     assert from_yaml(CLEAN, "--data_dir", str(with_comma)).data_dir == [str(with_comma)]
     assert from_yaml(CLEAN, "--data_dir", "a,b").data_dir == ["a", "b"]
 

@@ -140,7 +140,8 @@ def test_an_iresnet_starts_as_arcface_torchs_does(tmp_path):
 def test_a_run_keeps_its_masking_and_resumes_exactly(tmp_path):
     settings = {"backbone": "tests.training.tiny_nets:TinyViT", "image_size": 18, "save_interval_step": 2}
     whole = train(tmp_path / "whole", **settings, train_num=4, patch_masking=0.3)
-    assert "mask_token" in (last := open_checkpoint(whole)).manifest.state.read(last.path)
+    last = open_checkpoint(whole)
+    assert "mask_token" in last.manifest.state.read(last.path)
     resumed = train(
         tmp_path / "resumed", **settings, train_num=4, resume=True, checkpoint_dir=whole / "step-00000002"
     )

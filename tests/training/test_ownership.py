@@ -89,7 +89,8 @@ class Client:
 def test_two_threads_in_random_order_get_what_each_gets_alone(tmp_path):
     results = {}
     for threads in (1, 2):
-        (folder := tmp_path / str(threads)).mkdir()
+        folder = tmp_path / str(threads)
+        folder.mkdir()
         pixel_model(folder)
         with ThreadPoolExecutor(threads) as pool:
             found = list(pool.map(Client.work, [Client(folder, seed) for seed in (1, 2)]))

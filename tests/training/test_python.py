@@ -211,7 +211,8 @@ def test_rgb_arrays_are_images_for_a_built_in_backbone(tmp_path):
 
 
 def test_a_recipe_names_the_functions_and_the_keywords(tmp_path):
-    (recipe := tmp_path / "own.yaml").write_text(
+    recipe = tmp_path / "own.yaml"
+    recipe.write_text(
         "backbone: tests.training.tokens:Bag\nbackbone_args:\n  rows: 5000\n"
         "transform: tests.training.tokens:drop_one\nextra_loss: tests.training.tokens:pull_together\n"
     )
@@ -268,7 +269,8 @@ def test_data_that_augments_itself_is_read_afresh_and_resumes(tmp_path):
             array, label = super().__getitem__(index)
             return np.append(array[1:], self.reads), label
 
-    train(tmp_path, data=(data := Noisy(items(4, 3))), train_num=10)
+    data = Noisy(items(4, 3))
+    train(tmp_path, data=data, train_num=10)
     assert data.reads > 10 * 12 and train(tmp_path, data=data, resume=True).last.name == "step-00000012"
 
 

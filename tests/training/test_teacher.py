@@ -22,7 +22,8 @@ IN_THE_STEP = {"teacher_once": False, "teacher_weight": 64, "optimizer": "moment
 def linear_model(folder):
     body = "f = Flatten(x) y = MatMul(f, w)"
     weights = {"w": (48, 48)}
-    model = onnx.load(file := onnx_cases.write(folder / "linear.onnx", body, weights, image="3,4,4"))
+    file = onnx_cases.write(folder / "linear.onnx", body, weights, image="3,4,4")
+    model = onnx.load(file)
     onnx.helper.set_model_props(model, {"input_mean": "127.5", "input_std": "127.5"})
     onnx.save(model, file)
     return file
@@ -186,7 +187,8 @@ def test_a_space_is_shared_through_generations_and_only_once_it_is_learnt(folder
     gallery = plsc.Gallery(plsc.load(folder / "Identity8.onnx", mirror=False))
     for person in range(20, 40):
         gallery.add(str(person), [picture(person, 0, 8)])
-    gallery.save(file := folder / "first-teacher.npz")
+    file = folder / "first-teacher.npz"
+    gallery.save(file)
     settings = {
         **PLAIN,
         **IN_THE_STEP,
