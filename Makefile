@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: quickstart test lint docs lock peers test-docs test-peers test-hub test-paddle2 device-check cuda-check cuda12-check
+.PHONY: quickstart test test-system lint docs lock peers test-docs test-peers test-hub test-paddle2 device-check cuda-check cuda12-check
 
 quickstart: $(VENV)/.trainer
 	$(BIN)/plsc train --config_file quickstart --resume True
@@ -12,9 +12,17 @@ quickstart: $(VENV)/.trainer
 	$(BIN)/plsc export --checkpoint_dir output/quickstart --export_type paddle --output_dir output/quickstart-model
 
 # A file stays on one worker, so that the runs which its tests share are trained once.
+PYTEST_ON_WORKERS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
+	--dist loadfile --no-loadscope-reorder
+# These have targets of their own.
+NOT_ELSEWHERE := not peers and not device and not hub and not docs
+
 test: $(VENV)/.developer
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder -m 'not device and not hub and not docs' $(PYTEST_FLAGS)
+	$(PYTEST_ON_WORKERS) -m 'not system and $(NOT_ELSEWHERE)' $(PYTEST_FLAGS)
+
+# Ranks, kills, sanitizers, the wheel, new interpreters and long runs.
+test-system: $(VENV)/.developer
+	$(PYTEST_ON_WORKERS) -m 'system and $(NOT_ELSEWHERE)' $(PYTEST_FLAGS)
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

@@ -14,15 +14,32 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Paddle formats the whole Python stack for each op that it builds, and pytest's is deep. Reports ignore this.
 sys.tracebacklimit = 1
 
-SLOW_FOLDERS = {"checkpoint", "commands", "convert", "distributed", "gpu", "head", "kernels", "training"}
+TESTS = Path(__file__).parent
+# A file stays on one worker. The long ones go first, so that no worker idles while another ends one.
+LONGEST_FILES = [
+    "training/test_faults.py",
+    "distributed/test_ranks.py",
+    "convert/test_convert.py",
+    "training/test_ownership.py",
+    "head/test_numbers.py",
+    "training/test_endings.py",
+    "training/test_ranks.py",
+    "training/test_python.py",
+    "checkpoint/test_memory.py",
+    "kernels/test_address_sanitizer.py",
+    "export/test_export.py",
+]
+SLOW_FOLDERS = {"commands", "convert", "head", "kernels", "passes", "step", "training"}
 
 # A command does this too, and `caplog` hears such a logger only if it was so before the test began.
 logging.getLogger("plsc").propagate = False
 
 
 def pytest_collection_modifyitems(items):
-    # The short files go last, so that no worker idles while another ends a long one.
-    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+    places = {TESTS / file: place for place, file in enumerate(LONGEST_FILES)}
+    items.sort(
+        key=lambda item: (places.get(item.path, len(places)), item.path.parent.name not in SLOW_FOLDERS)
+    )
 
 
 def pytest_runtest_setup(item):

@@ -76,6 +76,7 @@ def test_sizes(backbone, embedding_size, millions):
     assert round(sum(map(np.prod, shapes.values())) / 1e6, 1) == millions
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("backbone", ["SmallResNet", "FresResNet18", "MobileFaceNet"])
 def test_both_layouts_give_the_same_embeddings_and_gradients(backbone):
     architecture = Architecture(backbone, 6, 18)
@@ -211,6 +212,7 @@ def test_dropout_is_not_silently_ignored(own_module):
         build_backbone("own_net:Net", 5, 4, dropout=0.1)
 
 
+@pytest.mark.system
 def test_names_are_checked_without_paddle():
     code = "import sys, plsc.backbones as b; b.check_backbone_name('a.B'); sys.exit('paddle' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0

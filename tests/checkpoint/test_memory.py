@@ -1,8 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.launching import environment
 from tests.training.runs import flags
+
+pytestmark = pytest.mark.system
 
 CLASSES = 400_000
 DIM = 512

@@ -1,10 +1,13 @@
 import re
 
+import pytest
+
 from plsc.commands import run
 from plsc.kernels.head import reference
 from plsc.trials import running
 
 
+@pytest.mark.system
 def test_it_prints_what_a_bug_report_needs_and_starts_its_own_ranks(capsys):
     assert run("check", ["--quick", "--kernels", "native", "--ranks", "2"]) == 0
     printed = capsys.readouterr().out

@@ -38,6 +38,7 @@ def as_a_user(*words, **variables):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "words", ["export --output_dir . --checkpoint_dir", "dataset inspect", "train --config_file"]
 )
@@ -47,6 +48,7 @@ def test_a_forbidden_path(locked, words):
     assert done.returncode == 2 and line.endswith("locked/x: Permission denied")
 
 
+@pytest.mark.system
 def test_auto_needs_neither_a_home_nor_a_cache(locked, tmp_path):
     done = as_a_user(
         "train",
@@ -58,9 +60,10 @@ def test_auto_needs_neither_a_home_nor_a_cache(locked, tmp_path):
     assert list((tmp_path / "run/visualdl").iterdir())
 
 
+@pytest.mark.system
 def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
-    toolchain = Cpu().toolchain()
+    toolchain = Cpu().toolchain().extended(compile=["-O0"])  # It only has to build, and quickly.
     library = build.library("attention", toolchain)
     content = library.read_bytes()
     library.write_bytes(content[:1000])

@@ -36,6 +36,7 @@ def test_a_module_that_only_a_checkpoint_names_is_not_imported(version, line, mo
     assert "tests.training.tiny_nets" not in sys.modules
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("kind", "architecture", "file"),
     [
@@ -115,6 +116,7 @@ def test_benchmark_keeps_other_results(file, capsys):
     assert "will not be replaced" in capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_a_killed_commands_draft_is_removed_and_a_live_ones_is_not():
     script = "import os, pathlib, plsc.drafts\nwith plsc.drafts.draft_folder(pathlib.Path()): os._exit(0)"
     with draft_folder(Path()) as live:

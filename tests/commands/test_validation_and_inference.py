@@ -84,6 +84,7 @@ def test_the_score_is_the_same_from_checkpoint_paddle_and_onnx(command):
     assert_same_scores(scores["onnx"], scores["checkpoint"])
 
 
+@pytest.mark.system
 def test_three_ranks_give_the_score_of_one(command, tmp_path):
     # The set `tiny` has two images, so one rank has none.
     flags = f"--checkpoint_dir run {ALL_SETS} --batch_size 4".split()
@@ -93,6 +94,7 @@ def test_three_ranks_give_the_score_of_one(command, tmp_path):
     assert_same_scores(json.loads(printed), json.loads(command("validation " + " ".join(flags))))
 
 
+@pytest.mark.system
 def test_a_machines_first_plot_says_nothing_of_fonts(prepared, tmp_path):
     flags = f"--checkpoint_dir run --data_dir data --val_targets toy --plot_dir {tmp_path}".split()
     fresh = {**environment(), "MPLCONFIGDIR": str(tmp_path / "fonts")}
@@ -231,6 +233,7 @@ def test_mistakes_are_one_line(command, line, message):
     assert message in command(line, 2)
 
 
+@pytest.mark.system
 def test_a_fresh_process_prints_only_json_or_only_one_line(prepared, tmp_path):
     def validate(model, targets):
         flags = f"{model} --data_dir data --val_targets {targets} --json".split()

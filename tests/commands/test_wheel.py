@@ -3,8 +3,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.launching import ROOT, environment
 from tests.training.runs import saved_steps
+
+pytestmark = pytest.mark.system
 
 
 def test_the_wheel_trains_the_quickstart_recipe_outside_the_checkout(tmp_path):

@@ -66,6 +66,7 @@ def merged(file):
     return file.with_name("merged.onnx")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", TORCH[:3])
 def test_onnx_with_its_batch_norms_merged_or_not(name, tmp_path):
     case = Case(name)
@@ -95,6 +96,7 @@ def small_onnx(tmp_path_factory):
     return open_checkpoint(folder / "run"), merged(export(folder / "run", "onnx", folder / "onnx"))
 
 
+@pytest.mark.system
 def test_tuning_a_merged_model_starts_from_the_same_function(small_onnx, tmp_path):
     original, file = small_onnx
     settings = {
@@ -179,6 +181,7 @@ def test_each_channels_level_stays_with_its_channel(tmp_path):
     case.check(checkpoint)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["arcface_torch_r18", "arcface_torch_vit_t"])
 def test_pdparams_of_plsc_2_4(name, tmp_path):
     case = Case(name)
@@ -283,6 +286,7 @@ def test_pytorchs_own_files(tmp_path, is_zip):
     assert all(torch.equal(back[key], each) for key, each in state.items() if each.ndim)
 
 
+@pytest.mark.system
 def test_a_models_own_input_is_honoured_by_training_and_every_export(tmp_path):
     own = {
         "input_mean": "100,110,120",

@@ -60,6 +60,7 @@ def test_a_wrong_name_is_one_line(tmp_path, capfd):
     assert "hf:timm/resnet18.no_such_tag: the hub has no such model" in line
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "words"), [("hf:owner/name", "not in the cache"), ("hf:a/b/c", "OWNER/NAME")]
 )
@@ -113,6 +114,7 @@ def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
         open_foreign(folder).backbone_weights()
 
 
+@pytest.mark.system
 def test_a_transformer_tunes_at_other_sizes_resumes_and_exports(tmp_path):
     assert run("convert", [str(written(DINO, tmp_path)), f"--output_dir={tmp_path}/converted"]) == 0
     sizes = {"image_size": "16x24", "embedding_size": 10, "save_interval_step": 2}
@@ -163,6 +165,7 @@ def test_centres_start_from_the_embeddings_that_training_sees(tmp_path):
     assert first["norm._mean"].mean() == pytest.approx(100 * (1 - 0.9**2), abs=1)
 
 
+@pytest.mark.system
 def test_paddles_own_models_are_backbones(tmp_path):
     settings = {"backbone": "paddle.vision.models:resnet18", "backbone_args": {"num_classes": 0}}
     last = tune(None, tmp_path, **settings, image_size=16, embedding_size=6, train_num=1, batch_size=8)
@@ -196,6 +199,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
+@pytest.mark.system
 def test_a_silent_hub_leaves_the_cache_and_a_wrong_revision_is_named(tmp_path):
     cached = tmp_path / "hub/models--own--net"
     shutil.copytree(written(RESNET, tmp_path), cached / "snapshots" / ("5" * 40))

@@ -156,6 +156,7 @@ def test_each_op_gives_onnxruntimes_numbers(name, tmp_path):
     assert_translates(write(tmp_path / "model.onnx", body, weights, opset=opset))
 
 
+@pytest.mark.system
 @pytest.mark.conformance
 @pytest.mark.parametrize("name", GRAPHS)
 def test_each_op_trains_and_exports_to_both_formats(name, tmp_path):

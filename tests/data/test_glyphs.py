@@ -92,6 +92,7 @@ def test_each_image_shows_its_class_and_probes_are_left_out(draw, kind, texts, o
     assert len({training.images.read(index) for index in range(shown)}) == shown
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("recipe", ["glyphs", "words"])
 def test_the_recipe_trains_on_its_set_and_is_scored(draw, recipe):
     assert draw(recipe) == 0
@@ -101,6 +102,7 @@ def test_the_recipe_trains_on_its_set_and_is_scored(draw, recipe):
     assert metrics(Path("run"))[-1]["validation"]["unseen"]["rank10"] > 0.5
 
 
+@pytest.mark.system
 def test_a_drawn_set_packs_and_trains_alike(draw):
     assert draw("words") == 0 and run("dataset", ["pack", "set", "--output_dir=packed"]) == 0
     runs = [

@@ -81,6 +81,7 @@ def test_names_and_awkward_paths(listed, separator):
     ]
 
 
+@pytest.mark.system
 def test_accents_in_an_ascii_locale(listed, tmp_path):
     listed(FORMS["tab"])
     command = [sys.executable, ROOT / "tools/dataset.py", "inspect", tmp_path, "--json"]

@@ -135,6 +135,7 @@ def test_batch_larger_than_the_set():
         Loader(GeneratedIdentities(2, 3), 4, world_size=2)
 
 
+@pytest.mark.system
 def test_workers_ignore_stop_signals_and_a_dead_or_stalled_one_is_an_error(monkeypatch):
     with Loader(GeneratedIdentities(10), 4, image_size=8, num_workers=1) as loader:
         (worker,) = workers_of(loader)
@@ -172,6 +173,7 @@ time.sleep(60)
 """
 
 
+@pytest.mark.system
 def test_workers_do_not_outlive_a_killed_rank():
     command = [sys.executable, "-c", RANK]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment(), start_new_session=True) as rank:

@@ -138,6 +138,7 @@ def test_generated_images_depend_on_identity_and_view_alone():
     assert len(np.unique(few.images.load(range(12), 33), axis=0)) == 12
 
 
+@pytest.mark.system
 def test_paddle_is_not_imported():
     code = "import sys, plsc.commands.dataset; sys.exit('paddle' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

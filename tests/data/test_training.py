@@ -112,6 +112,7 @@ def as_an_earlier_release_saved_it(output):
     (output / "settings.yaml").unlink()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kind", ["categories", "test rows", "searched root"])
 def test_a_run_of_an_earlier_release_resumes_on_the_images_that_it_inferred(kind, tmp_path):
     paths = [f"kind{number % 3}/{number}.png" for number in range(24)]

@@ -27,7 +27,9 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("ranks", CHECKS)
+@pytest.mark.parametrize(
+    "ranks", [n if n == 1 else pytest.param(n, marks=pytest.mark.system) for n in CHECKS]
+)
 def test_on_ranks(ranks, tmp_path):
     output = launch(ranks, Path(__file__).with_name("on_ranks.py"), *CHECKS[ranks], log_dir=tmp_path)
     assert [name for name in CHECKS[ranks] if f"passed {name}\n" not in output] == []

@@ -17,6 +17,7 @@ def model(in_tmp_path):
     return f"--onnx_file {pixel_model('.')} --mirror False"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("noise", [0.55, 1.0], ids=["near 1", "in the middle"])
 def test_intervals_cover_the_truth_with_twenty_people(noise):
     assert all(covered >= 0.92 for _, covered in coverage(20, 3, noise, 0.01, 100).values())

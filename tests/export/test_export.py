@@ -30,7 +30,13 @@ def assert_matches(embed, expected, images):
         assert np.abs(unit(embed(images[:batch])) - unit(expected[:batch])).max() < 1e-4
 
 
-@pytest.mark.parametrize("backbone", reference.FORWARD)
+@pytest.mark.parametrize(
+    "backbone",
+    [
+        name if name == "SmallNet" else pytest.param(name, marks=pytest.mark.system)
+        for name in reference.FORWARD
+    ],
+)
 def test_both_formats_match_numpy_at_any_batch(tmp_path, capfd, backbone):
     weights = write_checkpoint(tmp_path / "run", Architecture(backbone, 10, 21))
     images = random_images(7, 21, seed=5)

@@ -31,6 +31,7 @@ def test_features_on_opposite_or_without_their_centre_stay_finite(loss, kernels)
     assert np.isfinite(scope.read("features")).all() and np.isfinite(model.head.centers()).all()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_training_far_past_convergence_stays_finite(kernels):
     model = Bare(classes=4, kernels=kernels, sample_ratio=1.0, scale=256)

@@ -19,6 +19,7 @@ def test_training_equals_float64(name, kernels):
     np.testing.assert_array_less(scenarios(kernels)[name].errors(), TOLERANCE)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("update", "kernels"),
     [("dense", "graph"), ("sparse_momentum", "graph"), ("lazy", "graph"), ("lazy", "native")],
@@ -37,6 +38,7 @@ def test_updates_agree_over_hundreds_of_steps(update, kernels, monkeypatch):
     np.testing.assert_array_less(scenario.errors(), TOLERANCE)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("optimizer", "lr", "kernels"),
     [("adamw", 3e-4, "graph"), ("adamw", 3e-4, "native"), ("adagrad", 3e-3, "native")],

@@ -97,6 +97,7 @@ def test_a_layer_starts_from_weights_set_on_it_and_can_be_called_again(is_set_fi
     np.testing.assert_array_equal(classes[:, 0], (found @ directions.T).argmax(1))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kernels", ["graph", "native"])
 def test_weighted_and_ignored_examples_average_over_all_runs(kernels):
     labels = np.array([0, -1, -1, -1, 1, 2, 3, 4])
@@ -142,6 +143,7 @@ def test_top_k_gives_true_probabilities_under_the_default_settings():
     assert learned.item() == pytest.approx(1 / shares.sum(), abs=0.06)
 
 
+@pytest.mark.system
 def test_the_root_logger_is_left_alone():
     script = (
         "import logging, plsc; plsc.init(); plsc.minimize; root = logging.getLogger();"

@@ -14,6 +14,8 @@ import pytest
 from plsc.kernels import build
 from tests.kernels.standalone import targets
 
+pytestmark = pytest.mark.system
+
 FOLDER = Path(__file__).parent
 WIDTHS = ["asan", "asan_no_avx512", "asan_no_avx"] if platform.machine() == "x86_64" else ["asan"]
 # The cases must need neither framework.

@@ -92,6 +92,7 @@ def test_a_library_is_built_once_unless_it_is_truncated(sources, tmp_path):
     assert build.library("head", build.for_cpu()).read_text() == "built\n"
 
 
+@pytest.mark.system
 def test_ranks_that_start_together_build_once(sources, tmp_path):
     compiler_script(tmp_path / "compiler", pause=1)
     script = (

@@ -39,6 +39,7 @@ def build(kind, settings):
     return main
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("kind", "settings", "period"),
     [

@@ -79,6 +79,7 @@ WRITERS = {
 IDS = st.lists(st.integers(0, ROWS - 1), min_size=1, max_size=4)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("optimizers", [("momentum", "adamw"), ("sgd", "momentum")], ids="+".join)
 def test_any_order_of_training_reading_saving_loading_and_cloning(optimizers, tmp_path, short_history):
     class Machine(RuleBasedStateMachine):

@@ -194,6 +194,7 @@ def test_example():
     assert losses[-1] < losses[0] / 10
 
 
+@pytest.mark.system
 def test_passes_import_without_plsc():
     check = "import sys, passes; sys.exit('plsc' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], cwd=Path(passes.__file__).parents[1], check=True)

@@ -69,6 +69,7 @@ def test_editors_in_threads_keep_each_others_rows(model, tmp_path, monkeypatch):
     np.testing.assert_allclose(rows.embeddings, expected, atol=1e-6)
 
 
+@pytest.mark.system
 def test_a_fork_during_a_save_does_not_hang(model, monkeypatch):
     gallery = enrol(plsc.Gallery(model), 0)
     is_saving = threading.Event()

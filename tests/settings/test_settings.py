@@ -172,6 +172,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing_behind(flags, message, capfd, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.system
 def test_a_label_out_of_range_is_refused_before_paddle_loads(tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.png").touch()

@@ -20,7 +20,7 @@ from tests.people import command, pixel_model, write_people
 from tests.training import runs, tokens
 from tests.training.runs import saved_steps, tensor_files
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("in_tmp_path")]
 
 TINY = {**runs.TINY, "kernels": "graph"}
 VALIDATED = {

@@ -15,6 +15,8 @@ from plsc.checkpoint import open_checkpoint
 from tests.launching import ROOT, environment, launch_command
 from tests.training.runs import assert_same_weights, flags, history, saved_steps, train, wait_until
 
+pytestmark = pytest.mark.system
+
 TRAIN = ROOT / "tools/train.py"
 ENDLESS = {"train_num": 10**7, "num_workers": 1, "resume": True}
 

@@ -14,6 +14,8 @@ from tests.evaluation import direct
 from tests.people import write_people
 from tests.training.runs import metrics, read_settings, train, weights
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):

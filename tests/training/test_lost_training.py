@@ -11,6 +11,8 @@ from tests.data.samples import write_tree
 from tests.launching import launch
 from tests.training.runs import assert_same_weights, flags, history, saved_steps, train
 
+pytestmark = pytest.mark.system
+
 PEOPLE = {"num_classes": None, "sample_ratio": 0.5, "batch_size": 2, "max_broken_share": 0, "train_num": 20}
 
 

@@ -16,6 +16,8 @@ from tests.backbones.weights import random_images
 from tests.training import own_layers
 from tests.training.runs import assert_same_weights, history, metrics, saved_steps, train
 
+pytestmark = pytest.mark.system
+
 VALIDATED = {"do_validation_while_train": True, "validation_interval_step": 2, "batch_size": 100}
 
 

@@ -22,6 +22,8 @@ from tests.people import command, picture, pixel_model
 from tests.training import runs
 from tests.training.runs import tensor_files
 
+pytestmark = pytest.mark.system
+
 TINY = {**runs.TINY, "dropout": 0.3, "kernels": "graph", "log_interval_step": 1}
 IMAGES = [picture(person) for person in range(4)]
 

@@ -29,6 +29,7 @@ def stop_at_five(record):
         raise Enough
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw", "adagrad"])
 def test_a_resume_is_bit_identical_with_own_parts_and_tables(optimizer, tmp_path):
     same = {**PARTS, "optimizer": optimizer, "holdout_share": 0.2, "weight_decay": 0.05}
@@ -53,6 +54,7 @@ def test_the_passes_leave_an_own_tables_numbers_alone(tmp_path, monkeypatch):
     assert_same_weights(train(lazy.output, weight_decay=0.05, resume=True).last, dense.last, 1e-5)
 
 
+@pytest.mark.system
 def test_two_ranks_train_twice_and_one_resumes(tmp_path):
     printed = launch(2, ROOT / "tests/training/tokens.py", tmp_path / "ranks", log_dir=tmp_path / "logs")
     assert "logged 6" in printed and "logged" not in (tmp_path / "logs/workerlog.1").read_text()
@@ -64,6 +66,7 @@ def test_two_ranks_train_twice_and_one_resumes(tmp_path):
     np.testing.assert_allclose(history(resumed.output), history(alone.output), 1e-4)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kind", ["paddle", "onnx"])
 def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
     run = train(tmp_path / "run", train_num=60)
@@ -274,6 +277,7 @@ def test_data_that_augments_itself_is_read_afresh_and_resumes(tmp_path):
     assert data.reads > 10 * 12 and train(tmp_path, data=data, resume=True).last.name == "step-00000012"
 
 
+@pytest.mark.system
 def test_images_per_class_reach_the_extra_loss_and_resume_on_other_batches(tmp_path):
     def positives(embeddings, labels):
         return (labels.unsqueeze(0) == labels.unsqueeze(1)).astype("float32").sum(

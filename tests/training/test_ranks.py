@@ -9,6 +9,8 @@ from plsc.checkpoint import open_checkpoint
 from tests.launching import launch
 from tests.training.runs import assert_same_weights, flags, history, metrics, train
 
+pytestmark = pytest.mark.system
+
 # A non-finite step moves nothing, so the checkpoint after it shows what was loaded.
 POISONED = {"TINY_NET_POISON": "nan"}
 # Every class in every step and no batch norm: the number of ranks then makes no difference.

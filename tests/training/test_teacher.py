@@ -117,6 +117,7 @@ def student(folder):
     return folder / "exported"
 
 
+@pytest.mark.system
 def test_a_student_searches_its_teachers_gallery_and_no_other(folder, student, capsys):
     assert metrics(folder / "student")[-1]["teacher_cosine"] > 0.9
     for name in ("Identity8", "Neg8"):
@@ -183,6 +184,7 @@ def test_a_student_that_crops_unlike_its_teacher_is_refused(folder):
         distil(folder, "cropping", teacher=folder / "converted", resize_mode="crop")
 
 
+@pytest.mark.system
 def test_a_space_is_shared_through_generations_and_only_once_it_is_learnt(folder, student):
     gallery = plsc.Gallery(plsc.load(folder / "Identity8.onnx", mirror=False))
     for person in range(20, 40):

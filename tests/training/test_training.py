@@ -145,6 +145,7 @@ def test_the_quickstart_recipe_trains_on_a_folder_when_given_one(tmp_path):
     assert (checkpoint.step, checkpoint.num_classes, checkpoint.preprocessing.mirror) == (2, 16, True)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "recipe", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {"finetune", "distill"})
 )
@@ -165,6 +166,7 @@ def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
     assert open_checkpoint(tmp_path).preprocessing.mirror == published.random_mirror
 
 
+@pytest.mark.system
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLSC_CACHE_DIR", "cache")
@@ -198,6 +200,7 @@ def test_the_log_keeps_what_was_printed_and_the_passes_reports(tmp_path, capsys)
     assert (tmp_path / "train.log").read_text().startswith(log)
 
 
+@pytest.mark.system
 def test_steps_and_validation_batches_do_not_print_their_programs(tmp_path, printed_programs):
     def printings(name, **settings):
         printed_programs.clear()
