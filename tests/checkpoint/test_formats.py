@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,8 @@ SETTINGS = {"num_classes": 13, "sample_ratio": 0.4, "fp16": True, "sub_centers":
 
 
 def test_format_1_is_read_as_the_docs_describe_it():
-    folder, found = KEPT[1] / "step-00000006", weights(KEPT[1])
+    folder = KEPT[1] / "step-00000006"
+    found = weights(KEPT[1])
     for rank, classes in enumerate((range(7), range(7, 13))):
         rows = load_file(folder / f"centers-{classes.start:010d}.safetensors")
         matrices = load_file(folder / f"shared-{rank:04d}.safetensors")["products"][rows["last_step"]]
@@ -35,7 +35,8 @@ def test_format_1_is_read_as_the_docs_describe_it():
 
 @pytest.mark.parametrize("version", KEPT)
 def test_every_format_resumes_whole(version, tmp_path, monkeypatch):
-    output, kept = shutil.copytree(KEPT[version], tmp_path / "run"), open_checkpoint(KEPT[version])
+    output = shutil.copytree(KEPT[version], tmp_path / "run")
+    kept = open_checkpoint(KEPT[version])
     # A non-finite step moves nothing, so the checkpoint after it shows what was loaded.
     with monkeypatch.context() as patch:
         patch.setenv("TINY_NET_POISON", "nan")
@@ -71,16 +72,10 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "checksum"),
-    [
-        ("SmallNet", 1974702456),
-        ("SmallResNet", 3501751316),
-        ("FresResNet18", 334215873),
-        ("MobileFaceNet", 4279203355),
-        ("ViT_tiny", 2993603482),
-    ],
+    "file", sorted(Path(__file__).with_name("backbones").iterdir()), ids=lambda f: f.stem
 )
-def test_the_backbones_keep_the_tensors_that_checkpoints_hold(backbone, checksum, fresh_program):
-    tensors = Architecture(backbone, 128, 112).build().state_dict()
-    listing = [(key, value.name, list(value.shape)) for key, value in sorted(tensors.items())]
-    assert zlib.crc32(json.dumps(listing).encode()) == checksum
+def test_the_backbones_keep_the_tensors_that_checkpoints_hold(file, fresh_program):
+    """Each line of the file has a key, Paddle's name for the tensor, and its shape, as they were released."""
+    tensors = Architecture(file.stem, 128, 112).build().state_dict()
+    found = [f"{key} {value.name} {list(value.shape)}" for key, value in sorted(tensors.items())]
+    assert found == file.read_text().splitlines()

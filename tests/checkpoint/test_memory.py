@@ -1,10 +1,15 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.launching import environment
 from tests.training.runs import flags
 
-CLASSES, DIM = 400_000, 512
+pytestmark = pytest.mark.system
+
+CLASSES = 400_000
+DIM = 512
 TABLE_BYTES = CLASSES * DIM * 4
 
 TRAIN = """

@@ -9,7 +9,7 @@ import pytest
 
 from plsc.commands import run
 from plsc.device.cpu import Cpu
-from plsc.evaluation.roc import Roc
+from plsc.evaluation import roc
 from plsc.kernels import build
 from tests.data.samples import write_tree
 from tests.launching import ROOT, environment
@@ -24,7 +24,8 @@ def obey_file_modes():
 
 @pytest.fixture
 def locked(tmp_path):
-    (folder := tmp_path / "locked").mkdir(mode=0)
+    folder = tmp_path / "locked"
+    folder.mkdir(mode=0)
     if subprocess.run(["ls", folder], preexec_fn=obey_file_modes, capture_output=True).returncode == 0:
         pytest.skip("file modes are not enforced here")
     yield folder
@@ -37,6 +38,7 @@ def as_a_user(*words, **variables):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "words", ["export --output_dir . --checkpoint_dir", "dataset inspect", "train --config_file"]
 )
@@ -46,6 +48,7 @@ def test_a_forbidden_path(locked, words):
     assert done.returncode == 2 and line.endswith("locked/x: Permission denied")
 
 
+@pytest.mark.system
 def test_auto_needs_neither_a_home_nor_a_cache(locked, tmp_path):
     done = as_a_user(
         "train",
@@ -57,9 +60,10 @@ def test_auto_needs_neither_a_home_nor_a_cache(locked, tmp_path):
     assert list((tmp_path / "run/visualdl").iterdir())
 
 
+@pytest.mark.system
 def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("PLSC_CACHE_DIR", str(tmp_path))
-    toolchain = Cpu().toolchain()
+    toolchain = Cpu().toolchain().extended(compile=["-O0"])  # It only has to build, and quickly.
     library = build.library("attention", toolchain)
     content = library.read_bytes()
     library.write_bytes(content[:1000])
@@ -68,7 +72,8 @@ def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
 
 def test_a_compiler_that_fails_on_one_family_alone(tmp_path, monkeypatch, capsys):
     settings = {"backbone": "SmallNet", "image_size": 16, "train_num": 2, "lr": 0.01}
-    native, plain = train(tmp_path / "native", **settings), Cpu.load_kernels
+    native = train(tmp_path / "native", **settings)
+    plain = Cpu.load_kernels
 
     def load(here, family):
         if family == "convolution":
@@ -106,5 +111,6 @@ def test_outputs_that_cannot_be_written(tmp_path, monkeypatch, capsys):
 
 
 def test_a_far_that_the_pairs_cannot_measure(caplog):
-    Roc(np.arange(146.0), np.arange(146) % 2 == 0).figures((0.1, 0.01), ())
+    roc._warn_once.cache_clear()  # An earlier test may have drawn the same warning.
+    roc.Roc(np.arange(146.0), np.arange(146) % 2 == 0).figures((0.1, 0.01), ())
     assert "73 pairs of different identities are too few to measure a FAR of 0.01" in caplog.text

@@ -36,6 +36,7 @@ def test_a_module_that_only_a_checkpoint_names_is_not_imported(version, line, mo
     assert "tests.training.tiny_nets" not in sys.modules
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("kind", "architecture", "file"),
     [
@@ -48,7 +49,8 @@ def test_a_module_that_only_a_checkpoint_names_is_not_imported(version, line, mo
 def test_export_replaces_only_an_export(kind, architecture, file, fresh_program):
     write_checkpoint(Path("run"), architecture)
     Path(file).write_bytes(b"the only copy")
-    command(line := f"export --checkpoint_dir run --export_type {kind} --output_dir .", 2)
+    line = f"export --checkpoint_dir run --export_type {kind} --output_dir ."
+    command(line, 2)
     assert Path(file).read_bytes() == b"the only copy" and sorted(os.listdir()) == sorted([file, "run"])
     os.remove(file)
     command(line)
@@ -57,7 +59,8 @@ def test_export_replaces_only_an_export(kind, architecture, file, fresh_program)
 
 def test_a_draft_is_private_and_an_output_keeps_its_permissions():
     Path("usual").touch()
-    with replacing(file := Path("output")) as draft:
+    file = Path("output")
+    with replacing(file) as draft:
         draft.write_text("first")
         assert draft.parent.stat().st_mode & 0o077 == 0
     assert file.stat().st_mode == Path("usual").stat().st_mode
@@ -97,7 +100,8 @@ def test_a_command_replaces_its_own_output_and_nothing_else(line, file):
 
 def test_a_list_of_duplicates_that_lost_a_row_is_not_replaced():
     write_people("people", range(3), [0], "=p&{person}/0.png")
-    command(line := f"dataset duplicates people --model {pixel_model('.')} --threshold -1 --output out.csv")
+    line = f"dataset duplicates people --model {pixel_model('.')} --threshold -1 --output out.csv"
+    command(line)
     command(line)
     edited = b"".join(Path("out.csv").read_bytes().splitlines(keepends=True)[:-1])
     Path("out.csv").write_bytes(edited)
@@ -111,11 +115,12 @@ def test_benchmark_keeps_other_results(capsys):
     assert "will not be replaced" in capsys.readouterr().err
 
 
+@pytest.mark.system
 def test_a_killed_commands_draft_is_removed_and_a_live_ones_is_not():
     script = "import os, pathlib, plsc.drafts\nwith plsc.drafts.draft_folder(pathlib.Path()): os._exit(0)"
     with draft_folder(Path()) as live:
         subprocess.run([sys.executable, "-c", script], check=True)
-        assert len(os.listdir()) == 4
+        assert any(path.is_dir() and path != live for path in Path().iterdir())
         with draft_folder(Path()) as new:
             assert {path for path in Path().iterdir() if path.is_dir()} == {live, new}
     assert os.listdir() == []

@@ -3,12 +3,17 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.launching import ROOT, environment
 from tests.training.runs import saved_steps
 
+pytestmark = pytest.mark.system
+
 
 def test_the_wheel_trains_the_quickstart_recipe_outside_the_checkout(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
+    source = tmp_path / "source"
+    installed = tmp_path / "installed"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "log", "build", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
     (wheel,) = source.glob("dist/*.whl")

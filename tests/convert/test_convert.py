@@ -66,13 +66,15 @@ def merged(file):
     return file.with_name("merged.onnx")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", TORCH[:3])
 def test_onnx_with_its_batch_norms_merged_or_not(name, tmp_path):
     case = Case(name)
     convert(case.write(tmp_path), tmp_path / "run")
     whole = export(tmp_path / "run", "onnx", tmp_path / "onnx")
     for file in (whole, merged(whole)):
-        case.check(converted := convert(file, tmp_path / file.stem), 1e-4)
+        converted = convert(file, tmp_path / file.stem)
+        case.check(converted, 1e-4)
         assert converted.architecture == open_checkpoint(tmp_path / "run").architecture
     model = onnx.load(whole)
     next(node for node in model.graph.node if node.op_type in ("PRelu", "Softmax")).CopyFrom(
@@ -94,6 +96,7 @@ def small_onnx(tmp_path_factory):
     return open_checkpoint(folder / "run"), merged(export(folder / "run", "onnx", folder / "onnx"))
 
 
+@pytest.mark.system
 def test_tuning_a_merged_model_starts_from_the_same_function(small_onnx, tmp_path):
     original, file = small_onnx
     settings = {
@@ -149,7 +152,8 @@ def test_tuning_a_merged_model_starts_from_the_same_function(small_onnx, tmp_pat
 )
 def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
     plsc.init()
-    edit((case := Case(name)).arrays)
+    case = Case(name)
+    edit(case.arrays)
     with pytest.raises(UserError, match=message):
         open_foreign(case.write(tmp_path)).backbone_weights()
 
@@ -177,9 +181,11 @@ def test_each_channels_level_stays_with_its_channel(tmp_path):
     case.check(checkpoint)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["arcface_torch_r18", "arcface_torch_vit_t"])
 def test_pdparams_of_plsc_2_4(name, tmp_path):
-    case, saved = Case(name), {"StructuredToParameterName@@": {}}
+    case = Case(name)
+    saved = {"StructuredToParameterName@@": {}}
     for key, values in case.arrays.items():
         key = (
             key.replace("running_mean", "_mean")
@@ -194,7 +200,8 @@ def test_pdparams_of_plsc_2_4(name, tmp_path):
 def test_cvlfaces_colour_order_is_read_or_asked_for(tmp_path):
     arrays = Case("adaface_ir_18").arrays
     named = {key.replace("model.", "net."): each for key, each in arrays.items() if key.startswith("model.")}
-    safetensors.numpy.save_file(named, file := tmp_path / "model.safetensors")
+    file = tmp_path / "model.safetensors"
+    safetensors.numpy.save_file(named, file)
     with pytest.raises(UserError, match="--channel_order"):
         open_foreign(file)
     assert open_foreign(file, channel_order="BGR").architecture.channel_order == "BGR"
@@ -242,11 +249,10 @@ def test_squeeze_excitation(fresh_program):
     from plsc import scope
     from plsc.backbones.iresnet import SqueezeExcitation
 
-    layer, x = (
-        SqueezeExcitation(32, "NCHW"),
-        np.random.default_rng(0).normal(1, 1, (2, 32, 3, 4)).astype("float32"),
-    )
-    out, executor = layer(paddle.assign(x)), paddle.static.Executor()
+    layer = SqueezeExcitation(32, "NCHW")
+    x = np.random.default_rng(0).normal(1, 1, (2, 32, 3, 4)).astype("float32")
+    out = layer(paddle.assign(x))
+    executor = paddle.static.Executor()
     executor.run(paddle.static.default_startup_program())
     first, second = (
         scope.read(each.weight.name)[:, :, 0, 0].astype(float) for each in (layer.squeeze, layer.excite)
@@ -280,6 +286,7 @@ def test_pytorchs_own_files(tmp_path, is_zip):
     assert all(torch.equal(back[key], each) for key, each in state.items() if each.ndim)
 
 
+@pytest.mark.system
 def test_a_models_own_input_is_honoured_by_training_and_every_export(tmp_path):
     own = {
         "input_mean": "100,110,120",

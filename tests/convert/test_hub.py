@@ -23,7 +23,8 @@ from tests.convert import hub_cases
 from tests.convert.hub_cases import tune, written
 from tests.training.runs import assert_same_weights, metrics
 
-DINO, RESNET = "small_Dinov2WithRegistersModel", "small_resnet18"
+DINO = "small_Dinov2WithRegistersModel"
+RESNET = "small_resnet18"
 
 
 def check_features(source, case, tolerance, stride=1):
@@ -59,6 +60,7 @@ def test_a_wrong_name_is_one_line(tmp_path, capfd):
     assert "hf:timm/resnet18.no_such_tag: the hub has no such model" in line
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "words"), [("hf:owner/name", "not in the cache"), ("hf:a/b/c", "OWNER/NAME")]
 )
@@ -83,7 +85,8 @@ def edit_config(**changes):
 
 def edit_tensors(change):
     def edit(folder):
-        change(tensors := safetensors.numpy.load_file(folder / "model.safetensors"))
+        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+        change(tensors)
         safetensors.numpy.save_file(tensors, folder / "model.safetensors")
 
     return edit
@@ -105,11 +108,13 @@ def edit_tensors(change):
     ],
 )
 def test_what_does_not_fit_is_named(name, edit, message, tmp_path):
-    edit(folder := written(name, tmp_path))
+    folder = written(name, tmp_path)
+    edit(folder)
     with pytest.raises(UserError, match=message):
         open_foreign(folder).backbone_weights()
 
 
+@pytest.mark.system
 def test_a_transformer_tunes_at_other_sizes_resumes_and_exports(tmp_path):
     assert run("convert", [str(written(DINO, tmp_path)), f"--output_dir={tmp_path}/converted"]) == 0
     sizes = {"image_size": "16x24", "embedding_size": 10, "save_interval_step": 2}
@@ -140,10 +145,8 @@ def test_a_frozen_resnet_trains_its_new_projection_alone(tmp_path):
     folder = written(RESNET, tmp_path)
     settings = {"image_size": 32, "embedding_size": 6, "freeze_backbone": True, "save_interval_step": 2}
     last = open_checkpoint(tune(folder, tmp_path / "run", **settings))
-    after, earlier = (
-        last.backbone_weights(),
-        open_checkpoint(tmp_path / "run/step-00000002").backbone_weights(),
-    )
+    after = last.backbone_weights()
+    earlier = open_checkpoint(tmp_path / "run/step-00000002").backbone_weights()
     assert not np.allclose(after.pop("projection.weight"), earlier["projection.weight"])
     np.testing.assert_equal(after, open_foreign(folder).backbone_weights())
 
@@ -162,6 +165,7 @@ def test_centres_start_from_the_embeddings_that_training_sees(tmp_path):
     assert first["norm._mean"].mean() == pytest.approx(100 * (1 - 0.9**2), abs=1)
 
 
+@pytest.mark.system
 def test_paddles_own_models_are_backbones(tmp_path):
     settings = {"backbone": "paddle.vision.models:resnet18", "backbone_args": {"num_classes": 0}}
     last = tune(None, tmp_path, **settings, image_size=16, embedding_size=6, train_num=1, batch_size=8)
@@ -169,7 +173,8 @@ def test_paddles_own_models_are_backbones(tmp_path):
 
 
 def test_a_timm_model_that_transformers_saved(tmp_path):
-    edit_config(model_args=None, model_type="timm_wrapper")(folder := written(RESNET, tmp_path))
+    folder = written(RESNET, tmp_path)
+    edit_config(model_args=None, model_type="timm_wrapper")(folder)
     check_features(folder, hub_cases.described(RESNET), 2e-5)
 
 
@@ -194,6 +199,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
+@pytest.mark.system
 def test_a_silent_hub_leaves_the_cache_and_a_wrong_revision_is_named(tmp_path):
     cached = tmp_path / "hub/models--own--net"
     shutil.copytree(written(RESNET, tmp_path), cached / "snapshots" / ("5" * 40))

@@ -156,6 +156,7 @@ def test_each_op_gives_onnxruntimes_numbers(name, tmp_path):
     assert_translates(write(tmp_path / "model.onnx", body, weights, opset=opset))
 
 
+@pytest.mark.system
 @pytest.mark.conformance
 @pytest.mark.parametrize("name", GRAPHS)
 def test_each_op_trains_and_exports_to_both_formats(name, tmp_path):
@@ -234,7 +235,8 @@ def test_it_trains_resumes_without_its_file_and_exports(tmp_path):
         run("export", [f"--checkpoint_dir={whole}", "--export_type=onnx", f"--output_dir={tmp_path}/e"]) == 0
     )
     pixels = np.random.default_rng(0).integers(0, 256, (4, SIDE, SIDE, 3), np.uint8)
-    together, exported = plsc.load(whole).embed(pixels), plsc.load(tmp_path / "e")
+    together = plsc.load(whole).embed(pixels)
+    exported = plsc.load(tmp_path / "e")
     np.testing.assert_allclose([exported.embed([each])[0] for each in pixels], together, atol=1e-5)
 
 

@@ -14,7 +14,9 @@ from plsc.glyphs import packages, sets
 from tests.training.runs import metrics, train
 
 CHARACTERS = [chr(0x4E00 + number) for number in range(60)]
-BLANK, PLACEHOLDERS, RARE = CHARACTERS[0], CHARACTERS[1:3], CHARACTERS[3]
+BLANK = CHARACTERS[0]
+PLACEHOLDERS = CHARACTERS[1:3]
+RARE = CHARACTERS[3]
 USABLE = CHARACTERS[4:]
 WORDS = [first + second for first in USABLE[:20] for second in USABLE[:20]]
 
@@ -29,8 +31,10 @@ def write_font(file, characters, gap):
     def glyph(character):
         pen = TTGlyphPen(None)
         for down, across in np.argwhere(cells(character)) * 250 if character != BLANK else ():
-            left, top = across + gap, 1000 - down - gap
-            right, bottom = left + 250 - 2 * gap, top - 250 + 2 * gap
+            left = across + gap
+            top = 1000 - down - gap
+            right = left + 250 - 2 * gap
+            bottom = top - 250 + 2 * gap
             pen.moveTo((left, top))
             for corner in ((right, top), (right, bottom), (left, bottom)):
                 pen.lineTo(corner)
@@ -77,7 +81,8 @@ def test_each_image_shows_its_class_and_probes_are_left_out(draw, kind, texts, o
         open_dataset(f"set/{part}") for part in (".", "unseen/gallery", "unseen/probe")
     )
     left_out = sorted(text for text in texts if zlib.crc32(text.encode()) % one_in == 0)
-    assert names(gallery) == sorted(texts) and names(probes) == left_out != []
+    assert left_out and names(probes) == left_out
+    assert names(gallery) == sorted(texts)
     assert names(training) == sorted([text for text in texts if text not in left_out] * shown)
     for dataset in (training, gallery, probes):
         pixels = dataset.images.load(range(len(dataset)), (32, 32 * length))[..., 0]
@@ -87,6 +92,7 @@ def test_each_image_shows_its_class_and_probes_are_left_out(draw, kind, texts, o
     assert len({training.images.read(index) for index in range(shown)}) == shown
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("recipe", ["glyphs", "words"])
 def test_the_recipe_trains_on_its_set_and_is_scored(draw, recipe):
     assert draw(recipe) == 0
@@ -96,6 +102,7 @@ def test_the_recipe_trains_on_its_set_and_is_scored(draw, recipe):
     assert metrics(Path("run"))[-1]["validation"]["unseen"]["rank10"] > 0.5
 
 
+@pytest.mark.system
 def test_a_drawn_set_packs_and_trains_alike(draw):
     assert draw("words") == 0 and run("dataset", ["pack", "set", "--output_dir=packed"]) == 0
     runs = [

@@ -148,7 +148,8 @@ def test_kaggles_ids_are_read_from_the_folder_that_the_question_names(tmp_path):
 
 def test_hugging_faces_image_folders(tmp_path):
     for split, who in (("train", range(4)), ("test", range(4, 6))):
-        write(tmp_path / split, rows := people("{who}_{shot}.png", who))
+        rows = people("{who}_{shot}.png", who)
+        write(tmp_path / split, rows)
         (tmp_path / split / "metadata.csv").write_text(
             "file_name,label\n" + "\n".join(f"{a},{b}" for a, b in rows)
         )
@@ -158,7 +159,8 @@ def test_hugging_faces_image_folders(tmp_path):
 
 def test_a_label_that_starts_like_a_comment_is_not_dropped(tmp_path):
     rows = people("{who}_{shot}.png")
-    write(tmp_path, rows, label=["label,path", *(f"{'#' * (who == 2)}n{who},{path}" for path, who in rows)])
+    lines = [f"#n{who},{path}" if who == 2 else f"n{who},{path}" for path, who in rows]
+    write(tmp_path, rows, label=["label,path", *lines])
     with pytest.raises(UserError, match="a row or a comment"):
         open_dataset(tmp_path)
 

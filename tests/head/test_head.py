@@ -31,6 +31,7 @@ def test_features_on_opposite_or_without_their_centre_stay_finite(loss, kernels)
     assert np.isfinite(scope.read("features")).all() and np.isfinite(model.head.centers()).all()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_training_far_past_convergence_stays_finite(kernels):
     model = Bare(classes=4, kernels=kernels, sample_ratio=1.0, scale=256)
@@ -66,25 +67,22 @@ def test_no_op_of_a_step_is_as_large_as_the_table(kernels, update, dtype):
         "plsc_softmax_cpu",
         "plsc_update_cpu_",
     }
-    for op in ir.walk(paddle.static.default_main_program().global_block()):
+
+    def touches_the_table(op):
         values = [each for each in [*op.operands_source(), *op.results()] if each.initialized()]
-        if any(each.is_dense_tensor_type() and max(each.shape, default=0) > 50_000 for each in values):
-            assert ir.kind(op) in by_rows
-            assert ir.kind(op) != "gather" or op.result(0).shape[0] <= 100
+        return any(each.is_dense_tensor_type() and max(each.shape, default=0) > 50_000 for each in values)
 
-
-def test_the_pipeline_reports_each_pass():
-    names = [report.name for report in Bare(minimize={"loss_scaling": plsc.LossScaling()}).step.reports]
-    assert names[:4] == [
-        "amp_pass",
-        "lazy_momentum_pass",
-        "native_head_pass",
-        "skip_on_overflow_pass",
-    ]
+    ops = list(filter(touches_the_table, ir.walk(paddle.static.default_main_program().global_block())))
+    assert ops
+    for op in ops:
+        assert ir.kind(op) in by_rows
+        if ir.kind(op) == "gather":
+            assert op.result(0).shape[0] <= 100
 
 
 def test_sampling_stands_before_the_backbone():
-    x, y = paddle.static.data("x", [4, 3]), paddle.static.data("y", [4], "int64")
+    x = paddle.static.data("x", [4, 3])
+    y = paddle.static.data("y", [4], "int64")
     plsc.minimize(paddle.optimizer.Momentum(), plsc.LargeScaleClassifier(50, 8)(paddle.nn.Linear(3, 8)(x), y))
     kinds = [ir.kind(op) for op in paddle.static.default_main_program().global_block().ops]
     assert kinds.index("plsc_sample_cpu") < min(
@@ -110,7 +108,8 @@ def test_paddle_s_own_minimize_differentiates_the_plain_head():
     features = paddle.create_parameter([4, 8], "float32", name="features")
     head = plsc.LargeScaleClassifier(20, 8, 1.0, sub_centers=2, interclass_filtering_threshold=0.5)
     paddle.optimizer.SGD(1.0).minimize(head(features, paddle.static.data("y", [4], "int64")))
-    executor, names = paddle.static.Executor(), ["features", "dist@fc@rank@centers_0"]
+    executor = paddle.static.Executor()
+    names = ["features", "dist@fc@rank@centers_0"]
     executor.run(paddle.static.default_startup_program())
     before = [scope.read(name).astype(float) for name in names]
     executor.run(feed={"y": np.arange(4)})

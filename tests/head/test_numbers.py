@@ -19,6 +19,7 @@ def test_training_equals_float64(name, kernels):
     np.testing.assert_array_less(scenarios(kernels)[name].errors(), TOLERANCE)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("update", "kernels"),
     [("dense", "graph"), ("sparse_momentum", "graph"), ("lazy", "graph"), ("lazy", "native")],
@@ -37,6 +38,7 @@ def test_updates_agree_over_hundreds_of_steps(update, kernels, monkeypatch):
     np.testing.assert_array_less(scenario.errors(), TOLERANCE)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("optimizer", "lr", "kernels"),
     [("adamw", 3e-4, "graph"), ("adamw", 3e-4, "native"), ("adagrad", 3e-3, "native")],
@@ -75,7 +77,8 @@ def test_loss_scale_stays_between_its_floor_and_its_ceiling():
 @pytest.mark.parametrize("cache_bytes", [0, 60_000])
 def test_cosines_beyond_the_budget_are_computed_again(cache_bytes, monkeypatch):
     options = {"kernels": "native", "num_classes": 1000, "sample_ratio": 0.5, "embedding_size": 70}
-    kept, recomputed = Scenario(options), Scenario(options)
+    kept = Scenario(options)
+    recomputed = Scenario(options)
     np.testing.assert_array_less(kept.errors(), TOLERANCE)
     monkeypatch.setattr(device.current(), "cosine_cache_bytes", cache_bytes)
     recomputed.errors()

@@ -52,7 +52,8 @@ def test_an_edit_gives_another_library_unless_it_is_in_another_family(family, so
     library = build.library(family, toolchain)
     for path in files:
         path.write_text(path.read_text() + "// edited\n")
-        before, library = library, build.library(family, toolchain)
+        before = library
+        library = build.library(family, toolchain)
         is_foreign = path.relative_to(sources).parts[0] in FAMILIES - {family}
         assert (library == before) == is_foreign, path
 
@@ -91,6 +92,7 @@ def test_a_library_is_built_once_unless_it_is_truncated(sources, tmp_path):
     assert build.library("head", build.for_cpu()).read_text() == "built\n"
 
 
+@pytest.mark.system
 def test_ranks_that_start_together_build_once(sources, tmp_path):
     compiler_script(tmp_path / "compiler", pause=1)
     script = (

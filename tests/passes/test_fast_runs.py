@@ -12,7 +12,8 @@ import passes
 from passes import ir
 from tests.passes.programs import building
 
-IDS, X = np.array([1, 2]), np.array([[1, 2], [3, 4]], np.float32)
+IDS = np.array([1, 2])
+X = np.array([[1, 2], [3, 4]], np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,8 @@ def rewritten(more):
 
 def test_a_step_does_not_print_the_program(printed_programs):
     run, _ = rewritten(lambda x: x + 1)
-    run(), run()
+    run()
+    run()
     assert printed_programs
     printed_programs.clear()
     np.testing.assert_array_equal([run(), run(2 * X)], [X + 1, 2 * X + 1])
@@ -90,7 +92,8 @@ def test_a_shared_feed_outlives_its_executor():
 
 
 def test_a_feed_is_not_copied(monkeypatch):
-    fed, feed = {}, paddle.base.core.set_feed_variable
+    fed = {}
+    feed = paddle.base.core.set_feed_variable
 
     def note(scope, tensor, name, place):
         fed[name] = tensor._ptr()

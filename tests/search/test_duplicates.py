@@ -14,11 +14,13 @@ from tests.training.runs import train
 
 
 def test_people_in_two_folders_are_found_and_merged(tmp_path):
-    first, second = write_people(tmp_path / "a", range(8), range(3)), tmp_path / "b"
+    first = write_people(tmp_path / "a", range(8), range(3))
+    second = tmp_path / "b"
     write_people(first, [2], [3, 4], "=<again>/{shot}.png")
     write_people(second, [2, 5, 20], [5, 6])
     (second / "p5/broken.png").write_bytes(b"no image")
-    output, model = tmp_path / "pairs.csv", pixel_model(tmp_path)
+    output = tmp_path / "pairs.csv"
+    model = pixel_model(tmp_path)
     command(f"dataset duplicates {first} {second} --model {model} --threshold 0.8 --output {output}")
     assert {(row["first"], row["second"]) for row in table(output)} == {
         *(("a/=<again>", "a/p2"), ("a/=<again>", "b/p2"), ("a/p2", "b/p2"), ("a/p5", "b/p5"))
@@ -118,7 +120,8 @@ def test_the_threshold_follows_the_set(offset, copies):
 def test_the_printed_threshold_gives_the_same_list(in_tmp_path, capsys):
     write_people("a", range(20), range(3))
     write_people("b", [2, 5, 30], [5, 6])
-    command(line := f"dataset duplicates a b --model {pixel_model('.')} --output pairs.csv")
+    line = f"dataset duplicates a b --model {pixel_model('.')} --output pairs.csv"
+    command(line)
     found = table("pairs.csv")
     assert {(row["first"], row["second"]) for row in found} == {("a/p2", "b/p2"), ("a/p5", "b/p5")}
     threshold = capsys.readouterr().out.split("the threshold ")[1].split()[0]

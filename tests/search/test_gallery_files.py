@@ -63,7 +63,8 @@ def test_files_of_earlier_releases_open_if_they_are_this_models(recorded, capsys
     command(f"search {flags(first_op='Neg')} {search} --output out.csv", 2)
     os.rename("staff", "moved")
     command(f"search {flags()} {search} --output out.csv", 0 if recorded else 2)
-    assert recorded or "--trust_gallery" in capsys.readouterr().err
+    if not recorded:
+        assert "--trust_gallery" in capsys.readouterr().err
     assert found(f"{flags()} {search} --trust_gallery") == ["p1"]
 
 
@@ -106,12 +107,15 @@ def test_a_file_without_a_root_has_an_identity_for_each_folder(pattern, expected
 
 
 def test_long_names_and_paths_take_only_their_own_room():
-    gallery = Gallery(model := load(pixel_model("."), mirror=False))
+    model = load(pixel_model("."), mirror=False)
+    gallery = Gallery(model)
     gallery.add("ann", [picture(0)] * 500)
     gallery.save("gallery.npz")
     before = os.path.getsize("gallery.npz")
-    write_people(folder := "/".join(["d" * 200] * 10), [1], [0])
-    name, path = "\xe9" * 4000, f"{folder}/p1/0.png"
+    folder = "/".join(["d" * 200] * 10)
+    write_people(folder, [1], [0])
+    name = "\xe9" * 4000
+    path = f"{folder}/p1/0.png"
     gallery.add(name, [path])
     gallery.save("gallery.npz")
     assert os.path.getsize("gallery.npz") < before + 30_000

@@ -172,6 +172,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing_behind(flags, message, capfd, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.system
 def test_a_label_out_of_range_is_refused_before_paddle_loads(tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.png").touch()
@@ -191,7 +192,8 @@ def test_flags_win_and_take_the_usual_shapes(from_yaml, tmp_path):
     assert (settings.lr, settings.resume, settings.loss) == (0.5, True, "CosFace")
     assert (settings.val_targets, settings.decay_boundaries) == (["lfw", "cfp_fp"], [])
     assert (settings.num_classes, settings.output) == (1000, "output/my")
-    (with_comma := tmp_path / "faces, cleaned").mkdir()
+    with_comma = tmp_path / "faces, cleaned"
+    with_comma.mkdir()
     assert from_yaml(CLEAN, "--data_dir", str(with_comma)).data_dir == [str(with_comma)]
     assert from_yaml(CLEAN, "--data_dir", "a,b").data_dir == ["a", "b"]
 

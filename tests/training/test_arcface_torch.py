@@ -23,7 +23,9 @@ class Networks:
     """IResNet-18 and the face ViT in training mode, as functions of their weights."""
 
     def __init__(self, torch, weights):
-        self.torch, self.f, self.w = torch, torch.nn.functional, weights
+        self.torch = torch
+        self.f = torch.nn.functional
+        self.w = weights
 
     def norm(self, x, name, epsilon=1e-5):
         return self.f.batch_norm(
@@ -71,7 +73,8 @@ class Networks:
 def repeat(torch, recipe, recorded, dtype="float64"):
     """Returns each step's loss, and the weights at the end."""
     m2, m3, decay, batches = CONFIGS[recipe]
-    f, is_vit = torch.nn.functional, "vit" in recipe
+    f = torch.nn.functional
+    is_vit = "vit" in recipe
     weights = {
         name: torch.tensor(values, dtype=getattr(torch, dtype), requires_grad=name != "features.weight")
         for name, values in recorded["before"].items()
@@ -84,7 +87,9 @@ def repeat(torch, recipe, recorded, dtype="float64"):
         optimizer = torch.optim.AdamW(trained, weight_decay=decay)
     else:
         optimizer = torch.optim.SGD(trained, momentum=0.9, weight_decay=decay)
-    warmup, total, losses = recorded["warmup"] * batches, STEPS * batches, []
+    warmup = recorded["warmup"] * batches
+    total = STEPS * batches
+    losses = []
     for run, sample in enumerate(map(np.sort, recorded["samples"])):
         images = (
             torch.tensor(recorded["images"][0, run]).to(weights["centers"]).permute(0, 3, 1, 2) / 127.5 - 1
@@ -135,7 +140,8 @@ def test_an_iresnet_starts_as_arcface_torchs_does(tmp_path):
 def test_a_run_keeps_its_masking_and_resumes_exactly(tmp_path):
     settings = {"backbone": "tests.training.tiny_nets:TinyViT", "image_size": 18, "save_interval_step": 2}
     whole = train(tmp_path / "whole", **settings, train_num=4, patch_masking=0.3)
-    assert "mask_token" in (last := open_checkpoint(whole)).manifest.state.read(last.path)
+    last = open_checkpoint(whole)
+    assert "mask_token" in last.manifest.state.read(last.path)
     resumed = train(
         tmp_path / "resumed", **settings, train_num=4, resume=True, checkpoint_dir=whole / "step-00000002"
     )

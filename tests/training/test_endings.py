@@ -20,7 +20,7 @@ from tests.people import command, pixel_model, write_people
 from tests.training import runs, tokens
 from tests.training.runs import saved_steps, tensor_files
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("in_tmp_path")]
 
 TINY = {**runs.TINY, "kernels": "graph"}
 VALIDATED = {
@@ -93,7 +93,8 @@ def test_an_exit_from_the_data_or_from_a_signals_handler_saves_a_step_that_resum
         if steps_done == 3:
             signal.raise_signal(signal.SIGUSR1)
 
-    start, before = TrainingProgram.start, signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    start = TrainingProgram.start
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(TrainingProgram, "start", interrupted)
         plsc.train(**TINY, output="signal")
@@ -161,7 +162,8 @@ def test_the_callers_handler_hears_of_a_signal_once_the_run_is_saved(step):
             plsc.train(**TINY, output="run", on_log=lambda r: r["step"] == step and signal.raise_signal(15))
     finally:
         signal.signal(signal.SIGTERM, before)
-    assert heard == [saved_steps(Path("run"))] != [[]]
+    saved = saved_steps(Path("run"))
+    assert saved and heard == [saved]
 
 
 def test_ctrl_c_in_the_last_step_is_not_lost(request):

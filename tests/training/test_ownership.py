@@ -22,6 +22,8 @@ from tests.people import command, picture, pixel_model
 from tests.training import runs
 from tests.training.runs import tensor_files
 
+pytestmark = pytest.mark.system
+
 TINY = {**runs.TINY, "dropout": 0.3, "kernels": "graph", "log_interval_step": 1}
 IMAGES = [picture(person) for person in range(4)]
 
@@ -38,7 +40,9 @@ class Client:
         self.settings = {**TINY, "seed": seed, "output": folder / f"run{seed}", "resume": True}
         self.file = folder / "gallery.npz"
         self.gallery = plsc.Gallery.load(self.file, plsc.load(folder / "Identity4.onnx"), missing_ok=True)
-        self.prefix, self.steps, self.names = f"{seed}-", 0, []
+        self.prefix = f"{seed}-"
+        self.steps = 0
+        self.names = []
 
     def train(self):
         self.steps += self.random.randint(1, 8)
@@ -87,7 +91,8 @@ class Client:
 def test_two_threads_in_random_order_get_what_each_gets_alone(tmp_path):
     results = {}
     for threads in (1, 2):
-        (folder := tmp_path / str(threads)).mkdir()
+        folder = tmp_path / str(threads)
+        folder.mkdir()
         pixel_model(folder)
         with ThreadPoolExecutor(threads) as pool:
             found = list(pool.map(Client.work, [Client(folder, seed) for seed in (1, 2)]))
@@ -130,7 +135,8 @@ def in_a_new_process(function, folder):
 
 
 def twenty_runs_and_loads(folder):
-    taken, kept = [], []
+    taken = []
+    kept = []
     for number in range(20):
         # Centres and momentum take 24 MiB, and the backbone 12.
         sizes = {
@@ -165,7 +171,8 @@ def across_a_fork(folder):
     run = plsc.train(**TINY, output=folder / "run")
     command(f"export --checkpoint_dir {run.last} --output_dir {folder}/paddle")
     models = [plsc.load(each) for each in (run.last, folder / "paddle", pixel_model(folder))]
-    expected, done = [model.embed(IMAGES) for model in models], threading.Event()
+    expected = [model.embed(IMAGES) for model in models]
+    done = threading.Event()
     threading.Thread(target=lambda: [models[0].embed(IMAGES) for _ in iter(done.is_set, True)]).start()
     statuses = []
     for model, rows in zip(models, expected, strict=True):

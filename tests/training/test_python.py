@@ -29,6 +29,7 @@ def stop_at_five(record):
         raise Enough
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw", "adagrad"])
 def test_a_resume_is_bit_identical_with_own_parts_and_tables(optimizer, tmp_path):
     same = {**PARTS, "optimizer": optimizer, "holdout_share": 0.2, "weight_decay": 0.05}
@@ -53,19 +54,23 @@ def test_the_passes_leave_an_own_tables_numbers_alone(tmp_path, monkeypatch):
     assert_same_weights(train(lazy.output, weight_decay=0.05, resume=True).last, dense.last, 1e-5)
 
 
+@pytest.mark.system
 def test_two_ranks_train_twice_and_one_resumes(tmp_path):
     printed = launch(2, ROOT / "tests/training/tokens.py", tmp_path / "ranks", log_dir=tmp_path / "logs")
     assert "logged 6" in printed and "logged" not in (tmp_path / "logs/workerlog.1").read_text()
     names = {"__module__": "tokens", "__qualname__": "Bag"}  # as the script knew it
     parts = {**PARTS, "backbone": type("Bag", (tokens.Bag,), names)}
-    resumed, alone = train(tmp_path / "ranks", resume=True, **parts), train(tmp_path / "alone", **parts)
+    resumed = train(tmp_path / "ranks", resume=True, **parts)
+    alone = train(tmp_path / "alone", **parts)
     assert_same_weights(resumed.last, alone.last, 1e-4)
     np.testing.assert_allclose(history(resumed.output), history(alone.output), 1e-4)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("kind", ["paddle", "onnx"])
 def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
-    run, data = train(tmp_path / "run", train_num=60), items()
+    run = train(tmp_path / "run", train_num=60)
+    data = items()
     assert (
         command(
             "export",
@@ -73,8 +78,10 @@ def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
         )
         == 0
     )
-    model, exported = plsc.load(run.best), plsc.load(tmp_path / "out")
-    weights, arrays = open_checkpoint(run.last).backbone_weights(), [array for array, _ in data]
+    model = plsc.load(run.best)
+    exported = plsc.load(tmp_path / "out")
+    weights = open_checkpoint(run.last).backbone_weights()
+    arrays = [array for array, _ in data]
     raw = (
         weights["table.weight"][np.array(arrays)].mean(1, float) @ weights["linear.weight"]
         + weights["linear.bias"]
@@ -89,7 +96,8 @@ def test_a_token_model_exports_embeds_and_shares_a_gallery(kind, tmp_path):
         plsc.Gallery.load(tmp_path / "gallery.npz", exported).search([arrays[7].tolist()])[0][0].identity
         == "7"
     )
-    rows, labels = model.embed(arrays).astype(float), np.array([label for _, label in data])
+    rows = model.embed(arrays).astype(float)
+    labels = np.array([label for _, label in data])
     rank1 = np.mean(labels[(rows @ rows.T - 9 * np.eye(len(data))).argmax(1)] == labels)
     assert plsc.evaluate(model, data)["rank1"] == rank1 > 0.5
     with pytest.raises(plsc.UserError, match=r"input 0 is int64 \[4\], but the model takes int64 \[5\]"):
@@ -206,7 +214,8 @@ def test_rgb_arrays_are_images_for_a_built_in_backbone(tmp_path):
 
 
 def test_a_recipe_names_the_functions_and_the_keywords(tmp_path):
-    (recipe := tmp_path / "own.yaml").write_text(
+    recipe = tmp_path / "own.yaml"
+    recipe.write_text(
         "backbone: tests.training.tokens:Bag\nbackbone_args:\n  rows: 5000\n"
         "transform: tests.training.tokens:drop_one\nextra_loss: tests.training.tokens:pull_together\n"
     )
@@ -263,10 +272,12 @@ def test_data_that_augments_itself_is_read_afresh_and_resumes(tmp_path):
             array, label = super().__getitem__(index)
             return np.append(array[1:], self.reads), label
 
-    train(tmp_path, data=(data := Noisy(items(4, 3))), train_num=10)
+    data = Noisy(items(4, 3))
+    train(tmp_path, data=data, train_num=10)
     assert data.reads > 10 * 12 and train(tmp_path, data=data, resume=True).last.name == "step-00000012"
 
 
+@pytest.mark.system
 def test_images_per_class_reach_the_extra_loss_and_resume_on_other_batches(tmp_path):
     def positives(embeddings, labels):
         return (labels.unsqueeze(0) == labels.unsqueeze(1)).astype("float32").sum(

@@ -20,8 +20,10 @@ IN_THE_STEP = {"teacher_once": False, "teacher_weight": 64, "optimizer": "moment
 
 
 def linear_model(folder):
-    body, weights = "f = Flatten(x) y = MatMul(f, w)", {"w": (48, 48)}
-    model = onnx.load(file := onnx_cases.write(folder / "linear.onnx", body, weights, image="3,4,4"))
+    body = "f = Flatten(x) y = MatMul(f, w)"
+    weights = {"w": (48, 48)}
+    file = onnx_cases.write(folder / "linear.onnx", body, weights, image="3,4,4")
+    model = onnx.load(file)
     onnx.helper.set_model_props(model, {"input_mean": "127.5", "input_std": "127.5"})
     onnx.save(model, file)
     return file
@@ -38,7 +40,9 @@ def folder(tmp_path_factory):
     write_people(folder / "people", range(4), range(3), side=8)
     write_people(folder / "flat", range(100, 160), range(2), "{person}_{shot}.png", side=8)
     write_people(folder / "unseen", range(20, 40), range(2), side=8)
-    linear_model(folder), pixel_model(folder, (8, 8)), pixel_model(folder, (8, 8), "Neg")
+    linear_model(folder)
+    pixel_model(folder, (8, 8))
+    pixel_model(folder, (8, 8), "Neg")
     body = "p = AveragePool<kernel_shape=[2,2], strides=[2,2]>(x) f = Flatten(p) y = MatMul(f, same)"
     onnx_cases.write(folder / "with_weights.onnx", body, {"same": np.eye(48)}, image="3,8,8")
     command(f"convert {folder}/with_weights.onnx --preprocessing insightface --output_dir {folder}/converted")
@@ -113,6 +117,7 @@ def student(folder):
     return folder / "exported"
 
 
+@pytest.mark.system
 def test_a_student_searches_its_teachers_gallery_and_no_other(folder, student, capsys):
     assert metrics(folder / "student")[-1]["teacher_cosine"] > 0.9
     for name in ("Identity8", "Neg8"):
@@ -137,14 +142,16 @@ def test_a_student_searches_its_teachers_gallery_and_no_other(folder, student, c
 
 def test_each_kind_of_set_is_scored_across_two_models(tmp_path, capsys):
     """The old model's embeddings are the new one's after a function, so the three scores differ."""
-    people, looks = range(30), {"noise": 50}
+    people = range(30)
+    looks = {"noise": 50}
     write_people(tmp_path / "classes", people, range(2), **looks)
     write_people(tmp_path / "ranked/gallery", people, [0], **looks)
     write_people(tmp_path / "ranked/probe", people, [1], **looks)
     pairs = [(a, (a + step) % 30) for a in people for step in (0, 1)]
     lines = [f"classes/p{a}/0.png classes/p{b}/1.png {int(a == b)}" for a, b in pairs]
     (tmp_path / "pairs.txt").write_text("\n".join(lines))
-    new, old = pixel_model(tmp_path), pixel_model(tmp_path, first_op="Sigmoid")
+    new = pixel_model(tmp_path)
+    old = pixel_model(tmp_path, first_op="Sigmoid")
     found = printed_json(
         f"validation --model {new} --gallery_model {old} --mirror False --data_dir {tmp_path} "
         "--val_targets classes,ranked,pairs --fars 0.1",
@@ -177,11 +184,13 @@ def test_a_student_that_crops_unlike_its_teacher_is_refused(folder):
         distil(folder, "cropping", teacher=folder / "converted", resize_mode="crop")
 
 
+@pytest.mark.system
 def test_a_space_is_shared_through_generations_and_only_once_it_is_learnt(folder, student):
     gallery = plsc.Gallery(plsc.load(folder / "Identity8.onnx", mirror=False))
     for person in range(20, 40):
         gallery.add(str(person), [picture(person, 0, 8)])
-    gallery.save(file := folder / "first-teacher.npz")
+    file = folder / "first-teacher.npz"
+    gallery.save(file)
     settings = {
         **PLAIN,
         **IN_THE_STEP,

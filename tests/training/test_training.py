@@ -103,7 +103,8 @@ def test_accumulating_two_batches_is_a_step_on_one_of_twice_the_size(tmp_path):
 
 def test_fine_tuning_keeps_shared_centres_and_a_frozen_backbone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(saving, "PART_BYTES", 200)
-    old_people, new_people = "bcdfghjkmn", "abcefhiklnop"
+    old_people = "bcdfghjkmn"
+    new_people = "abcefhiklnop"
     old = train(tmp_path / "old", **people(tmp_path / "old people", old_people))
     data = {**people(tmp_path / "new people", new_people), "pretrained": old}
 
@@ -144,6 +145,7 @@ def test_the_quickstart_recipe_trains_on_a_folder_when_given_one(tmp_path):
     assert (checkpoint.step, checkpoint.num_classes, checkpoint.preprocessing.mirror) == (2, 16, True)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "recipe", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {"finetune", "distill"})
 )
@@ -159,10 +161,12 @@ def test_each_recipe_builds_and_steps_at_a_reduced_size(tmp_path, recipe):
         lr=published.lr,
     )
     assert run("train", arguments) == 0
-    assert all(np.isfinite(record["loss"]) and not record["skipped_steps"] for record in metrics(tmp_path))
+    records = metrics(tmp_path)
+    assert records and all(np.isfinite(record["loss"]) and not record["skipped_steps"] for record in records)
     assert open_checkpoint(tmp_path).preprocessing.mirror == published.random_mirror
 
 
+@pytest.mark.system
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLSC_CACHE_DIR", "cache")
@@ -186,7 +190,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, capsys, monkeypa
 
 def test_the_log_keeps_what_was_printed_and_the_passes_reports(tmp_path, capsys):
     train(tmp_path, train_num=2, grad_norm_clip=5, loss="tests.head.own_parts:by_norm")
-    printed, log = capsys.readouterr().out, (tmp_path / "train.log").read_text()
+    printed = capsys.readouterr().out
+    log = (tmp_path / "train.log").read_text()
     assert "head: native sampler" in printed and "_pass" not in printed
     assert all(line in log for line in printed.splitlines())
     assert "lazy_momentum_pass" in log and "warning: grad_norm_clip counts" in log
@@ -195,6 +200,7 @@ def test_the_log_keeps_what_was_printed_and_the_passes_reports(tmp_path, capsys)
     assert (tmp_path / "train.log").read_text().startswith(log)
 
 
+@pytest.mark.system
 def test_steps_and_validation_batches_do_not_print_their_programs(tmp_path, printed_programs):
     def printings(name, **settings):
         printed_programs.clear()
