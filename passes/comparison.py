@@ -18,8 +18,10 @@ from passes.lazy.owner import catch_up
 # Up to here two runs are the same but for rounding, in proportion to values above 1.
 _ROUNDING = 1e-5
 # How far beyond a program's own noise a difference must lie to count against the rewrite.
-_BEYOND_NOISE, _BEYOND_EARLY_NOISE = 30, 1000
-_SAME, _DIFFERS = "the numbers are the same", "the rewrite changes the numbers"
+_BEYOND_NOISE = 30
+_BEYOND_EARLY_NOISE = 1000
+_SAME = "the numbers are the same"
+_DIFFERS = "the rewrite changes the numbers"
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def compare(
         plain, rewritten = (_Run(program, startup_program, fetch_list) for _ in range(2))
         with paddle.static.scope_guard(rewritten.scope):
             rewrite(rewritten.program, rewritten.startup)
-        executor, random_state = paddle.static.Executor(place), paddle.get_rng_state()
+        executor = paddle.static.Executor(place)
+        random_state = paddle.get_rng_state()
         executor.run(plain.startup, scope=plain.scope)
         start = {name: plain.read(name) for name in plain.variable_names()}
 
@@ -142,10 +145,12 @@ def _nudged(values: np.ndarray) -> np.ndarray:
 class _Run:
     def __init__(self, program: Program, startup: Program, fetch_list: Sequence[Value]) -> None:
         if ir.is_program_desc(program):
-            self.program, self.startup = program.clone(), startup.clone()
+            self.program = program.clone()
+            self.startup = startup.clone()
             self.fetch_list = [getattr(value, "name", value) for value in fetch_list]
         else:
-            (self.program, twins), self.startup = ir.clone(program), ir.clone(startup)[0]
+            (self.program, twins) = ir.clone(program)
+            self.startup = ir.clone(startup)[0]
             self.fetch_list = [twins.look_up(value) for value in fetch_list]
         self.scheduler = copy.deepcopy(getattr(program, "lr_scheduler", None))
         if self.scheduler is not None:

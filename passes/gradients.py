@@ -21,8 +21,10 @@ def differentiate(outputs: Sequence[Value], inputs: Sequence[Value], upstream: A
     """None for an input that the outputs do not depend on. To later calls, the gradients are constants."""
     from paddle.autograd import ir_backward
 
-    block, is_forward_only = outputs[0].block, paddle.core.is_forward_only
-    ops, needed = block.ops, _ancestors(outputs)
+    block = outputs[0].block
+    is_forward_only = paddle.core.is_forward_only
+    ops = block.ops
+    needed = _ancestors(outputs)
     # In a program with an assignment Paddle visits every op, and a second visit to a branch crashes it.
     visited = [op for op in ops if not op.num_regions() or op.id() in needed]
 
@@ -46,7 +48,9 @@ def differentiate(outputs: Sequence[Value], inputs: Sequence[Value], upstream: A
 @contextlib.contextmanager
 def _with_rules(ir_backward: Any) -> Iterator[None]:
     core = paddle.framework.core
-    has_vjp, call_vjp, semantics = ir_backward.op_has_vjp, core.call_vjp, ir_backward.get_grad_semantic_info
+    has_vjp = ir_backward.op_has_vjp
+    call_vjp = core.call_vjp
+    semantics = ir_backward.get_grad_semantic_info
 
     def takes_gradients(op: Operation) -> list[bool]:
         return (

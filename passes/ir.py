@@ -42,7 +42,8 @@ _MOVABLE = re.compile(
 _LEAST_SHARED_BYTES = 1 << 20
 _shared: deque[Any] = deque(maxlen=4)
 # As they are without `passes.patches`.
-_find_variable, _make_variable = core._Scope.find_var, core._Scope.var
+_find_variable = core._Scope.find_var
+_make_variable = core._Scope.var
 STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 
@@ -116,7 +117,8 @@ def is_overwritten(value: Value) -> bool:
 def hoist(values: Sequence[Value], limit: Operation) -> bool:
     """Move what computes `values` ahead of the op `limit`, if that is sure to leave them the same."""
     order = {op.id(): place for place, op in enumerate(limit.get_parent_block().ops)}
-    late, pending = {}, [value.get_defining_op() for value in values]
+    late = {}
+    pending = [value.get_defining_op() for value in values]
     while pending:
         op = pending.pop()
         if op.id() not in order or op == limit:
@@ -193,13 +195,16 @@ def dynamic_mode() -> Iterator[None]:
 @contextlib.contextmanager
 def _tracing_with(tracer: Any) -> Iterator[None]:
     """In this thread alone. Under Paddle's own guard, a thread that starts meanwhile keeps that mode."""
-    own, inherited = vars(framework.global_var), framework._dygraph_tracer_
-    before, own["_dygraph_tracer_"] = own["_dygraph_tracer_"], tracer
+    own = vars(framework.global_var)
+    inherited = framework._dygraph_tracer_
+    before = own["_dygraph_tracer_"]
+    own["_dygraph_tracer_"] = tracer
     core._switch_tracer(tracer)
     try:
         yield
     finally:
-        own["_dygraph_tracer_"], framework._dygraph_tracer_ = before, inherited
+        own["_dygraph_tracer_"] = before
+        framework._dygraph_tracer_ = inherited
         core._switch_tracer(before)
 
 
@@ -340,7 +345,8 @@ def convolution_biases_in(dtype: str) -> contextlib.AbstractContextManager[None]
 
 def short_call_stacks() -> contextlib.AbstractContextManager[None]:
     """Paddle extracts Python's whole stack for each op, and leaks it. Inside, it gets one shared line."""
-    builder, extract = threading.get_ident(), traceback.extract_stack
+    builder = threading.get_ident()
+    extract = traceback.extract_stack
 
     def innermost_outside_paddle(f: Any = None, limit: int | None = None) -> traceback.StackSummary:
         frame = f or sys._getframe(1)
@@ -378,7 +384,8 @@ def separate(program: Program) -> None:
             source = value.get_defining_op() if (value := slot.source()).initialized() else None
             if source is None or (source.id() in own) == (op.id() in own):
                 continue
-            home, is_variable = outermost(op).get_parent_block().program, source.name() in VARIABLES
+            home = outermost(op).get_parent_block().program
+            is_variable = source.name() in VARIABLES
             name = value.name if is_variable and value.persistable else "a value of another program"
             if (twin := variables(home).get(name)) is None:
                 twin = declare_variable(home, name, value.shape, value.dtype)
@@ -453,7 +460,8 @@ def start_from_feed(store: Operation, feed: str) -> None:
     old = old.get_defining_op().operand_source(0) if producer(old) == "broadcast" else old
     with inserting_before(old.get_defining_op()):
         new = paddle.assign(paddle.static.data(feed, old.shape, old.dtype))
-    new.persistable, old.persistable = old.persistable, False
+    new.persistable = old.persistable
+    old.persistable = False
     old.replace_all_uses_with(new)
 
 
@@ -507,7 +515,8 @@ def host_tensor(array: np.ndarray) -> Any:
     own, and waits for that thread, lock in hand, when it is deleted. So the last few shared arrays are held
     here, to be let go long after that thread has done with them, and small arrays are copied.
     """
-    tensor, shares = core.DenseTensor(), array.nbytes >= _LEAST_SHARED_BYTES
+    tensor = core.DenseTensor()
+    shares = array.nbytes >= _LEAST_SHARED_BYTES
     tensor.set(array, paddle.CPUPlace(), zero_copy=shares)
     _shared.extend([tensor] * shares)
     return tensor

@@ -131,7 +131,8 @@ def _surveyed(program: Program) -> _Notes:
         ir.separate(program)
         count = program.num_ops()
     if notes.state != (state := (count, _last_edit)) or notes.is_fast != bool(notes.digest):
-        notes.lazy, stored = LazyTable.all_in(program), ir.stores(program)
+        notes.lazy = LazyTable.all_in(program)
+        stored = ir.stores(program)
         own = {name for lazy in notes.lazy for name in lazy.names}
         notes.variables = frozenset({*ir.variables(program), *stored} - own - {owner.SHARD})
         if notes.is_fast:
@@ -154,7 +155,8 @@ def _running(own: Own, executor: Any, **call: Any) -> Any:
     program = paddle.static.default_main_program() if call["program"] is None else call["program"]
     if not isinstance(program, paddle.pir.Program):
         return own(executor, **call)
-    notes, scope = _surveyed(program), call["scope"] or paddle.static.global_scope()
+    notes = _surveyed(program)
+    scope = call["scope"] or paddle.static.global_scope()
     if isinstance(feed := call["feed"] or {}, dict):
         shared = notes.read_only_feeds if ir.is_host(executor.place) else ()
         call["feed"] = notes.start_values | {
@@ -219,7 +221,8 @@ def _with_state(own: Own, program: Program, *arguments: Any, **keywords: Any) ->
 
 
 def _cloning(own: Own, program: Program, *arguments: Any, **keywords: Any) -> Program:
-    twin, notes = own(program, *arguments, **keywords), _notes.get(program) or _Notes()
+    twin = own(program, *arguments, **keywords)
+    notes = _notes.get(program) or _Notes()
     _notes_of(twin).start_values = dict(notes.start_values)
     for then in notes.on_cloning:
         then(twin, next((each for each in arguments if isinstance(each, paddle.pir.IrMapping)), None))
@@ -245,10 +248,12 @@ def _setting(own: Own, layer: Any, *arguments: Any, **keywords: Any) -> Any:
     missing, unexpected = own(layer, *arguments, **keywords)
     if not paddle.framework.in_pir_mode():
         return missing, unexpected
-    scope, stores_of = paddle.static.global_scope(), functools.cache(ir.stores)
+    scope = paddle.static.global_scope()
+    stores_of = functools.cache(ir.stores)
     for key, value in layer.state_dict().items():
         startup = _startup_of(value)
-        notes, stores = _notes_of(startup), stores_of(startup)
+        notes = _notes_of(startup)
+        stores = stores_of(startup)
         if notes.state is None and value.name in stores and not {key, value.name} & set(missing):
             if (feed := f"start@{value.name}") not in notes.start_values:
                 ir.start_from_feed(stores[value.name], feed)

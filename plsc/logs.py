@@ -29,7 +29,8 @@ def print_warnings(command: str) -> None:
 def keeping_the_root_logger() -> Iterator[None]:
     """Paddle sets it to INFO and gives it a handler, when it is imported and when ranks meet."""
     root = logging.getLogger()
-    level, handlers = root.level, list(root.handlers)
+    level = root.level
+    handlers = list(root.handlers)
     try:
         yield
     finally:

@@ -67,7 +67,8 @@ def running(describe: Callable[[], str]) -> Iterator[None]:
 @contextmanager
 def _ending_forks() -> Iterator[None]:
     """A child that is forked inside exits instead of returning to a run that is its parent's."""
-    parent, status = os.getpid(), 0
+    parent = os.getpid()
+    status = 0
     try:
         yield
     except BaseException as error:

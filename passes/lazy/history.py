@@ -61,7 +61,8 @@ class History:
 
     def sweep_rows(self) -> Value:
         """This step's rows to refresh: int64, of a fixed length, without repeats."""
-        num_rows, period = self.last_step.shape[0], self.products.shape[0] - 1
+        num_rows = self.last_step.shape[0]
+        period = self.products.shape[0] - 1
         chunk = -(-num_rows // period)
         start = ops.multiply(ops.remainder(self.steps, _integer(period)), _integer(chunk))
         return ops.remainder(ops.add(paddle.arange(chunk, dtype="int64"), start), _integer(num_rows))
@@ -83,7 +84,8 @@ class History:
 
     def advance(self, products: Value, identity: np.ndarray) -> None:
         """Count one step, after which the ring holds `products`."""
-        steps, blank = ops.add(self.steps, _integer(1)), ir.constant(identity)
+        steps = ops.add(self.steps, _integer(1))
+        blank = ir.constant(identity)
         ops.assign_out_(ops.scatter(products, self._slot(steps), blank, True), self.products)
         ops.assign_out_(steps, self.steps)
 

@@ -29,7 +29,9 @@ from passes.lazy.table import LazyRows, LazyTable
 
 # A parameter of any program that holds shards of a table. Its value is the rank that they belong to.
 SHARD = "shards@rank"
-_STORED, _NOTE, _CHECKSUM = "@stored", "@lazy", "@checksum"
+_STORED = "@stored"
+_NOTE = "@lazy"
+_CHECKSUM = "@checksum"
 _BLOCK_ELEMENTS = 1 << 20
 
 table_of: dict[str, str] = {}  # for each variable of any lazy table
@@ -106,7 +108,8 @@ def _noted(table: str, scope: Any) -> LazyTable | None:
 
 
 def _take_out(lazy: LazyTable, scope: Any) -> None:
-    noted, checksum = _noted(lazy.name, scope), ir.scope_tensor(scope, lazy.name + _CHECKSUM)
+    noted = _noted(lazy.name, scope)
+    checksum = ir.scope_tensor(scope, lazy.name + _CHECKSUM)
     if noted and ir.scope_tensor(scope, lazy.name + _STORED) is not None:
         if checksum is None:
             is_untouched = all(ir.scope_tensor(scope, name) is None for name in noted.lagging)
@@ -139,14 +142,16 @@ def _open(lazy: LazyTable, scope: Any) -> None:
         return
     # Someone who kept a tensor from earlier may have set it.
     given = [name for name in lazy.lagging if ir.scope_tensor(scope, name) is not None]
-    place, copies = ir.place_of(parked), lazy.dtypes[1] == "bfloat16" and not given
+    place = ir.place_of(parked)
+    copies = lazy.dtypes[1] == "bfloat16" and not given
     _move(scope, given, "", "@given")
     _move(scope, lazy.names, _STORED, "", copy_to=place if copies else None)
     checksum = ir.tensor_named(scope, lazy.name + _CHECKSUM)
     if copies:
         checksum.set(np.array([-1]), paddle.CPUPlace())
     if (np.array(ir.scope_tensor(scope, f"{lazy.name}@products")) != lazy.law.identity(lazy.ring[1])).any():
-        executor, count = paddle.static.Executor(place), lazy.shape[lazy.axis]
+        executor = paddle.static.Executor(place)
+        count = lazy.shape[lazy.axis]
         block = max(_BLOCK_ELEMENTS // lazy.shape[1 - lazy.axis], 1)
         with ir.static_mode():
             for start in range(0, count, block):

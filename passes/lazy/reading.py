@@ -20,7 +20,8 @@ def read_current_rows(reader: Program, lazy: LazyTable) -> None:
     stale = ir.variables(reader).get(lazy.name)
     if stale is None:
         return
-    users, table = [op for op in ir.users(stale) if not knows_history(op)], LazyRows(lazy, reader)
+    users = [op for op in ir.users(stale) if not knows_history(op)]
+    table = LazyRows(lazy, reader)
 
     def current(index: Value) -> Value:
         return CurrentRows(table, index).weights

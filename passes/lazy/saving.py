@@ -29,7 +29,8 @@ def save(program: Program, model_path: PathName, protocol: int = 4, **configs: A
     with ir.static_mode():
         if ir.is_program_desc(program):
             return paddle.static.save(program, os.fspath(model_path), protocol, **configs)
-        whole, dropped = ir.clone(program)[0], dropped_variables(program)
+        whole = ir.clone(program)[0]
+        dropped = dropped_variables(program)
         absent = [name for name in dropped if ir.scope_tensor(scope, name) is None]
         for name, table in dropped.items():
             dtype = "float64" if table.dtype == paddle.float64 else "float32"
@@ -52,8 +53,10 @@ def load(program: Program, model_path: PathName, executor: Any = None, var_list:
             raise PassError(
                 "Paddle 3 ignores var_list; use paddle.static.set_program_state for some variables"
             )
-        state, variables = paddle.static.load_program_state(path), ir.variables(program)
-        wanted, ours = set(variables) - {SHARD}, {lazy.name: lazy for lazy in LazyTable.all_in(program)}
+        state = paddle.static.load_program_state(path)
+        variables = ir.variables(program)
+        wanted = set(variables) - {SHARD}
+        ours = {lazy.name: lazy for lazy in LazyTable.all_in(program)}
         require_own_shards(state.get(SHARD) if SHARD in variables else None, path)
         for table in {name.removesuffix("@products") for name in (*state, *variables) if "@products" in name}:
             names = history.variable_names(table)
@@ -95,7 +98,8 @@ def save_inference_model(
 
 
 def _refuse_history(fetches: list[Value]) -> None:
-    seen, pending = set(), list(fetches)
+    seen = set()
+    pending = list(fetches)
     while pending:
         op = pending.pop().get_defining_op()
         if op.name() in ir.VARIABLES and op.result(0).name.endswith("@last_step"):

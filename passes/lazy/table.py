@@ -110,7 +110,8 @@ class LazyRows:
     """A lazy table's variables in one program. The methods emit ops at the current insertion point."""
 
     def __init__(self, lazy: LazyTable, program: Program) -> None:
-        self.lazy, held = lazy, ir.variables(program)
+        self.lazy = lazy
+        held = ir.variables(program)
 
         def declared(name: str, shape: tuple[int, ...], dtype: str) -> Value:
             is_held = name in held and ir.dtype_name(held[name].dtype) == dtype
@@ -138,7 +139,8 @@ class CurrentRows:
 
     def __init__(self, table: LazyRows, index: Value) -> None:
         dtype = paddle.float64 if table.tables[0].dtype == paddle.float64 else paddle.float32
-        self._law, axis = table.lazy.law, table.lazy.axis
+        self._law = table.lazy.law
+        axis = table.lazy.axis
         self._factors = table.history.factors(index, dtype, axis)
         self._stored = [ir.cast(rows.read(each, index, axis), dtype) for each in table.tables]
         self.weights = self._law.current_weights(self._stored, self._factors)

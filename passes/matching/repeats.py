@@ -60,7 +60,8 @@ class Merge:
         )
         if len(distinct) != 1 or len(places) != 1:
             return None
-        indices, flat = [op.operand_source(0) for op in parts], [op.result(0) for op in parts]
+        indices = [op.operand_source(0) for op in parts]
+        flat = [op.result(0) for op in parts]
         return cls(indices, flat, distinct[0].result(0), places[0].result(0))
 
     def summed(self, rows: Value, axis: int) -> Value:

@@ -25,12 +25,17 @@ class Rows:
     """The rows `index` of the table `name`, in the forms that its lookups want."""
 
     def __init__(self, name: str, index: Value, values: Value) -> None:
-        self._name, self._index, self._values = name, index, values
+        self._name = name
+        self._index = index
+        self._values = values
         self._padded: dict[int | None, Value] = {None: values}
 
     def serve(self, lookup: Lookup, places: Value) -> None:
         """`places` is flat. Serve lookups in program order."""
-        source, casts, padding, index = lookup.source, [], lookup.padding_index, lookup.index
+        source = lookup.source
+        casts = []
+        padding = lookup.padding_index
+        index = lookup.index
         while ir.producer(source) == "cast":
             casts.append(source.get_defining_op())
             source = casts[-1].operand_source(0)
@@ -61,7 +66,8 @@ def reroute(lookup: Lookup, name: str, fetch: Callable[[Value], Value]) -> None:
     """Make `lookup` give `fetch(flat index)`, and leave the table `name` alone."""
     with ir.inserting_before(lookup.op):
         index = rows.flat_index(lookup.index)
-        found, places = Rows(name, index, fetch(index)), paddle.arange(rows.length(index), dtype="int64")
+        found = Rows(name, index, fetch(index))
+        places = paddle.arange(rows.length(index), dtype="int64")
     found.serve(lookup, places)
 
 

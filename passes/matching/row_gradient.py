@@ -68,7 +68,8 @@ class DenseGradient:
 
     def to_rows(self, unique_indices: bool) -> RowGradient:
         """Rewrite the program up to `final_user`, which the caller must then replace or mend."""
-        axis, first = self.sources[0].axis, self.start.get_defining_op()
+        axis = self.sources[0].axis
+        first = self.start.get_defining_op()
         with ir.inserting_before(first):
             index, rows = self._joined(unique_indices)
         end = rows if self.end.is_same(self.start) else self.end
@@ -84,7 +85,8 @@ class DenseGradient:
 
     def _joined(self, unique_indices: bool) -> tuple[Value, Value]:
         """All lookups' indices and gradients as one of each, without repeats."""
-        sources, axis = self.sources, self.sources[0].axis
+        sources = self.sources
+        axis = self.sources[0].axis
         parts = [_rows_of(source, self.table, self.start.dtype) for source in sources]
         paddings = {source.padding_index for source in sources}
         for at, source in enumerate(sources if len(paddings) > 1 else ()):
@@ -101,7 +103,8 @@ class DenseGradient:
             wraps = any(ir.kind(source.op) != "embedding_grad" for source in sources)
             indices = [source.index for source in sources]
             merge = Merge.build(self.table.name, indices, self.table.value.shape[axis], wraps)
-            index, rows = merge.distinct, merge.summed(rows, axis)
+            index = merge.distinct
+            rows = merge.summed(rows, axis)
         if len(paddings) == 1 and (padding := paddings.pop()) is not None:
             rows = without_padding(rows, index, padding)
         return index, rows
@@ -186,7 +189,8 @@ def _terms(op: Operation) -> list[Value]:
 
 def regulariser(table: Table, update: Operation) -> Operation | None:
     """The `scale` op, if the optimizer's input is `gradient + scale(table, coefficient)`."""
-    grad, master = ir.operand(update, "grad"), ir.operand(update, "master_param")
+    grad = ir.operand(update, "grad")
+    master = ir.operand(update, "master_param")
     terms = _terms(grad.get_defining_op()) if ir.producer(grad) == "add_n" else []
     if len(terms) != 2 or ir.producer(terms[1]) != "scale":
         return None
@@ -230,7 +234,8 @@ def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
 
 def _zero_preserving_argument(op: Operation) -> Value | None:
     """The tensor that `op` transforms, if it works alike with and without that tensor's zero rows."""
-    name, inputs = ir.kind(op).rstrip("_"), op.operands_source()
+    name = ir.kind(op).rstrip("_")
+    inputs = op.operands_source()
     if name in ("cast", "clip_by_norm") or (name == "scale" and op.attrs()["bias"] == 0):
         return inputs[0]
     if name in ("multiply", "divide") and ir.is_scalar(inputs[1]) and inputs[1].ndim <= 2:
@@ -238,7 +243,8 @@ def _zero_preserving_argument(op: Operation) -> Value | None:
     if name == "multiply" and ir.is_scalar(inputs[0]) and inputs[0].ndim <= 2:
         return inputs[1]
     if name == "clip":
-        low, high = ir.literal(inputs[1]), ir.literal(inputs[2])
+        low = ir.literal(inputs[1])
+        high = ir.literal(inputs[2])
         return inputs[0] if low is not None and high is not None and low <= 0 <= high else None
     return None
 
@@ -254,6 +260,7 @@ def _earlier(value: Value) -> Value | None:
 
 def _rows_of(source: Lookup, table: Table, dtype: object) -> Value:
     """One lookup's gradient, with two dimensions."""
-    rows, shape = ir.cast(source.op.operand_source(2), dtype), list(table.value.shape)
+    rows = ir.cast(source.op.operand_source(2), dtype)
+    shape = list(table.value.shape)
     shape[source.axis] = -1
     return rows if rows.ndim == 2 and source.index.ndim == 1 else paddle.reshape(rows, shape)

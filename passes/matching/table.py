@@ -13,7 +13,8 @@ from passes.ir import Operation, Program, Value
 _LOOKUPS = {"gather": (0, 1), "index_select": (0, 1), "embedding": (1, 0), "gather_nd": (0, 1)}
 _LOOKUP_GRADS = {f"{name}_grad": name for name in _LOOKUPS}
 _OTHER_LOOKUPS = ("take_along_axis", "index_elementwise_get")
-_MARK, _DROPPED = "row_update", "dropped_variable"
+_MARK = "row_update"
+_DROPPED = "dropped_variable"
 # The mark of a table whose owner has chosen its update.
 RESERVED = "reserved"
 
@@ -119,7 +120,8 @@ class Table:
 
     def readers(self) -> list[Operation]:
         """The ops that use the table, in program order. A cast counts as the ops that use it."""
-        found, pending = {}, [self.value]
+        found = {}
+        pending = [self.value]
         while pending:
             for op in ir.users(pending.pop()):
                 if ir.kind(op) in ("cast", "multiply_") and self.holds(op.result(0)):

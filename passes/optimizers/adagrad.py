@@ -13,7 +13,9 @@ from passes.optimizers import Optimizer
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    op_kinds, classes, takes_decay = ("adagrad_",), ("Adagrad",), False
+    op_kinds = ("adagrad_",)
+    classes = ("Adagrad",)
+    takes_decay = False
     state: ClassVar = {"moment": "squares"}
 
     @classmethod

@@ -33,14 +33,16 @@ from passes.optimizers import Optimizer, affine
 # Of the whole distance that the element would move if the learning rate stayed at its highest.
 ERROR_BOUND = 2e-5
 # As in plsc/kernels/head/formulas.h.
-LEADING, MOST_TERMS = 4, 16
+LEADING = 4
+MOST_TERMS = 16
 _LEAST_EPSILON = 1e-20  # s / F must fit float32
 _CONSTANTS = ("beta1", "beta2", "epsilon")
 
 
 @dataclass(frozen=True)
 class AdamW(Optimizer):
-    op_kinds, classes = ("adam_", "adamw_"), ("Adam", "AdamW")
+    op_kinds = ("adam_", "adamw_")
+    classes = ("Adam", "AdamW")
     state: ClassVar = {name: name for name in ("moment1", "moment2", "moment2_max")}
 
     constants: tuple[float, ...] = ()  # beta1, beta2 and epsilon, unless one is known only at run time
@@ -50,7 +52,8 @@ class AdamW(Optimizer):
 
     @classmethod
     def of_op(cls, op: Operation, l2: float) -> AdamW:
-        values, own = [ir.operand(op, name) for name in _CONSTANTS], op.attrs()
+        values = [ir.operand(op, name) for name in _CONSTANTS]
+        own = op.attrs()
         constants = _as_kernel_gets([ir.literal(each) for each in values], values[0].dtype == paddle.float64)
         decay = own["coeff"] if own.get("with_decay") else 0.0
         return cls(l2, constants, decay, own.get("amsgrad", False), own.get("lr_ratio", 1) != 1)
@@ -58,10 +61,8 @@ class AdamW(Optimizer):
     @classmethod
     def of_python(cls, optimizer: Any, l2: float) -> AdamW:
         constants = _as_kernel_gets([getattr(optimizer, f"_{name}") for name in _CONSTANTS], False)
-        decay, has_ratio = (
-            getattr(optimizer, "_weight_decay", 0.0),
-            bool(getattr(optimizer, "_lr_ratio", None)),
-        )
+        decay = getattr(optimizer, "_weight_decay", 0.0)
+        has_ratio = bool(getattr(optimizer, "_lr_ratio", None))
         return cls(l2, constants, decay, optimizer._amsgrad, has_ratio)
 
     @staticmethod
@@ -98,7 +99,8 @@ class AdamW(Optimizer):
         return Series.shortest(*self.constants).width
 
     def advanced(self, history: Any, op: Operation, keep: Value) -> Value:
-        series, skips = Series.shortest(*self.constants), ir.operand(op, "skip_update")
+        series = Series.shortest(*self.constants)
+        skips = ir.operand(op, "skip_update")
         powers = [ir.operand(op, f"beta{number}_pow") for number in (1, 2)]
         taken = None if skips is None else paddle.logical_not(skips).astype("float64").reshape([1])
         lr = ir.cast(ir.operand(op, "learning_rate"), paddle.float64)
@@ -113,7 +115,8 @@ class AdamW(Optimizer):
 
     @staticmethod
     def caught_up(stored: Sequence[np.ndarray], factors: Sequence[np.ndarray]) -> list[np.ndarray]:
-        (w, m, v), (keep, first, second, inverse_floor, *terms) = stored, factors
+        (w, m, v) = stored
+        (keep, first, second, inverse_floor, *terms) = factors
         u = 1 / (np.sqrt(v) * inverse_floor + 1)
         x = 2 * u - 1
         polynomial = functools.reduce(lambda total, term: total * x + term, reversed(terms))
@@ -121,7 +124,8 @@ class AdamW(Optimizer):
 
     @staticmethod
     def current_weights(stored: Sequence[Value], factors: Sequence[Value]) -> Value:
-        (w, m, v), (keep, _, _, inverse_floor, *terms) = stored, factors
+        (w, m, v) = stored
+        (keep, _, _, inverse_floor, *terms) = factors
         u = ops.reciprocal_(ops.scale_(ops.multiply_(ops.sqrt(v), inverse_floor), 1.0, 1.0, True))
         x = ops.scale(u, 2.0, -1.0, True)
         polynomial = ops.add_(ops.multiply(x, terms[-1]), terms[-2])
@@ -175,7 +179,8 @@ class Series:
 
     def error(self, start: int) -> float:
         """The bound, for any s and any schedule, if the last gradient came in step number `start`."""
-        b1, b2 = self.beta1, self.beta2
+        b1 = self.beta1
+        b2 = self.beta2
         k = np.arange(1.0, min(25 / (1 - b1 / b2**0.5), 4097))
         root = np.sqrt(1 - b2 ** (start + k))
         floors = root * b2 ** (self.age / 2) / np.sqrt(1 - b2 ** (start + self.age))  # over F
@@ -201,13 +206,15 @@ class Series:
     ) -> Value:
         """The products after a step. `taken` is 0 if loss scaling has Adam skip it, and else 1."""
         column = np.arange(self.width)
-        betas, on_weights = np.select([column == 1, column == 2], [self.beta1, self.beta2], 1.0), column == 0
+        betas = np.select([column == 1, column == 2], [self.beta1, self.beta2], 1.0)
+        on_weights = column == 0
         on_weights |= column >= LEADING
         root = paddle.sqrt(affine(powers[1], [-1.0], [1.0]))
         rate = ir.cast(lr, paddle.float64) * root / affine(powers[0], [-1.0], [1.0])
         factors = affine(keep, on_weights * 1.0, betas * ~on_weights)
         if taken is not None:
-            factors, rate = factors + affine(taken, betas - 1, 1 - betas), rate * taken
+            factors = factors + affine(taken, betas - 1, 1 - betas)
+            rate = rate * taken
         products = ops.multiply(products, factors)
         first, second, inverse_floor = (products[:, at : at + 1] for at in range(1, LEADING))
         s = (1 - self._points()) / (1 + self._points())

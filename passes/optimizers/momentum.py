@@ -19,7 +19,8 @@ from passes.optimizers import LINEAR_WIDTH, Optimizer, affine
 
 @dataclass(frozen=True)
 class Momentum(Optimizer):
-    op_kinds, classes = ("momentum_", "sparse_momentum", "sgd_"), ("Momentum", "SGD")
+    op_kinds = ("momentum_", "sparse_momentum", "sgd_")
+    classes = ("Momentum", "SGD")
     state: ClassVar = {"velocity": "momentum"}
 
     mu: float = 0.0
@@ -52,7 +53,8 @@ class Momentum(Optimizer):
         """With new ops, since `op` may be the sparse one, or have a velocity that is not needed."""
         weights: Value = rows.get("master_param", rows["param"])
         lr = ir.operand(op, "learning_rate")
-        grad, state = ir.cast(grad, weights.dtype), {}
+        grad = ir.cast(grad, weights.dtype)
+        state = {}
         if keep is not None:
             weights = ops.multiply_(weights, ir.cast(keep, weights.dtype))
         if self.mu:
@@ -85,7 +87,9 @@ class Momentum(Optimizer):
         return LINEAR_WIDTH if decays or self.l2 or not self.is_sgd else 0
 
     def advanced(self, history: Any, op: Operation, keep: Value) -> Value:
-        l2, mu, lr = self.l2, self.mu, ir.cast(ir.operand(op, "learning_rate"), paddle.float64)
+        l2 = self.l2
+        mu = self.mu
+        lr = ir.cast(ir.operand(op, "learning_rate"), paddle.float64)
         by_rate = [[l2 * (1 + mu), mu * mu] if self.nesterov else [l2, mu], [0.0, 0.0]]
         # (A @ P).ravel() == P.ravel() @ kron(A.T, I): one matrix product serves the whole ring.
         fixed, per_rate = (

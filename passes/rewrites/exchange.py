@@ -31,10 +31,8 @@ def exchange_rows_pass(program: Program, weight_name: str, unique_indices: bool)
 
 def _reduction(table: Table) -> Operation | None:
     """The first all-reduce of something table-sized that comes from a lookup's gradient."""
-    pending, order = (
-        [op for op in table.readers() if Lookup.match(op, gradient=True)],
-        ir.positions(table.program),
-    )
+    pending = [op for op in table.readers() if Lookup.match(op, gradient=True)]
+    order = ir.positions(table.program)
     while pending:
         op = pending.pop(pending.index(min(pending, key=lambda op: order[op.id()])))
         if ir.kind(op).rstrip("_") in ("all_reduce", "c_allreduce_sum"):
@@ -53,7 +51,9 @@ def _reduction(table: Table) -> Operation | None:
 def _rewrite(table: Table, unique_indices: bool) -> None:
     op = _reduction(table)
     assert op is not None
-    dense, summed, order = op.operand_source(0), op.result(0), ir.positions(table.program)
+    dense = op.operand_source(0)
+    summed = op.result(0)
+    order = ir.positions(table.program)
     if op.attrs().get("reduce_type", _SUM) != _SUM:
         raise PassError(f"{op.name()} does not sum the gradient of {table.name}; sum it, and then divide")
     for user in ir.users(dense) if op.name().endswith("_") else ():
@@ -71,9 +71,11 @@ def _rewrite(table: Table, unique_indices: bool) -> None:
 
 def _of_all_ranks(gradient: RowGradient, table: Table, ring: int) -> tuple[Value, Value]:
     """Ranks look up different numbers of rows, so each pads its own beyond the most that any has."""
-    distributed, axis = paddle.distributed, gradient.axis
+    distributed = paddle.distributed
+    axis = gradient.axis
     ranks = distributed.get_world_size() if ring == ir.RING else distributed.get_group(ring).nranks
-    index, num_rows = ir.cast(gradient.index, paddle.int64), table.value.shape[axis]
+    index = ir.cast(gradient.index, paddle.int64)
+    num_rows = table.value.shape[axis]
     # Not by its shape, which is on the host, where a GPU's collective cannot read it.
     own = paddle.concat([paddle.ones_like(index), paddle.zeros([1], "int64")]).sum(keepdim=True)
     missing = ir.all_gather(own, ranks, ring).max() - own.reshape([]) + 1

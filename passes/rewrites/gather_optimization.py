@@ -33,7 +33,8 @@ def gather_optimization_pass(program: Program, weight_name: str, *, unique_indic
 def _rewrite(table: Table, unique_indices: bool) -> str | None:
     if table.mark:
         return "nothing to do: the update already works on rows"
-    optimizer, update = table.optimizer("momentum"), table.update_op()
+    optimizer = table.optimizer("momentum")
+    update = table.update_op()
     sparse_momentum.refuse_rescaling(update.attrs())
     dense = DenseGradient.trace(table, update)
     if ir.kind(update) == "momentum_":

@@ -48,7 +48,8 @@ def run_lazy_pass(
             _rewrite(RowUpdate.take(table, unique, *only), startup)
         return note
 
-    report, scope = run_pass(name, rewrite, program, weight, startup), paddle.static.global_scope()
+    report = run_pass(name, rewrite, program, weight, startup)
+    scope = paddle.static.global_scope()
     for lazy in LazyTable.all_in(program):
         owner.refreshing(lazy)
         # A table that has been trained already gets its history now. Running startup again would lose it.
@@ -59,7 +60,9 @@ def run_lazy_pass(
 
 
 def _rewrite(update: RowUpdate, startup: Program) -> None:
-    table, optimizer, (index, _, axis) = update.table, update.optimizer, vars(update.gradient).values()
+    table = update.table
+    optimizer = update.optimizer
+    (index, _, axis) = vars(update.gradient).values()
     if reason := optimizer.why_not_lazy():
         raise PassError(
             f"unused rows of {table.name} cannot be caught up under {update.op.name()}: {reason}. "
@@ -67,7 +70,8 @@ def _rewrite(update: RowUpdate, startup: Program) -> None:
         )
     if not (width := optimizer.history_width(update.decay is not None)):
         return update.apply("rows", startup)
-    lookups, tables = table.lookups(), list(update.tables.values())
+    lookups = table.lookups()
+    tables = list(update.tables.values())
     _refuse_stale_readers(update, lookups)
     lazy = LazyTable(
         table.name,
@@ -80,7 +84,8 @@ def _rewrite(update: RowUpdate, startup: Program) -> None:
     )
     lazy.start_history(startup)
     stored = LazyRows(lazy, table.program)
-    read, kept = _reroute_lookups(update, lookups, stored), stored.history
+    read = _reroute_lookups(update, lookups, stored)
+    kept = stored.history
     with ir.inserting_before(update.op):
         stored.refresh(kept.sweep_rows())
         current = (read or CurrentRows(stored, index)).take()
@@ -93,7 +98,8 @@ def _rewrite(update: RowUpdate, startup: Program) -> None:
 
 def _reroute_lookups(update: RowUpdate, lookups: list[Lookup], lazy: LazyRows) -> CurrentRows | None:
     """Let them read current rows. Returns those that the update needs, if a lookup has read just these."""
-    table, order = update.table, ir.positions(update.table.program)
+    table = update.table
+    order = ir.positions(update.table.program)
     early = [each for each in lookups if order[each.op.id()] < order[update.op.id()]]
     reads: list[tuple[Value, CurrentRows]] = []
 
@@ -119,7 +125,8 @@ def _reroute_lookups(update: RowUpdate, lookups: list[Lookup], lazy: LazyRows) -
 
 
 def _refuse_stale_readers(update: RowUpdate, lookups: list[Lookup]) -> None:
-    table, way_on = update.table, "move that to a program of its own, or leave the table dense"
+    table = update.table
+    way_on = "move that to a program of its own, or leave the table dense"
     for lookup in lookups:
         if lookup.axis != update.gradient.axis:
             raise PassError(f"{table.name} is looked up along both of its axes; {way_on}")

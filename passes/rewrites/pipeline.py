@@ -20,7 +20,8 @@ from passes.rewrites.sampled import sampled_adam_pass, sampled_momentum_pass
 
 UPDATES = ("lazy", "sparse_momentum", "dense", "sampled")
 # The ops that replace a dense update cost more than it does on a smaller table, or with more ids a row.
-_LEAST_ELEMENTS, _MOST_IDS = 1 << 15, 0.25
+_LEAST_ELEMENTS = 1 << 15
+_MOST_IDS = 0.25
 
 
 def optimize_table(
@@ -47,7 +48,8 @@ def optimize_table(
     if update == "dense":
         return []
     table = Table.find(program, weight_name)
-    name, promise = table.name, {"unique_indices": unique_indices}
+    name = table.name
+    promise = {"unique_indices": unique_indices}
     is_momentum = any(ir.kind(op) in Momentum.op_kinds for op in table.readers())
 
     def run(main: Program, startup: Program) -> Iterator[Report]:
@@ -75,7 +77,8 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
     """
     check_programs("optimize_tables", program, startup_program)
     patches.speed_up(program)
-    variables, reports = ir.variables(program), []
+    variables = ir.variables(program)
+    reports = []
     parameters = [each.name for each in program.global_block().all_parameters() if not each.stop_gradient]
     tables = [Table(program, name, variables[name]) for name in parameters]
     if not any(ir.is_optimizer(op) or table.mark for table in tables for op in table.readers()):
@@ -89,14 +92,16 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
             try:
                 optimize_table(program, table.name, startup_program)
             except PassError as error:
-                note, left = _keep_the_gradient_small(table), str(error)
+                note = _keep_the_gradient_small(table)
+                left = str(error)
         reports.append(census.report("optimize_tables", table.name, note, left))
     return reports
 
 
 def _loss(table: Table) -> str:
     """Why the lazy update would be slower, if it would."""
-    lookups, forced = table.lookups(), "call optimize_table to rewrite it anyway"
+    lookups = table.lookups()
+    forced = "call optimize_table to rewrite it anyway"
     if (ir.known_size(table.value) or 0) < _LEAST_ELEMENTS:
         return f"it has fewer than {_LEAST_ELEMENTS:,} values, so the dense update is faster; {forced}"
     ids = sum(ir.known_size(lookup.index) or 0 for lookup in lookups)

@@ -29,7 +29,8 @@ _ROWS = "@ROWS"
 
 
 def gather_optimization_pass(program: Program, weight_name: str, unique_indices: bool) -> Report:
-    name, block = "gather_optimization_pass", program.global_block()
+    name = "gather_optimization_pass"
+    block = program.global_block()
     table, update = _find_update(block, weight_name)
     if update.type == "sparse_momentum":
         return Report(name, table, note="nothing to do: the update already works on rows")
@@ -155,7 +156,9 @@ class _Gradient:
 
     def to_rows(self, unique_indices: bool) -> tuple[str, str]:
         """Rewrite the program up to the update. Returns the names of the index and of the final rows."""
-        block, index, rows = self.block, self.source.input("Index")[0], self.source.input("Out@GRAD")[0]
+        block = self.block
+        index = self.source.input("Index")[0]
+        rows = self.source.input("Out@GRAD")[0]
         merges = not unique_indices and any(op.type in _NONLINEAR for op in self.chain)
         shape = list(block.var(rows).shape)
         if merges:
@@ -177,8 +180,10 @@ class _Gradient:
 
     def _not_negative(self, index: str) -> str:
         """Paddle 3's gather counts negative indices from the end; sparse_momentum ignores them."""
-        dtype, num_rows = self.block.var(index).dtype, self.block.var(self.table).shape[self.axis]
-        size, wrapped = self._temporary("size", dtype), self._temporary("index", dtype)
+        dtype = self.block.var(index).dtype
+        num_rows = self.block.var(self.table).shape[self.axis]
+        size = self._temporary("size", dtype)
+        wrapped = self._temporary("index", dtype)
         _insert(
             self.source, "fill_constant", {}, {"Out": [size]}, shape=[1], dtype=dtype, str_value=str(num_rows)
         )
@@ -186,9 +191,11 @@ class _Gradient:
         return wrapped
 
     def _merge_repeats(self, index: str, rows: str, merged: str) -> str:
-        index_type, rows_type = self.block.var(index).dtype, self.block.var(rows).dtype
+        index_type = self.block.var(index).dtype
+        rows_type = self.block.var(rows).dtype
         unique = {slot: [self._temporary(slot, index_type)] for slot in ("Out", "Index", "Indices", "Counts")}
-        sized, zeros = self._temporary("sized", rows_type), self._temporary("zeros", rows_type)
+        sized = self._temporary("sized", rows_type)
+        zeros = self._temporary("zeros", rows_type)
         wanted = {"return_index": True, "return_inverse": True, "is_sorted": True, "dtype": index_type}
         _insert(self.source, "unique", {"X": [index]}, unique, **wanted)
         first = {"X": [rows], "Index": unique["Indices"]}

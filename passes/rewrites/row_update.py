@@ -57,7 +57,8 @@ class RowUpdate:
     @classmethod
     def take(cls, table: Table, unique_indices: bool, *names: str) -> RowUpdate:
         """Read the table's update, by one of the optimizers `names` or by any. The caller must `apply` it."""
-        optimizer, op = table.optimizer(*names), table.update_op()
+        optimizer = table.optimizer(*names)
+        op = table.update_op()
         sparse_momentum.refuse_rescaling(op.attrs())
         decay = decoupled_decay(table, op)
         if ir.kind(op) == "sparse_momentum":
@@ -78,8 +79,11 @@ class RowUpdate:
 
     def apply(self, mark: str, startup: Program | None, current: Sequence[Value] = ()) -> None:
         """Update the `current` rows of `tables`, by default the stored ones, in place of all rows."""
-        op, (index, grad, axis), tables = self.op, vars(self.gradient).values(), self.tables
-        dense, state = ir.operand(op, "grad"), [ir.operand(op, name) for name in self.optimizer.state]
+        op = self.op
+        (index, grad, axis) = vars(self.gradient).values()
+        tables = self.tables
+        dense = ir.operand(op, "grad")
+        state = [ir.operand(op, name) for name in self.optimizer.state]
         with ir.inserting_before(op):
             found = current or [rows.read(table, index, axis) for table in tables.values()]
             inputs = {

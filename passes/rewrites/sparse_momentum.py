@@ -38,7 +38,8 @@ def insert(momentum: Operation, table_name: str, gradient: RowGradient, l2: floa
     settings.update(
         regularization_method="l2_decay" if l2 else "", regularization_coeff=l2, axis=gradient.axis
     )
-    index, rows = gradient.index, gradient.rows
+    index = gradient.index
+    rows = gradient.rows
     may_be_empty = index.shape[0] <= 0
     with ir.inserting_before(momentum):
         if may_be_empty:

@@ -15,7 +15,8 @@ _ELEMENTS_PER_RANK = 1 << 18
 
 def verdicts() -> Iterator[Verdict]:
     """Call on every rank."""
-    ranks, rank = job.world_size(), job.rank()
+    ranks = job.world_size()
+    rank = job.rank()
     offers = np.random.default_rng(0).integers(1000, size=(ranks, ranks * _ELEMENTS_PER_RANK))
     expectations = {
         "all_gather": (collectives.all_gather, offers.ravel()),
@@ -29,7 +30,8 @@ def verdicts() -> Iterator[Verdict]:
             program = paddle.static.Program()
             with paddle.static.program_guard(program, paddle.static.Program()):
                 result = collective(paddle.static.data("x", offers[rank].shape, dtype))
-            executor, feed = paddle.static.Executor(device.current().place), {"x": offers[rank].astype(dtype)}
+            executor = paddle.static.Executor(device.current().place)
+            feed = {"x": offers[rank].astype(dtype)}
             (actual,) = executor.run(program, feed, [result], scope=paddle.static.Scope())
             errors.append(abs(actual - expected).max())
         yield Verdict.of_all_ranks(name, errors, 0)

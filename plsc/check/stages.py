@@ -91,7 +91,8 @@ def _fused_attention() -> Iterator[str]:
 
 def run(stages: list[Stage]) -> int:
     """Returns the exit status."""
-    failures, count = [], 0
+    failures = []
+    count = 0
     for stage in stages:
         _say(HEADING + stage.title)
         cause = None

@@ -18,7 +18,9 @@ from plsc.training.schedule import Schedule
 from plsc.trials.cases import LOW_PRECISION_TOLERANCE
 from plsc.trials.running import Verdict, exacting
 
-_STEPS, _SIDE, _CHANNELS = 4, 16, 16
+_STEPS = 4
+_SIDE = 16
+_CHANNELS = 16
 _FROZEN_TOLERANCE = 1e-2  # A step moves a scale by little more than a thousand of float32's roundings.
 
 

@@ -52,7 +52,8 @@ def rules_of(checkpoint: "Checkpoint") -> dict[str, Any]:
 
 def held_out(dataset: StoredDataset, share: float, seed: int) -> np.ndarray:
     """The classes that a run of format 1 or 2 held out."""
-    able, classes = np.flatnonzero(np.diff(dataset.class_ends, prepend=0) > 1), len(dataset.class_ends)
+    able = np.flatnonzero(np.diff(dataset.class_ends, prepend=0) > 1)
+    classes = len(dataset.class_ends)
     count = min(max(round(share * classes), 2), MOST_CLASSES, len(able), classes - 2)
     drawn = hashing.shuffled(hashing.stream("holdout", seed), np.arange(count), max(len(able), 1))
     return np.sort(dataset.class_ids[able[drawn]])
@@ -64,8 +65,10 @@ def lineage(checkpoint: "Checkpoint", stored: Tensors) -> Lineage:
     names = stored.get("earlier_names", np.empty(0, np.uint32))
     numbers = np.empty(0, np.uint32)
     if checkpoint.settings and not checkpoint.manifest.data_fingerprint.startswith(GENERATED):
-        own, trained = checkpoint.class_names(), np.delete(np.arange(checkpoint.num_classes), held)
-        hashes, are_positions = own.hashes(trained), own.are_positions(trained)
+        own = checkpoint.class_names()
+        trained = np.delete(np.arange(checkpoint.num_classes), held)
+        hashes = own.hashes(trained)
+        are_positions = own.are_positions(trained)
         names = np.union1d(names, hashes[~are_positions])
         numbers = hashes[are_positions]
     return Lineage(held, names, numbers, stored.get("checksums", np.empty((0, 2), np.int64)))

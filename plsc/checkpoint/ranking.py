@@ -58,7 +58,8 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
     is_worse = False
     for name, summary in summaries.items():
         for key in rates_in(summary):
-            value, least = summary[key] or 0.0, best.floors.get(name, {}).get(key, 0.0) if best else 0.0
+            value = summary[key] or 0.0
+            least = best.floors.get(name, {}).get(key, 0.0) if best else 0.0
             is_worse |= value < least
             floors[name][key] = max(least, value - (summary[f"std_{key}"] or 0.0))
     return Standing(scores, floor, floors, not is_worse)

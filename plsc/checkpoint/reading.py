@@ -54,7 +54,8 @@ class Checkpoint:
 
     def require_named(self, backbone: str | None) -> None:
         """Importing a module runs it, so a checkpoint alone is never reason enough."""
-        own, obstacle = self.architecture.backbone, self.manifest.network_obstacle
+        own = self.architecture.backbone
+        obstacle = self.manifest.network_obstacle
         if not self.architecture.is_built_in and backbone != own:
             why = f", because it does not hold its network ({obstacle:.300})" if obstacle else ""
             raise UserError(
@@ -103,7 +104,8 @@ class Checkpoint:
         for shard, parts in self._covering(classes):
             shared = shard.shared.read(self.path)
             for part in parts:
-                start, stop = max(part.start, classes.start), min(part.stop, classes.stop)
+                start = max(part.start, classes.start)
+                stop = min(part.stop, classes.stop)
                 wanted = slice(start - part.start, stop - part.start)
                 stored = {name: rows[wanted] for name, rows in part.file.read(self.path).items()}
                 yield start, current_rows(stored, shared)

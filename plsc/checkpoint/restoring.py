@@ -72,11 +72,13 @@ def inherit_centers(
         wanted = slice(*np.searchsorted(old, [part.start, part.stop]))
         if wanted.start == wanted.stop:
             continue
-        ids, centers = new[wanted], checkpoint.centers(part.start, part.stop)[old[wanted] - part.start]
+        ids = new[wanted]
+        centers = checkpoint.centers(part.start, part.stop)[old[wanted] - part.start]
         # The store takes ranges, so each stretch of the table that these classes fall in is written whole.
         for stretch in np.unique(ids // length):
             inside = ids // length == stretch
-            start, stop = int(ids[inside].min()), int(ids[inside].max()) + 1
+            start = int(ids[inside].min())
+            stop = int(ids[inside].max()) + 1
             rows = store.current(start, stop)["centers"]
             rows[ids[inside] - start] = centers[inside]
             store.assign(start, {"centers": rows})

@@ -97,7 +97,8 @@ def _write_names(staged: Path, class_names: ClassNames) -> TensorFile:
 
 
 def _write_shard(staged: Path, store: Rows, heartbeat: Callable[[], None]) -> dict[str, Any]:
-    classes, length = store.classes, classes_per_part(store)
+    classes = store.classes
+    length = classes_per_part(store)
     parts = []
     for start in classes[::length]:
         stop = min(start + length, classes.stop)

@@ -37,7 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     if given.supervised or launcher.ranks() > 1:
         if given.ranks not in (None, launcher.ranks()):
             raise UserError(f"--ranks is {given.ranks}, but the launcher started {launcher.ranks()}")
-        ranks, supervises = launcher.ranks(), False
+        ranks = launcher.ranks()
+        supervises = False
     else:
         ranks = given.ranks or here.count()
         if here.needs_trial and ranks > here.count():

@@ -29,7 +29,8 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"{flags.output_dir} already holds a run: choose another --output_dir")
     model = open_foreign(flags.weights, **given_input(flags))
     plsc.init("cpu")
-    saved, architecture = model.save(flags.output_dir), model.architecture
+    saved = model.save(flags.output_dir)
+    architecture = model.architecture
     centers = (
         f"{model.num_classes:,} centres from {len(model.ranks)} rank(s)" if model.ranks else "no centres"
     )

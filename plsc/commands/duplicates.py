@@ -40,7 +40,8 @@ def add_flags(parser: Parser) -> None:
 
 
 def find(dataset: Dataset, flags: argparse.Namespace) -> None:
-    table, page = flags.output, flags.output.with_suffix(".html")
+    table = flags.output
+    page = flags.output.with_suffix(".html")
     if table == page:
         raise UserError(f"--output {table} must be a .csv file; the page is written beside it")
     check_replaceable(page, ".html", duplicates.is_page)

@@ -111,7 +111,8 @@ def _labelled_images(given: Path, flags: argparse.Namespace) -> tuple[list[str],
 
 def _add(flags: argparse.Namespace) -> None:
     check_writable(flags.gallery, ".npz")
-    landmarks, model = landmarks_of(flags), open_model(flags)
+    landmarks = landmarks_of(flags)
+    model = open_model(flags)
     reading = {"class_depth": flags.class_depth, "trust": flags.trust_gallery}
     gallery = Gallery.load(flags.gallery, model, missing_ok=True, **reading)
     rows = enrol_folder(gallery, flags.image_path, flags, landmarks, flags.identity)

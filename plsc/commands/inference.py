@@ -20,7 +20,8 @@ def main(arguments: Sequence[str]) -> None:
     paths = _image_paths(flags)
     if flags.output:
         check_replaceable(flags.output, ".npz", is_of_inference)
-    landmarks, model = landmarks_of(flags), open_model(flags)
+    landmarks = landmarks_of(flags)
+    model = open_model(flags)
     images = model.options(landmarks=landmarks).seen(ImageFiles.of(paths), model.embedder)
     embeddings = embed_all(model.embedder, images, model.options(progress=True))
     if job.rank() > 0:

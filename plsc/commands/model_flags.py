@@ -120,7 +120,8 @@ def checked_checkpoint(flags: argparse.Namespace) -> Checkpoint:
 
 def open_model(flags: argparse.Namespace) -> Model:
     """Join the launcher's job, if any, and load the one model that the flags name."""
-    kind, given = _kind(flags), given_input(flags)
+    kind = _kind(flags)
+    given = given_input(flags)
     checkpoint = checked_checkpoint(flags) if kind == "checkpoint" else None
     if launcher.ranks() > 1 or flags.device == "gpu":
         plsc.init(flags.device)

@@ -35,7 +35,8 @@ def main(arguments: Sequence[str]) -> None:
             raise UserError(f"--gallery {each} {problem}")
     paths = image_paths("--image_path", flags.image_path)
     check_replaceable(flags.output, ".csv", lambda file: is_written_table(file, _COLUMNS))
-    landmarks, model = landmarks_of(flags), open_model(flags)
+    landmarks = landmarks_of(flags)
+    model = open_model(flags)
     gallery = Gallery(model)
     for each in flags.gallery:
         if each.is_dir() or each.suffix.lower() != ".npz":
@@ -50,7 +51,9 @@ def main(arguments: Sequence[str]) -> None:
     found = gallery.search_images(images, flags.top_k, progress=True)
     if job.rank() > 0:
         return
-    limit, accepted, problems = flags.threshold, set(), []
+    limit = flags.threshold
+    accepted = set()
+    problems = []
 
     def rows() -> Iterator[Sequence[object]]:
         for image, matches in zip(paths, found, strict=True):

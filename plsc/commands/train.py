@@ -79,7 +79,8 @@ def _parser() -> Parser:
 
 def _add_flag(section: Any, name: str) -> None:
     annotation = FIELDS[name].annotation
-    is_list, is_switch = get_origin(annotation) is list, annotation in (bool, bool | None)
+    is_list = get_origin(annotation) is list
+    is_switch = annotation in (bool, bool | None)
     section.add_argument(
         f"--{name}",
         nargs="+" if is_list else "?" if is_switch else None,

@@ -19,8 +19,11 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 class Cpu(Device):
-    kind, holders, compiler = "CPU", "hosts", "g++"
-    place, backend = paddle.CPUPlace(), "gloo"
+    kind = "CPU"
+    holders = "hosts"
+    compiler = "g++"
+    place = paddle.CPUPlace()
+    backend = "gloo"
     cosine_cache_bytes = 256 << 20
     keeps_biased_variance = True
     _threads: int | None = None
@@ -42,7 +45,9 @@ class Cpu(Device):
     def prepare_for_training(self, program: Program) -> None:
         if platform.libc_ver()[0] == "glibc":
             # Paddle allocates every temporary afresh. Keep freed memory, or each step faults it in again.
-            mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+            mallopt = ctypes.CDLL(None).mallopt
+            trim_threshold = -1
+            mmap_max = -4
             mallopt(trim_threshold, -1)
             mallopt(mmap_max, 0)
 

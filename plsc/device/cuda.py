@@ -21,7 +21,8 @@ def toolchain_for(architecture: str) -> build.Toolchain:
 
 
 class Cuda(Gpu):
-    family, backend = "gpu", "nccl"
+    family = "gpu"
+    backend = "nccl"
 
     @staticmethod
     def why_absent() -> str | None:
@@ -53,7 +54,8 @@ class Cuda(Gpu):
         )
 
     def compiler_version(self) -> str:
-        line, driver = build.version([build.nvcc()]), ctypes.c_int()
+        line = build.version([build.nvcc()])
+        driver = ctypes.c_int()
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))  # 12060 for CUDA 12.6
         if release := re.search(r"release (\d+)\.(\d+)", line):
             own = int(release[1]), int(release[2])
@@ -63,7 +65,8 @@ class Cuda(Gpu):
     @contextmanager
     def true_float32(self) -> Iterator[None]:
         # TF32 has 11 bits. Products and convolutions each have a switch for it; fluid/pybind/pybind.cc
-        products, convolutions = core.get_cublas_switch(), core.get_cudnn_switch()
+        products = core.get_cublas_switch()
+        convolutions = core.get_cudnn_switch()
         core.set_cublas_switch(False)
         core.set_cudnn_switch(False)
         try:

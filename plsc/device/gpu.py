@@ -16,9 +16,12 @@ _SIDE_STREAM = "plsc_side"
 
 
 class Gpu(Device):
-    kind, holders, compiler = "GPU", "GPUs", "the CUDA toolkit (nvcc)"
+    kind = "GPU"
+    holders = "GPUs"
+    compiler = "the CUDA toolkit (nvcc)"
     layouts = ("NCHW", "NHWC")
-    cosine_cache_bytes, workspace_bytes = 2 << 30, 4000 << 20
+    cosine_cache_bytes = 2 << 30
+    workspace_bytes = 4000 << 20
     pays_for_launches = True
     checks_values = False
     norms_need_input_gradient = True

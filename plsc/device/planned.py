@@ -13,7 +13,9 @@ DRIVER_BYTES = 2 << 30  # An allowance for CUDA's context, NCCL's buffers and th
 class PlannedGpu(Gpu):
     """Like an A100 or an H100, with a working nvcc."""
 
-    family, backend, place = "gpu", "nccl", paddle.CPUPlace()
+    family = "gpu"
+    backend = "nccl"
+    place = paddle.CPUPlace()
     half_types = ("float16", "bfloat16")
 
     def __init__(self, gibibytes: float, planned_half: str | None) -> None:

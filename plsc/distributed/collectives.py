@@ -47,7 +47,8 @@ def sum_of_own_part(x: Value) -> Value:
 @contextlib.contextmanager
 def same_on_every_rank() -> Iterator[list[Operation]]:
     """Random numbers drawn inside are rank 0's. Afterwards the list holds the ops that were built."""
-    block, built = paddle.static.default_main_program().global_block(), list[Operation]()
+    block = paddle.static.default_main_program().global_block()
+    built = list[Operation]()
     before = {op.id() for op in block.ops}
     yield built
     built += [op for op in block.ops if op.id() not in before]

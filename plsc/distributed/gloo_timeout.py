@@ -13,7 +13,8 @@ from plsc import launcher
 
 log = logging.getLogger(__name__)
 
-_GLOOS_OWN_MS, WAIT_MS = 30_000, 3_600_000
+_GLOOS_OWN_MS = 30_000
+WAIT_MS = 3_600_000
 
 _MANAGER = "_ZZN3phi11distributed18CommContextManager11GetInstanceEvE8instance"
 _GET = "_ZNK3phi11distributed18CommContextManager3GetERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
@@ -42,8 +43,11 @@ def lengthen() -> int | None:
     """Call once the ranks have met. Returns the wait in milliseconds, or None if it is out of reach."""
     try:
         library = ctypes.CDLL(str(Path(paddle.__file__).with_name("libs") / "libphi_core.so"))
-        manager, get, wait = ctypes.c_char.in_dll(library, _MANAGER), library[_GET], library[_GET_TIMEOUT]
-        get.restype, wait.restype = ctypes.POINTER(_Communicator), ctypes.c_int64
+        manager = ctypes.c_char.in_dll(library, _MANAGER)
+        get = library[_GET]
+        wait = library[_GET_TIMEOUT]
+        get.restype = ctypes.POINTER(_Communicator)
+        wait.restype = ctypes.c_int64
         ring = get(ctypes.byref(manager), ctypes.byref(_String(b"0", 1))).contents
         context = ctypes.c_void_p(ring.gloo)
         if (ring.rank, ring.size) == (launcher.rank(), launcher.ranks()):

@@ -78,7 +78,8 @@ def device_for_inference(name: str) -> devices.Device:
     if _joined and name in ("auto", devices.current().kind.lower()):
         return devices.current()
     with using_paddle():
-        chosen, before = devices.find(name), paddle.get_device()
+        chosen = devices.find(name)
+        before = paddle.get_device()
         _set_up(chosen, None, False)
         paddle.set_device(before)
     return chosen

@@ -23,7 +23,8 @@ def keep_job_on_it() -> None:
         return
     # Paddle's store listens on every address. As the store of one rank, it returns without waiting for
     # others.
-    before, ranks = _listening(), os.environ["PADDLE_TRAINERS_NUM"]
+    before = _listening()
+    ranks = os.environ["PADDLE_TRAINERS_NUM"]
     os.environ["PADDLE_TRAINERS_NUM"] = "1"
     try:
         core.create_or_get_global_tcp_store()

@@ -117,7 +117,8 @@ class LargeScaleClassifier:
         `plsc.minimize`, in a program that does not train. The features may come from the same Layer that
         trains.
         """
-        store, program = self.store, paddle.static.default_main_program()
+        store = self.store
+        program = paddle.static.default_main_program()
         if draft_of(program).is_minimized and store.tables["centers"] in ir.variables(program):
             raise UserError("call top_k in a program of its own, under paddle.static.program_guard")
         if not isinstance(k, int) or not 1 <= k <= self._options.num_classes:
@@ -133,7 +134,8 @@ class LargeScaleClassifier:
         return rows[:, 0] if self._options.sub_centers == 1 else rows
 
     def _check_features(self, features: Value) -> None:
-        size, floats = self._options.embedding_size, (paddle.float32, paddle.float16, paddle.bfloat16)
+        size = self._options.embedding_size
+        floats = (paddle.float32, paddle.float16, paddle.bfloat16)
         if features.shape[1:] != [size] or features.dtype not in floats:
             raise UserError(
                 f"features must be float32 of shape [batch, {size}] (embedding_size), "

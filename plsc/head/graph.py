@@ -36,7 +36,8 @@ class HeadGraph:
     def __init__(
         self, options: HeadOptions, features: Value, labels: Value, weights: Value | None = None
     ) -> None:
-        self.options, self.product_dtype = options, features.dtype
+        self.options = options
+        self.product_dtype = features.dtype
         self.store: CenterStore | None = None  # set by the passes
         sharded = options.model_parallel
         self.shard_rank = job.rank() if sharded else 0
@@ -63,7 +64,8 @@ class HeadGraph:
         if not sharded:  # the ranks' batches side by side, as one shard's
             statistics = statistics.transpose([1, 0, 2]).flatten(1).unsqueeze(0)
         norm = collectives.all_gather(self._own_norm)
-        self._statistics, self._cosine = statistics, statistics[:, 1].sum(0)
+        self._statistics = statistics
+        self._cosine = statistics[:, 1].sum(0)
         self.margin = loss.MarginLoss(options, statistics[:, 0], self._cosine, norm)
 
         losses = self.margin.losses
@@ -81,7 +83,8 @@ class HeadGraph:
         """Emit the gradient of the sampled rows (`by_rows`). Returns a term whose gradient is this rank's
         part of all the others. By hand, since Paddle silently passes no gradient through a collective.
         """
-        labels, sharded = self.sample.labels, self.options.model_parallel
+        labels = self.sample.labels
+        sharded = self.options.model_parallel
         batch = paddle.numel(labels).astype("float32") if labels.shape[0] == -1 else labels.shape[0]
         by_each = by_loss / batch if self._shares is None else by_loss * self._shares
         by_statistics, by_norm, rest = self.margin.backward(self.shard_rank, by_each)
@@ -98,7 +101,8 @@ class HeadGraph:
         return term
 
     def health(self, apart: int) -> dict[str, Value]:
-        cosine, raw = self._cosine.detach(), self._raw_features.detach()
+        cosine = self._cosine.detach()
+        raw = self._raw_features.detach()
         norm = 1 / softmax.inverse_norms(raw)
         own = raw / norm.unsqueeze(1)
         is_nearest = cosine * self.options.scale > self._statistics.detach()[:, 2].max(0)
@@ -118,7 +122,8 @@ class HeadGraph:
 
     def has_term_in(self, loss: Value) -> bool:
         """Whether a gradient flows from `loss` to the centres other than through this head."""
-        pending, seen = self.other_readers(), set()
+        pending = self.other_readers()
+        seen = set()
         while pending:
             op = ir.outermost(pending.pop())
             results = [each for each in op.results() if each.initialized() and not each.stop_gradient]
@@ -159,7 +164,8 @@ class HeadGraph:
         def initializer(*_: Any) -> Value:
             return start_values.start_values(self.classes, options.width, options.seed, paddle.float32)
 
-        name, shape = paddle.utils.unique_name.generate(TABLE_NAME), [len(self.classes), options.width]
+        name = paddle.utils.unique_name.generate(TABLE_NAME)
+        shape = [len(self.classes), options.width]
         table = ir.create_parameter(
             name, shape, initializer, "float32", optimize_attr={"learning_rate": options.center_lr_scale}
         )
@@ -167,7 +173,8 @@ class HeadGraph:
         return table
 
     def _draw_sample(self, labels: Value) -> None:
-        options, counter = self.options, hashing.create_counter("sampler_step")
+        options = self.options
+        counter = hashing.create_counter("sampler_step")
         # Right behind the labels: their exchange and the sampling need not wait for the backbone.
         ops = paddle.static.default_main_program().global_block().ops
         following = ops[ops.index(labels.get_defining_op()) + 1 :]
@@ -206,7 +213,10 @@ class ProgramDraft:
         self.clones += [] if self.is_minimized else [clone]
 
     def finish(self) -> list[Program]:
-        clones, self.heads, self.clones, self.is_minimized = self.clones, [], [], True
+        clones = self.clones
+        self.heads = []
+        self.clones = []
+        self.is_minimized = True
         return clones
 
 

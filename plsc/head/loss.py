@@ -20,7 +20,8 @@ class MarginLoss:
     """`losses` [batch] from every shard's `negatives` [shards, batch], and `cosine` and `norm` [batch]."""
 
     def __init__(self, options: HeadOptions, negatives: Value, cosine: Value, norm: Value) -> None:
-        self._scale, self._sources = float(options.scale or 0), [cosine, paddle.assign(norm)]
+        self._scale = float(options.scale or 0)
+        self._sources = [cosine, paddle.assign(norm)]
         self._inputs = cosine, norm = [paddle.assign(source) for source in self._sources]
         cosine.stop_gradient = norm.stop_gradient = False
         function = options.loss
@@ -44,7 +45,8 @@ class MarginLoss:
             if value.initialized() and value.get_defining_op().id() not in own
         )
 
-        logit, negatives = self._results[0] * self._scale, negatives.astype("float64")
+        logit = self._results[0] * self._scale
+        negatives = negatives.astype("float64")
         top = paddle.maximum(negatives.max(0), logit).detach()
         shares = paddle.exp(negatives - top)
         total = shares.sum(0) + paddle.exp(logit - top)

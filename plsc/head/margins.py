@@ -26,7 +26,8 @@ def arcfacetorch(cosine: Value, norm: Value, options: HeadOptions) -> Value:
 
 def adaface(cosine: Value, norm: Value, options: HeadOptions) -> Value:
     """Kim, Jain and Liu, CVPR 2022: the margin follows the norm's place among the recent norms."""
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     with ir.appending_to(startup):
         start = paddle.concat([paddle.full([1], 20.0), paddle.full([1], 100.0)])
     running = ir.create_variable(main, startup, paddle.utils.unique_name.generate("adaface_norms"), start)
@@ -61,7 +62,8 @@ def _turned(cosine: Value, options: HeadOptions, added: Value | None = None) -> 
     if added is None and (options.margin1, options.margin2) == (1, 0):
         return cosine
     added = _exactly(options.margin2) if added is None else added.astype("float64")
-    pi, angle = paddle.full([1], math.pi, "float64"), paddle.acos(cosine)
+    pi = paddle.full([1], math.pi, "float64")
+    angle = paddle.acos(cosine)
     moved = paddle.clip(angle * _exactly(options.margin1) + added, min=0)
     turns = paddle.floor(moved.detach() / pi)
     return paddle.cos(moved - turns * pi) - turns * 2

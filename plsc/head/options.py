@@ -81,7 +81,8 @@ class HeadOptions(HeadSettings):
 
     @property
     def is_corrected(self) -> bool:
-        asked, usual = self.sampling_correction, not self.normalize and not self.sampler
+        asked = self.sampling_correction
+        usual = not self.normalize and not self.sampler
         return self.sample_ratio != 1 and (usual if asked is None else asked)
 
     @property

@@ -14,7 +14,8 @@ from plsc.distributed.hashing import integer
 from plsc.head import softmax
 from plsc.head.store import CenterStore
 
-_BLOCK_CLASSES, _MOST_BLOCKS = 1 << 14, 256
+_BLOCK_CLASSES = 1 << 14
+_MOST_BLOCKS = 256
 
 
 class Prediction(NamedTuple):
@@ -26,10 +27,13 @@ class Prediction(NamedTuple):
 
 
 def predict(store: CenterStore, features: Value, k: int) -> Prediction:
-    options, program, name = store.options, paddle.static.default_main_program(), store.tables["centers"]
+    options = store.options
+    program = paddle.static.default_main_program()
+    name = store.tables["centers"]
     if store.lazy:  # The user's own ops may read the centres too.
         read_current_rows(program, store.lazy)
-    count, lazy = len(store.classes), store.lazy and LazyRows(store.lazy, program)
+    count = len(store.classes)
+    lazy = store.lazy and LazyRows(store.lazy, program)
     if (table := ir.variables(program).get(name)) is None:
         table = ir.declare_variable(program, name, [count, options.width], options.center_dtype)
     if options.normalize:
@@ -40,7 +44,8 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
 
     # A shard may hold fewer than k classes.
     logits = [paddle.tile(paddle.full_like(features[:, :1], -math.inf), [1, k])]
-    classes, totals = [paddle.zeros_like(logits[0], "int64")], []
+    classes = [paddle.zeros_like(logits[0], "int64")]
+    totals = []
     size = max(_BLOCK_CLASSES, math.ceil(count / _MOST_BLOCKS))
     for start in range(0, count, size):
         length = min(size, count - start)

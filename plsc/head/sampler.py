@@ -55,7 +55,8 @@ def draw(labels: Value, classes: range, quota: int, key: StepKey, offered: Value
     local = labels - integer(classes.start)
     owned = paddle.logical_and(local >= integer(0), local < count)
     if quota >= len(classes):
-        index, place = paddle.arange(len(classes), dtype="int64"), local
+        index = paddle.arange(len(classes), dtype="int64")
+        place = local
     else:
         rows = paddle.where(owned, local, count)
         candidates = (
@@ -96,7 +97,8 @@ def _distinct(offered: Value, classes: range) -> Value:
     """Their rows in the shard, with its length for a repeat or for a class of another shard."""
     if not isinstance(offered, paddle.pir.Value) or offered.ndim != 1 or offered.dtype not in _WHOLE:
         raise UserError("a sampler must return class numbers, as int64 of one dimension")
-    rows, count = ir.cast(offered, paddle.int64) - integer(classes.start), integer(len(classes))
+    rows = ir.cast(offered, paddle.int64) - integer(classes.start)
+    count = integer(len(classes))
     order = paddle.argsort(rows, stable=True)
     ordered = paddle.gather(rows, order)
     first = paddle.gather(order, paddle.searchsorted(ordered, rows))
@@ -110,7 +112,8 @@ def _shuffled_start(count: int, quota: int, key: Value) -> Value:
     random = hashing.hashed(key, paddle.arange(_SHUFFLE_ROUNDS * side, dtype="int64"))
     offsets = hashing.shift_right(hashing.shift_right(random, 32) * integer(side), 32)
     positions = paddle.arange(quota + side * side - count, dtype="int64")
-    high, low = paddle.floor_divide(positions, integer(side)), paddle.remainder(positions, integer(side))
+    high = paddle.floor_divide(positions, integer(side))
+    low = paddle.remainder(positions, integer(side))
     for offset in paddle.split(offsets, _SHUFFLE_ROUNDS):
         high, low = low, paddle.remainder(high + paddle.gather(offset, low), integer(side))
     return high * integer(side) + low
@@ -150,7 +153,8 @@ def distributed_partial_fc_sample(
     - `mapped_label` is the position of each `label` in all ranks' `sampled_label`, joined in rank order.
     """
     joining.require_joined()
-    rank, sizes = job.rank(), job.all_gather_json(weight.shape[0])
+    rank = job.rank()
+    sizes = job.all_gather_json(weight.shape[0])
     quotas = [len(shard(num_sample, other, len(sizes))) for other in range(len(sizes))]
     if any(not 1 <= quota <= size for quota, size in zip(quotas, sizes, strict=True)) or num_sample < 1:
         raise UserError(

@@ -48,7 +48,8 @@ class LocalSoftmax:
         correction: Value | None,
         product_dtype: Any,
     ):
-        self._options, self._product_dtype = options, product_dtype
+        self._options = options
+        self._product_dtype = product_dtype
         several = options.sub_centers > 1
         self._centers = rows.reshape([-1, options.columns]) if several else rows
         self._factors = ir.cast(features, product_dtype), ir.cast(self._centers, product_dtype)
@@ -87,7 +88,8 @@ class LocalSoftmax:
 
         Written out, because automatic differentiation makes twice the passes over sample-sized tensors.
         """
-        options, (features, centers) = self._options, self._factors
+        options = self._options
+        (features, centers) = self._factors
         by_negatives, by_target = paddle.split(by_statistics.transpose([1, 0]), 2, axis=1)
         by_cosines = self._exponentials * (by_negatives * options.scale / self._total)
         if self._unfiltered is not None:
@@ -108,7 +110,8 @@ class LocalSoftmax:
 
     def _product(self, left: Value, right: Value, **transposes: bool) -> Value:
         if device.current().planned_half:
-            left, right = left.astype("float32"), right.astype("float32")
+            left = left.astype("float32")
+            right = right.astype("float32")
         return ir.cast(paddle.matmul(left, right, **transposes), paddle.float32)
 
     def _add_at_target(self, matrix: Value, values: Value) -> Value:

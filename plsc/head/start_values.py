@@ -12,7 +12,8 @@ from plsc.distributed.hashing import integer
 
 # Uniform with a standard deviation of 0.01, from a signed 64-bit number.
 _UNIT = 0.01 * math.sqrt(3) / 2**63
-_BLOCK_ELEMENTS, _MOST_BLOCKS = 1 << 22, 256
+_BLOCK_ELEMENTS = 1 << 22
+_MOST_BLOCKS = 256
 
 
 def start_key(seed: int) -> int:

@@ -54,10 +54,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # Each file there is an optimizer. Importing them would import Paddle.
 _OPTIMIZERS = Path(getattr(find_spec("passes"), "origin", "")).with_name("optimizers")
-_ENOUGH_CLASSES, _LEAST_RATIO = 8192, 0.1
+_ENOUGH_CLASSES = 8192
+_LEAST_RATIO = 0.1
 TEACHER_WEIGHT = 32
 # Two workers feed an H100 with aligned faces. Larger images need more, as far as there are cores for them.
-LEAST_WORKERS, MOST_WORKERS = 2, 8
+LEAST_WORKERS = 2
+MOST_WORKERS = 8
 
 
 def usual_sample_ratio(num_classes: int, has_own_sampler: bool) -> float:

@@ -45,7 +45,8 @@ def find_recipe(config_file: str) -> Path:
         )
     if path.exists() and not path.is_dir():
         return path
-    recipes, name = bundled_names(), path.name.removesuffix(".yaml")
+    recipes = bundled_names()
+    name = path.name.removesuffix(".yaml")
     if name in recipes and str(path.parent) in (".", "configs"):
         return BUNDLED / f"{name}.yaml"
     nearest = difflib.get_close_matches(name, recipes, n=1)
@@ -55,7 +56,8 @@ def find_recipe(config_file: str) -> Path:
 
 def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Entry]]]:
     """Each recipe with its own lines, from the one that extends no other down to `path`."""
-    lines, chain = _read_lines(path), (*extending, path.resolve())
+    lines = _read_lines(path)
+    chain = (*extending, path.resolve())
     base = lines.pop("extends", None)
     if base is None:
         return [(path, lines)]
@@ -82,7 +84,8 @@ def _read_lines(path: Path) -> dict[str, Entry]:
         )
     entries: dict[str, Entry] = {}
     for key, node in document.value:
-        name, where = str(key.value), _where(path, key)
+        name = str(key.value)
+        where = _where(path, key)
         entry = Entry(_text(node, name, where), where)
         if name in entries and entries[name].value != entry.value:
             raise UserError(f"{where}: {name} already has another value at {entries[name].where}")

@@ -198,7 +198,8 @@ class OneOf:
         raise ValueError(f"should be {self}")
 
     def __str__(self) -> str:
-        names, own = ", ".join(filter(None, self.choices)), "a function of your own, as module:function"
+        names = ", ".join(filter(None, self.choices))
+        own = "a function of your own, as module:function"
         return ", or ".join([f"one of {names}"] * bool(names) + [own] * self.or_function)
 
 

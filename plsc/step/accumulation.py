@@ -21,7 +21,8 @@ class Accumulation:
     """
 
     def __init__(self, runs: int, weight: Value | None) -> None:
-        self._runs, self._weight = runs, weight
+        self._runs = runs
+        self._weight = weight
         counter = create_scratch([1], "int64")
         self._position = paddle.assign(counter)
         paddle.assign(paddle.remainder(self._position + integer(1), integer(runs)), counter)
@@ -111,7 +112,8 @@ def _padded(index: Value, rows: Value, capacity: int) -> tuple[Value, Value]:
 
 
 def _capacity(head: HeadGraph) -> int:
-    batch, classes = head.sample.labels.shape[0], len(head.classes)
+    batch = head.sample.labels.shape[0]
+    classes = len(head.classes)
     if batch == -1 and head.sample.quota < classes:
         raise UserError("accumulate_steps with a sample_ratio below 1 needs a fixed batch size, not -1")
     return min(max(head.sample.quota, batch), classes)

@@ -24,7 +24,8 @@ class BackboneMemory:
     @classmethod
     def of(cls, program: Program, optimizer: Optimizer, tables: Container[str] = ()) -> "BackboneMemory":
         """`program` holds the forward pass. The heads' `tables`, and the ops behind them, are left out."""
-        block, copies = program.global_block(), 2 + len(optimizer.used_state())
+        block = program.global_block()
+        copies = 2 + len(optimizer.used_state())
         own = [each for each in block.all_parameters() if each.name not in tables]
         of_heads = {
             op.id() for each in block.all_parameters() if each.name in tables for op in ir.users(each)

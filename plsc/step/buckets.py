@@ -23,7 +23,8 @@ BUCKET_BYTES = 32 << 20
 
 def merge(program: Program, gradients: Sequence[Gradient], sums: bool, natively: bool) -> list[Gradient]:
     """Each bucket is made, and with `sums` sent, right after the last of its gradients."""
-    here, order = device.current(), ir.positions(program)
+    here = device.current()
+    order = ir.positions(program)
     shared = [gradient for gradient in gradients if not gradient.is_sharded]
     merged = [gradient for gradient in gradients if gradient.is_sharded]
     for bucket in _buckets(sorted(shared, key=lambda each: order[each.value.get_defining_op().id()])):
@@ -46,7 +47,8 @@ def split(gradients: Sequence[Gradient]) -> list[tuple[Value, Value]]:
     """Each parameter with its own gradient."""
     pairs: list[tuple[Value, Value]] = []
     for gradient in gradients:
-        shapes, parts = [parameter.shape for parameter in gradient.parameters], [gradient.value]
+        shapes = [parameter.shape for parameter in gradient.parameters]
+        parts = [gradient.value]
         if len(shapes) > 1:
             flat = paddle.split(gradient.value, [math.prod(shape) for shape in shapes])
             parts = [part.reshape(shape) for part, shape in zip(flat, shapes, strict=True)]

@@ -51,7 +51,8 @@ class Step:
 def build_step(optimizer: Any, loss: Value, request: Request, trial: machine.Trial | None = None) -> Step:
     """Without a `trial`, kernels that can be built are taken unchecked."""
     joining.require_joined()
-    program, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    program = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     _check_loss(program, loss)
     heads = draft_of(program).heads
     plan = plan_step(optimizer, loss, request, trial)
@@ -113,7 +114,8 @@ def _weight_of_a_run(heads: Sequence[HeadGraph], loss: Value) -> Value | None:
 
 
 def _asked(head: HeadGraph, loss: Value) -> Head:
-    options, readers = head.options, head.other_readers()
+    options = head.options
+    readers = head.other_readers()
     obstacle = "the loss has a separate term on the centres" if head.has_term_in(loss) else None
     if readers and (options.center_update == "lazy" or options.center_dtype != "float32"):
         obstacle = (

@@ -47,7 +47,9 @@ class Ending:
         self.scale_used = paddle.assign(self._scale)
 
     def write(self, optimizer: Any, loss: Value) -> Told:
-        draft, request, found = self._draft, self._request, self._draft.gradients
+        draft = self._draft
+        request = self._request
+        found = self._draft.gradients
         watched = self._watched(loss)
         window = None
         if request.accumulate_steps > 1:

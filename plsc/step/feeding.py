@@ -39,7 +39,8 @@ class StagedBatch:
             self._images = paddle.assign(self._staged["images"])
         else:
             grey = paddle.full([1], MIDDLE_GREY, "float32")
-            pixels, planes = self._staged["images"], [0, 3, 1, 2]
+            pixels = self._staged["images"]
+            planes = [0, 3, 1, 2]
             if "NHWC" in device.current().layouts:  # Last, where a backbone's own transpose cancels it.
                 self._images = ((pixels.astype("float32") - grey) / grey).transpose(planes)
             else:

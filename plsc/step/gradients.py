@@ -61,7 +61,8 @@ def backward(
     if heads and not loss_is_a_head:
         by_losses = differentiate([loss.astype("float32") * scale], [head.loss for head in heads])
 
-    gradients, terms = [], []
+    gradients = []
+    terms = []
     if not loss_is_a_head:
         terms.append(loss.astype("float32").reshape([]) * (scale / job.world_size()))
     for head, by_loss in zip(heads, by_losses, strict=True):

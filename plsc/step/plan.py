@@ -13,7 +13,8 @@ from plsc.errors import UserError
 from plsc.head.options import HeadOptions
 
 _PARTS = ("initial values", "sampler", "softmax", "row update")
-_CHUNK_CLASSES, _CHUNK_LOGITS = 1 << 15, 1 << 25
+_CHUNK_CLASSES = 1 << 15
+_CHUNK_LOGITS = 1 << 25
 _COPIES_OF_THE_FEATURES = 20  # and of their gradient, as measured on the simulated GPU
 _MOST_TIMES = 1024  # more ranks that are worth advising
 
@@ -164,7 +165,8 @@ def _backbone_fallbacks(wanted: frozenset[str], machine: Machine, insists: bool)
 
 
 def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan:
-    options, fallbacks = head.options, []
+    options = head.options
+    fallbacks = []
     update = options.center_update
     not_by_rows = head.obstacle_to_rows
     if update == "sparse_momentum" and not isinstance(optimizing.optimizer, Momentum):
@@ -223,7 +225,8 @@ def _hindrances(
     head: Head, update: str, optimizing: Optimizing, machine: Machine
 ) -> Iterator[tuple[set[str], Fallback]]:
     """Native parts that cannot be used, each with the reason."""
-    options, fused = head.options, {"row update"}
+    options = head.options
+    fused = {"row update"}
     if "head" in options.families and (obstacle := machine.obstacles.get("head")):
         if options.insists_on_kernels:
             raise UserError(f"kernels: {options.kernels} {obstacle}, or use kernels: graph")
@@ -264,9 +267,12 @@ def _against_native_rows(head: Head, update: str, optimizing: Optimizing) -> dic
 def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine) -> int:
     options = plan.options
     shards = machine.ranks if options.model_parallel else 1
-    classes, batch = math.ceil(options.num_classes / shards), batch * shards
-    table, sample = 4 * classes * options.width, min(max(options.quota(classes), batch), classes)
-    rows, cosines = 4 * sample * options.width, 4 * sample * options.sub_centers * batch
+    classes = math.ceil(options.num_classes / shards)
+    batch = batch * shards
+    table = 4 * classes * options.width
+    sample = min(max(options.quota(classes), batch), classes)
+    rows = 4 * sample * options.width
+    cosines = 4 * sample * options.sub_centers * batch
     state = optimizing.state_tables(options, plan.update)
     total = (
         table * (1 + state) // (2 if options.center_dtype == "bfloat16" else 1) + 4 * classes + 16 * sample
@@ -299,7 +305,9 @@ def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: M
     savings: dict[str, Any] = {"center_update": "lazy"} if plan.update != "sampled" else {}
     savings |= {"kernels": "native", "center_dtype": "bfloat16"}
     savings |= {"center_momentum": 0} if optimizing.has_velocity else {}
-    changes, least, options = list[str](), plan.bytes, head.options
+    changes = list[str]()
+    least = plan.bytes
+    options = head.options
     for name, value in savings.items():
         changed = options.model_copy(update={name: value})
         able = replace(machine, obstacles={}) if changed.kernels == "native" else machine

@@ -114,10 +114,8 @@ class Rule:
     def of(cls, program: Program, head: HeadGraph) -> "Rule":
         table = Table.find(program, head.table_name)
         op = table.update_op()
-        decay, optimizer = (
-            decoupled_decay(table, op),
-            table.optimizer(l2=DenseGradient.trace(table, op).decay),
-        )
+        decay = decoupled_decay(table, op)
+        optimizer = table.optimizer(l2=DenseGradient.trace(table, op).decay)
         keep = None if decay is None else decay.operand_source(1)
         return cls(
             lr=ir.operand(op, "learning_rate"), keep=keep, l2=optimizer.l2, **optimizer.kernel_rule(op)

@@ -14,7 +14,8 @@ SCRATCH = "scratch@"
 
 
 def create_state(name: str, shape: Sequence[int], value: float, dtype: Any) -> Value:
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     with ir.appending_to(startup):
         initial = paddle.full(list(shape), value, dtype)
     return ir.create_variable(main, startup, paddle.utils.unique_name.generate(name), initial)
@@ -31,7 +32,8 @@ def host_integer(number: int) -> Value:
 
 def create_host_counter() -> Value:
     """Scratch in the host's memory, which a branch can read without waiting for the device."""
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     with ir.appending_to(startup):
         zero = host_integer(0)
     return ir.create_variable(
@@ -70,7 +72,8 @@ def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -
         ]
         with ir.inserting_before(op):
             first = collectives.broadcast(own)
-        own.persistable, first.persistable = False, True
+        own.persistable = False
+        first.persistable = True
         order = ir.positions(startup) if len(later_uses) > 1 else None
         for slot in later_uses:  # such as the copy into a master weight
             if order is None or order[slot.owner().id()] >= order[op.id()]:

@@ -86,7 +86,8 @@ def assemble(
     run: ResolvedRun, loader: Loader, console: Console, stop: Stop, watchdog: Watchdog, owned: ExitStack
 ) -> Trainer:
     """All that the trainer takes is let go with `owned`."""
-    settings, resumed = run.settings, run.resumed
+    settings = run.settings
+    resumed = run.resumed
     targets = open_targets(run, console)
     _announce(run, device.current().kind, console)
 
@@ -136,7 +137,9 @@ def _refuse_what_cannot_be_saved(run: ResolvedRun, program: TrainingProgram) -> 
 
 
 def _announce(run: ResolvedRun, device_kind: str, console: Console) -> None:
-    settings, dataset, schedule = run.settings, run.dataset, run.schedule
+    settings = run.settings
+    dataset = run.dataset
+    schedule = run.schedule
     name = settings.dataset or ", ".join(settings.data_dir) or "data"
     if settings.use_synthetic_dataset:
         name = f"generated data in place of {settings.dataset}" if settings.dataset else "generated data"

@@ -33,9 +33,11 @@ class Distillation:
         network = Network(architecture, data_format=layout)
         network.eval()
         for key, tensor in network.tensors().items():
-            tensor.trainable, tensor.stop_gradient = False, True
+            tensor.trainable = False
+            tensor.stop_gradient = True
             self._weights[tensor.name] = weights[key]
-        images, is_half = batch.images_for(teacher.model.preprocessing), bool(device.current().half_types)
+        images = batch.images_for(teacher.model.preprocessing)
+        is_half = bool(device.current().half_types)
         self._targets = precision.embed(network, images, enabled=is_half, dtype=amp_dtype)
 
     def cosine(self, features: Value) -> Value:
@@ -57,13 +59,16 @@ class ExtraLoss:
     """Builds it in the current program. `function` may be a Layer, and may make parameters."""
 
     def __init__(self, function: Any, embeddings: Value, labels: Value, num_classes: int) -> None:
-        program, what = paddle.static.default_main_program(), f"extra_loss {name_of(function)}"
-        before, call = set(ir.variables(program)), function
+        program = paddle.static.default_main_program()
+        what = f"extra_loss {name_of(function)}"
+        before = set(ir.variables(program))
+        call = function
         self.startup_feed: dict[str, np.ndarray] = {}
         with blaming(what, "as the program is built"):
             if isinstance(function, paddle.nn.Layer):
                 own = OwnLayer(lambda: private_copy(function))
-                call, self.startup_feed = own.layer, own.startup_feed()
+                call = own.layer
+                self.startup_feed = own.startup_feed()
             value = call(ir.cast(embeddings, paddle.float32), labels)
         if not isinstance(value, paddle.pir.Value) or math.prod(value.shape) != 1:
             found = (

@@ -21,7 +21,9 @@ from plsc.settings.schema import FUNCTION_SETTINGS
 from plsc.settings.values import are_plain
 from plsc.training.reporting.metrics import METRICS
 
-LOCK, _RECIPE, _HELD_OUT = "run.lock", "settings.yaml", "held_out.txt"
+LOCK = "run.lock"
+_RECIPE = "settings.yaml"
+_HELD_OUT = "held_out.txt"
 
 _HOLDER = re.compile(rb"(process \d+ on .*)?")
 _locks: set[int] = set()

@@ -58,7 +58,8 @@ class Outcome:
 
 class _Rate(paddle.optimizer.lr.LRScheduler):
     def __init__(self, schedule: Schedule, scale: float) -> None:
-        self._schedule, self._scale = schedule, scale
+        self._schedule = schedule
+        self._scale = scale
         super().__init__(schedule.base_rate)
 
     def get_lr(self) -> float:
@@ -69,7 +70,8 @@ class _Forward:
     """The forward pass, in the current program, and what is asked of its step."""
 
     def __init__(self, settings: Settings, num_classes: int, teacher: Teacher | None, rate: Any) -> None:
-        layout, takes = layout_of(settings), Preprocessing.of(settings)
+        layout = layout_of(settings)
+        takes = Preprocessing.of(settings)
         self.backbone = Network(Architecture.of(settings), settings.dropout, layout)
         freeze(self.backbone, settings)
         self.other_variables = arcface_torch.prepare(self.backbone, settings)
@@ -156,7 +158,8 @@ class TrainingProgram:
             self.lead = _LEAD if step.plan and step.plan.has_native_update else 0
             self._mailbox = Mailbox(self._told, (self.lead + 1) * self._parts) if self.lead else None
 
-            self.head, self.batch = forward.head, forward.batch
+            self.head = forward.head
+            self.batch = forward.batch
             self.constants = forward.backbone.constants()
             self.backbone_variables = {key: value.name for key, value in tensors.items()}
             state = {*step.state_names, *forward.other_variables} - dropped_variables(self._program).keys()
@@ -234,7 +237,8 @@ class TrainingProgram:
 @contextmanager
 def _building(seed: int) -> Iterator[tuple[Program, Program]]:
     with using_paddle(), ir.short_call_stacks(), paddle.static.scope_guard(scope.current()):
-        program, startup = paddle.static.Program(), paddle.static.Program()
+        program = paddle.static.Program()
+        startup = paddle.static.Program()
         paddle.seed(seed)
         with paddle.static.program_guard(program, startup), ir.fresh_names():
             yield program, startup

@@ -87,7 +87,8 @@ def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
             layers.add(Level.SUGGESTED, "the default", output=str(layers.settings.output_folder))
         layers.restate(**output.absolute_paths(layers.settings, "output", "logdir"))
     given = layers.settings
-    home, has_ranks = given.output_folder, launcher.ranks() > 1
+    home = given.output_folder
+    has_ranks = launcher.ranks() > 1
     writes = launcher.rank() == 0 and not given.dry_run
     stop = Stop(os.getppid() if has_ranks else None, passes_signals_on=not owns_the_process and not has_ranks)
     loader: Loader | None = None

@@ -107,7 +107,8 @@ def open_pretrained(layers: Layers) -> Checkpoint | Foreign:
         foreign = open_foreign(path, **{name: value for name, value in given.items() if value is not None})
     except UserError as error:
         raise UserError(f"pretrained: {error}") from error
-    source, architecture = f"pretrained {foreign.path}", foreign.architecture
+    source = f"pretrained {foreign.path}"
+    architecture = foreign.architecture
     layers.add(Level.STORED, source, **architecture.settings())
     layers.add(
         Level.FORCED, source, **{name: getattr(foreign.preprocessing, name) for name in INPUT_SETTINGS}
@@ -136,7 +137,8 @@ def pin_the_teacher(layers: Layers, resumed: Checkpoint | None) -> None:
 def _take_network_of(checkpoint: Checkpoint, layers: Layers, free: Collection[str] = ()) -> None:
     if not layers.is_given("backbone"):
         checkpoint.require_named(None)
-    source, architecture = f"checkpoint {checkpoint.path}", checkpoint.architecture.settings()
+    source = f"checkpoint {checkpoint.path}"
+    architecture = checkpoint.architecture.settings()
     layers.add(Level.STORED, source, **architecture, **checkpoint.preprocessing.resizing._asdict())
     _refuse_differences(layers.settings, architecture, source, free)
 

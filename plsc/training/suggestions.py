@@ -12,16 +12,21 @@ from plsc.settings.groups import usual_sample_ratio
 from plsc.settings.layers import LENGTHS
 from plsc.settings.values import Span
 
-_FEWEST_STEPS, _EPOCHS = 200, 30
+_FEWEST_STEPS = 200
+_EPOCHS = 30
 _FEWEST_RESNET_STEPS = 100  # It learns a small set in as many, and then only forgets.
-_TUNING_BATCHES, _TUNING_EPOCHS, _MANY_TUNING_STEPS = (8, 16, 32, 64), 10, 20_000
+_TUNING_BATCHES = (8, 16, 32, 64)
+_TUNING_EPOCHS = 10
+_MANY_TUNING_STEPS = 20_000
 _TUNING_JITTER = {"rotation_jitter": 10, "scale_jitter": 0.15, "shear_jitter": 10, "shift_jitter": 0.08}
 # docs/reference/results.md has what these give. Momentum's `lr` is for `lr_batch_size` images a step.
 _WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
 _WITH_ADAMW: dict[str, Any] = {"weight_decay": 0.05, "decay_norms_and_biases": False}
 _MOST_WHITENED = 50_000  # images. It has been measured on small sets only.
 # AdamW's rates for 16 images a step, before `backbone_lr_scale`.
-_USUAL_RATE, _CAUTIOUS_RATE, _CENTER_RATE = 6e-4, 1.2e-4, 1e-2
+_USUAL_RATE = 6e-4
+_CAUTIOUS_RATE = 1.2e-4
+_CENTER_RATE = 1e-2
 
 
 def names(settings: Settings) -> list[str]:
@@ -68,7 +73,8 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
 
 def from_the_network(layers: Layers, images: int, ranks: int) -> None:
     """It builds the backbone, with Paddle."""
-    settings, architecture = layers.settings, Architecture.of(layers.settings)
+    settings = layers.settings
+    architecture = Architecture.of(layers.settings)
     measures_size = not layers.has("embedding_size") and not architecture.is_built_in
     if not measures_size and not settings.fit_to_network:
         return

@@ -33,9 +33,11 @@ from plsc.settings.values import image_size_of, sides
 
 Targets = Callable[[Batch], np.ndarray]  # float32 [batch, the teacher's embedding size]
 
-_IMAGES_A_FILE, _IMAGES_A_BEAT = 16384, 512
+_IMAGES_A_FILE = 16384
+_IMAGES_A_BEAT = 512
 # A student shares its teacher's space once their embeddings of so many images have this mean cosine.
-_COMPARED_IMAGES, _LEARNT_COSINE = 64, 0.5
+_COMPARED_IMAGES = 64
+_LEARNT_COSINE = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Teacher:
     @cached_property
     def network(self) -> tuple[Architecture, Tensors] | None:
         """What a step's program needs to hold it. A Paddle export and a user's stored Layer lack that."""
-        checkpoint, source = self.model.checkpoint, self.model.source
+        checkpoint = self.model.checkpoint
+        source = self.model.source
         if checkpoint:
             is_known = checkpoint.architecture.is_built_in
             return (checkpoint.architecture, checkpoint.backbone_weights()) if is_known else None
@@ -145,7 +148,8 @@ class Teacher:
 
 
 def open_teacher(settings: Settings, resumed: Checkpoint | None) -> Teacher | None:
-    saved, teacher = resumed.manifest.teacher if resumed else None, None
+    saved = resumed.manifest.teacher if resumed else None
+    teacher = None
     if settings.teacher:
         try:
             teacher = Teacher(*_described(settings, saved), settings.teacher_once)
@@ -192,7 +196,8 @@ def _described(settings: Settings, saved: TeacherRecord | None) -> tuple[Model, 
 
 
 def _embedded(model: Model, batch: Batch) -> np.ndarray:
-    own, images = model.preprocessing, batch.images
+    own = model.preprocessing
+    images = batch.images
     if not own.array:
         images = preprocess(np.stack([resize(each, own.image_size, own.resize_filter) for each in images]))
     return model.embedder(images).astype(np.float32)
@@ -200,7 +205,8 @@ def _embedded(model: Model, batch: Batch) -> np.ndarray:
 
 def _stored(model: Model, dataset: Dataset, folder: Path, heartbeat: Callable[[], None]) -> list[np.ndarray]:
     """float16 files, mapped into memory. Those of an earlier start are kept."""
-    starts, doing = range(0, len(dataset), _IMAGES_A_FILE), f"write to {folder}"
+    starts = range(0, len(dataset), _IMAGES_A_FILE)
+    doing = f"write to {folder}"
     files = [folder / f"{start:012d}.npy" for start in starts]
     missing = on_first_rank(lambda: [at for at, file in enumerate(files) if not file.exists()], doing)
     for at in progress(missing, "Embedding with the teacher", f"blocks of {_IMAGES_A_FILE:,} images"):

@@ -63,7 +63,8 @@ class Trainer:
 
     def __post_init__(self) -> None:
         resumed = self.run.resumed
-        self.settings, self.schedule = self.run.settings, self.run.schedule
+        self.settings = self.run.settings
+        self.schedule = self.run.schedule
         self.progress = resumed.manifest.progress.model_copy() if resumed else Progress()
         self._last_saved = resumed.path if resumed else None
         self._saved_step = self._tried_to_save = self.progress.step
@@ -71,13 +72,15 @@ class Trainer:
         self._loss_scale = 1.0
         self._next_projection = time.monotonic() + _SECONDS_BETWEEN_PROJECTIONS
         self._watch = HealthWatch(self.schedule, self.progress.step)
-        self._fingerprint, self._marks = self.run.dataset.fingerprint, self.run.dataset.marks
+        self._fingerprint = self.run.dataset.fingerprint
+        self._marks = self.run.dataset.marks
         # Each step whose outcome has not been read: its last batch, and the seconds that starting it took.
         self._started: deque[tuple[Batch, float]] = deque()
 
     def train(self) -> Path:
         """Returns the last checkpoint."""
-        progress, last_step = self.progress, self.schedule.last_step
+        progress = self.progress
+        last_step = self.schedule.last_step
         if self.run.resumed and progress.step >= last_step:
             self._say_that_nothing_is_done(self.run.resumed)
             return self.run.resumed.path
@@ -111,13 +114,15 @@ class Trainer:
 
     def _loop(self) -> None:
         """Until the last step, or until any rank has a reason to stop."""
-        progress, last_step = self.progress, self.schedule.last_step
+        progress = self.progress
+        last_step = self.schedule.last_step
         batches = self._batches()
         on_every_rank(lambda: self._stage(next(batches)), "read the first batch")
         if not self.run.resumed:
             self._validate_the_start()
         self.console.start_bar(progress.step, last_step)
-        stops, first_step = any(job.all_gather_json(self.stop.news)), progress.step
+        stops = any(job.all_gather_json(self.stop.news))
+        first_step = progress.step
         while progress.step < last_step and not stops:
             before = progress.step
             with (
@@ -194,7 +199,8 @@ class Trainer:
         for part in range(self.settings.accumulate_steps):
             self.watchdog.beat(f"in step {steps_done + 1}")
             asking = time.perf_counter()
-            batch, self._staged = self._staged, self._take(batches)
+            batch = self._staged
+            self._staged = self._take(batches)
             waited = time.perf_counter() - asking
             self.program.start(steps_done, part, self._staged, self.stop.news, waited)
         self._started.append((batch, time.perf_counter() - began))
@@ -218,7 +224,8 @@ class Trainer:
         self._timing.steps += 1
         self._loss_scale = outcomes[-1].loss_scale
         progress.step += 1
-        progress.epoch, progress.images_in_epoch = batch.epoch, batch.next_position
+        progress.epoch = batch.epoch
+        progress.images_in_epoch = batch.next_position
         skipped = any(outcome.skipped for outcome in outcomes)
         progress.skipped_steps += skipped
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
@@ -234,7 +241,8 @@ class Trainer:
         return stops
 
     def _stop_if_diverged(self) -> None:
-        count, step = self.progress.skipped_in_a_row, self.progress.step
+        count = self.progress.skipped_in_a_row
+        step = self.progress.step
         if count >= self.settings.max_skipped_steps:
             kept = (
                 f"the checkpoint of step {self._saved_step} is kept"
@@ -253,7 +261,8 @@ class Trainer:
 
     def _validate_the_start(self) -> None:
         """Pretrained weights are saved with their scores, so that `best` is never worse than they are."""
-        settings, is_pretrained = self.settings, bool(self.run.pretrained)
+        settings = self.settings
+        is_pretrained = bool(self.run.pretrained)
         is_wanted = is_pretrained if settings.validate_first is None else settings.validate_first
         summaries = self._validate() if self.validator.targets and (is_wanted or settings.best_metric) else {}
         if settings.best_metric:
@@ -311,9 +320,11 @@ class Trainer:
         return Standing(**on_first_rank(judge, f"read {output}"))
 
     def _record(self, summaries: Summaries) -> Record:
-        progress, timing = self.progress, self._timing
+        progress = self.progress
+        timing = self._timing
         # The others wait for the rank whose data comes last, which would pass for step time.
-        waiting, elapsed = float(np.max(timing.waits)), timing.seconds
+        waiting = float(np.max(timing.waits))
+        elapsed = timing.seconds
         record = {
             "step": progress.step,
             "epoch": round(progress.epoch + progress.images_in_epoch / len(self.run.dataset), 4),
@@ -361,7 +372,9 @@ class Trainer:
         return bool(interval) and step // interval > self._saved_step // interval
 
     def _save(self, standing: Standing) -> Path:
-        run, program, settings = self.run, self.program, self.settings
+        run = self.run
+        program = self.program
+        settings = self.settings
         self.watchdog.beat(f"saving step {self.progress.step}")
         self._tried_to_save = self.progress.step
         self.journal.sync()
@@ -395,7 +408,8 @@ class Trainer:
         return self._last_saved
 
     def _teacher_record(self) -> TeacherRecord | None:
-        teacher, is_learnt = self.run.teacher, False
+        teacher = self.run.teacher
+        is_learnt = False
         if not teacher or job.rank() > 0:
             return None
         with suppress(UserError), self.program.tables.reading():

@@ -185,7 +185,8 @@ def _refuse_unlikely(dataset: StoredDataset, hints: Hints, layers: Layers) -> No
 def _open_own_data(layers: Layers, console: Console) -> StoredDataset:
     settings = layers.settings
     items = OwnItems(settings.data, settings.num_classes)
-    kind, is_built_in = items.kind, Architecture.of(settings).is_built_in
+    kind = items.kind
+    is_built_in = Architecture.of(settings).is_built_in
     if layers.has("input_array"):  # by the weights that the run starts from
         as_images = not settings.input_array
         if not (kind.is_rgb if as_images else kind == settings.input_array):

@@ -23,7 +23,8 @@ from plsc.training.program import TrainingProgram, layout_of
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
 
-_PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
+_PROJECTED_CLASSES = 16
+_PROJECTED_PER_CLASS = 8
 _LAYOUT_TOLERANCE = 0.02  # A GPU rounds each layout's convolutions differently.
 
 
@@ -33,7 +34,8 @@ class EvaluationCopy:
     def __init__(self, run: ResolvedRun, program: TrainingProgram, heartbeat: Callable[[], None]) -> None:
         self._run = run
         self._architecture = architecture = run.architecture
-        self.image_size, self.embedding_size = architecture.image_size, architecture.embedding_size
+        self.image_size = architecture.image_size
+        self.embedding_size = architecture.embedding_size
         self.network: bytes | None = None  # for checkpoints, of a user's Layer
         self.obstacle: str | None = None  # why a user's Layer has none
         self.works = architecture.is_built_in
@@ -100,7 +102,8 @@ class EvaluationCopy:
 
     def _built(self) -> ScopeEmbedder:
         if not self._embedder:
-            names, plan = self._program.backbone_variables, self._program.plan
+            names = self._program.backbone_variables
+            plan = self._program.plan
             self._embedder = ScopeEmbedder(self._architecture, names, plan.native if plan else ())
         return self._embedder
 
@@ -119,7 +122,8 @@ class Validator:
         self._dataset = run.dataset
         self._program = program
         self._console = console
-        settings, takes = run.settings, run.preprocessing
+        settings = run.settings
+        takes = run.preprocessing
         self.options = Options(
             takes.mirror,
             settings.batch_size,
@@ -146,7 +150,8 @@ class Validator:
 
     def projection(self) -> tuple[np.ndarray, list[str]]:
         """Embeddings and labels of a few training images from a few classes."""
-        dataset, batch = self._dataset, self.options.batch_size
+        dataset = self._dataset
+        batch = self.options.batch_size
         # A class's images lie together, so each of these runs is mostly one class.
         starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
         indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
@@ -157,7 +162,8 @@ class Validator:
 
 
 def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
-    settings, dataset = run.settings, run.dataset
+    settings = run.settings
+    dataset = run.dataset
     if not settings.do_validation_while_train:
         return {}
     targets: dict[str, Target] = {}

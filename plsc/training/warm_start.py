@@ -25,7 +25,8 @@ from plsc.training.program import TrainingProgram
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
 
-_IMAGES_FOR_NORMS, _IMAGES_FOR_CHECK = 256, 4
+_IMAGES_FOR_NORMS = 256
+_IMAGES_FOR_CHECK = 4
 _IMAGES_A_CLASS = 10
 _CLASSES_AT_ONCE = 1024
 _NOT_THE_RUNS = ("resume", "checkpoint_dir", "output", "verbose")
@@ -55,7 +56,8 @@ def resume(
         for name, value in recorded(settings).items()
         if before.get(name, value) != value and name not in _NOT_THE_RUNS
     }
-    state, variables = checkpoint.manifest.state.read(checkpoint.path), program.state_variables
+    state = checkpoint.manifest.state.read(checkpoint.path)
+    variables = program.state_variables
     lagging = program.tables.take_from(state)
     if changes.keys() & _STATEFUL:
         variables = {name: name for name in variables.keys() & state.keys()}
@@ -78,7 +80,9 @@ def start(
     run: ResolvedRun, program: TrainingProgram, embed: Embedder, console: Console, heartbeat: Heartbeat
 ) -> None:
     """Call on every rank."""
-    settings, dataset, inherited = run.settings, run.dataset, run.data.inherited_centers
+    settings = run.settings
+    dataset = run.dataset
+    inherited = run.data.inherited_centers
     names = program.backbone_variables
 
     def batches() -> Iterator[np.ndarray]:
@@ -144,7 +148,8 @@ def center_on_means(
         sums = np.zeros((stop - start, settings.embedding_size), np.float32)
         for labels, embeddings in embedded_batches(settings, dataset, embed, indices):
             np.add.at(sums, labels - start, unit_rows(np.nan_to_num(embeddings, posinf=0, neginf=0)))
-        centers, seen = store.current(start, stop)["centers"], sums.any(axis=1)
+        centers = store.current(start, stop)["centers"]
+        seen = sums.any(axis=1)
         # Sub-centres keep their small random start as well, or they could never part.
         centers[seen] = unit_rows(sums[seen])[:, None] + centers[seen] * (settings.sub_centers > 1)
         store.assign(start, {"centers": centers})

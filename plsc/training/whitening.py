@@ -17,7 +17,8 @@ from plsc.training.program import TrainingProgram
 from plsc.training.resolving import ResolvedRun
 from plsc.training.warm_start import center_on_means, embedded_batches
 
-_MOST_CLASSES, _IMAGES_A_CLASS = 256, 8
+_MOST_CLASSES = 256
+_IMAGES_A_CLASS = 8
 # A few images measure few directions, so each direction gets this many times the mean variance as well.
 _SHRINKAGE = 2
 _TENSORS = ("linear.weight", "norm.weight", "norm.bias", "norm._mean", "norm._variance")
@@ -30,7 +31,8 @@ def whiten(run: ResolvedRun, program: TrainingProgram, embed: Embedder, is_kept:
     matrix = _whitening(embeddings, labels)
     if matrix is None:
         return False
-    names, store = [program.backbone_variables[key] for key in _TENSORS], program.head.store
+    names = [program.backbone_variables[key] for key in _TENSORS]
+    store = program.head.store
     before = [scope.read(name) for name in names]
     after = _folded(matrix, embeddings @ matrix, before)
     _write(names, after)
@@ -51,7 +53,8 @@ def _embedded_sample(run: ResolvedRun, embed: Embedder) -> tuple[list[list[float
     dataset = run.dataset
     classes = np.unique(dataset.labels_of(np.arange(_MOST_CLASSES) * len(dataset) // _MOST_CLASSES))
     indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
-    embeddings, labels = [], []
+    embeddings = []
+    labels = []
     for own_labels, rows in embedded_batches(run.settings, dataset, embed, indices):
         embeddings += rows.tolist()
         labels += own_labels.tolist()
@@ -79,7 +82,8 @@ def _folded(matrix: np.ndarray, whitened: np.ndarray, tensors: list[np.ndarray])
     weight, scale, bias, mean, variance = (each.astype(np.float64) for each in tensors)
     factor = scale / np.sqrt(variance + EPSILON)
     shift = (bias - mean * factor) @ matrix
-    center, spread = whitened.mean(0), whitened.var(0)
+    center = whitened.mean(0)
+    spread = whitened.var(0)
     return [weight * factor @ matrix, np.sqrt(spread + EPSILON), center, center - shift, spread]
 
 

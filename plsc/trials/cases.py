@@ -16,7 +16,8 @@ def scenarios(kernels: str) -> dict[str, Scenario]:
     def head(**options: Any) -> dict[str, Any]:
         return {"kernels": kernels, **options}
 
-    scaled, gentle = LossScaling(1024, 4096, incr_every_n_steps=2), head(loss="CosFace", scale=8)
+    scaled = LossScaling(1024, 4096, incr_every_n_steps=2)
+    gentle = head(loss="CosFace", scale=8)
     return {
         "arcface": Scenario(head()),
         "cosface, every class": Scenario(head(loss="CosFace", sample_ratio=1.0)),
@@ -79,7 +80,8 @@ def low_precision_scenarios(kernels: str) -> dict[str, Scenario]:
     head = {"kernels": kernels, "loss": "CosFace", "scale": 8}
     # The labels pass the largest whole numbers that the two types hold, and float16's largest number.
     wide = {**head, "num_classes": 140_001, "sample_ratio": 0.001}
-    scaled, rough = {"loss_scaling": LossScaling(128)}, LOW_PRECISION_TOLERANCE
+    scaled = {"loss_scaling": LossScaling(128)}
+    rough = LOW_PRECISION_TOLERANCE
     has_products = kernels in ("native", "head") and device.current().has_bfloat16_products
     products = Scenario({**head, "bfloat16_products": True}, lr=1e-3, poisoned=(1,), tolerance=rough)
     return {

@@ -67,7 +67,8 @@ def _convolutions(case: _Case) -> list[Value]:
 
 
 def _batch_norms(case: _Case) -> list[Value]:
-    layout, channels = device.current().layouts[-1], 72
+    layout = device.current().layouts[-1]
+    channels = 72
     # On a GPU, there are more rows than threads, and a second tile of channels that is not full.
     shape = [{"N": 8, "H": 28, "W": 27, "C": channels}[axis] for axis in layout]
 
@@ -128,8 +129,10 @@ def verdicts(family: str) -> Iterator[Verdict]:
 
 def _results(family: str, dtype: str, is_native: bool) -> list[np.ndarray]:
     """Nothing, if the layers were to be native and are not."""
-    here, case = device.current(), _Case(dtype)
-    program, startup = paddle.static.Program(), paddle.static.Program()
+    here = device.current()
+    case = _Case(dtype)
+    program = paddle.static.Program()
+    startup = paddle.static.Program()
     with paddle.static.program_guard(program, startup), paddle.utils.unique_name.guard():
         outputs = [
             each * 1 if each.dtype == paddle.float32 else each.astype("float32")

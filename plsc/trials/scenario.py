@@ -17,7 +17,10 @@ from plsc.step.request import Request
 
 # Of the loss, and of how far each parameter has moved: float32 against float64.
 TOLERANCE = 2e-4
-_INPUTS, _LEAST_BATCH, _ADAM_EPSILON, _ADAGRAD_START = 7, 12, 1e-3, 0.01
+_INPUTS = 7
+_LEAST_BATCH = 12
+_ADAM_EPSILON = 1e-3
+_ADAGRAD_START = 0.01
 
 Rule = reference.Momentum | reference.AdamW | reference.Adagrad
 
@@ -58,9 +61,11 @@ class Scenario:
         }
         self._own_batch = math.ceil(_LEAST_BATCH / ranks)
         batch = -1 if self.dynamic_batch else self._own_batch
-        self.main, self.startup = paddle.static.Program(), paddle.static.Program()
+        self.main = paddle.static.Program()
+        self.startup = paddle.static.Program()
         with paddle.static.program_guard(self.main, self.startup), paddle.utils.unique_name.guard():
-            x, y = paddle.static.data("x", [batch, _INPUTS]), paddle.static.data("y", [batch], "int64")
+            x = paddle.static.data("x", [batch, _INPUTS])
+            y = paddle.static.data("y", [batch], "int64")
             features = self._features(x)
             self.classifier = LargeScaleClassifier(**self.options)
             self.loss = self.classifier(features, y, x[:, 0].abs() if self.weighted else None)
@@ -129,35 +134,40 @@ class Scenario:
 
     def _train(self, executor: Any) -> float:
         """The loss's largest error; infinity if a step was wrongly skipped, or wrongly taken."""
-        options, head = self.options, self._reference_head()
-        classes, shards = (
-            options["num_classes"],
-            job.world_size() if options.get("model_parallel", True) else 1,
-        )
+        options = self.options
+        head = self._reference_head()
+        classes = options["num_classes"]
+        shards = job.world_size() if options.get("model_parallel", True) else 1
         rules = [self._rule(None), self._rule(None), self._rule(options.get("center_momentum"))]
-        runs, random = self.minimize.get("accumulate_steps", 1), np.random.default_rng(0)
+        runs = self.minimize.get("accumulate_steps", 1)
+        random = np.random.default_rng(0)
         own = np.s_[self._own_batch * job.rank() : self._own_batch * (job.rank() + 1)]
         prototypes = random.normal(size=(classes, _INPUTS))
-        fetches, errors = [self.loss, self.step.skipped, self.step.loss_scale], [0.0]
+        fetches = [self.loss, self.step.skipped, self.step.loss_scale]
+        errors = [0.0]
         self.scales: list[float] = []
         self.losses: list[float] = []  # of the runs that were not skipped
 
         for step in range(self.steps):
-            gradients, samples, skip = [], [], False
+            gradients = []
+            samples = []
+            skip = False
             for run in range(step * runs, (step + 1) * runs):
                 y = random.integers(self.highest_label or classes, size=self._own_batch * job.world_size())
                 x = (prototypes[y] + 0.3 * random.normal(size=(len(y), _INPUTS))).astype("float32")
                 if (ignored := options.get("ignore_index")) is not None:
                     y[run % 3 :: 3] = ignored
                 if run in self.poisoned:
-                    x[-1], skip = np.inf, True
+                    x[-1] = np.inf
+                    skip = True
                 loss, skipped, scale = executor.run(self.main, {"x": x[own], "y": y[own]}, fetches)
                 self.scales.append(scale.item())
                 self.losses += [] if skipped.item() else [loss.item()]
                 if skipped.item() != skip:
                     errors.append(math.inf)
                 if not skip:
-                    known, ratio = y[y != ignored], options["sample_ratio"]
+                    known = y[y != ignored]
+                    ratio = options["sample_ratio"]
                     samples.append(reference.sample(known, classes, ratio, options["seed"], run, shards))
                     added = reference.corrections(known, samples[-1], classes, shards)
                     added *= options.get("sampling_correction", options.get("loss") == "Softmax")
@@ -205,13 +215,15 @@ class Scenario:
         )
         by_features = by_features[:, : features.shape[1]]
         if self.extra_loss:
-            by_features, by_centers = 0.5 * by_features + 2 * features / features.size, 0.5 * by_centers
+            by_features = 0.5 * by_features + 2 * features / features.size
+            by_centers = 0.5 * by_centers
         by_linear = by_features * (1 - features**2)
         return loss, [x.T @ by_linear, by_linear.sum(0), by_centers]
 
     def _reference_update(self, gradients: list[np.ndarray], rules: list[Rule], sample: np.ndarray) -> None:
         for setting, clipped in (("backbone_grad_clip", gradients[:2]), ("grad_norm_clip", gradients)):
-            limit, norm = self.minimize.get(setting, 0), np.sqrt(sum((each**2).sum() for each in clipped))
+            limit = self.minimize.get(setting, 0)
+            norm = np.sqrt(sum((each**2).sum() for each in clipped))
             for gradient in clipped if limit else ():
                 gradient *= limit / max(norm, limit)
         lr = self.schedule()

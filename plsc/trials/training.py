@@ -37,10 +37,12 @@ def verdicts(family: str, trained: Trained) -> Iterator[Verdict]:
 
 
 def _errors_of_the_mailbox() -> list[float]:
-    slots, program = 3, paddle.static.Program()
+    slots = 3
+    program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()):
         mailbox = Mailbox(paddle.static.data("x", [5]) * 2, slots)
-    executor, scope = paddle.static.Executor(device.current().place), paddle.static.Scope()
+    executor = paddle.static.Executor(device.current().place)
+    scope = paddle.static.Scope()
     errors = []
     for rows in np.arange(2 * slots * 5, dtype=np.float32).reshape(2, slots, 5):
         for row in rows:

@@ -46,7 +46,8 @@ def _may_drop_values(draft: Draft) -> bool:
 def _pass_gradients_through_sums(program: Program, kept: set[int]) -> None:
     """Without broadcasting, both gradients of a sum are its own. Paddle would copy it twice."""
     for op in [op for op in program.global_block().ops if ir.kind(op) == "add_grad"]:
-        whole, parts = op.operand_source(2), [each for each in op.results() if each.initialized()]
+        whole = op.operand_source(2)
+        parts = [each for each in op.results() if each.initialized()]
         are_copies = all(each.shape == whole.shape and each.dtype == whole.dtype for each in parts)
         if are_copies and -1 not in whole.shape and kept.isdisjoint(each.hash() for each in parts):
             for each in parts:

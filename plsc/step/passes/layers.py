@@ -10,7 +10,8 @@ from plsc.step.plan import backbone_families
 
 
 def use_native_layers(draft: Draft) -> Iterator[Report]:
-    here, plan = device.current(), draft.plan
+    here = device.current()
+    plan = draft.plan
     yield from fusion.fuse(draft.program, here, plan.native, draft.fetchable)
     wanted = here.families & backbone_families([head.options for head in draft.heads])
     yield from fusion.explain(draft.program, here, wanted - plan.machine.families, draft.fetchable)

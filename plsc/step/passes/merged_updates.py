@@ -23,7 +23,8 @@ def merge_updates(draft: Draft) -> Iterator[Report]:
     """Only the ops that update a parameter whole, in float32, with settings that the program states."""
     if not draft.plan.has_native_update:
         return
-    census, groups = Census(draft.program), defaultdict(list)
+    census = Census(draft.program)
+    groups = defaultdict(list)
     for op in filter(ir.is_optimizer, draft.program.global_block().ops):
         optimizer = optimizers.of_op(op)
         if optimizer and _is_plain(op, draft.parameters) and (form := optimizer.merged_form(op)):

@@ -27,7 +27,8 @@ from plsc.step.passes.draft import Draft
 
 def use_native_parts(draft: Draft) -> Iterator[Report]:
     for head, plan, store in draft.laid_out_heads():
-        census, options = Census(draft.program), head.options
+        census = Census(draft.program)
+        options = head.options
         arguments = {
             "features": head.features,
             "target": head.target,
@@ -76,7 +77,8 @@ def _write_gradient_out(head: HeadGraph, upstream: dict[str, Any]) -> None:
 def _work_in_the_table(
     draft: Draft, head: HeadGraph, store: CenterStore, arguments: dict[str, Any], fused: bool
 ) -> None:
-    variables, order = ir.variables(draft.program), ir.positions(draft.program)
+    variables = ir.variables(draft.program)
+    order = ir.positions(draft.program)
     rule = draft.rules[head.table_name]
     lazy = {key: variables[name] for key, name in store.history.items()}
     table = dict(zip(("table", "first", "second"), map(variables.get, store.tables.values()), strict=False))
@@ -88,7 +90,8 @@ def _work_in_the_table(
     table["products"] = lazy.get("products")
     upstream = _sweep(head, {**arguments, **table, "index": head.sample.index})
     if fused:
-        operator, given = "update", {**upstream, "by_statistics": _check_the_factor(head)}
+        operator = "update"
+        given = {**upstream, "by_statistics": _check_the_factor(head)}
     else:
         _write_gradient_out(head, upstream)
         operator = "apply"
@@ -118,7 +121,8 @@ def _gradient(stock_users: list[Operation], order: dict[int, int]) -> Value:
 
 def _draw(head: HeadGraph) -> list[Value]:
     """With side streams, the labels' exchange has the forward pass's first half, and sampling its second."""
-    sample, here = head.sample, device.current()
+    sample = head.sample
+    here = device.current()
     inputs = {"labels": sample.labels, "step": sample.key.step}
     shard = {"first_class": sample.classes.start, "classes": len(sample.classes), "quota": sample.quota}
     shard["stream"] = sample.key.stream
@@ -158,7 +162,8 @@ def _before(value: Value) -> Any:
 
 
 def _with_descendants(ops: Iterable[Operation]) -> list[Operation]:
-    found, pending = {}, list(ops)
+    found = {}
+    pending = list(ops)
     while pending:
         op = pending.pop()
         if op.id() not in found:

@@ -18,7 +18,9 @@ from plsc.step.update import Rule, row_state
 def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
     program = draft.program
     for number, head in enumerate(draft.heads):
-        plan, name, tables = draft.plan.heads[number], head.table_name, row_state(program, head)
+        plan = draft.plan.heads[number]
+        name = head.table_name
+        tables = row_state(program, head)
         try:
             rule = Rule.of(program, head) if plan.native_rows else None
             unique = draft.plan.optimizing.runs == 1 or name in draft.merged_rows

@@ -27,8 +27,11 @@ from plsc.step.passes.draft import Draft
 def replace_start_values(draft: Draft) -> list[Report]:
     """Make the tables in their stored dtype from the start; natively, on all threads and in huge pages."""
     for head, plan, store in draft.laid_out_heads():
-        options, classes, native = head.options, head.classes, "initial values" in plan.native
-        dtype, shape = getattr(paddle, options.center_dtype), [len(classes), options.width]
+        options = head.options
+        classes = head.classes
+        native = "initial values" in plan.native
+        dtype = getattr(paddle, options.center_dtype)
+        shape = [len(classes), options.width]
         for table, name in store.tables.items() if native or dtype != paddle.float32 else ():
             keeper = ir.stores(draft.startup)[name]
             old = keeper.operand_source(0)
@@ -56,7 +59,8 @@ def store_in_bfloat16(draft: Draft) -> Iterator[Report]:
 
 
 def _narrow(program: Program, head: HeadGraph, store: CenterStore) -> Report:
-    census, writes = Census(program), 0
+    census = Census(program)
+    writes = 0
     for number, name in enumerate(store.tables.values()):
         wide = ir.variables(program)[name]
         narrow = ir.declare_variable(program, name, wide.shape, paddle.bfloat16)

@@ -75,7 +75,8 @@ def _move_constants(program: Program, startup: Program) -> None:
     moved: dict[str, Value] = {}
     for op in filter(_is_a_constant_on_the_device, program.global_block().ops):
         ops = [*(each.get_defining_op() for each in op.operands_source()), op]
-        key, old = repr([(ir.kind(each), _settings(each)) for each in ops]), op.result(0)
+        key = repr([(ir.kind(each), _settings(each)) for each in ops])
+        old = op.result(0)
         if key in moved:
             old.replace_all_uses_with(moved[key])
             ir.erase([op])

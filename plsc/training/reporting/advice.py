@@ -14,7 +14,8 @@ from plsc.training.schedule import Schedule
 HEALTH = ("train_accuracy", "center_angle", "embedding_norm", "pair_similarity")
 
 _SETTLING_STEPS = (100, 5000)
-_COLLAPSED_SIMILARITY, _COLLAPSED_NORM = 0.9, 1e-3
+_COLLAPSED_SIMILARITY = 0.9
+_COLLAPSED_NORM = 1e-3
 _LEAST_FALL = 0.05
 _LEARNT = 0.8  # With this accuracy, the loss has no need to fall.
 
@@ -25,7 +26,8 @@ class HealthWatch:
     def __init__(self, schedule: Schedule, first_step: int) -> None:
         least, most = _SETTLING_STEPS
         self._judged_from = schedule.warmup_end + min(max(schedule.last_step // 5, least), most)
-        self._watches_loss, self._watches_collapse = first_step == 0, True
+        self._watches_loss = first_step == 0
+        self._watches_collapse = True
         self._losses: list[float] = []
 
     def warnings(self, record: Record) -> Iterator[str]:
@@ -34,7 +36,8 @@ class HealthWatch:
         self._losses += [record["loss"]] * self._watches_loss
         if record["step"] < self._judged_from or record.get("train_accuracy", 1) >= _LEARNT:
             return
-        similarity, norm = record["pair_similarity"], record["embedding_norm"]
+        similarity = record["pair_similarity"]
+        norm = record["embedding_norm"]
         if self._watches_collapse and (similarity > _COLLAPSED_SIMILARITY or norm < _COLLAPSED_NORM):
             self._watches_collapse = False
             yield (
@@ -43,7 +46,8 @@ class HealthWatch:
                 "or a smaller margin"
             )
         if self._watches_loss and len(self._losses) > 1:
-            first, last = self._losses[0], fmean(self._losses[-(len(self._losses) // 4 + 1) :])
+            first = self._losses[0]
+            last = fmean(self._losses[-(len(self._losses) // 4 + 1) :])
             if last > (1 - _LEAST_FALL) * first:
                 yield (
                     f"step {record['step']}: the loss is not falling: it was {first:.4g} at the start, and "
@@ -57,7 +61,8 @@ def closing_lines(settings: Settings, last: Path, validations: list[Record]) -> 
     """How a finished run compares with its start, which checkpoint to take, and what to do next."""
     path, chosen = folder.best(settings.output_folder) or (last, None)
     if chosen and validations:
-        first, final = validations[0], validations[-1]
+        first = validations[0]
+        final = validations[-1]
         for name, score in chosen.scores.items():
             key = ranking.deciding_score(final["validation"].get(name, {}), settings.best_metric)
             if first["step"] == 0 and first["validation"].get(name, {}).get(key) is not None:

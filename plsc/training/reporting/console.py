@@ -85,13 +85,16 @@ class Console:
             f"{time.strftime('%F %T')} {line}\n" for line in str(text).splitlines() if self._shown
         ]
         if self._log:
-            lines, self._unwritten = self._unwritten, []
+            lines = self._unwritten
+            self._unwritten = []
             with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(lines)
 
     def start_bar(self, step: int, last_step: int) -> None:
-        self._first, self._last = step, last_step
-        self._started, self._printed = time.monotonic(), -float("inf")
+        self._first = step
+        self._last = last_step
+        self._started = time.monotonic()
+        self._printed = -float("inf")
         if self._shown and sys.stdout.isatty():
             self._bar = tqdm(initial=step, total=last_step, bar_format=_LAYOUT, smoothing=0, file=sys.stdout)
 
@@ -120,7 +123,8 @@ class Console:
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
         if now - self._printed >= SECONDS_BETWEEN_LINES or record["step"] == self._last:
-            self._printed, place = now, (record["step"], self._last, now - self._started)
+            self._printed = now
+            place = (record["step"], self._last, now - self._started)
             line = tqdm.format_meter(
                 *place, ascii=True, bar_format=_LAYOUT, postfix=status, initial=self._first
             )
