@@ -15,7 +15,7 @@ from passes.errors import PassError
 from passes.ir import Program, Value
 from passes.lazy.owner import catch_up
 
-# Up to here two runs are the same but for rounding, in proportion to values above 1.
+# A difference up to this size is rounding. It is relative for values above 1, and absolute for others.
 _ROUNDING = 1e-5
 # How far beyond a program's own noise a difference must lie to count against the rewrite.
 _BEYOND_NOISE = 30
@@ -65,7 +65,8 @@ def compare(
     if not feeds:
         raise PassError("compare needs at least one feed")
     with ir.static_mode():
-        plain, rewritten = (_Run(program, startup_program, fetch_list) for _ in range(2))
+        plain = _Run(program, startup_program, fetch_list)
+        rewritten = _Run(program, startup_program, fetch_list)
         with paddle.static.scope_guard(rewritten.scope):
             rewrite(rewritten.program, rewritten.startup)
         executor = paddle.static.Executor(place)
@@ -94,8 +95,8 @@ def compare(
 @dataclass(frozen=True)
 class _Gap:
     differences: dict[str, float]
-    relative: float  # the largest, over the size of what differs if that is above 1
-    by_step: np.ndarray  # the same, of the values fetched so far
+    relative: float  # the largest difference, divided by the size of the values if that is above 1
+    by_step: np.ndarray  # for each step, the largest relative difference among the values fetched so far
 
     @classmethod
     def between(cls, one: _Run, other: _Run) -> _Gap:
@@ -134,7 +135,7 @@ def _verdict(
 
 
 def _nudged(values: np.ndarray) -> np.ndarray:
-    """Each number moved by a rounding, but for single ones, such as the learning rate."""
+    """Change the last bit of each number. Scalars, such as the learning rate, stay as they are."""
     if values.dtype.kind != "f" or values.size == 1:
         return values
     return np.nextafter(
@@ -149,7 +150,7 @@ class _Run:
             self.startup = startup.clone()
             self.fetch_list = [getattr(value, "name", value) for value in fetch_list]
         else:
-            (self.program, twins) = ir.clone(program)
+            self.program, twins = ir.clone(program)
             self.startup = ir.clone(startup)[0]
             self.fetch_list = [twins.look_up(value) for value in fetch_list]
         self.scheduler = copy.deepcopy(getattr(program, "lr_scheduler", None))
@@ -169,22 +170,25 @@ class _Run:
         return np.array(self.scope.find_var(name).get_tensor())
 
     def train(self, executor: Any, feeds: list[Mapping[str, Any]]) -> None:
+        needs_metric = isinstance(self.scheduler, paddle.optimizer.lr.ReduceOnPlateau)
         with paddle.static.scope_guard(self.scope):
             for feed in feeds:
                 self.fetched.append(executor.run(self.program, feed=dict(feed), fetch_list=self.fetch_list))
-                if self.scheduler is not None and not isinstance(
-                    self.scheduler, paddle.optimizer.lr.ReduceOnPlateau
-                ):
+                if self.scheduler is not None and not needs_metric:
                     self.scheduler.step()
             catch_up(self.program)
 
 
 def _difference(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """Absolute, and relative. Equal infinities and NaNs agree; one on a single side is infinitely far off."""
+    """The largest difference, as an absolute and as a relative number.
+
+    Equal infinities and NaNs agree. One that is on a single side counts as an infinite difference.
+    """
     if before.shape != after.shape:
         return np.inf, np.inf
     differ = (before != after) & ~((before != before) & (after != after))
-    before, after = (_as_float(array[differ]) for array in (before, after))
+    before = _as_float(before[differ])
+    after = _as_float(after[differ])
     largest = float(np.nan_to_num(np.abs(before - after), nan=np.inf, posinf=np.inf).max(initial=0.0))
     return largest, largest / float(np.abs(before[np.isfinite(before)]).max(initial=1.0))
 

@@ -1,4 +1,4 @@
-"""Paddle's automatic differentiation, made fit to be called several times on one program."""
+"""Paddle's automatic differentiation, adapted so that it can be called several times on one program."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from passes import ir
 from passes.ir import Operation, Value
 
 # The gradients of ops that Paddle has none for, by the op's kind. A rule gets the op and its results'
-# gradients, writes the backward ops, and returns its operands' gradients. In both lists, None stands for
-# zero.
+# gradients, writes the backward ops, and returns its operands' gradients.
+# In both lists, None stands for zero.
 RULES: dict[str, Callable[[Operation, list[Value | None]], list[Value | None]]] = {}
 
 
 def differentiate(outputs: Sequence[Value], inputs: Sequence[Value], upstream: Any = None) -> list[Value]:
-    """None for an input that the outputs do not depend on. To later calls, the gradients are constants."""
+    """The gradient of each input, or None if no output depends on it. Later calls see them as constants."""
     from paddle.autograd import ir_backward
 
     block = outputs[0].block
@@ -53,9 +53,9 @@ def _with_rules(ir_backward: Any) -> Iterator[None]:
     semantics = ir_backward.get_grad_semantic_info
 
     def takes_gradients(op: Operation) -> list[bool]:
-        return (
-            [each.initialized() for each in op.operands_source()] if ir.kind(op) in RULES else semantics(op)
-        )
+        if ir.kind(op) in RULES:
+            return [each.initialized() for each in op.operands_source()]
+        return semantics(op)
 
     def backward(op: Operation, inputs: Any, outputs: Any, by_outputs: Any, unwanted: Any) -> Any:
         if ir.kind(op) not in RULES:
@@ -92,10 +92,8 @@ def _ancestors(outputs: Sequence[Value]) -> set[int]:
         if not value.initialized() or value.get_defining_op() is None:
             continue
         writers = [op for op in ir.users(value) if ir.kind(op) in ("assign_out_", "array_write_")]
-        passes_on = not value.stop_gradient or ir.producer(value) in (
-            "combine",
-            "split",
-        )  # lists have no flag
+        is_list = ir.producer(value) in ("combine", "split")  # A list has no `stop_gradient` of its own.
+        passes_on = not value.stop_gradient or is_list
         for op in map(ir.outermost, [value.get_defining_op(), *writers] if passes_on else writers):
             if op.id() not in found:
                 found.add(op.id())

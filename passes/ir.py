@@ -31,9 +31,10 @@ Value = Any
 
 RING = 0
 VARIABLES = ("builtin.parameter", "pd_op.data")
-_WRITTEN_OPERANDS = {"assign_out_": (1,), "update_loss_scaling_": (2, 3, 4)}  # of the others, the first
+# The operands that an in-place op overwrites. Every other in-place op overwrites its first operand.
+_WRITTEN_OPERANDS = {"assign_out_": (1,), "update_loss_scaling_": (2, 3, 4)}
 _NORMS = ("batch_norm_", "sync_batch_norm_")
-# What programs do to ids.
+# The ops that `hoist` may move. Programs compute their indices with these.
 _MOVABLE = re.compile(
     "data|full.*|arange|assign|cast|shape.*|reshape|flatten|(un)?squeeze|transpose|tile|expand|(strided_)?slice"
     "|combine|concat|stack|split.*|unbind|add|subtract|multiply|scale|remainder|floor_divide|clip|where"
@@ -41,7 +42,7 @@ _MOVABLE = re.compile(
 )
 _LEAST_SHARED_BYTES = 1 << 20
 _shared: deque[Any] = deque(maxlen=4)
-# As they are without `passes.patches`.
+# Paddle's own methods, taken before `passes.patches` wraps them.
 _find_variable = core._Scope.find_var
 _make_variable = core._Scope.var
 STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
@@ -140,11 +141,11 @@ def constant(array: np.ndarray) -> Value:
 
 
 def share_constants(program: Program, older: Container[int]) -> None:
-    """One op for each constant among those that are not `older`. A small step costs what its ops number."""
+    """Merge equal constants, except for the ops in `older`. A small step's time depends on its op count."""
     first: dict[str, Value] = {}
     for op in program.global_block().ops:
-        is_new = op.id() not in older and kind(op) in ("full", "full_int_array")
-        if is_new and not is_overwritten(op.result(0)) and not op.result(0).has_name:
+        is_new_constant = op.id() not in older and kind(op) in ("full", "full_int_array")
+        if is_new_constant and not is_overwritten(op.result(0)) and not op.result(0).has_name:
             kept: Value = first.setdefault(repr(sorted(op.attrs().items())), op.result(0))
             if not kept.is_same(op.result(0)):
                 op.result(0).replace_all_uses_with(kept)
@@ -194,7 +195,7 @@ def dynamic_mode() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _tracing_with(tracer: Any) -> Iterator[None]:
-    """In this thread alone. Under Paddle's own guard, a thread that starts meanwhile keeps that mode."""
+    """Switch the mode of this thread only. Paddle's own guard also affects threads that start meanwhile."""
     own = vars(framework.global_var)
     inherited = framework._dygraph_tracer_
     before = own["_dygraph_tracer_"]
@@ -251,11 +252,10 @@ def declare_variable(
     """Let `program` use the scope's variable `name`."""
     with appending_to(program):
         paddle.pir.reset_insertion_point_to_start()
-        value = (
-            paddle.static.data(name, list(shape), dtype)
-            if place is None
-            else data_at(place, name, shape, dtype)
-        )
+        if place is None:
+            value = paddle.static.data(name, list(shape), dtype)
+        else:
+            value = data_at(place, name, shape, dtype)
     value.persistable = True
     return value
 
@@ -272,8 +272,12 @@ def written_variables(program: Program) -> list[Value]:
     for op in walk(program.global_block()):
         if op.name().endswith("_") and kind(op) not in _NORMS and op.num_operands():
             written += map(op.operand_source, _WRITTEN_OPERANDS.get(kind(op), (0,)))
-    declared = (each for each in written if (op := each.get_defining_op()) and op.name() in VARIABLES)
-    return list({each.hash(): each for each in declared if each.persistable}.values())
+    found = {}
+    for value in written:
+        source = value.get_defining_op()
+        if source and source.name() in VARIABLES and value.persistable:
+            found[value.hash()] = value
+    return list(found.values())
 
 
 def takes_batch_statistics(norm: Operation) -> bool:
@@ -322,9 +326,9 @@ def input_of_program_desc(content: bytes) -> list[int]:
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     own = getattr(owner, name)
-    setattr(owner, name, stand_in)
+    setattr(owner, name, replacement)
     try:
         yield
     finally:
@@ -381,17 +385,19 @@ def separate(program: Program) -> None:
     guests = [op for each in variables(program).values() for op in users(each) if op.id() not in own]
     for op in (*own.values(), *guests):
         for slot in op.operands():
-            source = value.get_defining_op() if (value := slot.source()).initialized() else None
+            value = slot.source()
+            source = value.get_defining_op() if value.initialized() else None
             if source is None or (source.id() in own) == (op.id() in own):
                 continue
             home = outermost(op).get_parent_block().program
-            is_variable = source.name() in VARIABLES
-            name = value.name if is_variable and value.persistable else "a value of another program"
-            if (twin := variables(home).get(name)) is None:
+            is_variable = source.name() in VARIABLES and value.persistable
+            name = value.name if is_variable else "a value of another program"
+            twin = variables(home).get(name)
+            if twin is None:
                 twin = declare_variable(home, name, value.shape, value.dtype)
-            # Even if it is refused: Paddle aborts when it frees a value that is still in use.
+            # This comes before the refusal, because Paddle aborts when it frees a value that is still in use.
             slot.set_source(twin)
-            if not (is_variable and value.persistable):
+            if not is_variable:
                 twin.persistable = False
                 raise PassError(f"{op.name()} reads {name}; compute that in this one too")
 
@@ -407,9 +413,8 @@ def give_name(value: Value, name: str) -> None:
 
 def update_loss_scale(overflow: Value, scale: Value, *counters_and_settings: Any) -> Value:
     # On overflow the op would zero its list of gradients, so it gets a dummy.
-    return ops.update_loss_scaling_(
-        [paddle.zeros([1], "float32")], overflow, scale, *counters_and_settings, False
-    )[1]
+    dummy = [paddle.zeros([1], "float32")]
+    return ops.update_loss_scaling_(dummy, overflow, scale, *counters_and_settings, False)[1]
 
 
 def run_the_rest_only_if(condition: Value) -> int:
@@ -428,7 +433,7 @@ def run_the_rest_only_if(condition: Value) -> int:
 
 
 def data_at(place: Any, name: str, shape: Sequence[int], dtype: Any) -> Value:
-    """A feed or a variable that is promised to lie there, so the executor neither checks nor moves it."""
+    """A feed or a variable that is promised to be on `place`, so the executor neither checks nor moves it."""
     known = core.Place()
     known.set_place(place)
     return ops.data(name, list(shape), dtype, known)
@@ -457,7 +462,8 @@ def stores(program: Program) -> dict[str, Operation]:
 def start_from_feed(store: Operation, feed: str) -> None:
     """Let a startup program's `store` keep what is fed. If the ranks take rank 0's value, they still do."""
     old = store.operand_source(0)
-    old = old.get_defining_op().operand_source(0) if producer(old) == "broadcast" else old
+    if producer(old) == "broadcast":
+        old = old.get_defining_op().operand_source(0)
     with inserting_before(old.get_defining_op()):
         new = paddle.assign(paddle.static.data(feed, old.shape, old.dtype))
     new.persistable = old.persistable
@@ -467,8 +473,9 @@ def start_from_feed(store: Operation, feed: str) -> None:
 
 def remove_from_startup(startup: Program, name: str) -> None:
     """Stop `startup` from creating the variable `name`."""
-    if name in (store := stores(startup)):
-        erase([store[name]])
+    store = stores(startup).get(name)
+    if store is not None:
+        erase([store])
 
 
 @functools.cache
@@ -518,7 +525,8 @@ def host_tensor(array: np.ndarray) -> Any:
     tensor = core.DenseTensor()
     shares = array.nbytes >= _LEAST_SHARED_BYTES
     tensor.set(array, paddle.CPUPlace(), zero_copy=shares)
-    _shared.extend([tensor] * shares)
+    if shares:
+        _shared.append(tensor)
     return tensor
 
 
@@ -543,7 +551,7 @@ def reduce_scatter(x: Value, ranks: int) -> Value:
 
 
 def forget_programs(executor: Any) -> None:
-    """Its prepared programs hold threads and memory, in a cycle that only Python's collector would find."""
+    """Free the executor's prepared programs, whose threads and memory are held by a reference cycle."""
     executor._executor_cache._get_cached_program_and_executor_pir_mode.cache_clear()
 
 
@@ -554,7 +562,7 @@ def scope_tensor(scope: Any, name: str) -> Any:
 
 
 def tensor_named(scope: Any, name: str) -> Any:
-    """The same, but it is made if there is none."""
+    """The tensor `name` of `scope`, created if it is missing. A lazy table is not opened for this."""
     return (_find_variable(scope, name) or _make_variable(scope, name)).get_tensor()
 
 

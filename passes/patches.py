@@ -40,10 +40,10 @@ class _Notes:
     on_cloning: list[Callable[[Program, Any], None]] = field(default_factory=list)
     start_values: dict[str, np.ndarray] = field(default_factory=dict)
     startups: dict[str, ref[Program]] = field(default_factory=dict)  # of its parameters, by their names
-    # The rest is found when the program runs, and holds as long as the first does.
+    # The fields below are found when the program runs, and are valid until `state` changes.
     state: tuple[int, int] | None = None  # its number of ops, and the last edit of any program
     lazy: Sequence[LazyTable] = ()
-    variables: frozenset[str] = frozenset()  # the others that it reads or sets
+    variables: frozenset[str] = frozenset()  # those that it reads or sets, except for its lazy tables
     digest: str = ""
     read_only_feeds: frozenset[str] = frozenset()
 
@@ -53,7 +53,7 @@ class _Inputs:
     """What a prepared program gets before each run."""
 
     feeds: list[tuple[Any, ...]]  # Paddle's own records, each with the name first and `persistable` last
-    rate_dtype: str | None  # if it has a scheduler
+    rate_dtype: str | None  # None if the program has no learning-rate scheduler
 
     @classmethod
     def of(cls, prepared: Program, records: Sequence[tuple[Any, ...]], fed: Container[str]) -> _Inputs:
@@ -74,7 +74,7 @@ def speed_up(program: Program) -> None:
 
 
 def after_cloning(program: Program, then: Callable[[Program, Any], None]) -> None:
-    """`then` gets each clone, and its mapping or None."""
+    """Call `then` with each clone of `program` and the clone's mapping, which may be None."""
     _notes_of(program).on_cloning.append(then)
 
 
@@ -86,7 +86,9 @@ def keep_fetchable(program: Program, replaced: Sequence[tuple[Value, Value]]) ->
     """
 
     def redirect(_: Program, mapping: Any) -> None:
-        for old, new in replaced if mapping else ():
+        if not mapping:
+            return
+        for old, new in replaced:
             mapping.add(old, mapping.look_up(new) if mapping.has(new) else old)
 
     after_cloning(program, redirect)
@@ -130,7 +132,8 @@ def _surveyed(program: Program) -> _Notes:
     if not notes.state or notes.state[0] != count:
         ir.separate(program)
         count = program.num_ops()
-    if notes.state != (state := (count, _last_edit)) or notes.is_fast != bool(notes.digest):
+    state = (count, _last_edit)
+    if notes.state != state or notes.is_fast != bool(notes.digest):
         notes.lazy = LazyTable.all_in(program)
         stored = ir.stores(program)
         own = {name for lazy in notes.lazy for name in lazy.names}
@@ -157,7 +160,8 @@ def _running(own: Own, executor: Any, **call: Any) -> Any:
         return own(executor, **call)
     notes = _surveyed(program)
     scope = call["scope"] or paddle.static.global_scope()
-    if isinstance(feed := call["feed"] or {}, dict):
+    feed = call["feed"] or {}
+    if isinstance(feed, dict):
         shared = notes.read_only_feeds if ir.is_host(executor.place) else ()
         call["feed"] = notes.start_values | {
             name: ir.host_tensor(value) if name in shared and isinstance(value, np.ndarray) else value
@@ -174,7 +178,7 @@ def _running(own: Own, executor: Any, **call: Any) -> Any:
             results = own(executor, **call)
         for place, fetch in enumerate(executor._check_fetch_list(call["fetch_list"])):
             name = fetch.name if getattr(fetch, "persistable", False) and fetch.has_name else fetch
-            if any(name in lazy.lagging for lazy in notes.lazy if isinstance(name, str)):
+            if isinstance(name, str) and any(name in lazy.lagging for lazy in notes.lazy):
                 tensor = scope.find_var(name).get_tensor()
                 results[place] = np.array(tensor) if call["return_numpy"] else tensor._copy(executor.place)
     return results
@@ -255,14 +259,17 @@ def _setting(own: Own, layer: Any, *arguments: Any, **keywords: Any) -> Any:
         notes = _notes_of(startup)
         stores = stores_of(startup)
         if notes.state is None and value.name in stores and not {key, value.name} & set(missing):
-            if (feed := f"start@{value.name}") not in notes.start_values:
+            feed = f"start@{value.name}"
+            if feed not in notes.start_values:
                 ir.start_from_feed(stores[value.name], feed)
             notes.start_values[feed] = np.array(scope.find_var(value.name).get_tensor())
     return missing, unexpected
 
 
 def _startup_of(parameter: Value) -> Program:
-    program = None if ir.is_eager(parameter) else parameter.get_defining_op().get_parent_block().program
-    known = _notes_of(program).startups.get(parameter.name) if program is not None else None
-    startup = known() if known else None
+    startup = None
+    if not ir.is_eager(parameter):
+        program = parameter.get_defining_op().get_parent_block().program
+        if program is not None and parameter.name in _notes_of(program).startups:
+            startup = _notes_of(program).startups[parameter.name]()
     return paddle.static.default_startup_program() if startup is None else startup

@@ -29,21 +29,25 @@ class Report:
     left: str = ""  # by `optimize_tables`: why the table's update stays dense
 
     def __str__(self) -> str:
-        parts = [
-            f"{verb} {_listing(counts)}"
-            for verb, counts in (("removed", self.removed), ("added", self.added))
-            if counts
-        ]
+        parts = []
+        if self.removed:
+            parts.append(f"removed {_listing(self.removed)}")
+        if self.added:
+            parts.append(f"added {_listing(self.added)}")
         if self.bytes_saved:
             parts.append(f"saves writing {self.bytes_saved:,} bytes a step")
-        parts += [self.note] * bool(self.note) + [f"left dense: {self.left}"] * bool(self.left)
+        if self.note:
+            parts.append(self.note)
+        if self.left:
+            parts.append(f"left dense: {self.left}")
         return f"{self.name}({self.subject}): {'; '.join(parts) or 'nothing to do'}"
 
 
 def _listing(counts: dict[str, int]) -> str:
     names = ", ".join(name if count == 1 else f"{name} x{count}" for name, count in sorted(counts.items()))
     total = sum(counts.values())
-    return f"{total} op{'s' * (total != 1)} ({names})"
+    noun = "op" if total == 1 else "ops"
+    return f"{total} {noun} ({names})"
 
 
 class Census:

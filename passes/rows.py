@@ -17,7 +17,7 @@ def length(index: Value) -> Value | int:
 
 
 def without_padding(rows: Value, index: Value, padding: int) -> Value:
-    """Not a product: a NaN in the gradient of a padded place must go too."""
+    """Set the padding rows to zero. Multiplying by a mask would leave their NaNs."""
     is_padding = ops.equal(index, paddle.full([1], padding, index.dtype))
     return ops.masked_fill(rows, paddle.unsqueeze(is_padding, 1), paddle.zeros([], rows.dtype))
 

@@ -16,7 +16,7 @@ import functools
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,9 @@ _NOTE = "@lazy"
 _CHECKSUM = "@checksum"
 _BLOCK_ELEMENTS = 1 << 20
 
-table_of: dict[str, str] = {}  # for each variable of any lazy table
+table_of: dict[str, str] = {}  # the table's name, for each variable of any lazy table
 _known: list[LazyTable] = []  # NAME@lazy holds a place in this list
-# These three go by a scope's address.
+# The next three identify a scope by its address.
 _locks: dict[int, threading.RLock] = defaultdict(threading.RLock)
 _lent: set[tuple[int, str]] = set()
 _shards_to_check: set[int] = set()
@@ -67,7 +67,7 @@ def locked(scope: Any) -> threading.RLock:
 
 
 def has_business(names: Iterable[str], scope: Any) -> bool:
-    """Whether a program that uses these variables must come by here."""
+    """Whether a program that uses these variables needs this module before it runs."""
     return not table_of.keys().isdisjoint(names) or scope.raw_address() in _shards_to_check
 
 
@@ -88,17 +88,22 @@ def lent(tables: Iterable[LazyTable], scope: Any) -> Iterator[None]:
         yield
 
 
-def open_variables(names: Iterable[str], scope: Any) -> None:
+def open_variables(names: Collection[str], scope: Any) -> None:
     """Give these variables, if they are of a lazy table, the values that the dense update would."""
     with locked(scope):
-        _shards_to_check.update(scope.raw_address() for name in names if name == SHARD)
+        if SHARD in names:
+            _shards_to_check.add(scope.raw_address())
         for table in {table_of[name] for name in names if name in table_of}:
             if lazy := _noted(table, scope):
                 _open(lazy, scope)
 
 
 def require_own_shards(rank: Any, holder: str) -> None:
-    if rank is not None and (theirs := np.array(rank).item()) != (own := paddle.distributed.get_rank()):
+    if rank is None:
+        return
+    theirs = np.array(rank).item()
+    own = paddle.distributed.get_rank()
+    if theirs != own:
         raise PassError(f"{holder} holds rank {theirs}'s shards, and this is rank {own}: load its own file")
 
 
@@ -165,26 +170,26 @@ def _open(lazy: LazyTable, scope: Any) -> None:
 
 @functools.cache
 def refreshing(lazy: LazyTable) -> Program:
-    """Build it early: while any thread builds a program, no other may."""
+    """The program that catches rows up. Build it early, because only one thread at a time may build."""
     program = paddle.pir.Program()
     with ir.appending_to(program):
         index = paddle.static.data("catch_up@rows", [-1], "int64")
         weights = LazyRows(lazy, program).refresh(index)
         if lazy.name not in lazy.tables:
-            rows.write(
-                ir.declare_variable(program, lazy.name, lazy.shape, lazy.dtypes[0]), index, weights, lazy.axis
-            )
+            table = ir.declare_variable(program, lazy.name, lazy.shape, lazy.dtypes[0])
+            rows.write(table, index, weights, lazy.axis)
     return program
 
 
 def _move(scope: Any, names: Iterable[str], old: str, new: str, copy_to: Any = None) -> None:
     for name in names:
         source = ir.tensor_named(scope, name + old)
-        ir.tensor_named(scope, name + new)._share_data_with(
-            source if copy_to is None else source._copy(copy_to)
-        )
+        target = ir.tensor_named(scope, name + new)
         if copy_to is None:
+            target._share_data_with(source)
             source._clear()
+        else:
+            target._share_data_with(source._copy(copy_to))
 
 
 def _blank_history(lazy: LazyTable, scope: Any) -> None:
@@ -193,6 +198,5 @@ def _blank_history(lazy: LazyTable, scope: Any) -> None:
 
 
 def _checksum(lazy: LazyTable, scope: Any) -> int:
-    return zlib.crc32(
-        np.array([zlib.crc32(np.array(ir.scope_tensor(scope, x)).data) for x in lazy.lagging]).data
-    )
+    checksums = [zlib.crc32(np.array(ir.scope_tensor(scope, name)).data) for name in lazy.lagging]
+    return zlib.crc32(np.array(checksums).data)

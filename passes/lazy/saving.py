@@ -82,19 +82,22 @@ def save_inference_model(
     """Call `paddle.static.save_inference_model`. The saved model has plain lookups in up-to-date tables."""
     with ir.static_mode():
         path = os.fspath(path_prefix)
-        kwargs["program"] = program = kwargs.get("program") or paddle.static.default_main_program()
+        program = kwargs.get("program") or paddle.static.default_main_program()
+        kwargs["program"] = program
         if ir.is_program_desc(program):
             return paddle.static.save_inference_model(path, feed_vars, fetch_vars, executor, **kwargs)
         catch_up(program)
         plain, twins = ir.clone(program)
-        feeds, fetches = (
-            [twins.look_up(value) for value in (given if isinstance(given, list) else [given])]
-            for given in (feed_vars, fetch_vars)
-        )
+        feeds = [twins.look_up(value) for value in _as_list(feed_vars)]
+        fetches = [twins.look_up(value) for value in _as_list(fetch_vars)]
         rerouting.restore(plain)
         _refuse_history(fetches)
         kwargs["program"] = plain
         return ir.paddles_own("save_inference_model_pir")(path, feeds, fetches, executor, **kwargs)
+
+
+def _as_list(given: Any) -> list[Value]:
+    return given if isinstance(given, list) else [given]
 
 
 def _refuse_history(fetches: list[Value]) -> None:

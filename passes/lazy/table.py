@@ -23,7 +23,7 @@ def knows_history(op: ir.Operation) -> bool:
 
 @dataclass(frozen=True)
 class LazyTable:
-    """A program holds this as the name of a value, since Paddle saves no attribute of ours."""
+    """A program stores this record as the name of a value, because Paddle saves no attribute of ours."""
 
     name: str
     optimizer: str
@@ -66,15 +66,19 @@ class LazyTable:
         return [*self.lagging, *variable_names(self.name).values()]
 
     def blank_history(self) -> dict[str, np.ndarray]:
-        """By which no row lags behind."""
+        """The values of a history in which every row is up to date."""
         ring = np.tile(self.law.identity(self.ring[1]), (self.ring[0], 1))
-        arrays = np.zeros(self.shape[self.axis], np.int32), ring, np.zeros(1, np.int64)
+        last_step = np.zeros(self.shape[self.axis], np.int32)
+        steps = np.zeros(1, np.int64)
+        arrays = (last_step, ring, steps)
         return dict(zip(variable_names(self.name).values(), arrays, strict=True))
 
     def start_history(self, startup: Program) -> None:
         with ir.appending_to(startup):
             ring = paddle.tile(ir.constant(self.law.identity(self.ring[1])), [self.ring[0], 1])
-            values = paddle.full([self.shape[self.axis]], 0, "int32"), ring, paddle.full([1], 0, "int64")
+            last_step = paddle.full([self.shape[self.axis]], 0, "int32")
+            steps = paddle.full([1], 0, "int64")
+            values = (last_step, ring, steps)
             for name, value in zip(variable_names(self.name).values(), values, strict=True):
                 value.persistable = True
                 ir.give_name(value, name)
@@ -83,7 +87,8 @@ class LazyTable:
         """Record that every op of `program` which uses these variables respects the history."""
         for op in self._users(program):
             op.set_bool_attr(_RECORD, True)
-        if self not in (records := _records(program)):
+        records = _records(program)
+        if self not in records:
             ir.erase(op for lazy, op in records.items() if lazy.name == self.name)
             with ir.inserting_before(program.global_block().ops[0]):
                 bearer = ir.ops.full([1], 0, paddle.int32, paddle.CPUPlace())
@@ -118,9 +123,12 @@ class LazyRows:
             return held[name] if is_held else ir.declare_variable(program, name, shape, dtype)
 
         self.tables = [declared(name, lazy.shape, lazy.lagging[name]) for name in lazy.tables]
-        kinds = ((lazy.shape[lazy.axis],), "int32"), (lazy.ring, "float64"), ((1,), "int64")
-        names = variable_names(lazy.name).values()
-        self.history = History(*(declared(name, *kind) for name, kind in zip(names, kinds, strict=True)))
+        names = variable_names(lazy.name)
+        self.history = History(
+            last_step=declared(names["last_step"], (lazy.shape[lazy.axis],), "int32"),
+            products=declared(names["products"], lazy.ring, "float64"),
+            steps=declared(names["steps"], (1,), "int64"),
+        )
 
     def refresh(self, index: Value) -> Value:
         """Store the rows `index`, which must be distinct, as they are now. Returns their weights."""

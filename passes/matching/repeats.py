@@ -19,9 +19,9 @@ _ROLE = "merges_repeats"
 @dataclass(frozen=True)
 class Merge:
     indices: Sequence[Value]  # of any shape
-    parts: Sequence[Value]  # the same, flat
+    parts: Sequence[Value]  # each of `indices`, flattened
     distinct: Value  # ascending, and not negative
-    places: Value  # in `distinct`, of each element of `indices` in turn
+    places: Value  # for each element of `indices`, its position in `distinct`
 
     @classmethod
     def build(cls, label: str, indices: Sequence[Value], num_rows: int, wraps: bool) -> Merge:
@@ -44,20 +44,19 @@ class Merge:
         is_new = ordered != paddle.concat([integer(-1), ordered])[:-1]
         counts = paddle.cumsum(is_new.astype("int64")) - integer(1)
         distinct = marked(ops.masked_select(ordered, is_new), "distinct")
-        return cls(
-            indices,
-            parts,
-            distinct,
-            marked(ops.scatter(paddle.zeros_like(counts), order, counts, True), "places"),
-        )
+        places = marked(ops.scatter(paddle.zeros_like(counts), order, counts, True), "places")
+        return cls(indices, parts, distinct, places)
 
     @classmethod
     def find(cls, program: Program, label: str) -> Merge | None:
         marked = [op for op in program.global_block().ops if op.has_attr(_ROLE)]
-        parts, distinct, places = (
-            [op for op in marked if op.attrs()[_ROLE] == f"{role} of {label}"]
-            for role in ("part", "distinct", "places")
-        )
+
+        def with_role(role: str) -> list[ir.Operation]:
+            return [op for op in marked if op.attrs()[_ROLE] == f"{role} of {label}"]
+
+        parts = with_role("part")
+        distinct = with_role("distinct")
+        places = with_role("places")
         if len(distinct) != 1 or len(places) != 1:
             return None
         indices = [op.operand_source(0) for op in parts]

@@ -31,7 +31,7 @@ class Rows:
         self._padded: dict[int | None, Value] = {None: values}
 
     def serve(self, lookup: Lookup, places: Value) -> None:
-        """`places` is flat. Serve lookups in program order."""
+        """Make `lookup` pick these rows at the flat positions `places`. Call it in program order."""
         source = lookup.source
         casts = []
         padding = lookup.padding_index
@@ -59,7 +59,7 @@ class Rows:
                 ir.erase([unpadded])
         lookup.op.set_str_attr(_ORIGIN, json.dumps([self._name, padding]))
         if casts and casts[0].result(0).use_empty():
-            ir.erase(casts[:1])
+            ir.erase([casts[0]])
 
 
 def reroute(lookup: Lookup, name: str, fetch: Callable[[Value], Value]) -> None:

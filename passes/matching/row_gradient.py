@@ -34,7 +34,7 @@ class RowGradient:
 
 @dataclass
 class DenseGradient:
-    """The way from the lookups' gradient ops to the optimizer."""
+    """The path from the lookups' gradient ops to the optimizer."""
 
     table: Table
     final_user: Operation  # the op that takes `end`: the optimizer, or the list to which the decay is added
@@ -55,7 +55,7 @@ class DenseGradient:
 
     @classmethod
     def reaching(cls, table: Table, user: Operation, end: Value, decay: float = 0.0) -> DenseGradient:
-        """Likewise, as far as the op `user`, which takes it as `end`."""
+        """Like `trace`, but follow the gradient only as far as the op `user`, which takes it as `end`."""
         gradient = cls(table, user, end, decay)
         gradient.start = gradient.end
         while (earlier := _earlier(gradient.start)) is not None:
@@ -89,23 +89,27 @@ class DenseGradient:
         axis = self.sources[0].axis
         parts = [_rows_of(source, self.table, self.start.dtype) for source in sources]
         paddings = {source.padding_index for source in sources}
-        for at, source in enumerate(sources if len(paddings) > 1 else ()):
-            if source.padding_index is not None:
-                parts[at] = without_padding(parts[at], flat_index(source.index), source.padding_index)
+        if len(paddings) > 1:
+            for at, source in enumerate(sources):
+                if source.padding_index is not None:
+                    parts[at] = without_padding(parts[at], flat_index(source.index), source.padding_index)
         rows = paddle.concat(parts, axis) if len(parts) > 1 else parts[0]
         if unique_indices or (len(sources) == 1 and is_merged(sources[0].index)):
             index = flat_index(sources[0].index)
             if len(sources) > 1:
                 index = paddle.concat([ir.cast(flat_index(each.index), paddle.int64) for each in sources])
-            index = ops.assign(index) if ir.is_overwritten(index) else index
-            rows = ops.assign(rows) if ir.is_overwritten(rows) or self._would_overwrite(rows) else rows
+            if ir.is_overwritten(index):
+                index = ops.assign(index)
+            if ir.is_overwritten(rows) or self._would_overwrite(rows):
+                rows = ops.assign(rows)
         else:
             wraps = any(ir.kind(source.op) != "embedding_grad" for source in sources)
             indices = [source.index for source in sources]
             merge = Merge.build(self.table.name, indices, self.table.value.shape[axis], wraps)
             index = merge.distinct
             rows = merge.summed(rows, axis)
-        if len(paddings) == 1 and (padding := paddings.pop()) is not None:
+        padding = sources[0].padding_index
+        if len(paddings) == 1 and padding is not None:
             rows = without_padding(rows, index, padding)
         return index, rows
 
@@ -141,21 +145,22 @@ class DenseGradient:
         else:
             raise PassError(
                 f"the gradient of {self.table.name} comes from {op.name()}, which is not a lookup. "
-                "If the table is "
-                "tied to an output layer or has a penalty in the loss, every row has a gradient: untie it "
-                "with a separate weight, penalise only the rows looked up, or leave it dense"
+                "If the table is tied to an output layer or has a penalty in the loss, every row has a "
+                "gradient: untie it with a separate weight, penalise only the rows looked up, "
+                "or leave it dense"
             )
 
     def _follow(self, value: Value) -> None:
         for op in ir.users(value):
             if ir.kind(op) == "squared_l2_norm" or (value.is_same(self.end) and op == self.final_user):
                 continue
+            argument = _zero_preserving_argument(op)
             if ir.kind(op) == "combine":
                 results = self._through_loss_scaling(op, value)
-            elif (argument := _zero_preserving_argument(op)) is not None and argument.is_same(value):
+            elif argument is not None and argument.is_same(value):
                 results = [op.result(0)]
                 if results[0].use_empty() and not op.name().endswith("_"):
-                    self._refuse_consumer(op)  # there to be fetched
+                    self._refuse_consumer(op)  # An unused result is there to be fetched.
             else:
                 self._refuse_consumer(op)
             for result in results:
@@ -215,13 +220,14 @@ def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
     if grad is None:
         raise PassError(f"{table.name} is updated by {update.name()}, which is not supported")
     scale = regulariser(table, update)
-    if scale is None and (user := before_regulariser(update)[0]) != update:
-        term = ir.producer(user.operand_source(1).get_defining_op().operand_source(0))
-        raise PassError(
-            f"{table.name} has a regulariser (pd_op.{term}) whose effect on unused rows cannot be caught up; "
-            "use L2 decay instead, or leave the table dense"
-        )
     if scale is None:
+        user, _ = before_regulariser(update)
+        if user != update:
+            term = ir.producer(user.operand_source(1).get_defining_op().operand_source(0))
+            raise PassError(
+                f"{table.name} has a regulariser (pd_op.{term}) whose effect on unused rows "
+                "cannot be caught up; use L2 decay instead, or leave the table dense"
+            )
         return grad, 0.0
     if others := [op.name() for op in ir.users(grad) if op != update]:
         raise PassError(f"the dense gradient of {table.name} has another consumer: {others[0]}")

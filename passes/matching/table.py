@@ -53,7 +53,8 @@ class Lookup:
 
     @classmethod
     def match(cls, op: Operation, gradient: bool = False) -> Lookup | None:
-        slots = _LOOKUPS.get(_LOOKUP_GRADS.get(ir.kind(op), "") if gradient else ir.kind(op))
+        forward_kind = _LOOKUP_GRADS.get(ir.kind(op), "") if gradient else ir.kind(op)
+        slots = _LOOKUPS.get(forward_kind)
         picks_elements = ir.kind(op).startswith("gather_nd") and op.operand_source(1).shape[-1:] != [1]
         return cls(op, *slots) if slots and not picks_elements else None
 
@@ -136,7 +137,7 @@ class Table:
 
     @property
     def is_looked_up(self) -> bool:
-        """By an op that the passes take or not."""
+        """Whether any op looks up rows, even one that the passes do not support."""
         return any(ir.kind(op) in (*_LOOKUPS, *_OTHER_LOOKUPS) for op in self.readers())
 
     def update_op(self) -> Operation:
@@ -158,12 +159,13 @@ class Table:
         return updates[0]
 
     def optimizer(self, *names: str, l2: float = 0.0) -> optimizers.Optimizer:
-        """That of `update_op`. A pass that takes only some optimizers gives their `names`."""
-        found = optimizers.of_op(op := self.update_op(), l2)
+        """The optimizer of `update_op`. A pass that takes only some optimizers gives their `names`."""
+        op = self.update_op()
+        found = optimizers.of_op(op, l2)
         if found is None:
-            way_on = f"use {optimizers.class_names()}, or leave the table dense"
+            advice = f"use {optimizers.class_names()}, or leave the table dense"
         elif names and optimizers.name_of(type(found)) not in names:
-            way_on = "this pass does not support it, but optimize_table does"
+            advice = "this pass does not support it, but optimize_table does"
         else:
             return found
-        raise PassError(f"{self.name} is updated by {op.name()}; {way_on}")
+        raise PassError(f"{self.name} is updated by {op.name()}; {advice}")

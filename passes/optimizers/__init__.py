@@ -37,12 +37,12 @@ class Optimizer(ABC):
     @classmethod
     @abstractmethod
     def of_op(cls, op: Operation, l2: float) -> Optimizer:
-        """`l2` is that of a regulariser which was written as ops."""
+        """Read the settings from the op. `l2` is the coefficient of a regulariser that was written as ops."""
 
     @classmethod
     @abstractmethod
     def of_python(cls, optimizer: Any, l2: float) -> Optimizer:
-        """The same from Paddle's object, before any op exists."""
+        """Read the settings from Paddle's optimizer object, before any op exists."""
 
     @staticmethod
     @abstractmethod
@@ -89,8 +89,11 @@ class Optimizer(ABC):
         return None
 
     def history_width(self, decays: bool) -> int:
-        """0 if idle rows do not move. `decays` says that the weights are scaled before each update."""
-        return LINEAR_WIDTH * decays
+        """The numbers in a slot of the history, or 0 if rows without a gradient do not move.
+
+        `decays` says that the weights are scaled before each update.
+        """
+        return LINEAR_WIDTH if decays else 0
 
     def advanced(self, history: Any, op: Operation, keep: Value) -> Value:
         """The history's products after this step. It is built before `step`."""
@@ -102,7 +105,7 @@ class Optimizer(ABC):
 
     @staticmethod
     def caught_up(stored: Sequence[np.ndarray], factors: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The weights and the state, in NumPy."""
+        """The up-to-date weights and state, computed in NumPy."""
         ww, wv, vw, vv = factors
         if len(stored) == 1:
             return [ww * stored[0]]
@@ -116,14 +119,15 @@ class Optimizer(ABC):
 
     @staticmethod
     def current_state(stored: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
-        """It overwrites `stored`."""
+        """The up-to-date optimizer state. This overwrites `stored`."""
         weights, *state = stored
         return [ops.add_(ops.multiply_(v, factors[3]), ops.multiply_(weights, factors[2])) for v in state]
 
 
 def affine(number: Value, slopes: Any, offsets: Any) -> Value:
-    """[1, n] in float64. Paddle's `scale` would round the constants to float32."""
-    slope, offset = (ir.constant(np.array([each], np.float64)) for each in (slopes, offsets))
+    """`slopes * number + offsets`, as float64 `[1, n]`. Paddle's `scale` would round them to float32."""
+    slope = ir.constant(np.array([slopes], np.float64))
+    offset = ir.constant(np.array([offsets], np.float64))
     return ops.add_(ops.multiply(slope, ir.cast(number, paddle.float64)), offset)
 
 
@@ -157,5 +161,5 @@ def of_python(optimizer: Any) -> Optimizer | None:
 
 
 def with_state(names: Collection[str]) -> type[Optimizer]:
-    """The one whose state a checkpoint holds under these names. Momentum alone may have none."""
+    """The optimizer whose state a checkpoint holds under these names. Only momentum may have no state."""
     return next(each for each in by_name().values() if set(names or ["momentum"]) <= {*each.state.values()})

@@ -30,9 +30,9 @@ from passes.errors import PassError
 from passes.ir import Operation, Value, ops
 from passes.optimizers import Optimizer, affine
 
-# Of the whole distance that the element would move if the learning rate stayed at its highest.
+# The error is a share of the distance that the element would move if the learning rate stayed at its highest.
 ERROR_BOUND = 2e-5
-# As in plsc/kernels/head/formulas.h.
+# These two must agree with plsc/kernels/head/formulas.h.
 LEADING = 4
 MOST_TERMS = 16
 _LEAST_EPSILON = 1e-20  # s / F must fit float32
@@ -67,15 +67,20 @@ class AdamW(Optimizer):
 
     @staticmethod
     def create(rate: Any, decay: float | None, settings: Any) -> Any:
-        betas = settings.adam_beta1, settings.adam_beta2
-        return paddle.optimizer.AdamW(rate, *betas, settings.adam_epsilon, weight_decay=decay)
+        return paddle.optimizer.AdamW(
+            rate, settings.adam_beta1, settings.adam_beta2, settings.adam_epsilon, weight_decay=decay
+        )
 
     def used_state(self) -> list[str]:
-        return list(self.state)[: 2 + self.amsgrad]
+        return list(self.state) if self.amsgrad else ["moment1", "moment2"]
 
     def kernel_rule(self, op: Operation) -> dict[str, Any]:
-        powers = {"first_power": ir.operand(op, "beta1_pow"), "second_power": ir.operand(op, "beta2_pow")}
-        return {"kind": 1, **self._named_constants(), **powers}
+        return {
+            "kind": 1,
+            **self._named_constants(),
+            "first_power": ir.operand(op, "beta1_pow"),
+            "second_power": ir.operand(op, "beta2_pow"),
+        }
 
     def why_not_native(self) -> str | None:
         is_usual = self.constants and not self.amsgrad and not self.has_lr_ratio
@@ -88,12 +93,14 @@ class AdamW(Optimizer):
         return "many_adamw", inputs, self._named_constants()
 
     def why_not_lazy(self) -> str | None:
+        reason = super().why_not_lazy() or self.why_not_native()
+        if reason:
+            return reason
         try:
-            if not (reason := super().why_not_lazy() or self.why_not_native()):
-                Series.shortest(*self.constants)
+            Series.shortest(*self.constants)
         except PassError as error:
             return str(error)
-        return reason
+        return None
 
     def history_width(self, decays: bool) -> int:
         return Series.shortest(*self.constants).width
@@ -115,8 +122,8 @@ class AdamW(Optimizer):
 
     @staticmethod
     def caught_up(stored: Sequence[np.ndarray], factors: Sequence[np.ndarray]) -> list[np.ndarray]:
-        (w, m, v) = stored
-        (keep, first, second, inverse_floor, *terms) = factors
+        w, m, v = stored
+        keep, first, second, inverse_floor, *terms = factors
         u = 1 / (np.sqrt(v) * inverse_floor + 1)
         x = 2 * u - 1
         polynomial = functools.reduce(lambda total, term: total * x + term, reversed(terms))
@@ -124,8 +131,8 @@ class AdamW(Optimizer):
 
     @staticmethod
     def current_weights(stored: Sequence[Value], factors: Sequence[Value]) -> Value:
-        (w, m, v) = stored
-        (keep, _, _, inverse_floor, *terms) = factors
+        w, m, v = stored
+        keep, _, _, inverse_floor, *terms = factors
         u = ops.reciprocal_(ops.scale_(ops.multiply_(ops.sqrt(v), inverse_floor), 1.0, 1.0, True))
         x = ops.scale(u, 2.0, -1.0, True)
         polynomial = ops.add_(ops.multiply(x, terms[-1]), terms[-2])
@@ -138,7 +145,8 @@ class AdamW(Optimizer):
         return [ops.multiply_(stored[1], factors[1]), ops.multiply_(stored[2], factors[2])]
 
     def _named_constants(self) -> dict[str, float]:
-        return {**dict(zip(_CONSTANTS, self.constants, strict=True)), "decay": self.decay}
+        beta1, beta2, epsilon = self.constants
+        return {"beta1": beta1, "beta2": beta2, "epsilon": epsilon, "decay": self.decay}
 
 
 def _as_kernel_gets(numbers: list[Any], are_double: bool) -> tuple[float, ...]:
@@ -160,14 +168,16 @@ class Series:
     @classmethod
     @functools.cache
     def shortest(cls, beta1: float, beta2: float, epsilon: float) -> Series:
-        """Raises `PassError` if none keeps the bound."""
+        """The shortest series that keeps the error bound. Raises `PassError` if there is none."""
         if epsilon < _LEAST_EPSILON:
             raise PassError(f"Adam's epsilon is {epsilon:g}, and catching up needs at least {_LEAST_EPSILON}")
         ages = np.geomspace(0.5, 4, 7) / (1 - beta1)
-        for terms in range(2, MOST_TERMS + 1) if beta1 * beta1 < beta2 else ():
-            for each in (cls(beta1, beta2, epsilon, terms, float(age)) for age in ages):
-                if all(each.error(start) <= ERROR_BOUND for start in (1, 2, 4, 16, 64, 1024, 10**9)):
-                    return each
+        if beta1 * beta1 < beta2:
+            for terms in range(2, MOST_TERMS + 1):
+                for age in ages:
+                    series = cls(beta1, beta2, epsilon, terms, float(age))
+                    if all(series.error(start) <= ERROR_BOUND for start in (1, 2, 4, 16, 64, 1024, 10**9)):
+                        return series
         raise PassError(
             f"with beta1 {beta1:.6g} and beta2 {beta2:.6g} the error would be above {ERROR_BOUND}; "
             "1 - beta2 should be at most half of 1 - beta1"
@@ -207,8 +217,7 @@ class Series:
         """The products after a step. `taken` is 0 if loss scaling has Adam skip it, and else 1."""
         column = np.arange(self.width)
         betas = np.select([column == 1, column == 2], [self.beta1, self.beta2], 1.0)
-        on_weights = column == 0
-        on_weights |= column >= LEADING
+        on_weights = (column == 0) | (column >= LEADING)
         root = paddle.sqrt(affine(powers[1], [-1.0], [1.0]))
         rate = ir.cast(lr, paddle.float64) * root / affine(powers[0], [-1.0], [1.0])
         factors = affine(keep, on_weights * 1.0, betas * ~on_weights)

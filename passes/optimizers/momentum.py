@@ -30,7 +30,8 @@ class Momentum(Optimizer):
     @classmethod
     def of_op(cls, op: Operation, l2: float) -> Momentum:
         own = op.attrs()
-        l2 += own["regularization_coeff"] if own.get("regularization_method") == "l2_decay" else 0.0
+        if own.get("regularization_method") == "l2_decay":
+            l2 += own["regularization_coeff"]
         return cls(l2, own.get("mu", 0.0), own.get("use_nesterov", False), ir.kind(op) == "sgd_")
 
     @classmethod
@@ -50,7 +51,7 @@ class Momentum(Optimizer):
     def step(
         self, op: Operation, rows: dict[str, Value], grad: Value, keep: Value | None
     ) -> dict[str, Value]:
-        """With new ops, since `op` may be the sparse one, or have a velocity that is not needed."""
+        """Build new ops, because `op` may be the sparse one, or have a velocity that is not needed."""
         weights: Value = rows.get("master_param", rows["param"])
         lr = ir.operand(op, "learning_rate")
         grad = ir.cast(grad, weights.dtype)
@@ -92,9 +93,8 @@ class Momentum(Optimizer):
         lr = ir.cast(ir.operand(op, "learning_rate"), paddle.float64)
         by_rate = [[l2 * (1 + mu), mu * mu] if self.nesterov else [l2, mu], [0.0, 0.0]]
         # (A @ P).ravel() == P.ravel() @ kron(A.T, I): one matrix product serves the whole ring.
-        fixed, per_rate = (
-            ir.constant(np.kron(np.array(a, float).T, np.eye(2))) for a in ([[1, 0], [l2, mu]], by_rate)
-        )
+        fixed = ir.constant(np.kron(np.array([[1, 0], [l2, mu]], float).T, np.eye(2)))
+        per_rate = ir.constant(np.kron(np.array(by_rate, float).T, np.eye(2)))
         step = ops.subtract(fixed, ops.multiply(per_rate, lr))
         if ir.literal(keep) != 1:
             step = ops.multiply(step, paddle.transpose(affine(keep, [1, 1, 0, 0], [0, 0, 1, 1]), [1, 0]))

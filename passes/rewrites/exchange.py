@@ -21,7 +21,7 @@ _SUM = 0
 
 
 def exchange_rows_pass(program: Program, weight_name: str, unique_indices: bool) -> list[Report]:
-    """No report if the ranks do not sum this table's gradient."""
+    """Returns no report if the ranks do not sum this table's gradient."""
     if _reduction(Table.find(program, weight_name)) is None:
         return []
     return [
@@ -34,17 +34,19 @@ def _reduction(table: Table) -> Operation | None:
     pending = [op for op in table.readers() if Lookup.match(op, gradient=True)]
     order = ir.positions(table.program)
     while pending:
-        op = pending.pop(pending.index(min(pending, key=lambda op: order[op.id()])))
+        op = min(pending, key=lambda op: order[op.id()])
+        pending.remove(op)
         if ir.kind(op).rstrip("_") in ("all_reduce", "c_allreduce_sum"):
             return op
         for result in op.results():
-            if result.initialized() and (
-                not result.is_dense_tensor_type() or result.shape == table.value.shape
-            ):
-                later = [each for each in ir.users(result) if each not in pending]
-                pending += [
-                    each for each in later if ir.kind(each) != "split" or each.name() == "builtin.split"
-                ]
+            if not result.initialized():
+                continue
+            if result.is_dense_tensor_type() and result.shape != table.value.shape:
+                continue
+            for user in ir.users(result):
+                splits_a_tensor = ir.kind(user) == "split" and user.name() != "builtin.split"
+                if user not in pending and not splits_a_tensor:
+                    pending.append(user)
     return None
 
 
@@ -56,10 +58,11 @@ def _rewrite(table: Table, unique_indices: bool) -> None:
     order = ir.positions(table.program)
     if op.attrs().get("reduce_type", _SUM) != _SUM:
         raise PassError(f"{op.name()} does not sum the gradient of {table.name}; sum it, and then divide")
-    for user in ir.users(dense) if op.name().endswith("_") else ():
-        for slot in user.operands():
-            if order[user.id()] > order[op.id()] and slot.source().is_same(dense):
-                slot.set_source(summed)
+    if op.name().endswith("_"):
+        for user in ir.users(dense):
+            for slot in user.operands():
+                if order[user.id()] > order[op.id()] and slot.source().is_same(dense):
+                    slot.set_source(summed)
     gradient = DenseGradient.reaching(table, op, dense).to_rows(unique_indices)
     with ir.inserting_before(op):
         index, values = _of_all_ranks(gradient, table, op.attrs()["ring_id"])
@@ -76,7 +79,7 @@ def _of_all_ranks(gradient: RowGradient, table: Table, ring: int) -> tuple[Value
     ranks = distributed.get_world_size() if ring == ir.RING else distributed.get_group(ring).nranks
     index = ir.cast(gradient.index, paddle.int64)
     num_rows = table.value.shape[axis]
-    # Not by its shape, which is on the host, where a GPU's collective cannot read it.
+    # The length is counted, because a shape is on the host, where a GPU's collective cannot read it.
     own = paddle.concat([paddle.ones_like(index), paddle.zeros([1], "int64")]).sum(keepdim=True)
     missing = ir.all_gather(own, ranks, ring).max() - own.reshape([]) + 1
     shape = list(gradient.rows.shape)

@@ -43,7 +43,8 @@ def run_lazy_pass(
     name: str, program: Program, weight: str, startup: Program, unique: bool, *only: str
 ) -> Report:
     def rewrite(table: Table, startup: Program) -> str | None:
-        if not (note := already_done(table, "lazy")):
+        note = already_done(table, "lazy")
+        if not note:
             check_startup(name, table, startup)
             _rewrite(RowUpdate.take(table, unique, *only), startup)
         return note
@@ -53,7 +54,9 @@ def run_lazy_pass(
     for lazy in LazyTable.all_in(program):
         owner.refreshing(lazy)
         # A table that has been trained already gets its history now. Running startup again would lose it.
-        held = [scope.find_var(each) for each in lazy.lagging] if lazy.name == report.subject else [None]
+        if lazy.name != report.subject:
+            continue
+        held = [scope.find_var(each) for each in lazy.lagging]
         if all(each and each.get_tensor().shape() == list(lazy.shape) for each in held):
             owner.bring_up_to_date([lazy], scope)
     return report
@@ -62,25 +65,30 @@ def run_lazy_pass(
 def _rewrite(update: RowUpdate, startup: Program) -> None:
     table = update.table
     optimizer = update.optimizer
-    (index, _, axis) = vars(update.gradient).values()
+    index = update.gradient.index
+    axis = update.gradient.axis
     if reason := optimizer.why_not_lazy():
         raise PassError(
             f"unused rows of {table.name} cannot be caught up under {update.op.name()}: {reason}. "
             'update="sampled" leaves them alone, which changes the numbers; or leave the table dense'
         )
-    if not (width := optimizer.history_width(update.decay is not None)):
-        return update.apply("rows", startup)
+    width = optimizer.history_width(update.decay is not None)
+    if not width:
+        update.apply("rows", startup)
+        return
     lookups = table.lookups()
     tables = list(update.tables.values())
     _refuse_stale_readers(update, lookups)
+    num_rows = max(table.value.shape[axis], 1)
+    sweep_period = min(num_rows, history.SWEEP_PERIOD)
     lazy = LazyTable(
-        table.name,
-        optimizers.name_of(type(optimizer)),
-        axis,
-        tuple(table.value.shape),
-        (min(max(table.value.shape[axis], 1), history.SWEEP_PERIOD) + 1, width),
-        tuple(each.name for each in tables),
-        tuple(ir.dtype_name(each.dtype) for each in (table.value, *tables)),
+        name=table.name,
+        optimizer=optimizers.name_of(type(optimizer)),
+        axis=axis,
+        shape=tuple(table.value.shape),
+        ring=(sweep_period + 1, width),
+        tables=tuple(each.name for each in tables),
+        dtypes=tuple(ir.dtype_name(each.dtype) for each in (table.value, *tables)),
     )
     lazy.start_history(startup)
     stored = LazyRows(lazy, table.program)
@@ -93,11 +101,11 @@ def _rewrite(update: RowUpdate, startup: Program) -> None:
         kept.advance(optimizer.advanced(kept, update.op, keep), optimizer.identity(width))
         kept.mark_current(index)
     update.apply("lazy", startup, current)
-    return lazy.vouch_for(table.program)
+    lazy.vouch_for(table.program)
 
 
 def _reroute_lookups(update: RowUpdate, lookups: list[Lookup], lazy: LazyRows) -> CurrentRows | None:
-    """Let them read current rows. Returns those that the update needs, if a lookup has read just these."""
+    """Let the lookups read current rows. Returns the update's rows, if a lookup has read exactly those."""
     table = update.table
     order = ir.positions(update.table.program)
     early = [each for each in lookups if order[each.op.id()] < order[update.op.id()]]
@@ -105,12 +113,13 @@ def _reroute_lookups(update: RowUpdate, lookups: list[Lookup], lazy: LazyRows) -
 
     def read(is_early: bool, index: Value) -> Value:
         current = CurrentRows(lazy, index)
-        reads.extend([(index, current)] * is_early)
+        if is_early:
+            reads.append((index, current))
         return current.weights
 
     # The gradient's repeats are merged anyway. Done first, that lets one read serve all its lookups.
     merge = Merge.find(table.program, table.name)
-    numbers = {index.hash(): number for number, index in enumerate(merge.indices if merge else ())}
+    numbers = {index.hash(): number for number, index in enumerate(merge.indices)} if merge else {}
     shared = [each for each in early if each.index.hash() in numbers]
     if merge and shared and ir.hoist([merge.distinct, merge.places], shared[0].op):
         with ir.inserting_before(shared[0].op):
@@ -126,10 +135,10 @@ def _reroute_lookups(update: RowUpdate, lookups: list[Lookup], lazy: LazyRows) -
 
 def _refuse_stale_readers(update: RowUpdate, lookups: list[Lookup]) -> None:
     table = update.table
-    way_on = "move that to a program of its own, or leave the table dense"
+    advice = "move that to a program of its own, or leave the table dense"
     for lookup in lookups:
         if lookup.axis != update.gradient.axis:
-            raise PassError(f"{table.name} is looked up along both of its axes; {way_on}")
+            raise PassError(f"{table.name} is looked up along both of its axes; {advice}")
         if ir.outermost(lookup.op) != lookup.op:
             raise PassError(
                 f"{lookup.op.name()} reads {table.name} inside control flow; look the rows up before it"
@@ -144,5 +153,5 @@ def _refuse_stale_readers(update: RowUpdate, lookups: list[Lookup]) -> None:
     for name, op in readers:
         if op.id() not in known_ids and ir.kind(op) not in ("shape", "shape64"):
             raise PassError(
-                f"{op.name()} reads all of {name}, and would see rows that are out of date; {way_on}"
+                f"{op.name()} reads all of {name}, and would see rows that are out of date; {advice}"
             )

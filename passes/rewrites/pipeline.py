@@ -49,21 +49,20 @@ def optimize_table(
         return []
     table = Table.find(program, weight_name)
     name = table.name
-    promise = {"unique_indices": unique_indices}
     is_momentum = any(ir.kind(op) in Momentum.op_kinds for op in table.readers())
 
     def run(main: Program, startup: Program) -> Iterator[Report]:
         yield from exchange_rows_pass(main, name, unique_indices)
-        yield amp_pass(main, name, **promise)
+        yield amp_pass(main, name, unique_indices=unique_indices)
         if update == "sparse_momentum":
-            yield gather_optimization_pass(main, name, **promise)
+            yield gather_optimization_pass(main, name, unique_indices=unique_indices)
         elif update == "lazy":
             called = "lazy_momentum_pass" if is_momentum else "lazy_adaptive_pass"
             yield run_lazy_pass(called, main, name, startup, unique_indices)
         elif is_momentum:
-            yield sampled_momentum_pass(main, name, startup, **promise)
+            yield sampled_momentum_pass(main, name, startup, unique_indices=unique_indices)
         else:
-            yield sampled_adam_pass(main, name, **promise)
+            yield sampled_adam_pass(main, name, unique_indices=unique_indices)
 
     with rehearsed(lambda main, startup: list(run(main, startup)), program, startup_program):
         return list(run(program, startup_program))
@@ -83,11 +82,13 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
     tables = [Table(program, name, variables[name]) for name in parameters]
     if not any(ir.is_optimizer(op) or table.mark for table in tables for op in table.readers()):
         raise PassError("no optimizer op updates a parameter; call optimizer.minimize before optimize_tables")
-    for table in (each for each in tables if (each.is_looked_up or each.mark) and each.mark != RESERVED):
+    for table in tables:
+        if table.mark == RESERVED or not (table.is_looked_up or table.mark):
+            continue
         check_startup("optimize_tables", table, startup_program)
         census = Census(program, table.value.shape)
         note = "nothing to do: the update already works on rows" if table.mark else ""
-        left = "" if note else _loss(table)
+        left = "" if note else _why_lazy_is_slower(table)
         if not note and not left:
             try:
                 optimize_table(program, table.name, startup_program)
@@ -98,8 +99,8 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
     return reports
 
 
-def _loss(table: Table) -> str:
-    """Why the lazy update would be slower, if it would."""
+def _why_lazy_is_slower(table: Table) -> str:
+    """The reason, or an empty string if the lazy update is faster."""
     lookups = table.lookups()
     forced = "call optimize_table to rewrite it anyway"
     if (ir.known_size(table.value) or 0) < _LEAST_ELEMENTS:
@@ -111,7 +112,7 @@ def _loss(table: Table) -> str:
 
 
 def _keep_the_gradient_small(table: Table) -> str:
-    """Where the update must visit every row, the lookups still need no dense gradient each, nor the ranks."""
+    """Even under a dense update, ranks can exchange only rows, and lookups can share one dense gradient."""
 
     def join(found: Table, _: Program) -> str | None:
         dense = DenseGradient.reaching(found, *before_regulariser(found.update_op()))
@@ -121,7 +122,8 @@ def _keep_the_gradient_small(table: Table) -> str:
         return "its lookups share one dense gradient"
 
     try:
-        exchanged = exchange_rows_pass(table.program, table.name, False)
-        return "ranks exchange its rows" if exchanged else run_pass("", join, table.program, table.name).note
+        if exchange_rows_pass(table.program, table.name, False):
+            return "ranks exchange its rows"
+        return run_pass("", join, table.program, table.name).note
     except PassError:
         return ""

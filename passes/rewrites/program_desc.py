@@ -196,8 +196,16 @@ class _Gradient:
         unique = {slot: [self._temporary(slot, index_type)] for slot in ("Out", "Index", "Indices", "Counts")}
         sized = self._temporary("sized", rows_type)
         zeros = self._temporary("zeros", rows_type)
-        wanted = {"return_index": True, "return_inverse": True, "is_sorted": True, "dtype": index_type}
-        _insert(self.source, "unique", {"X": [index]}, unique, **wanted)
+        _insert(
+            self.source,
+            "unique",
+            {"X": [index]},
+            unique,
+            return_index=True,
+            return_inverse=True,
+            is_sorted=True,
+            dtype=index_type,
+        )
         first = {"X": [rows], "Index": unique["Indices"]}
         _insert(self.source, "index_select", first, {"Out": [sized]}, dim=self.axis)
         _insert(self.source, "fill_any_like", {"X": [sized]}, {"Out": [zeros]}, value=0.0)
@@ -207,9 +215,8 @@ class _Gradient:
 
     def _temporary(self, role: str, dtype: Any) -> str:
         # Numbered by the block: the caller's unique_name guard may be a fresh one.
-        return self.block.create_var(
-            name=f"{self.table}{_ROWS}.{role}_{len(self.block.vars)}", dtype=dtype
-        ).name
+        name = f"{self.table}{_ROWS}.{role}_{len(self.block.vars)}"
+        return self.block.create_var(name=name, dtype=dtype).name
 
     def tidy(self) -> None:
         """Drop the table-sized variables that no op uses any more."""
@@ -220,9 +227,8 @@ class _Gradient:
         for op in self.block.ops:
             # Fleet finds each parameter's gradient through this attribute.
             if op.has_attr("op_role_var") and gone & set(op.attr("op_role_var")):
-                op._set_attr(
-                    "op_role_var", [name + _ROWS * (name in gone) for name in op.attr("op_role_var")]
-                )
+                renamed = [name + _ROWS if name in gone else name for name in op.attr("op_role_var")]
+                op._set_attr("op_role_var", renamed)
 
 
 def _insert(

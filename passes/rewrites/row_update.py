@@ -80,7 +80,8 @@ class RowUpdate:
     def apply(self, mark: str, startup: Program | None, current: Sequence[Value] = ()) -> None:
         """Update the `current` rows of `tables`, by default the stored ones, in place of all rows."""
         op = self.op
-        (index, grad, axis) = vars(self.gradient).values()
+        index = self.gradient.index
+        axis = self.gradient.axis
         tables = self.tables
         dense = ir.operand(op, "grad")
         state = [ir.operand(op, name) for name in self.optimizer.state]
@@ -92,7 +93,7 @@ class RowUpdate:
             if "param" not in tables:
                 tables["param"] = self.table.value
                 inputs["param"] = ir.ops.cast(found[0], self.table.value.dtype)
-            updated = self.optimizer.step(op, inputs, grad, self.keep)
+            updated = self.optimizer.step(op, inputs, self.gradient.rows, self.keep)
         with ir.inserting_after(op):
             for name, variable in tables.items():
                 rows.write(variable, index, updated[name], axis)
@@ -100,8 +101,11 @@ class RowUpdate:
             ir.erase([op, *(store for result in op.results() for store in ir.users(result))])
         elif not dense.is_same(self.gradient.rows):
             ir.erase([dense.get_defining_op()])
-        ir.erase([] if self.decay is None else [self.decay])
-        dropped = [each for each in state if each is not None and each.use_empty() and startup is not None]
+        if self.decay is not None:
+            ir.erase([self.decay])
+        dropped = []
+        if startup is not None:
+            dropped = [each for each in state if each is not None and each.use_empty()]
         self.table.set_mark(mark, [each.name for each in dropped])
         for each in dropped:
             ir.remove_from_startup(startup, each.name)

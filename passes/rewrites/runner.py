@@ -20,14 +20,19 @@ is_rehearsed = ContextVar("is_rehearsed", default=False)
 def run_pass(
     name: str, rewrite: Rewrite, program: Program, weight_name: str, startup: Program = None
 ) -> Report:
-    check_programs(name, program, *([] if startup is None else [startup]))
+    check_programs(name, program)
+    if startup is not None:
+        check_programs(name, startup)
     with rehearsed(lambda main, start: _run(name, rewrite, main, weight_name, start), program, startup):
         return _run(name, rewrite, program, weight_name, startup)
 
 
 @contextlib.contextmanager
 def rehearsed(work: Callable[[Program, Program], object], *programs: Program) -> Iterator[None]:
-    """Do `work` on copies first, to meet every refusal before the real programs change. Not again inside."""
+    """Do `work` on copies first, so that any refusal comes before the real programs change.
+
+    Passes that run inside the block are not rehearsed again.
+    """
     was_rehearsed = is_rehearsed.get()
     is_rehearsed.set(True)
     try:

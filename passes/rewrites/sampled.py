@@ -33,7 +33,8 @@ def sampled_adam_pass(program: Program, weight_name: str, *, unique_indices: boo
 
 def _run(name: str, program: Program, weight_name: str, startup: Program, unique: bool, *only: str) -> Report:
     def rewrite(table: Table, startup: Program) -> str | None:
-        if not (note := already_done(table, "sampled")):
+        note = already_done(table, "sampled")
+        if not note:
             if only:
                 check_startup(name, table, startup)
             RowUpdate.take(table, unique, *only).apply("sampled", startup)

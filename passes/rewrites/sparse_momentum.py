@@ -31,9 +31,8 @@ def refuse_rescaling(settings: dict[str, object]) -> None:
 
 def insert(momentum: Operation, table_name: str, gradient: RowGradient, l2: float) -> None:
     """Put the sparse form of the op `momentum` before it."""
-    state = {
-        slot: value for name, slot in _STATE.items() if (value := ir.operand(momentum, name)) is not None
-    }
+    operands = {slot: ir.operand(momentum, name) for name, slot in _STATE.items()}
+    state = {slot: value for slot, value in operands.items() if value is not None}
     settings = {name: momentum.attrs()[name] for name in SETTINGS}
     settings.update(
         regularization_method="l2_decay" if l2 else "", regularization_coeff=l2, axis=gradient.axis
