@@ -37,8 +37,13 @@ class LargeScaleClassifier:
         loss: str | Callable[[Value, Value], Value] = default("loss"),
         **settings: Any,
     ) -> None:
-        named = {"embedding_size": embedding_size, "sample_ratio": sample_ratio, "loss": loss}
-        self._options = HeadOptions.of(num_classes=num_classes, **named, **settings)
+        self._options = HeadOptions.of(
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            sample_ratio=sample_ratio,
+            loss=loss,
+            **settings,
+        )
         self._graph: HeadGraph | None = None
 
     def __call__(self, features: Value, labels: Value, weights: Value | None = None) -> Value:
@@ -68,7 +73,8 @@ class LargeScaleClassifier:
         with paddle.amp.auto_cast(enable=False):
             self._graph = HeadGraph(options, features, labels, weights)
         program = paddle.static.default_main_program()
-        if not (draft := draft_of(program)).heads:
+        draft = draft_of(program)
+        if not draft.heads:
             patches.after_cloning(program, draft.note_clone)
         draft.heads.append(self._graph)
         return self._graph.loss
@@ -152,7 +158,7 @@ def _check_weights(weights: Value, labels: Value) -> None:
 
 
 def _with_keywords(signature: inspect.Signature) -> inspect.Signature:
-    """So that `help` and editors show each setting in place of `**settings`."""
+    """Replace `**settings` by one keyword for each setting, so that `help` and editors show them."""
     *named, _ = signature.parameters.values()
     keywords = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)

@@ -46,7 +46,8 @@ class HeadGraph:
         self.table_name: str = self.table.name
         self._draw_sample(labels)
 
-        self._raw_features = features = ir.cast(features, paddle.float32)
+        features = ir.cast(features, paddle.float32)
+        self._raw_features = features
         inverse_norms = softmax.inverse_norms(features)
         self._own_norm = 1 / inverse_norms
         self.own_features = features * inverse_norms.unsqueeze(1) if options.normalize else features
@@ -80,8 +81,10 @@ class HeadGraph:
         self.loss.stop_gradient = False
 
     def backward(self, by_loss: Value) -> Value:
-        """Emit the gradient of the sampled rows (`by_rows`). Returns a term whose gradient is this rank's
-        part of all the others. By hand, since Paddle silently passes no gradient through a collective.
+        """Emit the gradient of the sampled rows (`by_rows`).
+
+        Returns a term whose gradient is this rank's part of all the other gradients. This is written by
+        hand, because Paddle silently passes no gradient through a collective.
         """
         labels = self.sample.labels
         sharded = self.options.model_parallel
@@ -129,8 +132,9 @@ class HeadGraph:
             results = [each for each in op.results() if each.initialized() and not each.stop_gradient]
             if any(loss.is_same(result) for result in results):
                 return True
-            pending += [user for result in results for user in ir.users(result) if op.id() not in seen]
-            seen.add(op.id())
+            if op.id() not in seen:
+                seen.add(op.id())
+                pending += [user for result in results for user in ir.users(result)]
         return False
 
     def rounding_key(self) -> hashing.StepKey:
@@ -143,7 +147,7 @@ class HeadGraph:
         self._mean.stop_gradient = True
 
     def _shares_of(self, weights: Value | None) -> Value | None:
-        """Each image's part in the mean, unless all have the same."""
+        """Each image's share of the mean, or None if all shares are equal."""
         if weights is None and self.options.ignore_index is None:
             return None
         counted = (self.sample.labels >= hashing.integer(0)).astype("float32")
@@ -210,7 +214,8 @@ class ProgramDraft:
     is_minimized: bool = False
 
     def note_clone(self, clone: Program, _mapping: Any) -> None:
-        self.clones += [] if self.is_minimized else [clone]
+        if not self.is_minimized:
+            self.clones.append(clone)
 
     def finish(self) -> list[Program]:
         clones = self.clones

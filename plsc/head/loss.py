@@ -22,18 +22,19 @@ class MarginLoss:
     def __init__(self, options: HeadOptions, negatives: Value, cosine: Value, norm: Value) -> None:
         self._scale = float(options.scale or 0)
         self._sources = [cosine, paddle.assign(norm)]
-        self._inputs = cosine, norm = [paddle.assign(source) for source in self._sources]
-        cosine.stop_gradient = norm.stop_gradient = False
+        self._inputs = [paddle.assign(source) for source in self._sources]
+        cosine, norm = self._inputs
+        cosine.stop_gradient = False
+        norm.stop_gradient = False
         function = options.loss
         if isinstance(function, str):
-            function = functools.partial(
-                getattr(margins, function.lower(), margins.combined), options=options
-            )
+            preset = getattr(margins, function.lower(), margins.combined)
+            function = functools.partial(preset, options=options)
         seen = paddle.clip(cosine, -_LARGEST_COSINE, _LARGEST_COSINE) if options.normalize else cosine
         with collectives.same_on_every_rank() as ops:
             result = function(seen, norm)
         self._results = _checked(result, cosine)
-        if norm.use_empty():  # and with it goes the norms' exchange
+        if norm.use_empty():  # Erasing the unused norm also removes its exchange between the ranks.
             ir.erase([self._inputs.pop().get_defining_op()])
         # What the margin remembers, to be put back when a step is skipped.
         self.state = [op.operand_source(1) for op in ops if ir.kind(op) == "assign_out_"]
@@ -54,18 +55,20 @@ class MarginLoss:
         self.losses = sum(self._results[1:], paddle.log(total) + top - logit).astype("float32")
 
     def backward(self, shard: int, by_each: Value) -> tuple[Value, Value | None, Value | None]:
-        """Given the gradient of each loss: those of this shard's statistics and of the norm, and a term
-        whose gradient is that of anything else that the margin reads, such as a parameter of its own.
+        """From the gradient of each loss, return the gradients of this shard's statistics and of the norm.
+
+        The third result is a term whose gradient is that of anything else that the margin reads, such as
+        a parameter of its own.
         """
         by_logit = self._shares.sum(0) * -self._scale
         upstream = [by_logit, *map(paddle.ones_like, self._results[1:])]
-        for source in self._sources:  # or Paddle would go on through the whole backbone
+        for source in self._sources:  # Otherwise Paddle would go on through the whole backbone.
             source.stop_gradient = True
         found = differentiate(self._results, self._inputs, upstream)
         if found[0] is None:
             raise UserError("the margin passes no gradient to the cosine, so nothing would be learnt")
         by_statistics = paddle.stack([self._shares[shard].astype("float32"), found[0]]) * by_each
-        by_norm = found[1] * by_each if found[1:] and found[1] is not None else None
+        by_norm = found[1] * by_each if len(found) > 1 and found[1] is not None else None
         if not self._reads_more:
             return by_statistics, by_norm, None
         rest = (paddle.stack(self._results) * paddle.stack(upstream).detach()).sum(0)

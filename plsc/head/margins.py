@@ -1,5 +1,7 @@
-"""The preset margins. Each is the function of a name in `MARGINS`, in lower case, and is a user's margin
-but for its third argument, the options. A name without a function is `combined`.
+"""The preset margins.
+
+Each function is named after an entry of `MARGINS`, in lower case. An entry without a function uses
+`combined`. A preset is like a user's margin, except that it takes the options as a third argument.
 """
 
 import math

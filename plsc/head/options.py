@@ -37,15 +37,16 @@ class HeadOptions(HeadSettings):
             raise TypeError(f"LargeScaleClassifier got an unexpected keyword argument {unknown[0]!r}")
         values = {name: checked(name, value, cls.model_fields[name]) for name, value in given.items()}
         for name, takes in _FUNCTIONS.items():
-            if callable(own := values.get(name)) or ":" in str(own):
+            own = values.get(name)
+            if callable(own) or ":" in str(own):
                 values[name] = _function(name, own, takes)
         if values.get("sample_ratio") is None:
             values["sample_ratio"] = usual_sample_ratio(values["num_classes"], bool(values.get("sampler")))
         loss = values.get("loss", default("loss"))
         usual = MARGINS[loss] if isinstance(loss, str) else (*_NO_MARGIN, MARGINS["ArcFace"][3])
-        values |= {
-            name: value for name, value in zip(_MARGIN_NAMES, usual, strict=True) if values.get(name) is None
-        }
+        for name, value in zip(_MARGIN_NAMES, usual, strict=True):
+            if values.get(name) is None:
+                values[name] = value
         options = cls.model_construct(**values)
         options._refuse_what_cannot_act()
         return options
@@ -88,7 +89,7 @@ class HeadOptions(HeadSettings):
     @property
     def columns(self) -> int:
         """A centre's length. A bias is the first of 8 more columns, which keep the rows aligned."""
-        return self.embedding_size + 8 * self.bias
+        return self.embedding_size + 8 if self.bias else self.embedding_size
 
     @property
     def width(self) -> int:

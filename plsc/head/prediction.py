@@ -33,8 +33,9 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
     if store.lazy:  # The user's own ops may read the centres too.
         read_current_rows(program, store.lazy)
     count = len(store.classes)
-    lazy = store.lazy and LazyRows(store.lazy, program)
-    if (table := ir.variables(program).get(name)) is None:
+    lazy = LazyRows(store.lazy, program) if store.lazy else None
+    table = ir.variables(program).get(name)
+    if table is None:
         table = ir.declare_variable(program, name, [count, options.width], options.center_dtype)
     if options.normalize:
         features = features * softmax.inverse_norms(features).unsqueeze(1)
@@ -61,7 +62,7 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
         logits.append(best)
         classes.append(places + integer(store.classes.start + start))
         totals.append(_log_sum(block, best[:, :1]))
-    found = _best(k, *(paddle.concat(each, 1) for each in (logits, classes, totals)))
+    found = _best(k, paddle.concat(logits, 1), paddle.concat(classes, 1), paddle.concat(totals, 1))
     if options.model_parallel:
         found = _best(k, *map(_of_all_ranks, found))
     if lazy:

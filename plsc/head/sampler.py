@@ -21,7 +21,8 @@ def shard(count: int, rank: int, world_size: int) -> range:
     """The part of `range(count)` that falls to `rank`."""
     size, extra = divmod(count, world_size)
     start = size * rank + min(rank, extra)
-    return range(start, start + size + (rank < extra))
+    length = size + 1 if rank < extra else size
+    return range(start, start + length)
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,8 @@ class Sample:
     def correction(self) -> Value:
         """float32 [2]: the number of positives, and the log of how many classes each negative stands for."""
         positives = (self.target.max(keepdim=True) + integer(1)).astype("float64")
-        left, drawn = (
-            paddle.clip(paddle.full([1], n, "float64") - positives, min=1)
-            for n in (len(self.classes), self.quota)
-        )
+        left = paddle.clip(paddle.full([1], len(self.classes), "float64") - positives, min=1)
+        drawn = paddle.clip(paddle.full([1], self.quota, "float64") - positives, min=1)
         return paddle.concat([positives, paddle.log(left / drawn)]).astype("float32")
 
 
@@ -59,11 +58,10 @@ def draw(labels: Value, classes: range, quota: int, key: StepKey, offered: Value
         place = local
     else:
         rows = paddle.where(owned, local, count)
-        candidates = (
-            _shuffled_start(len(classes), quota, key.value())
-            if offered is None
-            else _distinct(offered, classes)
-        )
+        if offered is None:
+            candidates = _shuffled_start(len(classes), quota, key.value())
+        else:
+            candidates = _distinct(offered, classes)
         index, place = _positives_then_negatives(rows, candidates, len(classes), quota, offered is None)
     return Sample(classes, quota, labels, key, index, paddle.where(owned, place, integer(-1)))
 
@@ -86,7 +84,9 @@ def _positives_then_negatives(
     is_full = enough and 0 <= rows.shape[0] <= quota
     end = quota + 1
     if not is_full:
-        length = paddle.minimum(paddle.maximum(is_new.astype("int64").sum(), integer(quota)), kept.sum())
+        positives = is_new.astype("int64").sum()
+        wanted = paddle.maximum(positives, integer(quota))
+        length = paddle.minimum(wanted, kept.sum())
         end = length + integer(1)
     index = paddle.slice(packed, [0], [1], [end])
     ir.set_shape(index, [quota if is_full else -1])
@@ -94,7 +94,7 @@ def _positives_then_negatives(
 
 
 def _distinct(offered: Value, classes: range) -> Value:
-    """Their rows in the shard, with its length for a repeat or for a class of another shard."""
+    """The offered classes as rows of the shard. A repeat or another shard's class lies past its end."""
     if not isinstance(offered, paddle.pir.Value) or offered.ndim != 1 or offered.dtype not in _WHOLE:
         raise UserError("a sampler must return class numbers, as int64 of one dimension")
     rows = ir.cast(offered, paddle.int64) - integer(classes.start)

@@ -26,7 +26,7 @@ def inverse_norms(rows: Value) -> Value:
 
 
 def with_bias_input(features: Value, options: HeadOptions) -> Value:
-    """With the columns whose product with a centre adds its bias to the logit."""
+    """Append the columns whose product with a centre adds its bias to the logit."""
     if not options.bias:
         return features
     added = np.eye(1, options.columns - options.embedding_size, dtype=np.float32) / (options.scale or 1)
@@ -79,9 +79,8 @@ class LocalSoftmax:
             logits = logits + (places >= correction[:1].astype("int64")).astype("float32") * correction[1:]
         self._exponentials = paddle.exp(logits - top)
         self._total = self._exponentials.sum(1, keepdim=True)
-        self.statistics = paddle.concat([top + paddle.log(self._total), target_cosine, top], 1).transpose(
-            [1, 0]
-        )
+        columns = paddle.concat([top + paddle.log(self._total), target_cosine, top], 1)
+        self.statistics = columns.transpose([1, 0])
 
     def backward(self, by_statistics: Value) -> tuple[Value, Value]:
         """The gradients of the features and of the rows.
@@ -89,7 +88,7 @@ class LocalSoftmax:
         Written out, because automatic differentiation makes twice the passes over sample-sized tensors.
         """
         options = self._options
-        (features, centers) = self._factors
+        features, centers = self._factors
         by_negatives, by_target = paddle.split(by_statistics.transpose([1, 0]), 2, axis=1)
         by_cosines = self._exponentials * (by_negatives * options.scale / self._total)
         if self._unfiltered is not None:
@@ -106,7 +105,9 @@ class LocalSoftmax:
         if options.normalize:
             along = (by_products * self._cosines).sum(0) * self._inverse_norms
             by_centers = by_centers - self._centers * along.unsqueeze(1)
-        return by_features, by_centers.reshape([-1, options.width]) if options.sub_centers > 1 else by_centers
+        if options.sub_centers > 1:
+            by_centers = by_centers.reshape([-1, options.width])
+        return by_features, by_centers
 
     def _product(self, left: Value, right: Value, **transposes: bool) -> Value:
         if device.current().planned_half:

@@ -61,19 +61,23 @@ class CenterStore:
     def layout(self) -> dict[str, Any]:
         """Stores of the same classes and layout take each other's rows bit for bit."""
         ring, width = self.lazy.ring if self.lazy else (0, optimizers.LINEAR_WIDTH)
-        adam = {} if width == optimizers.LINEAR_WIDTH else {"slot": width}
-        return {"tables": sorted(self.tables), "dtype": self.options.center_dtype, "ring": ring, **adam}
+        layout = {"tables": sorted(self.tables), "dtype": self.options.center_dtype, "ring": ring}
+        if width != optimizers.LINEAR_WIDTH:  # Adam's history has wider slots.
+            layout["slot"] = width
+        return layout
 
     def specs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of one class's entry in each of the arrays that `read` gives."""
         dtype = np.dtype(ml_dtypes.bfloat16 if self.options.center_dtype == "bfloat16" else np.float32)
         entry = (self.options.sub_centers, self.options.columns)
-        lazy = {"last_step": ((), np.dtype(np.int32))} if self.history else {}
-        return {**dict.fromkeys(self.tables, (entry, dtype)), **lazy}
+        specs: dict[str, tuple[tuple[int, ...], np.dtype]] = dict.fromkeys(self.tables, (entry, dtype))
+        if self.history:
+            specs["last_step"] = ((), np.dtype(np.int32))
+        return specs
 
     @_on_stored_rows
     def read(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """The rows as stored. A lazy table's lag behind: see `current`."""
+        """The rows as stored. The rows of a lazy table may be out of date: see `current`."""
         first, end = self._rows(start, stop)
         return {
             name: scope.read_rows(self._variable(name), first, end).reshape(end - first, *entry)

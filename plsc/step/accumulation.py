@@ -40,7 +40,7 @@ class Accumulation:
                 gradient.value = self._unweighted(total)
 
     def add(self, value: Value, shape: Sequence[int]) -> Value:
-        """The window's sum so far, over its length."""
+        """Add `value` to the window. Returns the sum so far, divided by the window's length."""
         total = create_scratch(shape, value.dtype)
         updated = self._since_start(total) + value / self._runs
         paddle.assign(updated, total)
@@ -51,8 +51,8 @@ class Accumulation:
     ) -> None:
         """Each run has its own sample, and the window keeps them side by side.
 
-        For the tables in `native`, a GPU also merges the repeats, which Paddle's ops would do with several
-        waits.
+        For the tables in `native`, a GPU also merges the repeats. Paddle's ops would make the host wait
+        several times for that.
         """
         capacities = {head.table_name: _capacity(head) for head in heads}
         for gradient in gradients:
@@ -116,4 +116,5 @@ def _capacity(head: HeadGraph) -> int:
     classes = len(head.classes)
     if batch == -1 and head.sample.quota < classes:
         raise UserError("accumulate_steps with a sample_ratio below 1 needs a fixed batch size, not -1")
-    return min(max(head.sample.quota, batch), classes)
+    largest_sample = max(head.sample.quota, batch)  # Every positive is kept, even beyond the quota.
+    return min(largest_sample, classes)

@@ -39,9 +39,9 @@ class BackboneMemory:
             if -1 not in value.shape and not value.persistable:
                 kept[value.hash()] = ir.size_in_bytes(value) // (2 if is_halved else 1)
         return cls(
-            sum(math.prod(each.shape) for each in own),
-            sum(ir.size_in_bytes(each) * (1 if each.stop_gradient else copies) for each in own),
-            sum(kept.values()),
+            parameters=sum(math.prod(each.shape) for each in own),
+            weight_bytes=sum(ir.size_in_bytes(each) * (1 if each.stop_gradient else copies) for each in own),
+            activation_bytes=sum(kept.values()),
         )
 
     @property

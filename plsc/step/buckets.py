@@ -40,7 +40,8 @@ def merge(program: Program, gradients: Sequence[Gradient], sums: bool, natively:
 
 def sum_over_ranks(gradients: Sequence[Gradient]) -> None:
     for gradient in gradients:
-        gradient.value = gradient.value if gradient.is_sharded else collectives.all_sum(gradient.value)
+        if not gradient.is_sharded:
+            gradient.value = collectives.all_sum(gradient.value)
 
 
 def split(gradients: Sequence[Gradient]) -> list[tuple[Value, Value]]:
@@ -83,7 +84,7 @@ def _is_replaced(value: Value, joined: Value) -> bool:
 
 
 def _buckets(gradients: Sequence[Gradient]) -> list[list[Gradient]]:
-    """In the order in which they fill up. Each holds gradients of one kind."""
+    """The buckets, in the order in which they fill up. Each holds gradients of one kind."""
     by_kind: dict[tuple, list[list[Gradient]]] = defaultdict(list)
     room: dict[tuple, int] = {}
     for gradient in gradients:

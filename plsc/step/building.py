@@ -92,7 +92,7 @@ def _run(passes: Sequence[Pass], draft: Draft) -> list[Report]:
 def plan_step(
     optimizer: Any, loss: Value, request: Request, trial: machine.Trial | None = None, builds: bool = True
 ) -> Plan:
-    """For the forward pass in the current program. A dry run `builds` no kernels."""
+    """Plan the step for the current program's forward pass. With `builds=False`, no kernel is built."""
     program = paddle.static.default_main_program()
     heads = draft_of(program).heads
     options = [head.options for head in heads]
@@ -116,17 +116,17 @@ def _weight_of_a_run(heads: Sequence[HeadGraph], loss: Value) -> Value | None:
 def _asked(head: HeadGraph, loss: Value) -> Head:
     options = head.options
     readers = head.other_readers()
-    obstacle = "the loss has a separate term on the centres" if head.has_term_in(loss) else None
-    if readers and (options.center_update == "lazy" or options.center_dtype != "float32"):
-        obstacle = (
-            obstacle or f"{readers[0].name()} reads the centres, and would see rows that are out of date"
-        )
+    obstacle = None
+    if head.has_term_in(loss):
+        obstacle = "the loss has a separate term on the centres"
+    elif readers and (options.center_update == "lazy" or options.center_dtype != "float32"):
+        obstacle = f"{readers[0].name()} reads the centres, and would see rows that are out of date"
     return Head(
         options,
-        max(head.own_features.shape[0], 1),
-        ir.dtype_name(head.product_dtype),
-        obstacle,
-        bool(readers),
+        batch=max(head.own_features.shape[0], 1),
+        features=ir.dtype_name(head.product_dtype),
+        obstacle_to_rows=obstacle,
+        is_read=bool(readers),
     )
 
 

@@ -36,7 +36,7 @@ class Ending:
     """Make it before the backward pass, which needs its loss scale."""
 
     def __init__(self, draft: Draft, request: Request, weight: Value | None) -> None:
-        """`weight` is that of this run's examples, if accumulated runs may differ in it."""
+        """`weight` is the total weight of this run's examples, if accumulated runs may differ in it."""
         self._draft = draft
         self._request = request
         self._weight = weight

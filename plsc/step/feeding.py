@@ -17,7 +17,7 @@ from plsc.step.variables import create_scratch
 
 
 def fed(name: str, shape: Sequence[int], dtype: Any) -> Value:
-    """What is to be fed as a `host_tensor`. Feeding an array would wait for the device."""
+    """Declare an input that must be fed as a `host_tensor`. Feeding an array would wait for the device."""
     return device.current().upload(ir.host_data(name, shape, dtype))
 
 
@@ -30,8 +30,9 @@ class StagedBatch:
         self._staged = {
             "images": create_scratch([batch_size, *kind.shape], kind.dtype),
             "labels": create_scratch([batch_size], "int64"),
-            **({"targets": create_scratch([batch_size, target_size], "float32")} if target_size else {}),
         }
+        if target_size:
+            self._staged["targets"] = create_scratch([batch_size, target_size], "float32")
         # Copies, since the backward pass reads them after the next batch has come.
         self.labels = paddle.assign(self._staged["labels"])
         self.targets = paddle.assign(self._staged["targets"]) if target_size else None
@@ -41,13 +42,14 @@ class StagedBatch:
             grey = paddle.full([1], MIDDLE_GREY, "float32")
             pixels = self._staged["images"]
             planes = [0, 3, 1, 2]
-            if "NHWC" in device.current().layouts:  # Last, where a backbone's own transpose cancels it.
+            if "NHWC" in device.current().layouts:
+                # The transpose comes last, where a backbone's own transpose cancels it.
                 self._images = ((pixels.astype("float32") - grey) / grey).transpose(planes)
             else:
                 self._images = (pixels.transpose(planes).astype("float32") - grey) / grey
 
     def images_for(self, network: Preprocessing) -> Value:
-        """At that network's size, by its resize filter."""
+        """The images at that network's size, resized with its filter."""
         images = self._images
         if network.array or tuple(images.shape[2:]) == sides(network.image_size):
             return images

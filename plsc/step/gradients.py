@@ -19,7 +19,7 @@ from plsc.head.graph import HeadGraph
 
 @dataclass
 class Gradient:
-    """That of one parameter, or those of several alike, flat and joined."""
+    """The gradient of one parameter, or the gradients of several similar ones, flattened and joined."""
 
     parameters: list[Value]
     value: Value
@@ -81,9 +81,10 @@ def backward(
         _ask_for_both_gradients(objective.block.ops)
         with _asking_for_scale_and_bias(objective.block.ops):
             values = differentiate([objective], parameters)
-        pairs = zip(parameters, values, strict=True)
         by_rows = {each.parameters[0].name: each for each in gradients}
-        for parameter, value in (pair for pair in pairs if pair[1] is not None):
+        for parameter, value in zip(parameters, values, strict=True):
+            if value is None:
+                continue
             if sampled := by_rows.get(parameter.name):  # centres that the loss has a term on
                 densify([sampled])
                 sampled.value = sampled.value + value
@@ -112,8 +113,11 @@ def _ask_for_both_gradients(ops: Sequence[ir.Operation]) -> None:
 def _asking_for_scale_and_bias(ops: Sequence[ir.Operation]) -> Iterator[None]:
     """Paddle's batch norm computes the gradients of both or of neither, so a frozen one gets one too."""
     frozen = []
-    for op in (op for op in ops if ir.kind(op) == "batch_norm_"):
-        both = [value for name in ("scale", "bias") if (value := ir.operand(op, name)).initialized()]
+    for op in ops:
+        if ir.kind(op) != "batch_norm_":
+            continue
+        operands = [ir.operand(op, "scale"), ir.operand(op, "bias")]
+        both = [value for value in operands if value.initialized()]
         if not all(value.stop_gradient for value in both):
             frozen += [value for value in both if value.stop_gradient]
     for value in frozen:

@@ -41,11 +41,18 @@ def adjust_scale(scaling: LossScaling | None, scale: Value, overflow: Value, onl
     """`only_if` is true in the last of a step's runs, if it has several. They must all use one scale."""
     if scaling is None or not scaling.use_dynamic_loss_scaling:
         return
-    good, bad = (create_state(f"loss_scale_{kind}_steps", [1], 0, "int32") for kind in ("good", "bad"))
+    good = create_state("loss_scale_good_steps", [1], 0, "int32")
+    bad = create_state("loss_scale_bad_steps", [1], 0, "int32")
     state = [] if only_if is None else [(each, paddle.assign(each)) for each in (scale, good, bad)]
-    periods = scaling.incr_every_n_steps, scaling.decr_every_n_nan_or_inf
     adjusted = ir.update_loss_scale(
-        overflow, scale, good, bad, *periods, scaling.incr_ratio, scaling.decr_ratio
+        overflow,
+        scale,
+        good,
+        bad,
+        scaling.incr_every_n_steps,
+        scaling.decr_every_n_nan_or_inf,
+        scaling.incr_ratio,
+        scaling.decr_ratio,
     )
     ceiling = scaling.max_loss_scaling or scaling.init_loss_scaling
     paddle.assign(paddle.clip(adjusted, MIN_LOSS_SCALE, ceiling), scale)

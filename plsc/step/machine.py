@@ -23,7 +23,10 @@ def families_for(
     here = device.current()
     wanted = here.families & backbone_families(heads)
     useful = {"update", *fusion.useful_families(program, here, fetchable)} if wanted else set()
-    return (useful & wanted) | ({"head"} if any("head" in head.families for head in heads) else set())
+    families = useful & wanted
+    if any("head" in head.families for head in heads):
+        families.add("head")
+    return families
 
 
 def survey(
@@ -45,7 +48,8 @@ def survey(
     obstacles = {family: why for found in reversed(of_ranks) for family, why in found.items() if why}
     obstacles |= dict.fromkeys(set().union(*of_ranks) - shared, "is not available on every rank")
     for family in sorted(shared - obstacles.keys()):
-        if trial and here.needs_trial and (failed := trial(family)):
+        failed = trial(family) if trial and here.needs_trial else None
+        if failed:
             obstacles[family] = (
                 f"did not pass its comparison with the built-in ops ({failed}); run `plsc check` to try again"
             )
@@ -77,5 +81,6 @@ def _obstacle(attempt: Callable[[], object]) -> str | None:
     try:
         attempt()
     except KernelsUnavailable as error:
-        return f"cannot be built ({error}); {error.remedy or f'install {device.current().compiler}'}"
+        remedy = error.remedy or f"install {device.current().compiler}"
+        return f"cannot be built ({error}); {remedy}"
     return None

@@ -19,8 +19,8 @@ class Mailbox:
         self._library.plsc_collect.restype = ctypes.c_char_p
         (self._size,) = values.shape
         self._address = ctypes.c_void_p(self._library.plsc_open_mailbox(slots, self._size))
-        # At exit, CUDA may be gone before this would run.
-        weakref.finalize(self, self._library.plsc_close_mailbox, self._address).atexit = False
+        finalizer = weakref.finalize(self, self._library.plsc_close_mailbox, self._address)
+        finalizer.atexit = False  # At exit, CUDA may be gone before it would run.
         here.call("post", values=values, mailbox=self._address.value)
 
     def collect(self) -> np.ndarray:

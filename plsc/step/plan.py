@@ -16,11 +16,11 @@ _PARTS = ("initial values", "sampler", "softmax", "row update")
 _CHUNK_CLASSES = 1 << 15
 _CHUNK_LOGITS = 1 << 25
 _COPIES_OF_THE_FEATURES = 20  # and of their gradient, as measured on the simulated GPU
-_MOST_TIMES = 1024  # more ranks that are worth advising
+_MOST_TIMES = 1024  # Advice never asks for more than this many times the ranks.
 
 
 class TooLarge(UserError):
-    """For the memory of the ranks at hand."""
+    """The model does not fit in the memory of the ranks at hand."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,12 @@ class Optimizing:
     def state_tables(self, options: HeadOptions, update: str) -> int:
         if not self.has_velocity:
             return len(self.optimizer.used_state())
-        moves = self.optimizer.used_state() if options.center_momentum is None else options.center_momentum
-        return int(bool(moves) or update not in ("lazy", "sampled"))
+        if options.center_momentum is None:
+            has_momentum = bool(self.optimizer.used_state())
+        else:
+            has_momentum = options.center_momentum != 0
+        # With momentum 0, only the lazy and the sampled update drop the velocity.
+        return 1 if has_momentum or update not in ("lazy", "sampled") else 0
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Plan:
         return make_plan(asked, self.optimizing, self.machine)
 
     def most_classes(self) -> int:
-        """That the first head could have in this memory, with everything else as it is."""
+        """The most classes that the first head could have in this memory, with everything else as it is."""
         head, *others = self.heads
 
         def needed(classes: int) -> int:
@@ -147,8 +151,10 @@ def make_plan(heads: Sequence[Head], optimizing: Optimizing, machine: Machine) -
 
 
 def backbone_families(heads: Sequence[HeadOptions]) -> frozenset[str]:
-    """Those that every head's `kernels` allows."""
-    return frozenset.intersection(*(head.families for head in heads)) - {"head"} if heads else frozenset()
+    """The backbone's families of kernels that every head's `kernels` allows."""
+    if not heads:
+        return frozenset()
+    return frozenset.intersection(*(head.families for head in heads)) - {"head"}
 
 
 def _backbone_fallbacks(wanted: frozenset[str], machine: Machine, insists: bool) -> Iterator[Fallback]:
@@ -197,7 +203,7 @@ def _plan_head(head: Head, optimizing: Optimizing, machine: Machine) -> HeadPlan
         fallbacks.append(Fallback(f"{reason}; raise sample_ratio"))
 
     products = _products(head, "softmax" in native, machine)
-    native_rows = "softmax" in native and not any(_against_native_rows(head, update, optimizing).values())
+    native_rows = "softmax" in native and not any(_against_native_rows(head, update, optimizing))
     if update == "sparse_momentum" and not native_rows and optimizing.has_velocity:
         fallbacks.append(Fallback(f"{sparse_momentum.SLOWER}; center_update: lazy gives the same results"))
     plan = HeadPlan(options, update, frozenset(native), products, 0, tuple(fallbacks), native_rows)
@@ -234,34 +240,32 @@ def _hindrances(
         yield set(_PARTS), Fallback(reason)
     if options.sampler:
         yield {"sampler"}, Fallback("the sampler is your own", warns=False)
-    for cause, applies in (
-        *_against_native_rows(head, update, optimizing).items(),
-        ("accumulate_steps sums the centres' gradient", optimizing.runs > 1),
-        (
-            "the ranks sum the gradient of replicated centres",
-            not options.model_parallel and machine.ranks > 1,
-        ),
-    ):
-        if applies:
-            yield fused, Fallback(f"the update is not fused: {cause}", warns=False)
+    causes = list(_against_native_rows(head, update, optimizing))
+    if optimizing.runs > 1:
+        causes.append("accumulate_steps sums the centres' gradient")
+    if not options.model_parallel and machine.ranks > 1:
+        causes.append("the ranks sum the gradient of replicated centres")
+    for cause in causes:
+        yield fused, Fallback(f"the update is not fused: {cause}", warns=False)
     if optimizing.clips_centers:
-        yield (
-            fused,
-            Fallback(
-                f"{optimizing.clips_centers} counts the centres' gradient, so their update is not fused "
-                "and the head's step is slower (1.5 times on a CPU). backbone_grad_clip clips the backbone "
-                "alone, as arcface_torch does"
-            ),
+        reason = (
+            f"{optimizing.clips_centers} counts the centres' gradient, so their update is not fused "
+            "and the head's step is slower (1.5 times on a CPU). backbone_grad_clip clips the backbone "
+            "alone, as arcface_torch does"
         )
+        yield fused, Fallback(reason)
 
 
-def _against_native_rows(head: Head, update: str, optimizing: Optimizing) -> dict[str, bool]:
-    return {
-        "center_update: dense has a gradient for every row": update == "dense",
-        "sparse_momentum is not SGD's op": update == "sparse_momentum" and not optimizing.has_velocity,
-        "other ops read the centres": head.is_read,
-        str(reason := optimizing.optimizer.why_not_native()): bool(reason),
-    }
+def _against_native_rows(head: Head, update: str, optimizing: Optimizing) -> Iterator[str]:
+    """Each reason why native operators cannot read and write the table."""
+    if update == "dense":
+        yield "center_update: dense has a gradient for every row"
+    if update == "sparse_momentum" and not optimizing.has_velocity:
+        yield "sparse_momentum is not SGD's op"
+    if head.is_read:
+        yield "other ops read the centres"
+    if reason := optimizing.optimizer.why_not_native():
+        yield reason
 
 
 def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine) -> int:
@@ -270,13 +274,15 @@ def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine)
     classes = math.ceil(options.num_classes / shards)
     batch = batch * shards
     table = 4 * classes * options.width
-    sample = min(max(options.quota(classes), batch), classes)
+    wanted = max(options.quota(classes), batch)  # Every positive is kept, even beyond the quota.
+    sample = min(wanted, classes)
     rows = 4 * sample * options.width
     cosines = 4 * sample * options.sub_centers * batch
     state = optimizing.state_tables(options, plan.update)
-    total = (
-        table * (1 + state) // (2 if options.center_dtype == "bfloat16" else 1) + 4 * classes + 16 * sample
-    )
+    tables = table * (1 + state)
+    if options.center_dtype == "bfloat16":
+        tables //= 2
+    total = tables + 4 * classes + 16 * sample
     is_on_a_gpu = bool(machine.half_types)
     if "softmax" not in plan.native:
         total += 5 * cosines
@@ -295,16 +301,22 @@ def _bytes(plan: HeadPlan, batch: int, optimizing: Optimizing, machine: Machine)
         elif optimizing.runs > 1:
             copies = 2 + copies * optimizing.runs
         total += rows * copies
-    return total + (table if plan.update == "dense" else 0)
+    if plan.update == "dense":
+        total += table
+    return total
 
 
 def _require_room(head: Head, plan: HeadPlan, optimizing: Optimizing, machine: Machine, room: int) -> None:
     if plan.bytes <= room:
         return
     # Changes that need less, each on top of those before it, the harmless ones first.
-    savings: dict[str, Any] = {"center_update": "lazy"} if plan.update != "sampled" else {}
-    savings |= {"kernels": "native", "center_dtype": "bfloat16"}
-    savings |= {"center_momentum": 0} if optimizing.has_velocity else {}
+    savings: dict[str, Any] = {}
+    if plan.update != "sampled":
+        savings["center_update"] = "lazy"
+    savings["kernels"] = "native"
+    savings["center_dtype"] = "bfloat16"
+    if optimizing.has_velocity:
+        savings["center_momentum"] = 0
     changes = list[str]()
     least = plan.bytes
     options = head.options

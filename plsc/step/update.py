@@ -19,7 +19,8 @@ from plsc.step.plan import Optimizing
 
 def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool, runs: int) -> Optimizing:
     """What the plan needs to know. An optimizer that cannot do as the heads ask is refused."""
-    if (known := optimizers.of_python(optimizer)) is None:
+    known = optimizers.of_python(optimizer)
+    if known is None:
         raise UserError(f"plsc.minimize takes {optimizers.class_names()}, not {type(optimizer).__name__}")
     if any(isinstance(entry, dict) for entry in optimizer._param_groups or ()):
         raise UserError(
@@ -29,12 +30,12 @@ def describe(optimizer: Any, heads: Sequence[HeadOptions], grad_norm_clip: bool,
         allowed = (None, 0) if isinstance(optimizer, paddle.optimizer.SGD) else (None,)
         if not isinstance(optimizer, paddle.optimizer.Momentum) and head.center_momentum not in allowed:
             raise UserError(f"center_momentum needs the Momentum optimizer, not {type(optimizer).__name__}")
-    own_clip = optimizer._grad_clip and type(optimizer._grad_clip).__name__
+    own_clip = type(optimizer._grad_clip).__name__ if optimizer._grad_clip else None
     return Optimizing(known, "grad_norm_clip" if grad_norm_clip else own_clip, runs)
 
 
 def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadGraph]) -> list[Value]:
-    """Beside the centres: those given to the optimizer or, if none were, all."""
+    """The optimizer's parameters, or all of the program's if it was given none, without the centres."""
     parameters = optimizer._parameter_list or program.global_block().all_parameters()
     tables = {head.table_name for head in heads}
     return [
@@ -43,7 +44,7 @@ def trainable_parameters(program: Program, optimizer: Any, heads: Sequence[HeadG
 
 
 def global_norm_limit(optimizer: Any) -> float | None:
-    """That of the optimizer's own ClipGradByGlobalNorm, which would count this rank's shard alone."""
+    """The limit of the optimizer's own ClipGradByGlobalNorm, which would count this rank's shard alone."""
     clip = optimizer._grad_clip
     return clip.clip_norm if isinstance(clip, paddle.nn.ClipGradByGlobalNorm) else None
 
@@ -81,9 +82,21 @@ def _decay_before(update: Operation, decay: float) -> None:
 
 def _replace_momentum(op: Operation, mu: float) -> None:
     settings = op.attrs()
-    kept = "use_nesterov", "regularization_method", "regularization_coeff", "multi_precision", "rescale_grad"
+    weights, gradient, velocity, rate = op.operands_source()[:4]
     with ir.inserting_before(op):
-        ir.ops.momentum_(*op.operands_source()[:4], None, mu, *(settings[name] for name in kept))
+        ir.ops.momentum_(
+            weights,
+            gradient,
+            velocity,
+            rate,
+            None,
+            mu,
+            settings["use_nesterov"],
+            settings["regularization_method"],
+            settings["regularization_coeff"],
+            settings["multi_precision"],
+            settings["rescale_grad"],
+        )
     ir.erase([op])
 
 
@@ -122,7 +135,7 @@ class Rule:
         )
 
     def count_step(self) -> None:
-        """What the optimizer's own op does beside the rows."""
+        """Advance Adam's powers of the betas, as the optimizer's own op would have done."""
         for power, beta in ((self.first_power, self.beta1), (self.second_power, self.beta2)):
             if power is not None:
                 paddle.assign(paddle.scale(power, beta), power)

@@ -49,7 +49,7 @@ def state_names(program: Program, others: set[str]) -> list[str]:
 
 
 def record_rank_of_shards(program: Program) -> None:
-    """As a parameter, which every saver writes beside the shards. Loading another rank's is then an error."""
+    """Store the rank as a parameter, which every saver writes. Loading another rank's shards then fails."""
     if job.world_size() > 1 and any(each.is_distributed for each in program.global_block().all_parameters()):
         ir.create_parameter(SHARD, [1], lambda *_: paddle.full([1], job.rank()), "float32", trainable=False)
 
@@ -58,11 +58,8 @@ def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -
     """Make every rank start from rank 0's parameters, but for those of which each holds its own shard."""
     if job.world_size() == 1:
         return
-    shared = {
-        parameter.name
-        for parameter in program.global_block().all_parameters()
-        if not parameter.is_distributed
-    } - skip
+    parameters = program.global_block().all_parameters()
+    shared = {parameter.name for parameter in parameters if not parameter.is_distributed} - skip
     for op in startup.global_block().ops:
         if op.name() != "builtin.set_parameter" or op.attrs()["parameter_name"] not in shared:
             continue

@@ -24,7 +24,7 @@ class Draft:
     snapshot: Snapshot = field(init=False)
     parameters: set[str] = field(init=False)  # those that train, beside the centres and other tables
     gradients: list[Gradient] = field(init=False)
-    # And these with the update.
+    # These are set as the update is written.
     is_last: Value | None = field(init=False)  # on the host, where runs are accumulated
     applies: Value = field(init=False)  # every op behind it is the update
     skipped: Value = field(init=False)

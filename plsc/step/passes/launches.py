@@ -59,10 +59,12 @@ def _cast_parameters_together(program: Program) -> None:
     written = {each.hash() for each in ir.written_variables(program)}
     by_type: dict[paddle.dtype, list[Operation]] = defaultdict(list)
     for op in program.global_block().ops:
-        if ir.kind(op) == "cast" and ir.producer(source := op.operand_source(0)) == "parameter":
-            is_plain = source.hash() not in written and not source.is_distributed and not is_table(source)
-            if is_plain and source.dtype == paddle.float32 and op.result(0).dtype in FLOAT_TYPES[1:]:
-                by_type[op.result(0).dtype].append(op)
+        if ir.kind(op) != "cast" or ir.producer(op.operand_source(0)) != "parameter":
+            continue
+        source = op.operand_source(0)
+        is_plain = source.hash() not in written and not source.is_distributed and not is_table(source)
+        if is_plain and source.dtype == paddle.float32 and op.result(0).dtype in FLOAT_TYPES[1:]:
+            by_type[op.result(0).dtype].append(op)
     for dtype, casts in by_type.items():
         sources = [op.operand_source(0) for op in casts]
         room = [create_scratch(source.shape, dtype) for source in sources]

@@ -20,26 +20,33 @@ from plsc.step.passes.draft import Draft
 
 
 def merge_updates(draft: Draft) -> Iterator[Report]:
-    """Only the ops that update a parameter whole, in float32, with settings that the program states."""
+    """Merge only the ops that update a parameter whole, in float32, with settings that the program states."""
     if not draft.plan.has_native_update:
         return
     census = Census(draft.program)
     groups = defaultdict(list)
     for op in filter(ir.is_optimizer, draft.program.global_block().ops):
         optimizer = optimizers.of_op(op)
-        if optimizer and _is_plain(op, draft.parameters) and (form := optimizer.merged_form(op)):
-            groups[form[0], form[1], tuple(form[2].items()), ir.operand(op, "learning_rate").hash()].append(
-                op
-            )
+        if not optimizer or not _is_plain(op, draft.parameters):
+            continue
+        form = optimizer.merged_form(op)
+        if form:
+            operator, inputs, named_settings = form
+            rate = ir.operand(op, "learning_rate")
+            groups[operator, inputs, tuple(named_settings.items()), rate.hash()].append(op)
     for (operator, inputs, settings, _), ops in groups.items():
         lists = {name: [ir.operand(op, name) for op in ops] for name in inputs}
         homes, offsets = zip(*map(buckets.place_of, lists["grad"]), strict=True)
         distinct = {home.hash(): home for home in homes}
         lists["grad"] = list(distinct.values())
-        places = {"buckets": [list(distinct).index(home.hash()) for home in homes], "offsets": list(offsets)}
         with ir.inserting_before(ops[-1]):
             device.current().call(
-                operator, **lists, lr=ir.operand(ops[0], "learning_rate"), **dict(settings), **places
+                operator,
+                **lists,  # The optimizer names its own inputs and settings.
+                **dict(settings),
+                lr=ir.operand(ops[0], "learning_rate"),
+                buckets=[list(distinct).index(home.hash()) for home in homes],
+                offsets=list(offsets),
             )
         ir.erase(ops)
     yield census.report("merge_updates_pass", "backbone")
@@ -50,7 +57,8 @@ def _is_plain(op: Operation, parameters: Collection[str]) -> bool:
     return (
         ir.producer(weights) == "parameter"
         and weights.name in parameters
-        and weights.dtype == ir.operand(op, "grad").dtype == paddle.float32
+        and weights.dtype == paddle.float32
+        and ir.operand(op, "grad").dtype == paddle.float32
         and ir.operand(op, "learning_rate").dtype == paddle.float32
         and all(result.use_empty() for result in op.results())
     )

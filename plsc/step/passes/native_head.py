@@ -47,10 +47,10 @@ def use_native_parts(draft: Draft) -> Iterator[Report]:
             replaced = head.softmax.statistics, head.by_features, head.by_rows
             ir.erase([value.get_defining_op() for value in replaced])
         if "sampler" in plan.native:
-            stock = head.sample.index, head.sample.target
-            for old, new in zip(stock, _draw(head), strict=True):
+            built_in = (head.sample.index, head.sample.target)
+            for old, new in zip(built_in, _draw(head), strict=True):
                 old.replace_all_uses_with(new)
-            ir.erase([old.get_defining_op() for old in stock])
+            ir.erase([old.get_defining_op() for old in built_in])
         if plan.native:
             note = "fused update" if "row update" in plan.native else "separate update"
             yield census.report("native_head_pass", head.table_name, note)
@@ -81,13 +81,20 @@ def _work_in_the_table(
     order = ir.positions(draft.program)
     rule = draft.rules[head.table_name]
     lazy = {key: variables[name] for key, name in store.history.items()}
-    table = dict(zip(("table", "first", "second"), map(variables.get, store.tables.values()), strict=False))
-    table["last_step"] = lazy.get("last_step")
-    stock_users = [op for value in table.values() if value is not None for op in ir.users(value)]
-    writes = [op for op in stock_users if ir.kind(op) in ("scatter_", "sparse_momentum")]
+    centers, *state = [variables[name] for name in store.tables.values()]
+    # The operands that `softmax`, `update` and `apply` share.
+    table = {
+        "table": centers,
+        "first": state[0] if state else None,
+        "second": state[1] if len(state) > 1 else None,
+        "last_step": lazy.get("last_step"),
+        "products": lazy.get("products"),
+    }
+    by_class = [table[name] for name in ("table", "first", "second", "last_step")]
+    built_in_users = [op for value in by_class if value is not None for op in ir.users(value)]
+    writes = [op for op in built_in_users if ir.kind(op) in ("scatter_", "sparse_momentum")]
     writes.sort(key=lambda op: order[op.id()])
     every_row = ir.kind(writes[-1]) == "sparse_momentum"
-    table["products"] = lazy.get("products")
     upstream = _sweep(head, {**arguments, **table, "index": head.sample.index})
     if fused:
         operator = "update"
@@ -99,52 +106,84 @@ def _work_in_the_table(
             rows = sparse_momentum.gradient_of(writes[-1])
             given = {**table, "index": rows.index, "gradient": rows.rows}
         else:
-            gradient = _gradient(stock_users, order)
+            gradient = _gradient(built_in_users, order)
             given = {**table, "index": writes[-1].operand_source(1), "gradient": gradient}
+    rounding = head.rounding_key()
     with ir.inserting_before(writes[0]):
-        sweeping = {"steps": lazy["steps"], "stale": History(**lazy).sweep_rows()} if lazy else {}
         device.current().call(
-            operator, **given, **sweeping, **vars(rule), **vars(head.rounding_key()), every_row=every_row
+            operator,
+            **given,
+            steps=lazy.get("steps"),
+            stale=History(**lazy).sweep_rows() if lazy else None,
+            kind=rule.kind,
+            lr=rule.lr,
+            keep=rule.keep,
+            l2=rule.l2,
+            nesterov=rule.nesterov,
+            beta1=rule.beta1,
+            beta2=rule.beta2,
+            epsilon=rule.epsilon,
+            decay=rule.decay,
+            first_power=rule.first_power,
+            second_power=rule.second_power,
+            stream=rounding.stream,
+            step=rounding.step,
+            every_row=every_row,
         )
     with ir.inserting_before(writes[-1]):
         rule.count_step()
-    ir.erase(_with_descendants(stock_users))
+    ir.erase(_with_descendants(built_in_users))
 
 
-def _gradient(stock_users: list[Operation], order: dict[int, int]) -> Value:
+def _gradient(built_in_users: list[Operation], order: dict[int, int]) -> Value:
     """The rows' gradient as the built-in optimizer gets it, but for L2 decay."""
-    stock = _with_descendants(stock_users)
-    optimizer = max(filter(ir.is_optimizer, stock), key=lambda op: order[op.id()])
+    built_in = _with_descendants(built_in_users)
+    optimizer = max(filter(ir.is_optimizer, built_in), key=lambda op: order[op.id()])
     gradient = ir.operand(optimizer, "grad")
-    return gradient.get_defining_op().operand_source(0) if gradient.get_defining_op() in stock else gradient
+    if gradient.get_defining_op() in built_in:
+        return gradient.get_defining_op().operand_source(0)
+    return gradient
 
 
 def _draw(head: HeadGraph) -> list[Value]:
     """With side streams, the labels' exchange has the forward pass's first half, and sampling its second."""
     sample = head.sample
     here = device.current()
-    inputs = {"labels": sample.labels, "step": sample.key.step}
-    shard = {"first_class": sample.classes.start, "classes": len(sample.classes), "quota": sample.quota}
-    shard["stream"] = sample.key.stream
+
+    def call_sampler(aside: bool) -> list[Value]:
+        return here.call(
+            "sample",
+            labels=sample.labels,
+            step=sample.key.step,
+            first_class=sample.classes.start,
+            classes=len(sample.classes),
+            quota=sample.quota,
+            stream=sample.key.stream,
+            aside=aside,
+        )
+
     ops = sample.index.block.ops
-    start, end = (ops.index(value.get_defining_op()) for value in (sample.index, head.own_features))
+    start = ops.index(sample.index.get_defining_op())
+    end = ops.index(head.own_features.get_defining_op())
     if not here.side_streams or end <= start:
         with _before(sample.index):
-            return here.call("sample", **inputs, **shard, aside=False)
+            return call_sampler(aside=False)
     if ir.producer(sample.labels) == "all_gather":
         here.move_aside([sample.labels.get_defining_op()])
     products = [op for op in ops[start:end] if ir.kind(op) in ("conv2d", "matmul")] or ops[start:end]
     with ir.inserting_before(products[len(products) // 2]):
-        index, target = here.call("sample", **inputs, **shard, aside=True)
+        index, target = call_sampler(aside=True)
     with ir.inserting_before(ops[end]):
-        return here.call("join", index=index, target=target, **inputs)
+        return here.call("join", index=index, target=target, labels=sample.labels, step=sample.key.step)
 
 
 def _check_the_factor(head: HeadGraph) -> Value:
     """Put the gradient's factor in its place in the overflow check. Returns the factor, unscaled."""
     rows = head.by_rows
-    while (combine := ir.users(rows)[0]).name() != "builtin.combine":
+    combine = ir.users(rows)[0]
+    while combine.name() != "builtin.combine":
         rows = combine.result(0)  # a copy that the AMP pass made
+        combine = ir.users(rows)[0]
     place = next(i for i, element in enumerate(combine.operands_source()) if element.is_same(rows))
     with ir.inserting_before(combine):
         factor = paddle.assign(head.by_statistics)

@@ -28,20 +28,23 @@ def update_by_rows(draft: Draft) -> Iterator[passes.Report]:
                 program, name, draft.startup, update=plan.update, unique_indices=unique
             )
             # The passes' advice is about built-in ops, which the native head replaces.
-            yield from (replace(report, note="") if plan.native_rows else report for report in reports)
-            draft.rules |= {name: rule} if rule else {}
-        except passes.PassError as error:  # Only the program could tell.
+            for report in reports:
+                yield replace(report, note="") if plan.native_rows else report
+            if rule:
+                draft.rules[name] = rule
+        except passes.PassError as error:  # The plan could not foresee this obstacle.
             draft.plan = draft.plan.without_rows(number, str(error))
         held = ir.variables(program)
         lazy = next((each for each in LazyTable.all_in(program) if each.name == name), None)
-        lazy = lazy and replace(lazy, dtypes=(head.options.center_dtype,) * len(lazy.dtypes))
+        if lazy:
+            lazy = replace(lazy, dtypes=(head.options.center_dtype,) * len(lazy.dtypes))
         draft.dropped[name] = [each for each in tables.values() if each not in held]
         kept = {key: each for key, each in tables.items() if each in held}
         head.store = CenterStore(head.options, head.classes, kept, lazy)
 
 
 def record_tables(draft: Draft) -> list[passes.Report]:
-    """Once the ops on the centres are final. Clones from before `minimize` get to read current rows too."""
+    """Run this once the ops on the centres are final. It also lets earlier clones read current rows."""
     for head, _, store in draft.laid_out_heads():
         Table(draft.program, head.table_name, head.table).set_mark(RESERVED, draft.dropped[head.table_name])
         if store.lazy:

@@ -32,7 +32,9 @@ def replace_start_values(draft: Draft) -> list[Report]:
         native = "initial values" in plan.native
         dtype = getattr(paddle, options.center_dtype)
         shape = [len(classes), options.width]
-        for table, name in store.tables.items() if native or dtype != paddle.float32 else ():
+        if not native and dtype == paddle.float32:
+            continue
+        for table, name in store.tables.items():
             keeper = ir.stores(draft.startup)[name]
             old = keeper.operand_source(0)
             start = 0 if table == "centers" else ir.literal(old) or 0  # Adagrad's sums may start above 0
@@ -52,7 +54,7 @@ def replace_start_values(draft: Draft) -> list[Report]:
 
 
 def store_in_bfloat16(draft: Draft) -> Iterator[Report]:
-    """After the passes by rows, when only gathers, scatters and native operators touch the tables."""
+    """Run this after the row passes, when only gathers, scatters and native operators touch the tables."""
     for head, _, store in draft.laid_out_heads():
         if head.options.center_dtype == "bfloat16":
             yield _narrow(draft.program, head, store)
@@ -75,8 +77,9 @@ def _narrow(program: Program, head: HeadGraph, store: CenterStore) -> Report:
             if ir.kind(op) == "gather":
                 _widen_result(op, narrow)
             elif ir.kind(op) == "scatter_":
+                writes += 1
                 with ir.inserting_before(op):
-                    key = hashing.hashed(head.rounding_key().value(), integer(writes := writes + 1))
+                    key = hashing.hashed(head.rounding_key().value(), integer(writes))
                     _, index, rows = op.operands_source()
                     op.result(0).replace_all_uses_with(ir.put_rows(narrow, index, rounded(rows, index, key)))
                 ir.erase([op])
@@ -93,7 +96,7 @@ def _widen_result(gather: Operation, table: Value) -> None:
 
 
 def rounded(rows: Value, index: Value, key: Value) -> Value:
-    """One of the two bfloat16 numbers around each element, each as likely as keeps the mean."""
+    """Round each element up or down to bfloat16, with the probabilities that keep its mean."""
 
     def uniform(numbers: Value) -> Value:
         return hashing.shift_right(hashing.hashed(key, numbers), 48).astype("float32") / 2**16

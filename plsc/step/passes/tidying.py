@@ -38,8 +38,10 @@ def remove_idle_ops(draft: Draft) -> Iterator[Report]:
 
 def _readers(value: Value) -> list[Operation]:
     """An op that takes a list reads it through a `combine`."""
-    users = ir.users(value)
-    return [each for op in users for each in (ir.users(op.result(0)) if ir.kind(op) == "combine" else [op])]
+    readers = []
+    for op in ir.users(value):
+        readers += ir.users(op.result(0)) if ir.kind(op) == "combine" else [op]
+    return readers
 
 
 def _is_written(value: Value) -> bool:
@@ -49,11 +51,9 @@ def _is_written(value: Value) -> bool:
 def _remove_views(program: Program) -> None:
     for op in program.global_block().ops:
         source = _same_as(op)
-        if (
-            source is not None
-            and not op.result(0).use_empty()
-            and not (_is_written(source) or _is_written(op.result(0)))
-        ):
+        if source is None or op.result(0).use_empty():
+            continue
+        if not _is_written(source) and not _is_written(op.result(0)):
             op.result(0).replace_all_uses_with(source)
             ir.erase([op])
 
@@ -96,7 +96,7 @@ def _settings(op: Operation) -> list[object]:
 
 
 def _is_a_constant_on_the_device(op: Operation) -> bool:
-    """Those on the host are other ops' attributes."""
+    """Constants on the host are left alone, because they are other ops' attributes."""
     if ir.kind(op) not in _CONSTANTS or op.attrs()["place"].is_cpu_place():
         return False
     value = op.result(0)
@@ -109,13 +109,8 @@ def _declare_on_the_device(program: Program) -> None:
     """These operators refuse a variable that is elsewhere, so nothing is lost."""
     for name, old in ir.variables(program).items():
         in_lists = all(ir.kind(op) == "combine" for op in ir.users(old))
-        if (
-            ir.producer(old) == "data"
-            and in_lists
-            and _readers(old)
-            and all(map(operators.name_of, _readers(old)))
-        ):
-            old.replace_all_uses_with(
-                ir.declare_variable(program, name, old.shape, old.dtype, device.current().place)
-            )
+        readers = _readers(old)
+        if ir.producer(old) == "data" and in_lists and readers and all(map(operators.name_of, readers)):
+            new = ir.declare_variable(program, name, old.shape, old.dtype, device.current().place)
+            old.replace_all_uses_with(new)
             ir.erase([old.get_defining_op()])
