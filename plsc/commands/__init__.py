@@ -33,7 +33,7 @@ def run(name: str, arguments: Sequence[str]) -> int:
     except UserError as error:
         cause = str(error)
     except OSError as error:
-        if error.errno is None:  # not the system's, but Paddle's
+        if error.errno is None:  # Paddle raised it, not the operating system.
             raise
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
     except MemoryError as error:

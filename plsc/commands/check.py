@@ -45,6 +45,6 @@ def main(arguments: Sequence[str]) -> int:
             raise UserError(f"--ranks is {ranks}, but this host has {here.count()} GPU(s)")
         supervises = ranks > 1 or here.needs_trial
     steps = stages.stages(here, ranks, given.kernels, given.quick, given.side_streams)
-    return (
-        supervising.supervise([*arguments, "--supervised"], ranks, steps) if supervises else stages.run(steps)
-    )
+    if supervises:
+        return supervising.supervise([*arguments, "--supervised"], ranks, steps)
+    return stages.run(steps)

@@ -31,13 +31,12 @@ def main(arguments: Sequence[str]) -> None:
     plsc.init("cpu")
     saved = model.save(flags.output_dir)
     architecture = model.architecture
-    centers = (
-        f"{model.num_classes:,} centres from {len(model.ranks)} rank(s)" if model.ranks else "no centres"
-    )
+    centers = "no centres"
+    if model.ranks:
+        centers = f"{model.num_classes:,} centres from {len(model.ranks)} rank(s)"
     print(
         f"{model.path} is {model.family}'s {architecture.backbone}: {shown_size(architecture.image_size)} "
-        f"{architecture.channel_order} pixels in, {architecture.embedding_size} dimensions "
-        f"out, {centers}"
+        f"{architecture.channel_order} pixels in, {architecture.embedding_size} dimensions out, {centers}"
     )
     print(f"Its input: {model.preprocessing.describe()}")
     print(f"Wrote {saved}")

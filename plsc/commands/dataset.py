@@ -89,7 +89,10 @@ def main(arguments: Sequence[str]) -> None:
         else:
             source.images = faces
     warn_of_whole_photos(source.images)
-    (_inspect if options.action == "inspect" else _pack)(source, options)
+    if options.action == "inspect":
+        _inspect(source, options)
+    else:
+        _pack(source, options)
 
 
 def _add_drawing(actions: Any) -> None:
@@ -125,8 +128,10 @@ def _draw(options: argparse.Namespace) -> None:
 
 
 def _open(options: argparse.Namespace) -> StoredDataset | PairSet:
-    # Training takes its folders as one comma-separated value, so that spelling works here too.
-    paths = [part for text in options.paths for part in ([text] if path(text).exists() else text.split(","))]
+    paths = []
+    for text in options.paths:
+        # Training takes its folders as one comma-separated value, so that spelling works here too.
+        paths += [text] if path(text).exists() else text.split(",")
     hints = hints_of(options)
     with reporting_files():
         pair_files = [each for each in as_paths(paths) if not options.label_file and holds_pairs(each, hints)]
@@ -163,12 +168,13 @@ def _inspect(source: StoredDataset | PairSet, options: argparse.Namespace) -> No
     broken = report.pop("broken_images")
     report.pop("left_out", None)  # A warning has said it.
     for name, value in report.items():
-        parts = (
-            [f"{key}: {count:,}" for key, count in value.items()]
-            if isinstance(value, dict)
-            else [value if isinstance(value, str) else f"{value:,}"]
-        )
-        print(f"{name.replace('_', ' '):<18}{'   '.join(parts)}")
+        if isinstance(value, dict):
+            shown = "   ".join(f"{key}: {count:,}" for key, count in value.items())
+        elif isinstance(value, str):
+            shown = value
+        else:
+            shown = f"{value:,}"
+        print(f"{name.replace('_', ' '):<18}{shown}")
     for message in broken[:_PRINTED_BROKEN]:
         print(f"  {message}")
     if len(broken) > _PRINTED_BROKEN:

@@ -51,7 +51,8 @@ def find(dataset: Dataset, flags: argparse.Namespace) -> None:
         dataset, model.embedder, model.options(landmarks=landmarks_of(flags))
     )
     if not means.any():
-        raise UserError(f"no image could be embedded{f'; {broken[0]}' if broken else ''}")
+        example = f"; {broken[0]}" if broken else ""
+        raise UserError(f"no image could be embedded{example}")
     if job.rank() > 0:
         return
     if broken:

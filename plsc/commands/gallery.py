@@ -36,11 +36,8 @@ def main(arguments: Sequence[str]) -> None:
     actions = parser.add_subparsers(dest="action", required=True, parser_class=Parser)
     add = add_action(actions, "add", "Enrol images. The gallery is created if it does not exist.")
     remove = add_action(actions, "remove", "Remove identities with all their embeddings.")
-    for action in (
-        add,
-        remove,
-        add_action(actions, "list", "Print the name of each identity on its own line."),
-    ):
+    listing = add_action(actions, "list", "Print the name of each identity on its own line.")
+    for action in (add, remove, listing):
         action.add_argument(
             "--gallery", type=path, required=True, metavar="GALLERY.npz", help="The gallery file."
         )
@@ -62,7 +59,12 @@ def main(arguments: Sequence[str]) -> None:
         help="The identity to remove. The flag may be repeated.",
     )
     flags = parser.parse_args(arguments)
-    {"add": _add, "remove": _remove, "list": _list}[flags.action](flags)
+    if flags.action == "add":
+        _add(flags)
+    elif flags.action == "remove":
+        _remove(flags)
+    else:
+        _list(flags)
 
 
 def add_gallery_flags(parser: argparse.ArgumentParser, enrols: bool = True) -> None:
@@ -113,15 +115,16 @@ def _add(flags: argparse.Namespace) -> None:
     check_writable(flags.gallery, ".npz")
     landmarks = landmarks_of(flags)
     model = open_model(flags)
-    reading = {"class_depth": flags.class_depth, "trust": flags.trust_gallery}
-    gallery = Gallery.load(flags.gallery, model, missing_ok=True, **reading)
+    gallery = Gallery.load(
+        flags.gallery, model, missing_ok=True, class_depth=flags.class_depth, trust=flags.trust_gallery
+    )
     rows = enrol_folder(gallery, flags.image_path, flags, landmarks, flags.identity)
     if job.rank() == 0:
         gallery.save(flags.gallery)
         total = len(gallery.identities)
         print(
-            f"Added {len(rows):,} image(s) of {len(rows.ends):,} identities; {flags.gallery} now has "
-            f"{total:,}"
+            f"Added {len(rows):,} image(s) of {len(rows.ends):,} identities; "
+            f"{flags.gallery} now has {total:,}"
         )
         say_which(model)
 

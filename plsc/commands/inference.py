@@ -79,6 +79,7 @@ def image_paths(flag: str, given: Path) -> list[str]:
     """The file itself, or the images at any depth of a folder."""
     if not given.exists():
         raise UserError(f"{given} does not exist")
-    if not (found := find_images(given) if given.is_dir() else [given]):
+    found = find_images(given) if given.is_dir() else [given]
+    if not found:
         raise UserError(f"{flag} {given} has no images")
     return list(map(str, found))

@@ -56,14 +56,14 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_input(flags: argparse.Namespace) -> dict[str, Any]:
-    names = (*MODEL_SETTINGS, "mirror")
-    return with_preset({name: value for name in names if (value := getattr(flags, name, None)) is not None})
+    values = {name: getattr(flags, name, None) for name in (*MODEL_SETTINGS, "mirror")}
+    return with_preset({name: value for name, value in values.items() if value is not None})
 
 
 def landmarks_of(flags: argparse.Namespace) -> Landmarks | None:
-    return (
-        Landmarks(as_paths([file for each in flags.landmarks for file in each])) if flags.landmarks else None
-    )
+    if not flags.landmarks:
+        return None
+    return Landmarks(as_paths([file for each in flags.landmarks for file in each]))
 
 
 def add_landmarks_flag(parser: Any) -> None:

@@ -12,7 +12,9 @@ def check_replaceable(file: Path, suffix: str, is_own: Callable[[Path], bool]) -
     """`is_own` recognises what this command writes, in this release and in earlier ones."""
     check_writable(file, suffix)
     try:
-        is_free = not file.exists() or (file.is_file() and (not file.stat().st_size or is_own(file)))
+        if not file.exists():
+            return
+        is_free = file.is_file() and (file.stat().st_size == 0 or is_own(file))
     except OSError as error:
         raise UserError(
             f"cannot read {file}, so it will not be replaced: {error.strerror or error}"

@@ -32,8 +32,11 @@ def add_action(actions: Any, name: str, summary: str) -> Parser:
 
 
 def setting_help(name: str, with_default: bool = True) -> str:
-    default = with_default and shown_default(FIELDS[name])
-    return f"{meaning(FIELDS[name])}{f' Default: {default}.' if default else ''}".replace("%", "%%")
+    text = meaning(FIELDS[name])
+    default = shown_default(FIELDS[name])
+    if with_default and default:
+        text += f" Default: {default}."
+    return text.replace("%", "%%")
 
 
 def typed(annotation: Any) -> Callable[[str], Any]:

@@ -29,10 +29,9 @@ def main(arguments: Sequence[str]) -> None:
     flags = _parse(arguments)
     for each in flags.gallery:
         if not each.is_dir() and not each.name.lower().endswith((".npz", *SET_SUFFIXES)):
-            problem = (
-                "is neither a folder for each identity nor a .npz file" if each.exists() else "does not exist"
-            )
-            raise UserError(f"--gallery {each} {problem}")
+            if not each.exists():
+                raise UserError(f"--gallery {each} does not exist")
+            raise UserError(f"--gallery {each} is neither a folder for each identity nor a .npz file")
     paths = image_paths("--image_path", flags.image_path)
     check_replaceable(flags.output, ".csv", lambda file: is_written_table(file, _COLUMNS))
     landmarks = landmarks_of(flags)
@@ -45,7 +44,8 @@ def main(arguments: Sequence[str]) -> None:
             gallery.add_gallery(
                 Gallery.load(each, model, class_depth=flags.class_depth, trust=flags.trust_gallery)
             )
-    if not (identities := gallery.identities):
+    identities = gallery.identities
+    if not identities:
         raise UserError("the gallery has no identities")
     images = model.options(landmarks=landmarks).seen(ImageFiles.of(paths), model.embedder)
     found = gallery.search_images(images, flags.top_k, progress=True)
@@ -62,7 +62,8 @@ def main(arguments: Sequence[str]) -> None:
                 yield image, "", "", f"not searched: {matches.problem}", "", "" if limit is None else "False"
             for rank, match in enumerate(matches, 1):
                 verdict = "" if limit is None else str(match.cosine > limit)
-                accepted.update([image] if verdict == "True" else [])
+                if limit is not None and match.cosine > limit:
+                    accepted.add(image)
                 yield image, rank, match.identity, match.path, round(match.cosine, 7), verdict
         if len(problems) == len(paths):
             raise UserError(f"no image could be searched; {problems[0]}")
@@ -71,11 +72,10 @@ def main(arguments: Sequence[str]) -> None:
         write_table(scratch, _COLUMNS, rows())
     if problems:
         log.warning(f"{len(problems):,} image(s) could not be searched, such as {problems[0]}")
-    verdicts = (
-        "no --threshold, so none is accepted or rejected"
-        if limit is None
-        else f"{len(accepted):,} above {limit:g}"
-    )
+    if limit is None:
+        verdicts = "no --threshold, so none is accepted or rejected"
+    else:
+        verdicts = f"{len(accepted):,} above {limit:g}"
     print(f"Wrote {flags.output}: {len(paths):,} image(s) against {len(identities):,} identities; {verdicts}")
     say_which(model)
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, get_origin
 
 from plsc.commands.parser import Parser, command_parser, setting_help
@@ -72,20 +73,18 @@ def _parser() -> Parser:
         _add_flag(common, name)
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
-        for name in (name for name in group.model_fields if name not in _COMMON):
-            _add_flag(section, name)
+        for name in group.model_fields:
+            if name not in _COMMON:
+                _add_flag(section, name)
     return parser
 
 
 def _add_flag(section: Any, name: str) -> None:
     annotation = FIELDS[name].annotation
-    is_list = get_origin(annotation) is list
-    is_switch = annotation in (bool, bool | None)
-    section.add_argument(
-        f"--{name}",
-        nargs="+" if is_list else "?" if is_switch else None,
-        const="True" if is_switch else None,
-        default=argparse.SUPPRESS,
-        metavar="A,B" if is_list else "BOOL" if is_switch else "VALUE",
-        help=setting_help(name),
-    )
+    add = partial(section.add_argument, f"--{name}", default=argparse.SUPPRESS, help=setting_help(name))
+    if get_origin(annotation) is list:
+        add(nargs="+", metavar="A,B")
+    elif annotation in (bool, bool | None):
+        add(nargs="?", const="True", metavar="BOOL")
+    else:
+        add(metavar="VALUE")

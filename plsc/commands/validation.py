@@ -117,11 +117,11 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
         check_replaceable(flags.report, ".html", is_report)
     results = {}
     for name, (target, embedder, options) in scorings.items():
-        result = results[name] = target.evaluate(embedder, options)
+        result = target.evaluate(embedder, options)
+        results[name] = result
         if job.rank() == 0:
-            print(
-                f"{name}{', new against old' * bool(options.gallery_model)}:\n{result.describe()}", flush=True
-            )
+            heading = f"{name}, new against old" if options.gallery_model else name
+            print(f"{heading}:\n{result.describe()}", flush=True)
             if flags.plot_dir and result.details:
                 save_plots(result.details, name, flags.plot_dir)
     if flags.report and job.rank() == 0:
@@ -166,7 +166,7 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
 
 @contextmanager
 def _silenced_stdout() -> Iterator[None]:
-    """Paddle's C++ code and a user's Layer may print too."""
+    """Silence the file descriptor as well, because Paddle's C++ code and a user's Layer may print too."""
     sys.stdout.flush()
     saved = os.dup(1)
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from numbers import Real
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -23,18 +23,20 @@ def checked(name: str, value: Any, field: FieldInfo | None = None) -> Any:
     """`value` in the setting's own type. Unlike a flag's, it is never read from text."""
     field = field or FIELDS[name]
     # By the decimal that was written: float32's 0.29 is not float64's.
-    given = float(str(value)) if isinstance(value, Real) and "float" in type(value).__name__ else value
+    is_float = isinstance(value, Real) and "float" in type(value).__name__
+    given = float(str(value)) if is_float else value
     try:
         result = _adapter(field).validate_python(given)
         if not isinstance(value, str) or result == value or SomeOf in map(type, field.metadata):
             return result
     except ValidationError:
         pass
-    raise UserError(f"{name} must be {allowed(field) or 'a ' + type(field.default).__name__}, not {value!r}")
+    wanted = allowed(field) or f"a {type(field.default).__name__}"
+    raise UserError(f"{name} must be {wanted}, not {value!r}")
 
 
 def from_text(name: str, text: str) -> Any:
-    """As the flag of that name is read."""
+    """Read `text` as the flag of that name is read."""
     try:
         return _adapter(FIELDS[name]).validate_python(text)
     except ValidationError:
@@ -44,32 +46,46 @@ def from_text(name: str, text: str) -> Any:
 
 
 def check_fields(arguments: Any) -> None:
-    """Those of a dataclass whose fields are settings. A field that defaults to None may be None."""
+    """Check a dataclass whose fields are settings. A field that defaults to None may be None."""
     for field in dataclasses.fields(arguments):
-        if (value := getattr(arguments, field.name)) is not None or field.default is not None:
+        value = getattr(arguments, field.name)
+        if value is not None or field.default is not None:
             checked(field.name, value)
 
 
 def allowed(field: FieldInfo) -> str:
     """The choices or the bounds in words, or nothing if there are none."""
-    if choices := next((each for each in field.metadata if isinstance(each, OneOf | SomeOf)), None):
-        return str(choices)
-    ge, gt, le, lt = (
-        next((f"{getattr(each, kind):.10g}" for each in field.metadata if hasattr(each, kind)), None)
-        for kind in ("ge", "gt", "le", "lt")
-    )
-    if ge and (le or lt):
-        bounds = f"from {ge} to {le or f'below {lt}'}"
-    else:
-        words = (ge and f"{ge} or more", gt and f"above {gt}", le and f"at most {le}", lt and f"below {lt}")
-        bounds = " and ".join(filter(None, words))
-    kinds = [field.annotation, *(next(iter(get_args(each)), each) for each in get_args(field.annotation))]
-    return f"a whole number, {bounds}" if bounds and int in kinds and "list" not in str(kinds[0]) else bounds
+    for constraint in field.metadata:
+        if isinstance(constraint, OneOf | SomeOf):
+            return str(constraint)
+    bounds = _bounds(field)
+    return f"a whole number, {bounds}" if bounds and _is_whole_number(field.annotation) else bounds
+
+
+def _bounds(field: FieldInfo) -> str:
+    def limit(kind: str) -> str | None:
+        return next((f"{getattr(each, kind):.10g}" for each in field.metadata if hasattr(each, kind)), None)
+
+    if limit("ge") and limit("le"):
+        return f"from {limit('ge')} to {limit('le')}"
+    if limit("ge") and limit("lt"):
+        return f"from {limit('ge')} to below {limit('lt')}"
+    forms = {"ge": "{} or more", "gt": "above {}", "le": "at most {}", "lt": "below {}"}
+    return " and ".join(form.format(limit(kind)) for kind, form in forms.items() if limit(kind))
+
+
+def _is_whole_number(annotation: Any) -> bool:
+    """Whether the type is `int`, which may be annotated or optional. A list of them does not count."""
+    if get_origin(annotation) is list:
+        return False
+    return annotation is int or any(_is_whole_number(each) for each in get_args(annotation))
 
 
 def shown_default(field: FieldInfo) -> str:
-    """Nothing if the description says what happens without a value."""
-    value = "" if field.default in (None, {}) or "If not set" in str(field.description) else field.default
+    """The default as text, or an empty string if the description says what happens without a value."""
+    value = field.default
+    if value in (None, {}) or "If not set" in str(field.description):
+        return ""
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 

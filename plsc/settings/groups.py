@@ -64,8 +64,11 @@ MOST_WORKERS = 8
 
 def usual_sample_ratio(num_classes: int, has_own_sampler: bool) -> float:
     """A sampler needs classes to choose among, however few there are."""
-    enough = min(-(-_ENOUGH_CLASSES * 10**6 // num_classes) / 10**6, 1.0)
-    return _LEAST_RATIO if has_own_sampler else max(enough, _LEAST_RATIO)
+    if has_own_sampler:
+        return _LEAST_RATIO
+    millionths = -(-_ENOUGH_CLASSES * 10**6 // num_classes)  # rounded up
+    enough = min(millionths / 10**6, 1.0)
+    return max(enough, _LEAST_RATIO)
 
 
 def _setting(default: Any, meaning: str, **limits: Any) -> Any:
@@ -73,7 +76,7 @@ def _setting(default: Any, meaning: str, **limits: Any) -> Any:
 
 
 def _choice(meaning: str, *choices: str | None, or_function: bool = False) -> Any:
-    """The first is the default."""
+    """A setting that takes one of `choices`. The first is the default."""
     field = _setting(choices[0], meaning)
     field.metadata.append(OneOf(choices, or_function))
     return field

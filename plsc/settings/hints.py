@@ -11,8 +11,9 @@ _MEANT = {
     _MARGINS: "m margin margins margin_list",
     "train_num, with its unit, as in --train_num '20 epochs'": "epoch epochs num_epoch num_epochs max_epochs",
     "train_num, with its unit, as in --train_num '1000 steps'": "steps iters iterations max_steps max_iter",
-    "warmup_num, with its unit, as in --warmup_num '2 epochs'": "warmup warmup_epoch warmup_epochs "
-    "warmup_steps",
+    "warmup_num, with its unit, as in --warmup_num '2 epochs'": (
+        "warmup warmup_epoch warmup_epochs warmup_steps"
+    ),
     "accumulate_steps": "gradient_acc",
     "backbone": "network arch model",
     "backbone_grad_clip": "grad_clip clip_grad max_norm",

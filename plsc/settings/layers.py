@@ -43,7 +43,8 @@ class Layers:
         flags = {name: Entry(value, source) for name, value in given.items()}
         _refuse_unknown(flags, (*FIELDS, "config_file"))
         path = find_recipe(config_file) if config_file else None
-        for file, lines in read_chain(path) if path else ():
+        recipes = read_chain(path) if path else []
+        for file, lines in recipes:
             _refuse_unknown(lines, (*FIELDS, "extends"))
             if file != path:  # Another recipe's folder is not this one's.
                 lines.pop("output", None)
@@ -66,7 +67,7 @@ class Layers:
         self._put({name: Entry(value, source) for name, value in values.items()}, level)
 
     def restate(self, **values: Any) -> None:
-        """The same settings in other words, so they keep their levels and sources."""
+        """Replace values by equivalent ones. The settings keep their levels and sources."""
         for name in self._entries.keys() & values.keys():
             self._entries[name] = self._entries[name]._replace(value=values[name])
         self._validate()
@@ -75,14 +76,14 @@ class Layers:
         return name in self._levels
 
     def is_given(self, name: str) -> bool:
-        """By a recipe or a flag."""
+        """Whether a recipe or a flag has set it."""
         return self._levels.get(name) in (Level.BUNDLED, Level.GIVEN)
 
     def is_bundled(self, name: str) -> bool:
         return self._levels.get(name) is Level.BUNDLED
 
     def sources(self) -> dict[str, str]:
-        """Of the settings that are not left to their defaults."""
+        """Where each setting comes from, except for those that are left to their defaults."""
         return {name: self._entries[name].where for name in FIELDS if name in self._entries}
 
     def _put(self, entries: Mapping[str, Entry], level: Level) -> None:
@@ -99,10 +100,9 @@ class Layers:
         self._validate()
 
     def _validate(self) -> None:
+        values = {name: each.value for name, each in self._entries.items()}
         try:
-            self.settings = Settings.model_validate(
-                {name: each.value for name, each in self._entries.items()}
-            )
+            self.settings = Settings.model_validate(values)
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])

@@ -22,7 +22,7 @@ Text = str | list[str] | None
 class Entry(NamedTuple):
     """A setting as it was written, and where."""
 
-    value: Any  # `Text`, but from Python or for backbone_args
+    value: Any  # `Text`, unless it comes from Python or is backbone_args
     where: str
 
 
@@ -36,11 +36,12 @@ def bundled_names() -> list[str]:
     return sorted(recipe.stem for recipe in BUNDLED.glob("*.yaml"))
 
 
-def find_recipe(config_file: str) -> Path:
+def find_recipe(config_file: str, setting: str = "config_file") -> Path:
+    """`setting` is what messages call the value."""
     path = Path(os.path.expanduser(config_file))
     if path.suffix == ".py":
         raise UserError(
-            f"config_file {path} is Python, which is not run: write each `config.NAME = VALUE` "
+            f"{setting} {path} is Python, which is not run: write each `config.NAME = VALUE` "
             "as a line `NAME: VALUE` of a .yaml file"
         )
     if path.exists() and not path.is_dir():
@@ -51,7 +52,7 @@ def find_recipe(config_file: str) -> Path:
         return BUNDLED / f"{name}.yaml"
     nearest = difflib.get_close_matches(name, recipes, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the bundled recipes are {', '.join(recipes)}"
-    raise UserError(f"config_file {config_file} is neither a file nor a bundled recipe; {hint}")
+    raise UserError(f"{setting} {config_file} is neither a file nor a bundled recipe; {hint}")
 
 
 def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Entry]]]:
@@ -66,9 +67,10 @@ def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path,
     beside = path.parent / os.path.expanduser(base.value)
     try:
         # A copy of a bundled recipe may keep its name, and extend it.
-        found = beside if beside.is_file() and beside.resolve() != chain[-1] else find_recipe(base.value)
+        is_beside = beside.is_file() and beside.resolve() != chain[-1]
+        found = beside if is_beside else find_recipe(base.value, "extends")
     except UserError as error:
-        raise UserError(f"{base.where}: {str(error).replace('config_file', 'extends', 1)}") from None
+        raise UserError(f"{base.where}: {error}") from None
     if found.resolve() in chain:
         raise UserError(f"{base.where}: {found} would extend itself")
     return [*read_chain(found, chain), (path, lines)]

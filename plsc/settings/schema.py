@@ -46,7 +46,7 @@ class Settings(
         return Path(self.output or "output/run")
 
     def function(self, name: str) -> Any:
-        """That of a setting such as `transform`, or None."""
+        """The function that a setting such as `transform` gives, or None."""
         given = getattr(self, name)
         found = import_own(name, given, "function") if isinstance(given, str) else given
         if found is not None and not callable(found):
@@ -56,7 +56,8 @@ class Settings(
     def check(self) -> None:
         """Refuse values that are each well formed, but that no run can have together."""
         for name in FUNCTION_SETTINGS:
-            if isinstance(value := getattr(self, name), str) and value.endswith(UNNAMED):
+            value = getattr(self, name)
+            if isinstance(value, str) and value.endswith(UNNAMED):
                 raise UserError(
                     f"{name} was given as a Python object, which the name {value.removesuffix(UNNAMED)} does "
                     "not describe in full: give plsc.train that object again"

@@ -36,8 +36,9 @@ class Span:
             return value
         if match := _SPAN.fullmatch(str(value).strip()):
             with suppress(ValueError):
-                if (count := float(match["count"])) < 2**53:
-                    return cls(count, match["unit"] and match["unit"].lower())
+                count = float(match["count"])
+                if count < 2**53:
+                    return cls(count, match["unit"].lower() if match["unit"] else None)
         raise ValueError("should be a number from 0 up, alone or followed by `steps` or `epochs`")
 
     def __str__(self) -> str:
@@ -56,12 +57,19 @@ def _number_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def _entries(value: Any) -> Sequence[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def split_list(value: Any) -> list[Any]:
     """The items of a YAML list, of `a,b`, of `[a, b]`, or of nothing."""
     items = []
-    for entry in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+    for entry in _entries(value):
         if isinstance(entry, str):
-            items += [item for piece in entry.split(",") if (item := piece.strip(" []'\""))]
+            pieces = [piece.strip(" []'\"") for piece in entry.split(",")]
+            items += [piece for piece in pieces if piece]
         else:
             items.append(entry)
     return items
@@ -79,15 +87,16 @@ def sides(size: Size) -> tuple[int, int]:
 
 def image_size_of(value: Any) -> Size:
     """From a side, `HEIGHTxWIDTH` or a pair. A square is one number, as it always was in checkpoints."""
-    parts = (
-        value
-        if isinstance(value, list | tuple)
-        else re.split(r"\s*[xX\u00d7*,]\s*", str(value).strip("[]() "))
-    )
+    if isinstance(value, list | tuple):
+        parts = value
+    else:
+        parts = re.split(r"\s*[xX\u00d7*,]\s*", str(value).strip("[]() "))
     with suppress(ValueError, TypeError):
         numbers = [float(part) for part in parts]
         if len(numbers) in (1, 2) and all(1 <= number <= MAX_SIDE and number % 1 == 0 for number in numbers):
-            return int(numbers[0]) if numbers[0] == numbers[-1] else (int(numbers[0]), int(numbers[1]))
+            height = int(numbers[0])
+            width = int(numbers[-1])
+            return height if height == width else (height, width)
     raise ValueError(f"should be a whole number from 1 to {MAX_SIDE}, or two such as HEIGHTxWIDTH")
 
 
@@ -104,7 +113,7 @@ def _per_channel(values: list[float]) -> list[float]:
 def _split_paths(value: Any) -> list[str]:
     """As `split_list`, but a path that exists is taken as it is, commas and all."""
     paths = []
-    for entry in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+    for entry in _entries(value):
         entry = str(entry)
         whole = os.path.exists(os.path.expanduser(entry))
         paths += [entry] if whole else [piece.strip() for piece in entry.split(",") if piece.strip()]
@@ -116,16 +125,20 @@ def keywords_of(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         with suppress(yaml.YAMLError):
             value = yaml.compose(value, yaml.CBaseLoader)
-    value = _plain(value, set()) if isinstance(value, yaml.Node) else {} if value is None else value
-    if not isinstance(value, Mapping) or not all(
+    if value is None:
+        return {}
+    if isinstance(value, yaml.Node):
+        value = _plain(value, set())
+    has_names = isinstance(value, Mapping) and all(
         isinstance(key, str) and key.isidentifier() for key in value
-    ):
+    )
+    if not has_names:
         raise ValueError("should be names with values, as in {depth: 4, width: 64}")
     return dict(value)
 
 
 def _plain(node: yaml.Node, seen: set[int]) -> Any:
-    """YAML 1.1's own types would make 1e-3 a string, and 010 eight."""
+    """The node as Python values. YAML 1.1's own types would make 1e-3 a string, and 010 eight."""
     if id(node) in seen:
         raise ValueError("should have no aliases")
     seen.add(id(node))
@@ -143,7 +156,7 @@ def _plain(node: yaml.Node, seen: set[int]) -> Any:
 
 
 def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """As a record holds them. What JSON cannot hold is only named."""
+    """The keywords as a record holds them. What JSON cannot hold is only named."""
 
     def plain(thing: Any) -> Any:
         return thing.item() if isinstance(thing, np.generic) else f"<{name_of(thing)}>"
@@ -159,13 +172,13 @@ def are_plain(keywords: Mapping[str, Any]) -> bool:
 
 
 def families_in(kernels: str) -> frozenset[str]:
-    """Those that the setting `kernels` wants to be native."""
+    """The families that the setting `kernels` wants to be native."""
     named = {"auto": FAMILIES, "native": FAMILIES, "graph": ()}
     return frozenset(named.get(kernels, kernels.split(",")))
 
 
 def _score_name(name: str) -> str:
-    """As the scores spell it: TAR@1e-3 is tar@0.001."""
+    """The name as the scores spell it: TAR@1e-3 is tar@0.001."""
     kind, _, far = name.strip().lower().partition("@")
     try:
         return f"{kind}@{float(far):g}" if far else kind
@@ -199,8 +212,12 @@ class OneOf:
 
     def __str__(self) -> str:
         names = ", ".join(filter(None, self.choices))
-        own = "a function of your own, as module:function"
-        return ", or ".join([f"one of {names}"] * bool(names) + [own] * self.or_function)
+        parts = []
+        if names:
+            parts.append(f"one of {names}")
+        if self.or_function:
+            parts.append("a function of your own, as module:function")
+        return ", or ".join(parts)
 
 
 @dataclass(frozen=True)
