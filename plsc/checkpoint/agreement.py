@@ -9,7 +9,8 @@ from plsc.errors import UserError
 
 def on_every_rank(work: Callable[[], Any], doing: str) -> list[Any]:
     """Every rank's result of `work`, which is JSON; or the first rank's failure, raised on all."""
-    result = failure = None
+    result = None
+    failure = None
     try:
         result = work()
     except OSError as error:

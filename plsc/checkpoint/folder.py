@@ -55,13 +55,18 @@ def best(output: Path, up_to: float = math.inf) -> tuple[Path, Manifest] | None:
 def continue_from(checkpoint: Path, step: int, output: Path) -> None:
     """Make `output` what the checkpoint's run had at that step, as far as `best` goes."""
     if checkpoint.parent.resolve() == output.resolve():
-        for damaged in (path for path in newest_first(output) if (step_of(path) or 0) > step):
-            # Under a name that resuming and pruning pass over.
-            damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}"))
+        for path in newest_first(output):
+            if (step_of(path) or 0) > step:
+                # A later checkpoint is damaged. Resuming and pruning skip it under this name.
+                path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
         return
     so_far = best(checkpoint.parent, step) if step_of(checkpoint) == step else None
+    if so_far is None:
+        return
+    best_path, best_manifest = so_far
     # The later one goes first, so that a kill between the two does not resume from the earlier.
-    for path, its_step in {checkpoint: step, so_far[0]: so_far[1].progress.step}.items() if so_far else ():
+    steps = {checkpoint: step, best_path: best_manifest.progress.step}
+    for path, its_step in steps.items():
         staged = shutil.copytree(path, output / unpublished_name(), copy_function=_link_or_copy)
         publish(Path(staged), its_step)
 
@@ -83,9 +88,10 @@ def tidy(output: Path, keep_last: int | None = None) -> None:
             link = output / unpublished_name()
             link.symlink_to(best_path.name)
             link.replace(output / "best")
-    for path in newest_first(output)[keep_last:] if keep_last else ():
-        if path != best_path:
-            path.rename(output / unpublished_name())
+    if keep_last:
+        for path in newest_first(output)[keep_last:]:
+            if path != best_path:
+                path.rename(output / unpublished_name())
     for path in output.glob(f"{_UNPUBLISHED}*"):
         if path.is_symlink():
             path.unlink()
@@ -99,6 +105,7 @@ def _drop_copied_link(link: Path) -> None:
         return
     manifests = [path / MANIFEST for path in (link, *newest_first(link.parent))]
     own, *others = (path.read_bytes() if path.is_file() else None for path in manifests)
-    link.rename(
-        link.with_name(unpublished_name() if own and own in others else f"former-best-{uuid.uuid4().hex[:6]}")
-    )
+    if own and own in others:
+        link.rename(link.with_name(unpublished_name()))
+    else:
+        link.rename(link.with_name(f"former-best-{uuid.uuid4().hex[:6]}"))

@@ -11,7 +11,7 @@ from plsc.distributed import job
 NOTHING = Lineage(
     np.empty(0, np.int64), np.empty(0, np.uint32), np.empty(0, np.uint32), np.empty((0, 2), np.int64)
 )
-# Of a larger set, each class gives an equal share of this many images, and at least one.
+# For a larger dataset, only about this many images are read: an equal share of each class, and at least one.
 _MOST_IMAGES_READ = 50_000
 
 
@@ -48,7 +48,7 @@ class Acquaintance:
         """For each class, whether it has never been trained on, under any of its labels."""
         earlier = self._earlier
         is_new = self.namesakes < 0 if self._labels_match else np.ones(len(self.namesakes), bool)
-        if not len(earlier.names) + len(earlier.numbers):
+        if not len(earlier.names) and not len(earlier.numbers):
             return is_new
         # Positions name other classes in another set, but only its images can show that it is another.
         is_other_set = False
@@ -68,7 +68,7 @@ class Acquaintance:
         return self._with_a_known_image(self._read(members, len(self._stored)))
 
     def is_same_as_namesake(self) -> np.ndarray:
-        """For each class, whether the two share an image."""
+        """For each class, whether it shares an image with the earlier class that has the same label."""
         is_same = np.zeros(len(self.namesakes), bool)
         if len(self._earlier.checksums):
             ids, checksums = self._checksums.T
@@ -95,10 +95,10 @@ class Acquaintance:
 
     @cached_property
     def _checksums(self) -> np.ndarray:
-        is_small = len(self._stored) <= _MOST_IMAGES_READ
-        return self._read(
-            self._ids, len(self._stored) if is_small else max(_MOST_IMAGES_READ // len(self._ids), 1)
-        )
+        if len(self._stored) <= _MOST_IMAGES_READ:
+            return self._read(self._ids, len(self._stored))
+        per_class = max(_MOST_IMAGES_READ // len(self._ids), 1)
+        return self._read(self._ids, per_class)
 
     def _read(self, classes: np.ndarray, most: int) -> np.ndarray:
         share = np.array_split(self._stored.some_images_of(classes, most), job.world_size())[job.rank()]

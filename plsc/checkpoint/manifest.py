@@ -59,7 +59,8 @@ class TeacherRecord(BaseModel, frozen=True):
         """This teacher and those before it, as far as each student has learnt its teacher's embeddings."""
         if self.shares_space:
             yield self
-            yield from self.earlier.shared_spaces() if self.earlier else ()
+            if self.earlier:
+                yield from self.earlier.shared_spaces()
 
     def signature(self, mirror: bool) -> np.ndarray:
         values = np.frombuffer(base64.b64decode(self.signatures[mirror]), "<f2")
@@ -96,7 +97,7 @@ class Description(BaseModel):
     settings: dict[str, Any] = {}
     scores: dict[str, float] = {}  # Accuracy by validation set, if this step was validated.
     score_floor: float | None = None  # The sum that a later checkpoint needs, to become the best.
-    floors: dict[str, dict[str, float]] = {}  # And what it needs in each score of each set.
+    floors: dict[str, dict[str, float]] = {}  # What a later checkpoint needs in each score of each set.
     may_be_best: bool = True  # False if it is below one of the `floors`, or too few identities were scored.
 
     @property
@@ -113,7 +114,7 @@ class Lineage(NamedTuple):
 
     held_out: np.ndarray  # The ids of this run's classes that it did not train on.
     names: np.ndarray  # `ClassNames.hashes`
-    numbers: np.ndarray  # The same, of labels that are only positions.
+    numbers: np.ndarray  # The hashes of labels that are only positions.
     checksums: np.ndarray  # `Dataset.checksums`. Those of earlier runs have the class id -1.
 
 
@@ -156,7 +157,8 @@ class Manifest(Description):
             content = json.loads(data)
         except ValueError:
             raise DamagedCheckpoint(path, "is not valid JSON") from None
-        if not isinstance(content, dict) or not isinstance(version := content.get("format_version"), int):
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if not isinstance(version, int):
             raise DamagedCheckpoint(path, "has no format version")
         if version > FORMAT_VERSION:
             raise UserError(

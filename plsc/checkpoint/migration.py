@@ -54,7 +54,8 @@ def held_out(dataset: StoredDataset, share: float, seed: int) -> np.ndarray:
     """The classes that a run of format 1 or 2 held out."""
     able = np.flatnonzero(np.diff(dataset.class_ends, prepend=0) > 1)
     classes = len(dataset.class_ends)
-    count = min(max(round(share * classes), 2), MOST_CLASSES, len(able), classes - 2)
+    wanted = max(round(share * classes), 2)
+    count = min(wanted, MOST_CLASSES, len(able), classes - 2)
     drawn = hashing.shuffled(hashing.stream("holdout", seed), np.arange(count), max(len(able), 1))
     return np.sort(dataset.class_ids[able[drawn]])
 

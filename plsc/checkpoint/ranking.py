@@ -31,21 +31,19 @@ class Standing:
 
 
 def judge(summaries: Summaries, metric: str | None, best: Description | None, is_the_start: bool) -> Standing:
-    """Against the `best` so far. The starting weights keep their place until they are clearly beaten."""
-    keys = {name: key for name, summary in summaries.items() if (key := deciding_score(summary, metric))}
+    """Rank a step against the `best` so far. The starting weights stay the best until clearly beaten."""
+    keys = _deciding_keys(summaries, metric)
     if not keys or (not metric and len(keys) < len(summaries)):  # A part does not compare with the whole.
         return Standing()
-    scores = deciding_scores(summaries, metric)
+    scores = _scores_under(keys, summaries)
     if best and best.ranked_by != (set(scores), metric):
         best = None
     if not metric and not is_the_start and has_too_few_identities(summaries):
         # Such scores decide nothing. The starting weights stay the best, and without any the latest are.
         return Standing(scores, 0.0, may_be_best=not best or best.least_sum == 0)
-    error = (
-        0.0
-        if is_the_start
-        else math.hypot(*(summaries[name][f"std_{key}"] or 0.0 for name, key in keys.items()))
-    )
+    error = 0.0
+    if not is_the_start:
+        error = math.hypot(*(summaries[name][f"std_{key}"] or 0.0 for name, key in keys.items()))
     least_sum = best.least_sum if best else 0.0
     if best and best.progress.step == 0 and not metric and not _has_risen(summaries, best):
         least_sum += min(error, _CLEAR_GAIN)
@@ -67,17 +65,27 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
 
 def _has_risen(summaries: Summaries, start: Description) -> bool:
     """Whether any score is above the start's by more than its standard error. A floor lies one below."""
-    return any(
-        (summary[key] or 0.0) - 2 * (summary[f"std_{key}"] or math.inf)
-        > start.floors.get(name, {}).get(key, 1.0)
-        for name, summary in summaries.items()
-        for key in rates_in(summary)
-    )
+    for name, summary in summaries.items():
+        for key in rates_in(summary):
+            value = summary[key] or 0.0
+            error = summary[f"std_{key}"] or math.inf
+            if value - 2 * error > start.floors.get(name, {}).get(key, 1.0):
+                return True
+    return False
 
 
 def deciding_scores(summaries: Summaries, metric: str | None) -> dict[str, float]:
+    return _scores_under(_deciding_keys(summaries, metric), summaries)
+
+
+def _deciding_keys(summaries: Summaries, metric: str | None) -> dict[str, str]:
+    """The name of the deciding score, for each set that has one."""
     keys = {name: deciding_score(summary, metric) for name, summary in summaries.items()}
-    return {name: summaries[name][key] or 0.0 for name, key in keys.items() if key}
+    return {name: key for name, key in keys.items() if key}
+
+
+def _scores_under(keys: dict[str, str], summaries: Summaries) -> dict[str, float]:
+    return {name: summaries[name][key] or 0.0 for name, key in keys.items()}
 
 
 def deciding_score(summary: Summary, metric: str | None = None) -> str | None:
@@ -101,7 +109,7 @@ def has_too_few_identities(summaries: Summaries) -> bool:
 def require_metric(metric: str, summaries: Summaries) -> None:
     known = dict.fromkeys(key for summary in summaries.values() for key in rates_in(summary))
     if metric not in known:
-        offer = (
-            f"they are {', '.join(known)}. `fars` and `top_k` add others" if known else "nothing is validated"
-        )
+        offer = "nothing is validated"
+        if known:
+            offer = f"they are {', '.join(known)}. `fars` and `top_k` add others"
         raise UserError(f"best_metric {metric} is not among the scores: {offer}")

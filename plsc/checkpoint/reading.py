@@ -142,10 +142,9 @@ def newest_whole(paths: Sequence[Path], heartbeat: Callable[[], None]) -> tuple[
     def damage(path: Path) -> str | None:
         try:
             checkpoint = Checkpoint(path)
-            bounds = (
-                checkpoint.num_classes * rank // job.world_size() for rank in (job.rank(), job.rank() + 1)
-            )
-            for _ in checkpoint.check(range(*bounds)):
+            start = checkpoint.num_classes * job.rank() // job.world_size()
+            stop = checkpoint.num_classes * (job.rank() + 1) // job.world_size()
+            for _ in checkpoint.check(range(start, stop)):
                 heartbeat()
         except DamagedCheckpoint as error:
             return str(error)
@@ -174,8 +173,8 @@ def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
         except DamagedCheckpoint as damage:
             damaged.append(damage)
             continue
-        for passed_over in damaged:
-            log.warning(f"{passed_over}; using {path}")
+        for skipped in damaged:
+            log.warning(f"{skipped}; using {path}")
         return checkpoint
     if damaged:
         raise damaged[0]

@@ -45,7 +45,7 @@ def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, 
 
 
 def restore_centers(checkpoint: Checkpoint, store: CenterStore, heartbeat: Heartbeat) -> None:
-    """Rows as they were stored where the layout is the same, else their values brought up to date."""
+    """If the layout is the same, restore the rows as they were stored. Otherwise bring them up to date."""
     classes = store.classes
     for shard in checkpoint.manifest.shards:
         if range(shard.start, shard.stop) == classes and shard.layout == store.layout:

@@ -80,7 +80,7 @@ def save_checkpoint(
     held = [store.classes.start, store.classes.stop] if store else None
     own = store if job.all_gather_json(held).index(held) == job.rank() else None
     try:
-        shards = on_every_rank(lambda: own and _write_shard(staged, own, heartbeat), doing)
+        shards = on_every_rank(lambda: _write_shard(staged, own, heartbeat) if own else None, doing)
         published = output / on_first_rank(publish, doing)
     except UserError:
         if job.rank() == 0:

@@ -35,7 +35,8 @@ def describe(run: ResolvedRun, console: Console) -> None:
     console.say("settings, other than the defaults, and where each comes from:")
     for name, source in run.sources.items():
         shown = ",".join(map(str, values[name])) if isinstance(values[name], list) else values[name]
-        console.say(f"  {f'{name}: {shown}':<40} {source}")
+        line = f"{name}: {shown}"
+        console.say(f"  {line:<40} {source}")
     here = device.current()
     if settings.gpu_memory:
         here = PlannedGpu(settings.gpu_memory, settings.amp_dtype if settings.fp16 else None)
@@ -85,7 +86,7 @@ def open_loader(run: ResolvedRun) -> Loader:
 def assemble(
     run: ResolvedRun, loader: Loader, console: Console, stop: Stop, watchdog: Watchdog, owned: ExitStack
 ) -> Trainer:
-    """All that the trainer takes is let go with `owned`."""
+    """Build the trainer. Everything that it holds is released when `owned` closes."""
     settings = run.settings
     resumed = run.resumed
     targets = open_targets(run, console)
@@ -99,7 +100,10 @@ def assemble(
     owned.callback(program.close)
     console.say(program.plan)
     for report in program.reports:
-        (console.say if settings.verbose else console.note)(report)
+        if settings.verbose:
+            console.say(report)
+        else:
+            console.note(report)
     copy = owned.enter_context(closing(EvaluationCopy(run, program, watchdog.beat)))
     on_every_rank(lambda: copy.try_out(bool(targets), console), "try the backbone")
     _refuse_what_cannot_be_saved(run, program)

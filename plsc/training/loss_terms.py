@@ -56,7 +56,7 @@ class Distillation:
 
 
 class ExtraLoss:
-    """Builds it in the current program. `function` may be a Layer, and may make parameters."""
+    """Builds the user's term in the current program. `function` may be a Layer, and may make parameters."""
 
     def __init__(self, function: Any, embeddings: Value, labels: Value, num_classes: int) -> None:
         program = paddle.static.default_main_program()
@@ -76,11 +76,8 @@ class ExtraLoss:
             )
             raise UserError(f"{what} must return a tensor with one number, such as a mean, not {found}")
         for lookup in filter(None, map(Lookup.match, ir.users(labels))):
-            if (
-                lookup.source.persistable
-                and lookup.source.ndim == 2
-                and num_classes - 1 not in rows_of(lookup)
-            ):
+            is_table = lookup.source.persistable and lookup.source.ndim == 2
+            if is_table and num_classes - 1 not in rows_of(lookup):
                 raise UserError(
                     f"{what} looks up {num_classes:,} labels in a table of {rows_of(lookup).stop:,} rows"
                 )

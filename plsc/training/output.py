@@ -88,12 +88,13 @@ os.register_at_fork(after_in_child=_leave_the_locks_to_the_parent)
 
 
 def absolute_paths(settings: Settings, *others: str) -> dict[str, Any]:
-    """Of the run's inputs, and of these other settings."""
+    """The absolute paths of the run's inputs, and of the settings named in `others`."""
     paths: dict[str, Any] = {}
     for name in ("data_dir", "val_dir"):
         paths[name] = list(map(os.path.abspath, getattr(settings, name)))
     for name in ("pretrained", "teacher", "merge_classes", "checkpoint_dir", *others):
-        if (path := getattr(settings, name)) and not is_on_the_hub(Path(path)):
+        path = getattr(settings, name)
+        if path and not is_on_the_hub(Path(path)):
             paths[name] = os.path.abspath(path)
     return paths
 
@@ -108,11 +109,9 @@ def describe_run(settings: Settings, dataset: Dataset, targets: Collection[str])
     recipe = recorded(settings)
     if settings.do_validation_while_train:
         recipe["val_targets"] = [name for name in settings.val_targets if name in targets]
-    for name, folders in (
-        ("label_file", settings.data_dir),
-        ("val_targets", settings.val_dir or settings.data_dir),
-    ):
-        recipe[name] = [_from_anywhere(each, folders) for each in recipe[name]]
+    val_dir = settings.val_dir or settings.data_dir
+    recipe["label_file"] = [_from_anywhere(each, settings.data_dir) for each in recipe["label_file"]]
+    recipe["val_targets"] = [_from_anywhere(each, val_dir) for each in recipe["val_targets"]]
     for name in FUNCTION_SETTINGS:
         lacks_arguments = name == "backbone" and not are_plain(settings.backbone_args)
         if lacks_arguments or not is_found_by_name(getattr(settings, name)):
@@ -127,6 +126,6 @@ def describe_run(settings: Settings, dataset: Dataset, targets: Collection[str])
 
 
 def _from_anywhere(name: str, folders: list[str]) -> str:
-    """Of a file that is looked for in these folders, and then in the working folder."""
+    """A name that finds the file from any working folder. It is looked for in `folders` first."""
     is_inside = any(os.path.exists(os.path.join(folder, name)) for folder in folders)
     return os.path.abspath(name) if os.path.exists(name) and not is_inside else name

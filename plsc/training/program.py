@@ -96,8 +96,8 @@ class _Forward:
         self.memory.require(min(job.all_gather_json(device.current().free_bytes())))
         self.startup_feed = dict(self.backbone.startup_feed)
         self.loss, self.health = self._losses(settings, num_classes, features)
-        # What the host tells all ranks: whether to halt, its two kinds of news, and each rank's wait for
-        # data.
+        # The host tells all ranks whether to halt, whether it stops, whether it lacks data,
+        # and how long each rank has waited for data.
         news = fed("news", [3 + job.world_size()], paddle.float32)
         self.request = _request(settings, paddle.concat([news, paddle.stack(list(self.health.values()))]))
 
@@ -127,7 +127,7 @@ class _Forward:
 
 
 def plan(settings: Settings, num_classes: int, teacher: Teacher | None) -> tuple[Plan, BackboneMemory]:
-    """The one that `TrainingProgram` would have. No kernel is built, and no variable takes memory."""
+    """The plan that `TrainingProgram` would have. No kernel is built, and no variable takes memory."""
     with _building(settings.seed):
         forward = _Forward(settings, num_classes, teacher, 0.0)
         return plan_step(forward.optimizer, forward.loss, forward.request, builds=False), forward.memory
@@ -149,9 +149,9 @@ class TrainingProgram:
             has_tables = any(not each.stop_gradient and gradients.is_table(each) for each in tensors.values())
             step = build_step(forward.optimizer, forward.loss, forward.request, record.failure)
             self.plan = step.plan
-            self.reports = step.reports + (
-                passes.optimize_tables(self._program, startup) if has_tables else []
-            )
+            self.reports = list(step.reports)
+            if has_tables:
+                self.reports += passes.optimize_tables(self._program, startup)
             told = step.loss, step.skipped, step.loss_scale, step.tallies
             self._told = paddle.concat([_flat_floats(value) for value in told])
             # How many steps may be started before an earlier one's outcome is read.
@@ -199,14 +199,19 @@ class TrainingProgram:
             self._fetched += self._executor.run(self._program, feed, fetches, scope=scope.current())
 
     def outcome(self) -> Outcome:
-        """That of the oldest run whose outcome has not been read."""
+        """The outcome of the oldest run whose outcome has not been read."""
         told = (self._mailbox.collect() if self._mailbox else self._fetched.popleft()).tolist()
         loss, skipped, loss_scale, _, stops, lack_data, *tallies = told
         waits, sums = np.split(tallies, [job.world_size()])
         means = sums.astype(np.float32) / job.world_size()
         health = dict(zip(self._health, means.tolist(), strict=True))
         mean_loss = health.pop("loss", loss)  # Further terms differ from rank to rank.
-        news = max(STOP if stops else GO_ON, NO_DATA if lack_data else GO_ON)
+        if lack_data:
+            news = NO_DATA
+        elif stops:
+            news = STOP
+        else:
+            news = GO_ON
         return Outcome(mean_loss, bool(skipped), loss_scale, health, news, waits.tolist())
 
     def run(self, steps_done: int, part: int, following: Batch) -> Outcome:
@@ -216,12 +221,10 @@ class TrainingProgram:
 
     @using_paddle()
     def saved_tensors(self) -> tuple[Arrays, Arrays]:
-        """The backbone's and the state's, by their keys in a checkpoint."""
+        """The backbone's tensors and the state's tensors, by their keys in a checkpoint."""
         with self.tables.reading() as lagging:
-            backbone, state = (
-                {key: scope.read(name) for key, name in variables.items()}
-                for variables in (self.backbone_variables, self.state_variables)
-            )
+            backbone = {key: scope.read(name) for key, name in self.backbone_variables.items()}
+            state = {key: scope.read(name) for key, name in self.state_variables.items()}
         return backbone, state | lagging
 
     def share_statistics(self) -> None:
@@ -268,9 +271,8 @@ def _decays_beside_the_optimizer(settings: OptimizerSettings) -> bool:
 
 def _optimizer(settings: OptimizerSettings, rate: Any, backbone: Iterable[Any]) -> Any:
     kind = optimizers.by_name()["momentum" if settings.optimizer == "sgdw" else settings.optimizer]
-    optimizer = kind.create(
-        rate, None if _decays_beside_the_optimizer(settings) else settings.weight_decay, settings
-    )
+    decay = None if _decays_beside_the_optimizer(settings) else settings.weight_decay
+    optimizer = kind.create(rate, decay, settings)
     if not settings.decay_norms_and_biases:
         if settings.optimizer != "adamw":
             raise UserError(f"decay_norms_and_biases can be False only with adamw, not {settings.optimizer}")

@@ -51,7 +51,7 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
     """Complete the recipe and the flags with what the weights, the data and the network say."""
     check_backbone_name(name_of(layers.settings.backbone))
     for name in OwnFunctionSettings.model_fields:
-        layers.settings.function(name)  # which refuses one that cannot be imported
+        layers.settings.function(name)  # This refuses a function that cannot be imported.
     pretrained = None
     if resumed:
         starting_point.continue_from(resumed, layers)
@@ -94,8 +94,9 @@ def resolve(layers: Layers, resumed: Checkpoint | None, console: Console) -> Res
 
 
 def _refuse_whitening(settings: Settings) -> None:
-    """Where it cannot work."""
-    if not (architecture := Architecture.of(settings)).can_be_whitened:
+    """Refuse the runs in which whitening cannot work."""
+    architecture = Architecture.of(settings)
+    if not architecture.can_be_whitened:
         raise UserError(
             f"whiten needs an IResNet, a MobileFaceNet or a small network, not {architecture.backbone}"
         )

@@ -143,7 +143,8 @@ def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
             _require_agreement({"data_dir's fingerprint": run.dataset.fingerprint})
         loader = owned.enter_context(assembling.open_loader(run))
         last = assembling.assemble(run, loader, console, stop, watchdog, owned).train()
-        return Run(home, (folder.best(home) or (last,))[0], last)
+        best, _ = folder.best(home) or (last, None)
+        return Run(home, best, last)
 
 
 def _join(settings: Settings) -> None:
@@ -175,7 +176,8 @@ def _require_agreement(own: dict[str, Any]) -> None:
 
 def _require_shared_output(home: Path) -> None:
     def leave_mark() -> str:
-        (mark := home / folder.unpublished_name()).mkdir()
+        mark = home / folder.unpublished_name()
+        mark.mkdir()
         return mark.name
 
     mark = home / on_first_rank(leave_mark, f"write to output {home}")
@@ -185,7 +187,7 @@ def _require_shared_output(home: Path) -> None:
 
 
 def _end_the_process(reason: str) -> None:
-    """A blocked exchange never returns."""
+    """Exit at once, because a blocked exchange never returns."""
     try:
         advice = "a rank is dead or stalled, or the network or the storage hangs. Restart with --resume True"
         print(f"\nplsc train: {reason}: {advice}", file=sys.stderr, flush=True)
@@ -195,7 +197,7 @@ def _end_the_process(reason: str) -> None:
 
 @contextmanager
 def _explaining_losses(watchdog: Watchdog) -> Iterator[None]:
-    """Of a data worker or another rank."""
+    """Turn the loss of a data worker or of another rank into an `Aborted` that explains it."""
     rank = launcher.rank()
     try:
         yield

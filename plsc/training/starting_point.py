@@ -35,7 +35,7 @@ _OF_THE_START = ("follow_arcface_torch", "patch_masking", "pretrained")
 def checkpoint_to_resume(
     settings: Settings, console: Console, heartbeat: Callable[[], None]
 ) -> Checkpoint | None:
-    """The newest whole one. Call it on every rank."""
+    """The newest intact checkpoint. Call it on every rank."""
     output = settings.output_folder
     if not settings.resume:
         if settings.checkpoint_dir:
@@ -64,10 +64,10 @@ def _resumable(output: Path, checkpoint_dir: str | None) -> list[Path]:
         )
     if own or named.resolve() == output.resolve():
         return own
-    if not (found := candidates(named)):
-        raise UserError(
-            f"checkpoint_dir {named} {'holds no checkpoint' if named.exists() else 'does not exist'}"
-        )
+    found = candidates(named)
+    if not found:
+        problem = "holds no checkpoint" if named.exists() else "does not exist"
+        raise UserError(f"checkpoint_dir {named} {problem}")
     return found
 
 
@@ -96,7 +96,8 @@ def open_pretrained(layers: Layers) -> Checkpoint | Foreign:
     path = Path(settings.pretrained or "")
     try:
         if candidates(path):
-            checkpoint = open_checkpoint((folder.best(path) or (path,))[0])
+            best, _ = folder.best(path) or (path, None)
+            checkpoint = open_checkpoint(best)
             preset = with_preset({"preprocessing": settings.preprocessing})
             beyond_the_record(preset, checkpoint.architecture, path)
             layers.add(Level.FORCED, layers.sources()["pretrained"], pretrained=str(checkpoint.path))
@@ -125,7 +126,9 @@ def pin_the_teacher(layers: Layers, resumed: Checkpoint | None) -> None:
     if not resumed:
         if best := folder.best(given):
             layers.restate(teacher=str(best[0]))
-    elif (before := resumed.settings.get("teacher")) and Path(before).parent.resolve() == given.resolve():
+        return
+    before = resumed.settings.get("teacher")
+    if before and Path(before).parent.resolve() == given.resolve():
         if not Path(before).exists():
             raise UserError(
                 f"this run's teacher was {before}, which is gone, as happens when that run trains on. Give a "

@@ -62,9 +62,10 @@ class Stop:
         if isinstance(error, WorkerError):
             error = Aborted(f"rank {job.rank()}'s {error}")
         if not self.has_failed:
-            self._reason = (
-                error if isinstance(error, UserError | Aborted) else StoppedByCaller(repr(error), error)
-            )
+            if isinstance(error, UserError | Aborted):
+                self._reason = error
+            else:
+                self._reason = StoppedByCaller(repr(error), error)
         self.has_failed = True
 
     @property
@@ -87,7 +88,8 @@ class Stop:
 
     def raise_on_every_rank(self, step: int, saved: str) -> NoReturn:
         own = self._reason
-        reasons = job.all_gather_json(own and [type(own).__name__, str(own), getattr(own, "status", 1)])
+        described = [type(own).__name__, str(own), getattr(own, "status", 1)] if own else None
+        reasons = job.all_gather_json(described)
         kind, text, status = next(filter(None, reasons))
         if kind == Aborted.__name__:
             raise Aborted(f"{text} after step {step}{saved}. Continue with --resume True", status)
@@ -99,7 +101,7 @@ class Stop:
         if os.getpid() != self._process:  # The caller has forked, and its child is not ours to keep alive.
             signal.signal(number, self._handlers[number])
             signal.raise_signal(number)
-        elif number == self._signal == signal.SIGINT:
+        elif number == signal.SIGINT and self._signal == signal.SIGINT:
             self.is_impatient = True
             raise KeyboardInterrupt
         elif number in _TAKEN:
@@ -140,7 +142,7 @@ class Watchdog:
         self.doing = None
 
     def _watch(self) -> None:
-        # Ticks, not the clock: a job that was suspended as a whole has not stalled.
+        # Count ticks, not the clock's time, because a job that was suspended as a whole has not stalled.
         while not self._finished.wait(1):
             self._idle += 1
             if self.doing and self._idle == self._seconds + 1:

@@ -22,7 +22,7 @@ _TUNING_JITTER = {"rotation_jitter": 10, "scale_jitter": 0.15, "shear_jitter": 1
 # docs/reference/results.md has what these give. Momentum's `lr` is for `lr_batch_size` images a step.
 _WITH_MOMENTUM: dict[str, Any] = {"lr": 0.2}
 _WITH_ADAMW: dict[str, Any] = {"weight_decay": 0.05, "decay_norms_and_biases": False}
-_MOST_WHITENED = 50_000  # images. It has been measured on small sets only.
+_MOST_WHITENED = 50_000  # images; whitening has been measured on small sets only
 # AdamW's rates for 16 images a step, before `backbone_lr_scale`.
 _USUAL_RATE = 6e-4
 _CAUTIOUS_RATE = 1.2e-4
@@ -30,7 +30,7 @@ _CENTER_RATE = 1e-2
 
 
 def names(settings: Settings) -> list[str]:
-    """Those that this file may choose for such a run."""
+    """The settings that this file may choose for such a run."""
     found = ["sample_ratio", *LENGTHS]
     if settings.fit_to_data:
         found += ["batch_size", "validation_interval_step", *_TUNING_JITTER]
@@ -50,7 +50,8 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
         batch = max((size for size in _TUNING_BATCHES if size <= images // 8), default=_TUNING_BATCHES[0])
         batch = min(batch, max(images, 1))
         if group := settings.images_per_class:
-            batch = group * min(max(batch // group, 2), len(dataset.class_ends))
+            classes_in_a_batch = max(batch // group, 2)
+            batch = group * min(classes_in_a_batch, len(dataset.class_ends))
         settings = suggest(batch_size=batch, **_TUNING_JITTER)
     epoch = max(images // (settings.batch_size * settings.accumulate_steps), 1)
     if layers.has("train_num"):
@@ -58,21 +59,26 @@ def from_the_data(layers: Layers, dataset: Dataset, ranks: int) -> None:
         steps = round(settings.train_num.count * (epoch if in_epochs else 1))
     else:
         usual = default("train_num").count
-        for_tuning = min(_TUNING_EPOCHS * epoch, max(_MANY_TUNING_STEPS, 2 * epoch))
+        if settings.fit_to_data:
+            most = max(_MANY_TUNING_STEPS, 2 * epoch)
+            wanted = min(_TUNING_EPOCHS * epoch, most)
+        else:
+            wanted = min(_EPOCHS * epoch, usual)
         tunes_a_resnet = settings.fit_to_data and settings.backbone == "ResNet"
         fewest = _FEWEST_RESNET_STEPS if tunes_a_resnet else _FEWEST_STEPS
-        steps = max(fewest, for_tuning if settings.fit_to_data else min(_EPOCHS * epoch, usual))
+        steps = max(fewest, wanted)
         boundaries = [Span(each.count * steps // usual, "step") for each in default("decay_boundaries")]
         suggest(train_num=Span(steps, "step"), decay_boundaries=boundaries)
     if settings.fit_to_data:
-        interval = min(max(steps // 5, 1), default("validation_interval_step"))
+        a_fifth = max(steps // 5, 1)
+        interval = min(a_fifth, default("validation_interval_step"))
         suggest(warmup_num=Span(steps // 10, "step"), validation_interval_step=interval)
     else:
         suggest(warmup_num=Span(min(steps // 10, default("warmup_num").count), "step"))
 
 
 def from_the_network(layers: Layers, images: int, ranks: int) -> None:
-    """It builds the backbone, with Paddle."""
+    """Suggest the settings that depend on the network. This may load Paddle and build the backbone."""
     settings = layers.settings
     architecture = Architecture.of(layers.settings)
     measures_size = not layers.has("embedding_size") and not architecture.is_built_in

@@ -1,6 +1,7 @@
 """The model whose embeddings a run learns."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -77,7 +78,7 @@ class Teacher:
         )
 
     def shape_the_student(self, layers: Layers) -> None:
-        """It takes the teacher's sizes, unless they are given by the user or fixed by its weights."""
+        """The student takes the teacher's sizes, unless the user or its own weights fix them."""
         own = self.model.preprocessing
         if not layers.settings.pretrained or "embedding_size" in Architecture.of(layers.settings).adaptable:
             layers.add(Level.STORED, "the teacher", embedding_size=self.model.embedding_size)
@@ -91,7 +92,8 @@ class Teacher:
             )
 
     def refuse_other_input(self, student: ArrayKind | None) -> None:
-        if (array := self.model.preprocessing.array) != student:
+        array = self.model.preprocessing.array
+        if array != student:
             raise UserError(f"the teacher takes {array or 'images'}, and the student {student or 'images'}")
 
     def loaded(self, student: Preprocessing) -> Preprocessing:
@@ -104,7 +106,10 @@ class Teacher:
         return replace(student, image_size=size, resize_filter=resize_filter)
 
     def is_learnt_by(self, student: Embedder, options: Options, dataset: Dataset) -> bool:
-        """Also without what all embeddings have in common, which tells no two images apart."""
+        """Whether the student gives nearly the teacher's embeddings.
+
+        They must also agree once their mean is taken off, because the mean tells no two images apart.
+        """
         if student.embedding_size != self.model.embedding_size:
             return False
         places = np.arange(min(_COMPARED_IMAGES, len(dataset)))
@@ -155,9 +160,8 @@ def open_teacher(settings: Settings, resumed: Checkpoint | None) -> Teacher | No
             teacher = Teacher(*_described(settings, saved), settings.teacher_once)
         except UserError as error:
             # The flags that would describe it are those of the pretrained weights.
-            needs_converting = isinstance(error, UnknownOutput) or (
-                isinstance(error, UnknownInput) and settings.pretrained
-            )
+            lacks_input = isinstance(error, UnknownInput) and settings.pretrained
+            needs_converting = lacks_input or isinstance(error, UnknownOutput)
             advice = " (to `plsc convert`, and take its checkpoint)" if needs_converting else ""
             raise UserError(f"teacher: {error}{advice}") from error
     if resumed and (saved or teacher) and not (saved and teacher and _is_recorded(teacher.model, saved)):
@@ -185,7 +189,8 @@ def _described(settings: Settings, saved: TeacherRecord | None) -> tuple[Model, 
     if saved:
         for given in ({}, own, *migration.TEACHERS_INPUTS):
             with suppress(UserError):
-                if _is_recorded(model := opening(**given), saved):
+                model = opening(**given)
+                if _is_recorded(model, saved):
                     return model, given
     try:
         return opening(), {}
@@ -212,7 +217,8 @@ def _stored(model: Model, dataset: Dataset, folder: Path, heartbeat: Callable[[]
     for at in progress(missing, "Embedding with the teacher", f"blocks of {_IMAGES_A_FILE:,} images"):
         indices = np.arange(starts[at], min(starts[at] + _IMAGES_A_FILE, len(dataset)))
         rows = []
-        for some in np.array_split(indices, -(-len(indices) // (_IMAGES_A_BEAT * job.world_size()))):
+        beats = math.ceil(len(indices) / (_IMAGES_A_BEAT * job.world_size()))
+        for some in np.array_split(indices, beats):
             heartbeat()
             # The loader never gives a broken image, so its row is never read.
             rows.append(embed_all(model.embedder, ForgivingImages(dataset.images, some), model.options()))

@@ -42,7 +42,7 @@ class _Diverged(Aborted):
 
 @dataclass
 class _Timing:
-    """Since the last logged step."""
+    """The time spent since the last logged step."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -67,7 +67,8 @@ class Trainer:
         self.schedule = self.run.schedule
         self.progress = resumed.manifest.progress.model_copy() if resumed else Progress()
         self._last_saved = resumed.path if resumed else None
-        self._saved_step = self._tried_to_save = self.progress.step
+        self._saved_step = self.progress.step
+        self._tried_to_save = self.progress.step
         self._timing = _Timing()
         self._loss_scale = 1.0
         self._next_projection = time.monotonic() + _SECONDS_BETWEEN_PROJECTIONS
@@ -89,7 +90,10 @@ class Trainer:
         except BaseException as error:
             self._save_after(error)
             raise
-        saved = f"; saved {self._save(Standing())}" if progress.step > self._saved_step else ""
+        saved = ""
+        if progress.step > self._saved_step:
+            path = self._save(Standing())
+            saved = f"; saved {path}"
         if progress.step < last_step or any(job.all_gather_json(self.stop.has_failed)):
             self.stop.raise_on_every_rank(progress.step, saved)
         assert self._last_saved
@@ -113,7 +117,7 @@ class Trainer:
             self.console.warn(f"no step was saved, so the last checkpoint is still {resumed.path}")
 
     def _loop(self) -> None:
-        """Until the last step, or until any rank has a reason to stop."""
+        """Train until the last step, or until any rank has a reason to stop."""
         progress = self.progress
         last_step = self.schedule.last_step
         batches = self._batches()
@@ -164,7 +168,8 @@ class Trainer:
             self._finish_step()
         if self.progress.step > self._tried_to_save:
             with suppress(UserError):
-                self.console.say(f"saved {self._save(Standing())} before stopping")
+                path = self._save(Standing())
+                self.console.say(f"saved {path} before stopping")
 
     def _batches(self) -> Iterator[Batch]:
         for batch in self.loader.batches(self.progress.epoch, self.progress.images_in_epoch, raw=True):
@@ -186,12 +191,12 @@ class Trainer:
 
     def _may_start_a_step(self) -> bool:
         """The host stays a few steps ahead of a GPU, but not beyond a step whose weights it may need."""
+        if not self._started:
+            return True
         latest = self.progress.step + len(self._started)
         needs_weights = self._validates_after(latest) or self._save_is_due(latest)
         is_at_the_end = latest == self.schedule.last_step
-        return not self._started or (
-            len(self._started) <= self.program.lead and not needs_weights and not is_at_the_end
-        )
+        return len(self._started) <= self.program.lead and not needs_weights and not is_at_the_end
 
     def _start_step(self, batches: Iterator[Batch]) -> None:
         steps_done = self.progress.step + len(self._started)
@@ -227,8 +232,11 @@ class Trainer:
         progress.epoch = batch.epoch
         progress.images_in_epoch = batch.next_position
         skipped = any(outcome.skipped for outcome in outcomes)
-        progress.skipped_steps += skipped
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        if skipped:
+            progress.skipped_steps += 1
+            progress.skipped_in_a_row += 1
+        else:
+            progress.skipped_in_a_row = 0
         loss = sum(outcome.loss for outcome in outcomes) / len(outcomes)
         health = {
             key: sum(each.health[key] for each in outcomes) / len(outcomes) for key in outcomes[0].health
@@ -244,11 +252,9 @@ class Trainer:
         count = self.progress.skipped_in_a_row
         step = self.progress.step
         if count >= self.settings.max_skipped_steps:
-            kept = (
-                f"the checkpoint of step {self._saved_step} is kept"
-                if self._saved_step
-                else "nothing was saved"
-            )
+            kept = "nothing was saved"
+            if self._saved_step:
+                kept = f"the checkpoint of step {self._saved_step} is kept"
             raise _Diverged(
                 f"stopped at step {step}: the loss or a gradient was not finite in {count} steps in a row, "
                 f"from step {step - count + 1} (max_skipped_steps). They changed no weight, and {kept}. "
@@ -285,7 +291,7 @@ class Trainer:
         return summaries
 
     def _whiten(self, before: Summaries) -> Summaries:
-        """Unless it lowers the score. Returns the scores of the weights that are kept."""
+        """Whiten, unless that lowers the score. Returns the scores of the weights that are kept."""
         after: Summaries = {}
 
         def is_no_worse() -> bool:
@@ -293,7 +299,8 @@ class Trainer:
                 self.console.say("with whitening:")
                 with self.program.tables.reading():
                     after.update(self.validator.evaluate(self.progress.step))
-            old, new = (ranking.deciding_scores(each, self.settings.best_metric) for each in (before, after))
+            old = ranking.deciding_scores(before, self.settings.best_metric)
+            new = ranking.deciding_scores(after, self.settings.best_metric)
             return sum(new.values()) >= sum(old.values())
 
         self.watchdog.beat("whitening the embeddings")
@@ -325,7 +332,7 @@ class Trainer:
         # The others wait for the rank whose data comes last, which would pass for step time.
         waiting = float(np.max(timing.waits))
         elapsed = timing.seconds
-        record = {
+        record: Record = {
             "step": progress.step,
             "epoch": round(progress.epoch + progress.images_in_epoch / len(self.run.dataset), 4),
             "loss": progress.loss_sum / progress.loss_count if progress.loss_count else None,
@@ -336,8 +343,9 @@ class Trainer:
             "images_per_second": round(timing.steps * self.schedule.images_per_step / elapsed, 1),
             "step_seconds": round(max(0.0, elapsed - waiting) / timing.steps, 6),
             "data_wait_seconds": round(waiting / timing.steps, 6),
-            **({"validation": summaries} if summaries else {}),
         }
+        if summaries:
+            record["validation"] = summaries
         progress.loss_sum = 0.0
         progress.loss_count = 0
         progress.health_sums = {}
@@ -409,9 +417,9 @@ class Trainer:
 
     def _teacher_record(self) -> TeacherRecord | None:
         teacher = self.run.teacher
-        is_learnt = False
         if not teacher or job.rank() > 0:
             return None
+        is_learnt = False
         with suppress(UserError), self.program.tables.reading():
             is_learnt = teacher.is_learnt_by(self.validator.copy, self.validator.options, self.run.dataset)
         return teacher.record.model_copy(update={"shares_space": is_learnt})

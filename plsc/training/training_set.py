@@ -63,11 +63,8 @@ def open_fresh(layers: Layers, pretrained: Checkpoint | Foreign | None, console:
     )
     held_out = _to_hold_out(dataset, layers, known, console)
     if len(held_out):
-        if (
-            checkpoint
-            and len(earlier.checksums)
-            and bool(checkpoint.settings.get("data_dir")) != bool(settings.data_dir)
-        ):
+        had_files = bool(checkpoint and checkpoint.settings.get("data_dir"))
+        if len(earlier.checksums) and had_files != bool(settings.data_dir):
             console.warn(
                 "arrays cannot be compared with image files, so nothing shows that the held-out classes are "
                 "new to the pretrained weights. If they are not, validate on val_targets"
@@ -79,7 +76,8 @@ def open_fresh(layers: Layers, pretrained: Checkpoint | Foreign | None, console:
 
 
 def _to_hold_out(dataset: StoredDataset, layers: Layers, known: Acquaintance, console: Console) -> np.ndarray:
-    if not (share := layers.settings.holdout_share):
+    share = layers.settings.holdout_share
+    if not share:
         return lineage.NOTHING.held_out
     is_new = known.is_new()
     chosen = holdout.choose(dataset, share, is_new, known.was_held_out)
@@ -99,7 +97,8 @@ def _to_hold_out(dataset: StoredDataset, layers: Layers, known: Acquaintance, co
 def open_again(layers: Layers, resumed: Checkpoint, console: Console) -> TrainingSet:
     """A resumed run's data, read in the way that gives the checkpoint's images. Call it on every rank."""
     outcomes: list[Dataset | UserError] = []
-    for inferred, asks in migration.readings(resumed) if layers.settings.data_dir else [({}, True)]:
+    readings = migration.readings(resumed) if layers.settings.data_dir else [({}, True)]
+    for inferred, asks in readings:
         inferred = {name: value for name, value in inferred.items() if not layers.is_given(name)}
         hints = Hints.of(layers.settings.model_copy(update=inferred), use=Use.TRAINING, asks=asks)
         try:
@@ -189,7 +188,8 @@ def _open_own_data(layers: Layers, console: Console) -> StoredDataset:
     is_built_in = Architecture.of(settings).is_built_in
     if layers.has("input_array"):  # by the weights that the run starts from
         as_images = not settings.input_array
-        if not (kind.is_rgb if as_images else kind == settings.input_array):
+        fits = kind.is_rgb if as_images else kind == settings.input_array
+        if not fits:
             wanted = settings.input_array or "images, as uint8 [height, width, 3]"
             raise UserError(f"data holds arrays of {kind}, but the pretrained weights take {wanted}")
     else:
@@ -249,8 +249,8 @@ def _inherited_centers(
     for name, value in theirs.items():
         if value != getattr(settings, name):
             console.say(
-                f"the pretrained centres are not used: they have {name} {value}, not "
-                f"{getattr(settings, name)}"
+                f"the pretrained centres are not used: they have {name} {value}, "
+                f"not {getattr(settings, name)}"
             )
             return None
     kept = namesakes if settings.pretrained_centers else np.where(is_same, namesakes, -1)

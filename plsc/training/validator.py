@@ -33,7 +33,8 @@ class EvaluationCopy:
 
     def __init__(self, run: ResolvedRun, program: TrainingProgram, heartbeat: Callable[[], None]) -> None:
         self._run = run
-        self._architecture = architecture = run.architecture
+        architecture = run.architecture
+        self._architecture = architecture
         self.image_size = architecture.image_size
         self.embedding_size = architecture.embedding_size
         self.network: bytes | None = None  # for checkpoints, of a user's Layer
@@ -44,7 +45,7 @@ class EvaluationCopy:
         self._embedder: ScopeEmbedder | None = None
 
     def try_out(self, is_needed: bool, console: Console) -> None:
-        """Before the first step, so that a user's Layer which cannot be validated is refused then."""
+        """Call it before the first step, so that a user's Layer that cannot be validated is refused early."""
         if self.works:
             return
         images = self._architecture.preprocessing.examples(2)
@@ -60,7 +61,8 @@ class EvaluationCopy:
                 raise
             self.obstacle = str(error)
             console.warn(f"{error}. So checkpoints hold its weights alone, and using one needs --backbone")
-        if self.works and (layout := layout_of(self._run.settings)) != "NCHW":
+        layout = layout_of(self._run.settings)
+        if self.works and layout != "NCHW":
             self._check_layout(layout, images, embeddings)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -192,8 +194,8 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
             target = open_target(settings.val_dir or settings.data_dir, name, hints, training)
             if isinstance(target, AllPairsTarget) and not are_named:
                 raise UserError(
-                    f"val_targets: {name} is a set of classes without a pair list; name it to score all its "
-                    "pairs"
+                    f"val_targets: {name} is a set of classes without a pair list; "
+                    "name it to score all its pairs"
                 )
             targets[name] = target
         except UserError as error:

@@ -66,9 +66,8 @@ def resume(
         checkpoint, program.constants | checkpoint.backbone_weights(), program.backbone_variables
     )
     restoring.restore_tensors(checkpoint, state, variables)
-    if (
-        not changes.keys() & OptimizerSettings.model_fields
-    ):  # Rows that lag need the optimizer that left them.
+    # Rows that lag behind can be caught up only under the optimizer settings that left them behind.
+    if not changes.keys() & OptimizerSettings.model_fields:
         program.tables.restore(lagging)
     restoring.restore_centers(checkpoint, program.head.store, heartbeat)
     console.say(f"resumed from {checkpoint.path} at step {checkpoint.step}")
@@ -86,12 +85,13 @@ def start(
     names = program.backbone_variables
 
     def batches() -> Iterator[np.ndarray]:
-        """Of a random sample, which is the same on all ranks."""
+        """Batches of a random sample, which is the same on all ranks."""
         places = np.arange(min(_IMAGES_FOR_NORMS, len(dataset)))
         indices = hashing.shuffled(hashing.stream("norms", settings.seed), places, len(dataset))
         for part in np.array_split(indices, max(len(indices) // settings.batch_size, 1)):
             heartbeat()
-            if len(images := _readable(dataset, part, settings)[1]):
+            _, images = _readable(dataset, part, settings)
+            if len(images):
                 yield images
 
     if source := run.pretrained:
@@ -107,8 +107,10 @@ def start(
         if source.architecture.embedding_size != settings.embedding_size:
             console.say(f"a new projection makes embeddings of {settings.embedding_size} dimensions")
         norms_train = not settings.freeze_batch_norm and not settings.freeze_backbone
-        if norms_train and (count := norm_statistics.fit_placeholders(run.architecture, names, batches)):
-            console.note(f"{count} batch norms that the weights lack were fitted to the data")
+        if norms_train:
+            count = norm_statistics.fit_placeholders(run.architecture, names, batches)
+            if count:
+                console.note(f"{count} batch norms that the weights lack were fitted to the data")
     elif settings.freeze_backbone and run.architecture.is_built_in:
         console.warn("freeze_backbone without pretrained: the backbone keeps its random initial values")
     if settings.center_init == "mean":
@@ -141,17 +143,22 @@ def center_on_means(
     """Each of this rank's classes gets the direction of its mean embedding, unless it is `inherited`."""
     for start in store.classes[::_CLASSES_AT_ONCE]:
         stop = min(start + _CLASSES_AT_ONCE, store.classes.stop)
-        classes = (
-            np.arange(start, stop) if inherited is None else start + np.flatnonzero(inherited[start:stop] < 0)
-        )
+        if inherited is None:
+            classes = np.arange(start, stop)
+        else:
+            classes = start + np.flatnonzero(inherited[start:stop] < 0)
         indices = dataset.some_images_of(classes, _IMAGES_A_CLASS)
         sums = np.zeros((stop - start, settings.embedding_size), np.float32)
         for labels, embeddings in embedded_batches(settings, dataset, embed, indices):
             np.add.at(sums, labels - start, unit_rows(np.nan_to_num(embeddings, posinf=0, neginf=0)))
         centers = store.current(start, stop)["centers"]
         seen = sums.any(axis=1)
-        # Sub-centres keep their small random start as well, or they could never part.
-        centers[seen] = unit_rows(sums[seen])[:, None] + centers[seen] * (settings.sub_centers > 1)
+        directions = unit_rows(sums[seen])[:, None]
+        if settings.sub_centers > 1:
+            # Sub-centres keep their small random initial values as well, or they could never part.
+            centers[seen] += directions
+        else:
+            centers[seen] = directions
         store.assign(start, {"centers": centers})
 
 

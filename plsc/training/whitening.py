@@ -62,7 +62,7 @@ def _embedded_sample(run: ResolvedRun, embed: Embedder) -> tuple[list[list[float
 
 
 def _whitening(embeddings: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
-    """It keeps the embeddings' mean square. Without a class of two different images, there is none."""
+    """The matrix, which keeps the embeddings' mean square. None if no class has two different images."""
     if not len(labels) or not np.isfinite(embeddings).all():
         return None
     rows = unit_rows(embeddings).astype(np.float64)

@@ -25,7 +25,8 @@ class HealthWatch:
 
     def __init__(self, schedule: Schedule, first_step: int) -> None:
         least, most = _SETTLING_STEPS
-        self._judged_from = schedule.warmup_end + min(max(schedule.last_step // 5, least), most)
+        settling = max(schedule.last_step // 5, least)
+        self._judged_from = schedule.warmup_end + min(settling, most)
         self._watches_loss = first_step == 0
         self._watches_collapse = True
         self._losses: list[float] = []
@@ -33,7 +34,8 @@ class HealthWatch:
     def warnings(self, record: Record) -> Iterator[str]:
         if record["loss"] is None:
             return
-        self._losses += [record["loss"]] * self._watches_loss
+        if self._watches_loss:
+            self._losses.append(record["loss"])
         if record["step"] < self._judged_from or record.get("train_accuracy", 1) >= _LEARNT:
             return
         similarity = record["pair_similarity"]
@@ -47,7 +49,8 @@ class HealthWatch:
             )
         if self._watches_loss and len(self._losses) > 1:
             first = self._losses[0]
-            last = fmean(self._losses[-(len(self._losses) // 4 + 1) :])
+            recent = len(self._losses) // 4 + 1
+            last = fmean(self._losses[-recent:])
             if last > (1 - _LEAST_FALL) * first:
                 yield (
                     f"step {record['step']}: the loss is not falling: it was {first:.4g} at the start, and "
@@ -66,16 +69,18 @@ def closing_lines(settings: Settings, last: Path, validations: list[Record]) -> 
         for name, score in chosen.scores.items():
             key = ranking.deciding_score(final["validation"].get(name, {}), settings.best_metric)
             if first["step"] == 0 and first["validation"].get(name, {}).get(key) is not None:
-                before, after = (each["validation"][name][key] for each in (first, final))
+                before = first["validation"][name][key]
+                after = final["validation"][name][key]
                 yield (
-                    f"{name} {key}: {before:.4f} before training, {after:.4f} after, {score:.4f} at the best "
-                    "checkpoint"
+                    f"{name} {key}: {before:.4f} before training, {after:.4f} after, "
+                    f"{score:.4f} at the best checkpoint"
                 )
         if advice := _advice(settings, validations, chosen.progress.step):
             yield advice
     if chosen:
         link = settings.output_folder / "best"
-        yield f"the best checkpoint is {path}{f', also as {link}' if link.exists() else ''}"
+        also = f", also as {link}" if link.exists() else ""
+        yield f"the best checkpoint is {path}{also}"
     yield f"next: plsc export --checkpoint_dir {shlex.quote(str(path))} --output_dir model"
 
 
@@ -85,23 +90,21 @@ def _advice(settings: Settings, validations: list[Record], best_step: int) -> st
     if ranking.has_too_few_identities(final["validation"]) and not settings.best_metric:
         stays = "has the original weights" if is_original else "is the last one"
         return (
-            f"too few identities were scored to compare checkpoints, so the best {stays}: hold out more "
-            "classes"
+            f"too few identities were scored to compare checkpoints, so the best {stays}: "
+            "hold out more classes"
         )
     has_learnt = final.get("train_accuracy", 1) >= _LEARNT
     is_rising = len(validations) > 2 and _gain(validations[len(validations) // 2], final) > 0
     if not is_original:
         is_cut_short = best_step == final["step"] and is_rising and not has_learnt
-        return (
-            "the scores were still rising: a longer train_num should raise them further"
-            if is_cut_short
-            else None
-        )
+        if is_cut_short:
+            return "the scores were still rising: a longer train_num should raise them further"
+        return None
     has_fallen = _gain(validations[0], final) < 0
     if has_fallen and (has_learnt or not is_rising):
         return (
-            "training damaged the model, so the best checkpoint has the original weights: lower lr, or "
-            "freeze layers"
+            "training damaged the model, so the best checkpoint has the original weights: "
+            "lower lr, or freeze layers"
         )
     if not has_learnt:
         remedy = "its scores fell, so lower lr or raise train_num" if has_fallen else "raise train_num or lr"

@@ -57,7 +57,7 @@ class Console:
             sys.stdout.flush()
 
     def warn(self, text: str) -> None:
-        """Of something that all ranks notice alike."""
+        """Warn of something that all ranks notice alike. Only rank 0 prints it."""
         if self._shown:
             logging.getLogger("plsc").warning(text)
 
@@ -72,7 +72,8 @@ class Console:
         finally:
             timer.cancel()
             timer.join()
-        if (seconds := time.monotonic() - start) >= _SLOW_SECONDS:
+        seconds = time.monotonic() - start
+        if seconds >= _SLOW_SECONDS:
             self.say(f"{doing} took {seconds:.0f} s")
 
     def log_to(self, output: Path) -> None:
@@ -80,10 +81,9 @@ class Console:
         self.note("")
 
     def note(self, text: object) -> None:
-        """For the file alone. A full disk is reported by what must be written."""
-        self._unwritten += [
-            f"{time.strftime('%F %T')} {line}\n" for line in str(text).splitlines() if self._shown
-        ]
+        """Write to train.log only. A full disk is ignored here, since the writes that matter report it."""
+        if self._shown:
+            self._unwritten += [f"{time.strftime('%F %T')} {line}\n" for line in str(text).splitlines()]
         if self._log:
             lines = self._unwritten
             self._unwritten = []
@@ -113,7 +113,8 @@ class Console:
         health = "".join(
             f", {form.format(record[key])}" for key, form in shown.items() if record.get(key) is not None
         )
-        health += f", {record['skipped_steps']} skipped" if record["skipped_steps"] else ""
+        if record["skipped_steps"]:
+            health += f", {record['skipped_steps']} skipped"
         status = (
             f"loss {loss}{health}, lr {record['lr']:.3g}, {record['images_per_second']:.0f} img/s, "
             f"step {1000 * record['step_seconds']:.0f} ms "
@@ -124,11 +125,19 @@ class Console:
             self._bar.set_postfix_str(status, refresh=False)
         if now - self._printed >= SECONDS_BETWEEN_LINES or record["step"] == self._last:
             self._printed = now
-            place = (record["step"], self._last, now - self._started)
             line = tqdm.format_meter(
-                *place, ascii=True, bar_format=_LAYOUT, postfix=status, initial=self._first
+                n=record["step"],
+                total=self._last,
+                elapsed=now - self._started,
+                ascii=True,
+                bar_format=_LAYOUT,
+                postfix=status,
+                initial=self._first,
             )
-            (self.say if self._bar is None else self.note)(line)
+            if self._bar is None:
+                self.say(line)
+            else:
+                self.note(line)
 
     def end_bar(self) -> None:
         if self._bar is not None:

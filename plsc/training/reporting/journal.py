@@ -47,7 +47,7 @@ class Journal:
             raise UserError(f"cannot {self._writing}: {error.strerror or error}") from error
 
     def project(self, step: int, projection: Callable[[], tuple[np.ndarray, list[str]]]) -> None:
-        """A picture is no reason to end a run."""
+        """Add the embedding projection. A failure is ignored, since a picture is no reason to end a run."""
         if self._dashboard:
             with suppress(OSError, UserError):
                 self._dashboard.project(step, *projection())

@@ -41,7 +41,7 @@ class MetricsFile:
                 raise
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no power cut leaves it ahead of its records."""
+        """Call it before a checkpoint, so that no power cut leaves the checkpoint ahead of its records."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
 
