@@ -40,7 +40,8 @@ def replacing(file: Path) -> Iterator[Path]:
     target = file.resolve()  # Through a link, the file itself is replaced.
     try:
         with draft_folder(target.parent) as folder:
-            yield (draft := folder / file.name)
+            draft = folder / file.name
+            yield draft
             with open(draft, "rb") as written:
                 os.fsync(written.fileno())
             publish(draft, target)

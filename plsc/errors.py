@@ -21,7 +21,7 @@ class Aborted(Exception):
 
 @contextmanager
 def failing_as(problem: str) -> Iterator[None]:
-    """The errors of Paddle's C++ code and of onnxruntime have no narrower base than `Exception`."""
+    """Turn any error into a `UserError`. Paddle's and onnxruntime's have no narrower common class."""
     try:
         yield
     except UserError:

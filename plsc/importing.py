@@ -12,13 +12,13 @@ from typing import Any
 from plsc import logs
 from plsc.errors import UserError
 
-# By process, since a fork would copy a lock that another thread holds.
+# Each process has its own lock, because a fork would copy a lock that another thread holds.
 _importing: dict[int, threading.RLock] = {}
 
 
 @contextmanager
 def late_imports() -> Iterator[None]:
-    """For modules that load Paddle. Two threads that enter a package at once can see it half imported."""
+    """Import modules that load Paddle under this lock. Otherwise a thread can see a half-imported package."""
     with _importing.setdefault(os.getpid(), threading.RLock()), logs.keeping_the_root_logger():
         yield
 

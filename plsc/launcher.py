@@ -38,7 +38,10 @@ def threads_asked() -> int | None:
     this process was started with it and not by the launcher.
     """
     asked = int(os.environ.get("OMP_NUM_THREADS", "1"))
-    return asked if asked > 1 or ("OMP_NUM_THREADS" in psutil.Process().environ() and ranks() == 1) else None
+    if asked > 1:
+        return asked
+    was_started_with_it = "OMP_NUM_THREADS" in psutil.Process().environ()
+    return asked if was_started_with_it and ranks() == 1 else None
 
 
 def default_threads() -> int:
@@ -47,7 +50,7 @@ def default_threads() -> int:
 
 
 def peak_resident_bytes() -> int:
-    # Not ru_maxrss, which starts from the parent's.
+    # ru_maxrss would be wrong, because it starts from the parent's peak.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024
 
@@ -57,7 +60,7 @@ def device_number(family: str = "gpu") -> int:
 
 
 def child_environment() -> dict[str, str]:
-    """For a new interpreter that imports what this one does, and belongs to no job."""
+    """The environment for a new interpreter that imports what this one does, and belongs to no job."""
     dropped = ("PADDLE_TRAINER",) if threads_asked() else ("PADDLE_TRAINER", "OMP_NUM_THREADS")
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(dropped)},

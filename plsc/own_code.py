@@ -27,11 +27,12 @@ def name_of(thing: Any) -> str:
     module = getattr(named, "__module__", None) or "builtins"
     if module == "__main__":
         module = Path(getattr(sys.modules[module], "__file__", module)).stem
-    return f"{module}:{named.__qualname__.rpartition('<locals>.')[2].replace('<lambda>', 'lambda')}"
+    name = named.__qualname__.rpartition("<locals>.")[2].replace("<lambda>", "lambda")
+    return f"{module}:{name}"
 
 
 def is_found_by_name(thing: Any) -> bool:
-    """A partial, a closure, a bound method and an instance hold more than their names say."""
+    """Whether importing its name gives `thing` back, unlike for a partial, a closure or an instance."""
     if thing is None or isinstance(thing, str):
         return True
     module = sys.modules.get(getattr(thing, "__module__", ""))

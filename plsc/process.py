@@ -51,11 +51,8 @@ def using_paddle() -> Iterator[None]:
 @contextmanager
 def keeping_the_random_state() -> Iterator[None]:
     """A run seeds Paddle's generators in every step. Its caller's numbers go on as before."""
-    states = {
-        name: paddle.get_rng_state(name)
-        for name in {"cpu", paddle.get_device()}
-        if name.startswith(("cpu", "gpu"))
-    }
+    devices = [name for name in {"cpu", paddle.get_device()} if name.startswith(("cpu", "gpu"))]
+    states = {name: paddle.get_rng_state(name) for name in devices}
     try:
         yield
     finally:

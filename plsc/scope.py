@@ -77,9 +77,9 @@ def write_to(scope: Any, place: Any, name: str, array: np.ndarray) -> None:
 def lend(name: str, other: Any, other_name: str, copy: bool) -> None:
     """Let the scope `other` use this variable's memory, or a copy that it may change."""
     tensor = _tensor(name)
-    other.var(other_name).get_tensor()._share_data_with(
-        tensor._copy(device.current().place) if copy else tensor
-    )
+    if copy:
+        tensor = tensor._copy(device.current().place)
+    other.var(other_name).get_tensor()._share_data_with(tensor)
 
 
 def read_rows(name: str, start: int, stop: int) -> np.ndarray:

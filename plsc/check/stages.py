@@ -46,8 +46,8 @@ def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_stre
     network = "name the network interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, or train on one rank"
     found = [Stage("starting", f"check that this Paddle build suits the driver; {network}", start)]
     if ranks > 1:
-        way = "set NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 (NCCL_DEBUG=INFO says more), or train on one rank"
-        found.append(Stage("collectives", way, exchanges.verdicts))
+        nccl = "set NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 (NCCL_DEBUG=INFO says more), or train on one rank"
+        found.append(Stage("collectives", nccl, exchanges.verdicts))
     built_in = "try --side_streams False; failing that, train with --device cpu"
     native = f"try --side_streams False; failing that, {_without(here, 'head')}"
     trained: running.Trained = {}
@@ -57,11 +57,11 @@ def stages(here: device.Device, ranks: int, kernels: str, quick: bool, side_stre
         found.append(Stage("native head", native, lambda: running.verdicts("head", quick, trained)))
         found += [_comparison(here, family, trained) for family in FAMILIES if _is_compared(here, family)]
     if here.needs_trial:
-        way = "train with --data_format NCHW, or with --fp16 False"
+        workaround = "train with --data_format NCHW, or with --fp16 False"
         used = "graph" if kernels == "graph" else "auto"
-        found.append(Stage("mixed precision", way, lambda: whole_step.verdicts(used)))
-        way = "train without freeze_layers"
-        found.append(Stage("frozen layers", way, lambda: whole_step.frozen_prefix(used)))
+        found.append(Stage("mixed precision", workaround, lambda: whole_step.verdicts(used)))
+        workaround = "train without freeze_layers"
+        found.append(Stage("frozen layers", workaround, lambda: whole_step.frozen_prefix(used)))
     return found
 
 
@@ -99,9 +99,10 @@ def run(stages: list[Stage]) -> int:
         try:
             for line in _watched(stage):
                 _say(line)
-                count += isinstance(line, Verdict)
-                if isinstance(line, Verdict) and not line.passed:
-                    cause = cause or str(line).removeprefix("FAIL  ")
+                if isinstance(line, Verdict):
+                    count += 1
+                    if not line.passed and not cause:
+                        cause = str(line).removeprefix("FAIL  ")
         except UserError as error:  # raised on all ranks alike, so they can go on together
             cause = str(error)
         except Exception as error:
@@ -109,13 +110,14 @@ def run(stages: list[Stage]) -> int:
             summary = " ".join(str(error).strip().split("\n\n")[-1].split())
             print(stage.failure(f"on rank {launcher.rank()}, {summary}"), flush=True)
             return 1
-        failures += [stage.failure(cause)] if cause else []
+        if cause:
+            failures.append(stage.failure(cause))
     _say("\n".join(failures) or f"PASS: {count} cases on {job.world_size()} {device.current().kind} rank(s)")
-    return int(bool(failures))
+    return 1 if failures else 0
 
 
 def _watched(stage: Stage) -> Iterable[Verdict | str]:
-    """A collective that cannot reach a rank never returns."""
+    """Run the stage under a time limit, because a collective that cannot reach a rank never returns."""
 
     def give_up() -> None:
         print(stage.failure(f"rank {launcher.rank()} was stuck for {_STALL_SECONDS} s"), flush=True)

@@ -61,10 +61,8 @@ def frozen_prefix(kernels: str) -> Iterator[Verdict]:
     """A batch norm must learn the same whether or not the layers before it are trained."""
     plain = {"kernels": kernels, "fp16": False, "backbone_grad_clip": None, "weight_decay": 0}
     # The first norm is frozen in both, so that their forward passes are the same.
-    expected, found = (
-        _train(1, **plain, freeze_layers=layers).second_scale - 1
-        for layers in (["body.0.norm"], ["body.0", "body.1", "body.2.conv"])
-    )
+    expected = _train(1, **plain, freeze_layers=["body.0.norm"]).second_scale - 1
+    found = _train(1, **plain, freeze_layers=["body.0", "body.1", "body.2.conv"]).second_scale - 1
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     yield Verdict.of_all_ranks("a batch norm behind frozen layers", [float(error)], _FROZEN_TOLERANCE)
 
@@ -75,11 +73,22 @@ class _Trained(NamedTuple):
 
 
 def _train(steps: int, **choices: object) -> _Trained:
-    network = {"backbone": f"{__name__}:Network", "embedding_size": 16, "image_size": _SIDE, "batch_size": 16}
-    head = {"loss": "CosFace", "scale": 8, "sample_ratio": 0.5, "backbone_grad_clip": 5, "warmup_num": 0}
     ranks = job.world_size()
     data = GeneratedIdentities(40 * ranks**2)
-    settings = Settings.model_validate({**network, **head, **choices})
+    settings = Settings.model_validate(
+        {
+            "backbone": f"{__name__}:Network",
+            "embedding_size": 16,
+            "image_size": _SIDE,
+            "batch_size": 16,
+            "loss": "CosFace",
+            "scale": 8,
+            "sample_ratio": 0.5,
+            "backbone_grad_clip": 5,
+            "warmup_num": 0,
+            **choices,
+        }
+    )
     with (
         exacting(),
         paddle.static.scope_guard(paddle.static.Scope()),

@@ -28,7 +28,7 @@ def current() -> Device:
 
 @contextmanager
 def planning_for(device: Device) -> Iterator[None]:
-    """Inside, it is this thread's current device."""
+    """Make `device` this thread's current device inside the block."""
     token = _planned.set(device)
     try:
         yield
@@ -44,7 +44,8 @@ def find(name: str) -> Device:
         return Cpu()
     # The tests name their simulated GPU here.
     gpu = pkgutil.resolve_name(os.environ.get("PLSC_GPU", "plsc.device.cuda:Cuda"))
-    if not (reason := gpu.why_absent()):
+    reason = gpu.why_absent()
+    if not reason:
         return gpu()
     if name == "gpu":
         raise UserError(f"device: gpu, but {reason}")

@@ -22,8 +22,8 @@ class Device(ABC):
     compiler: str  # what a user installs to get the native kernels
     # Cosines that the native head keeps between its two sweeps. What does not fit is computed again.
     cosine_cache_bytes: int
-    workspace_bytes = 0  # that its libraries may take beside the model
-    # Those in which a backbone is worth building, the fallback first.
+    workspace_bytes = 0  # what its libraries may take beside the model
+    # The layouts in which a backbone is worth building. The first is the fallback.
     layouts: tuple[str, ...] = ("NCHW",)
     # The types that mixed precision can use.
     half_types: tuple[str, ...] = ()
@@ -59,7 +59,7 @@ class Device(ABC):
 
     @abstractmethod
     def compiler_version(self) -> str:
-        """Of the one that builds the kernels. Raises `KernelsUnavailable` if there is none."""
+        """The version of the kernels' compiler. Raises `KernelsUnavailable` if there is none."""
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -67,7 +67,7 @@ class Device(ABC):
 
     @abstractmethod
     def peak_bytes(self) -> int:
-        """The most that this process has held of that memory."""
+        """The most memory that this process has held on the device."""
 
     @abstractmethod
     def toolchain(self) -> Toolchain:
@@ -75,11 +75,11 @@ class Device(ABC):
 
     @property
     def families(self) -> frozenset[str]:
-        """Those that it has kernels for."""
+        """The families that this device has kernels for."""
         return build.families(self.kind.lower())
 
     def build_kernels(self, family: str) -> None:
-        """What takes the time of `load_kernels`. Several threads may each build a family."""
+        """Compile a family, which is the slow part of `load_kernels`. Threads may each build one."""
         if (family, self.kind) not in _loaded:
             build.library(family, self.toolchain())
 
@@ -101,7 +101,7 @@ class Device(ABC):
 
     @abstractmethod
     def prepare_for_training(self, program: Program) -> None:
-        """Changes to the whole process that only training is worth. `program` holds the forward pass."""
+        """Make the process-wide changes that pay off only in training. `program` holds the forward pass."""
 
     def prepare_thread(self) -> None:  # noqa: B027
         """Give the calling thread those settings of `set_up` that each thread has for itself."""

@@ -56,7 +56,7 @@ class Cpu(Device):
             ctypes.CDLL(None).malloc_trim(0)
 
     def connect(self) -> None:
-        """Gloo's was made as the ranks met."""
+        """Gloo's communicator was already made when the ranks met."""
 
     def description(self) -> str:
         processor = _processor()

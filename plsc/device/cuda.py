@@ -47,7 +47,8 @@ class Cuda(Gpu):
         paddle.set_flags(flags)  # common/flags.cc and phi/core/flags.cc
 
     def description(self) -> str:
-        version, (major, minor) = paddle.version, self.capability()  # version/__init__.py
+        version = paddle.version  # version/__init__.py
+        major, minor = self.capability()
         return (
             f"{paddle.device.cuda.get_device_name(self.number)}, compute capability {major}.{minor}, "
             f"CUDA {version.cuda()}, cuDNN {version.cudnn()}, NCCL {version.nccl()}"
@@ -58,8 +59,9 @@ class Cuda(Gpu):
         driver = ctypes.c_int()
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))  # 12060 for CUDA 12.6
         if release := re.search(r"release (\d+)\.(\d+)", line):
-            own = int(release[1]), int(release[2])
-            require_fitting_nvcc(self.capability(), own, divmod(driver.value // 10, 100))
+            nvcc_version = (int(release[1]), int(release[2]))
+            driver_version = divmod(driver.value // 10, 100)
+            require_fitting_nvcc(self.capability(), nvcc_version, driver_version)
         return line
 
     @contextmanager
@@ -84,7 +86,7 @@ class Cuda(Gpu):
         return paddle.device.cuda.max_memory_reserved(self.number)  # device/cuda/__init__.py
 
     def toolchain(self) -> build.Toolchain:
-        self.compiler_version()  # which refuses an nvcc that does not fit
+        self.compiler_version()  # This refuses an nvcc that does not fit the card or the driver.
         return toolchain_for("sm_{}{}".format(*self.capability()))
 
     def configure_predictor(self, config: Any) -> None:

@@ -50,7 +50,8 @@ def require_fitting_nvcc(capability: Version, nvcc: Version, driver: Version) ->
     if capability < (7, 5) and nvcc[0] >= 13:
         reason = f"nvcc {_dotted(nvcc)} is too new for compute capability {_dotted(capability)}"
         raise KernelsUnavailable(reason, "point CUDA_HOME at CUDA 12")
-    if nvcc < (least := needs_of(capability).least_nvcc):
+    least = needs_of(capability).least_nvcc
+    if nvcc < least:
         reason = f"nvcc {_dotted(nvcc)} is too old for compute capability {_dotted(capability)}"
         raise KernelsUnavailable(reason, f"point CUDA_HOME at CUDA {_dotted(least)} or later")
 

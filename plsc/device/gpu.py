@@ -36,14 +36,14 @@ class Gpu(Device):
     @staticmethod
     @abstractmethod
     def why_absent() -> str | None:
-        """None if this machine has such a device."""
+        """Why this machine has no such device, or None if it has one."""
 
     @abstractmethod
     def capability(self) -> tuple[int, int]: ...
 
     @abstractmethod
     def set_flags(self, flags: dict[str, Any]) -> None:
-        """Those of Paddle's flags that only its CUDA build has."""
+        """Set flags that only Paddle's CUDA build has."""
 
     def set_up(self, threads: int | None, side_streams: bool) -> None:
         self.place = paddle.set_device(f"{self.family}:{self.number}")
@@ -59,10 +59,13 @@ class Gpu(Device):
         # Without this flag, a float16 batch norm in NHWC transposes its input and its output. With it, other
         # batch norms gain nothing, and their gradient loses precision.
         norms = [op for op in ir.walk(program.global_block()) if ir.kind(op) == "batch_norm_"]
-        forms = {(x.dtype, op.attrs()["data_format"]) for op in norms if (x := op.operand_source(0)).ndim > 2}
-        self._set_unless_given(
-            {"FLAGS_cudnn_batchnorm_spatial_persistent": forms == {(paddle.float16, "NHWC")}}
-        )
+        forms = set()
+        for op in norms:
+            images = op.operand_source(0)
+            if images.ndim > 2:
+                forms.add((images.dtype, op.attrs()["data_format"]))
+        all_are_half_nhwc = forms == {(paddle.float16, "NHWC")}
+        self._set_unless_given({"FLAGS_cudnn_batchnorm_spatial_persistent": all_are_half_nhwc})
 
     def _set_unless_given(self, flags: dict[str, Any]) -> None:
         """The user's environment has the last word."""
@@ -70,7 +73,7 @@ class Gpu(Device):
 
     @property
     def families(self) -> frozenset[str]:
-        """Its attention is Paddle's fused op."""
+        """On a GPU, the attention family is Paddle's fused op."""
         return super().families | ({"attention"} if self.has_fused_attention else set())
 
     def build_kernels(self, family: str) -> None:
@@ -78,11 +81,9 @@ class Gpu(Device):
             super().build_kernels(family)
 
     def load_kernels(self, family: str) -> str:
-        return (
-            f"attention-{paddle.version.commit[:12]}"
-            if family == "attention"
-            else super().load_kernels(family)
-        )
+        if family == "attention":
+            return f"attention-{paddle.version.commit[:12]}"
+        return super().load_kernels(family)
 
     def release_memory(self) -> None:
         if paddle.is_compiled_with_cuda():
@@ -103,7 +104,9 @@ class Gpu(Device):
         return ir.ops.memcpy_d2h(value, 0)
 
     def move_aside(self, ops: Sequence[Operation]) -> None:
-        for op in ops if self.side_streams else ():
+        if not self.side_streams:
+            return
+        for op in ops:
             op.set_execution_stream(_SIDE_STREAM)
             # The executor would otherwise queue a collective only when nothing else is left to queue.
             op.set_scheduling_priority(0)

@@ -52,13 +52,16 @@ def same_on_every_rank() -> Iterator[list[Operation]]:
     before = {op.id() for op in block.ops}
     yield built
     built += [op for op in block.ops if op.id() not in before]
-    for op in built if job.world_size() > 1 else ():
+    if job.world_size() == 1:
+        return
+    for op in built:
         if _RANDOM.search(ir.kind(op)) and not ir.kind(op).endswith("_"):  # not in place
             uses = [slot for user in ir.users(op.result(0)) for slot in user.operands()]
             with ir.inserting_after(op):
                 shared = broadcast(op.result(0))
-            for slot in (slot for slot in uses if slot.source().is_same(op.result(0))):
-                slot.set_source(shared)
+            for slot in uses:
+                if slot.source().is_same(op.result(0)):
+                    slot.set_source(shared)
         elif op.has_attr("seed") or _RANDOM.search(ir.kind(op)):
             raise UserError(
                 f"each rank would draw its own numbers in {op.name()}: use paddle.rand or paddle.randn"

@@ -33,14 +33,19 @@ def stream(seed: int, purpose: Purpose, rank: int = 0) -> int:
         key = ((key ^ (key >> 30)) * _MIX_1) & _MASK
         key = ((key ^ (key >> 27)) * _MIX_2) & _MASK
         key ^= key >> 31
-    return key - 2**64 * (key >> 63)
+    return _signed(key)
+
+
+def _signed(number: int) -> int:
+    """The int64 that has the low 64 bits of `number`."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def integer(number: int) -> Value:
     """An exact int64 constant. Paddle passes constants through double, and Python operands through float."""
     if abs(number) < 2**53:
         return paddle.full([1], number, "int64")
-    high, low = divmod((number + 2**63) % 2**64 - 2**63, 2**32)
+    high, low = divmod(_signed(number), 2**32)
     return integer(high) * integer(2**32) + integer(low)
 
 
@@ -84,7 +89,7 @@ def create_counter(name: Counter) -> Value:
 
 
 def count_run(counter: Value) -> Value:
-    """The number of runs before this one."""
+    """Advance the counter, and return the number of runs before this one."""
     before = paddle.assign(counter)
     paddle.assign(before + integer(1), counter)
     return before

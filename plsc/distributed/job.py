@@ -28,7 +28,7 @@ def world_size() -> int:
 
 @contextmanager
 def alone(as_one_of: int = 1) -> Iterator[None]:
-    """Inside, this thread waits for no other rank. It is the first of so many, which are all like it."""
+    """Inside, this thread waits for no other rank. It acts as the first of `as_one_of` identical ranks."""
     token = _imagined_ranks.set(as_one_of)
     try:
         yield
@@ -42,7 +42,8 @@ def all_gather_array(array: np.ndarray) -> list[np.ndarray]:
         return [array] * world_size()
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     sizes = _all_gather_bytes(np.array([data.size, len(array)], np.int64).view(np.uint8)).view(np.int64)
-    padded = np.zeros((sizes[:, 0].max() // 8 + 1) * 8, np.uint8)
+    words = sizes[:, 0].max() // 8 + 1  # The exchange takes whole int64 words, and at least one.
+    padded = np.zeros(words * 8, np.uint8)
     padded[: data.size] = data
     return [
         row[:size].view(array.dtype).reshape(length, *array.shape[1:])

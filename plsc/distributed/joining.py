@@ -36,7 +36,7 @@ def init(device: str = "auto", threads: int | None = None, side_streams: bool = 
 
 
 def join(device: str, threads: int | None = None, side_streams: bool = True) -> None:
-    """As `init`, but Paddle stays in its mode."""
+    """Like `init`, but Paddle stays in its current mode."""
     global _joined
     refuse_a_fork()
     with _joining, logs.keeping_the_root_logger():
@@ -74,7 +74,7 @@ def _meet_the_ranks(device: devices.Device) -> None:
 
 
 def device_for_inference(name: str) -> devices.Device:
-    """One that is ready to run programs. Paddle's mode and default device stay, and no job is joined."""
+    """A device that is ready to run programs. Paddle's mode and default device stay, and no job is joined."""
     if _joined and name in ("auto", devices.current().kind.lower()):
         return devices.current()
     with using_paddle():
@@ -101,7 +101,7 @@ def _set_up(device: devices.Device, threads: int | None, side_streams: bool) -> 
 def _require_version() -> None:
     try:
         paddle.utils.require_version(_LEAST_PADDLE)
-    except Exception as error:  # It raises no narrower one.
+    except Exception as error:  # Paddle raises a plain `Exception` here.
         raise UserError(
             f"plsc needs Paddle {_LEAST_PADDLE}, and this is {paddle.__version__}: "
             "install plsc again with its `cpu` or `gpu` extra"

@@ -21,8 +21,8 @@ def keep_job_on_it() -> None:
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     if launcher.rank() > 0:
         return
-    # Paddle's store listens on every address. As the store of one rank, it returns without waiting for
-    # others.
+    # Paddle's store listens on every address, so it is created here and bound to loopback.
+    # Told that there is one rank, it returns without waiting for the others.
     before = _listening()
     ranks = os.environ["PADDLE_TRAINERS_NUM"]
     os.environ["PADDLE_TRAINERS_NUM"] = "1"

@@ -76,21 +76,20 @@ def scenarios(kernels: str) -> dict[str, Scenario]:
 
 
 def low_precision_scenarios(kernels: str) -> dict[str, Scenario]:
-    """With a low scale, which keeps a cosine's rounding from being blown up."""
+    """The scenarios in half precision. Their low scale keeps a cosine's rounding from being blown up."""
     head = {"kernels": kernels, "loss": "CosFace", "scale": 8}
     # The labels pass the largest whole numbers that the two types hold, and float16's largest number.
     wide = {**head, "num_classes": 140_001, "sample_ratio": 0.001}
     scaled = {"loss_scaling": LossScaling(128)}
     rough = LOW_PRECISION_TOLERANCE
-    has_products = kernels in ("native", "head") and device.current().has_bfloat16_products
-    products = Scenario({**head, "bfloat16_products": True}, lr=1e-3, poisoned=(1,), tolerance=rough)
-    return {
-        **({"bfloat16 products": products} if has_products else {}),
-        "bfloat16 centres": Scenario({**head, "center_dtype": "bfloat16"}, lr=1e-3, tolerance=rough),
-        **{
-            f"{dtype} backbone": Scenario(
-                wide, scaled, lr=1e-3, poisoned=(1,), amp_dtype=dtype, tolerance=rough
-            )
-            for dtype in ("bfloat16", "float16")
-        },
-    }
+    found = {}
+    if kernels in ("native", "head") and device.current().has_bfloat16_products:
+        found["bfloat16 products"] = Scenario(
+            {**head, "bfloat16_products": True}, lr=1e-3, poisoned=(1,), tolerance=rough
+        )
+    found["bfloat16 centres"] = Scenario({**head, "center_dtype": "bfloat16"}, lr=1e-3, tolerance=rough)
+    for dtype in ("bfloat16", "float16"):
+        found[f"{dtype} backbone"] = Scenario(
+            wide, scaled, lr=1e-3, poisoned=(1,), amp_dtype=dtype, tolerance=rough
+        )
+    return found

@@ -18,9 +18,8 @@ def compare(family: str, trained: Trained) -> Iterator[Verdict]:
     if trial:
         trial.forget()
     failures = []
-    for verdict in (
-        training.verdicts(family, trained) if family in training.CASES else layers.verdicts(family)
-    ):
+    verdicts = training.verdicts(family, trained) if family in training.CASES else layers.verdicts(family)
+    for verdict in verdicts:
         if not verdict.passed:
             failures.append(f"{verdict.name}: error {verdict.error:.1e}")
         yield verdict

@@ -22,7 +22,8 @@ from plsc.fusion.shortcuts import add_shortcut_gradients
 from plsc.fusion.variance import unbias_running_variances
 from plsc.trials.running import Verdict, exacting
 
-# Of a tensor's norm. In half precision, that is four roundings. Attention rounds its weights too.
+# These are shares of a tensor's norm. In half precision, that is four roundings.
+# Attention rounds its weights too.
 _TOLERANCES = {"float32": 1e-4, "float16": 2**-9, "bfloat16": 2**-6}
 _ATTENTION_ROUNDINGS = 2
 # What must be gone from the program, or the comparison would be of the built-in ops with themselves.
@@ -85,7 +86,9 @@ def _batch_norms(case: _Case) -> list[Value]:
 
 
 def _tokens(case: _Case) -> list[Value]:
-    images, _, width = shape = 6, 37, 200
+    images = 6
+    width = 200
+    shape = (images, 37, width)
 
     def norm(x: Value) -> Value:
         return case.narrow(nn.LayerNorm(width, weight_attr=case.start(width), bias_attr=case.start(width))(x))
@@ -128,7 +131,7 @@ def verdicts(family: str) -> Iterator[Verdict]:
 
 
 def _results(family: str, dtype: str, is_native: bool) -> list[np.ndarray]:
-    """Nothing, if the layers were to be native and are not."""
+    """The outputs, gradients and statistics. The list is empty if the layers should be native and are not."""
     here = device.current()
     case = _Case(dtype)
     program = paddle.static.Program()

@@ -18,9 +18,10 @@ _MOST_SECONDS = 600  # The update's trial may have to build and try the head fir
 
 
 def failure(family: str) -> str | None:
-    """The first on any rank. Of the ranks with one host and one kind of card, only one runs the trial."""
+    """The first failure on any rank. Among ranks with the same host and kind of card, one runs the trial."""
     cards = job.all_gather_json([socket.gethostname(), device.current().description()])
-    own = cards.index(cards[job.rank()]) == job.rank() and Trial(family).failure()
+    is_first_of_its_kind = cards.index(cards[job.rank()]) == job.rank()
+    own = Trial(family).failure() if is_first_of_its_kind else None
     return next(filter(None, job.all_gather_json(own)), None)
 
 
@@ -34,7 +35,8 @@ class Trial:
             if not self._record.exists():
                 self._record.parent.mkdir(parents=True, exist_ok=True)
                 with FileLock(self._record.with_suffix(".lock")):
-                    if not self._record.exists() and (accident := self._run()):
+                    accident = None if self._record.exists() else self._run()
+                    if accident:
                         return accident
             verdict = self._record.read_text()
         except OSError as error:
@@ -56,7 +58,7 @@ class Trial:
         return cache_folder() / f"{device.current().load_kernels(self.family)}-{card}.verdict"
 
     def _run(self) -> str | None:
-        """In a process of its own, since a faulty kernel leaves the GPU unusable to its process.
+        """Run the comparison in a process of its own, since a faulty kernel leaves the GPU unusable.
 
         Returns what went wrong if there is no verdict. That is not kept: the card may just have been busy.
         """

@@ -47,7 +47,7 @@ class Verdict:
 
 
 def cases(kernels: str, quick: bool) -> dict[str, Scenario]:
-    """Those of mixed precision only in the types that this device has."""
+    """The scenarios by name, without those in a half-precision type that this device lacks."""
     usable = (None, *device.current().half_types)
     return {
         name: scenario
@@ -57,7 +57,7 @@ def cases(kernels: str, quick: bool) -> dict[str, Scenario]:
 
 
 def verdicts(kernels: str, quick: bool = False, trained: Trained | None = None) -> Iterator[Verdict]:
-    """Against float64 NumPy. Call it on every rank. The scenarios are added to `trained`."""
+    """Compare each scenario with float64 NumPy. Call it on every rank. They are added to `trained`."""
     for name, scenario in cases(kernels, quick).items():
         with exacting():
             errors = scenario.errors()

@@ -15,7 +15,7 @@ from plsc.settings.groups import MARGINS
 from plsc.step.building import build_step
 from plsc.step.request import Request
 
-# Of the loss, and of how far each parameter has moved: float32 against float64.
+# The relative error allowed between float32 and float64, in the loss and in each parameter's movement.
 TOLERANCE = 2e-4
 _INPUTS = 7
 _LEAST_BATCH = 12
@@ -155,14 +155,16 @@ class Scenario:
             for run in range(step * runs, (step + 1) * runs):
                 y = random.integers(self.highest_label or classes, size=self._own_batch * job.world_size())
                 x = (prototypes[y] + 0.3 * random.normal(size=(len(y), _INPUTS))).astype("float32")
-                if (ignored := options.get("ignore_index")) is not None:
+                ignored = options.get("ignore_index")
+                if ignored is not None:
                     y[run % 3 :: 3] = ignored
                 if run in self.poisoned:
                     x[-1] = np.inf
                     skip = True
                 loss, skipped, scale = executor.run(self.main, {"x": x[own], "y": y[own]}, fetches)
                 self.scales.append(scale.item())
-                self.losses += [] if skipped.item() else [loss.item()]
+                if not skipped.item():
+                    self.losses.append(loss.item())
                 if skipped.item() != skip:
                     errors.append(math.inf)
                 if not skip:
@@ -170,7 +172,8 @@ class Scenario:
                     ratio = options["sample_ratio"]
                     samples.append(reference.sample(known, classes, ratio, options["seed"], run, shards))
                     added = reference.corrections(known, samples[-1], classes, shards)
-                    added *= options.get("sampling_correction", options.get("loss") == "Softmax")
+                    if not options.get("sampling_correction", options.get("loss") == "Softmax"):
+                        added = np.zeros_like(added)
                     true_loss, true_gradients = self._reference_run(head, x, y, samples[-1], added)
                     errors.append(abs(loss.item() - true_loss) / max(true_loss, 1))
                     gradients.append(true_gradients)
@@ -196,7 +199,10 @@ class Scenario:
             return reference.AdamW(self.minimize.get("decoupled_decay", 0), _ADAM_EPSILON, l2=self.decay)
         if self.optimizer == "adagrad":
             return reference.Adagrad(_ADAM_EPSILON, _ADAGRAD_START, self.minimize.get("decoupled_decay", 0))
-        mu = 0 if self.optimizer == "sgd" else 0.9 if mu is None else mu
+        if self.optimizer == "sgd":
+            mu = 0
+        elif mu is None:
+            mu = 0.9
         return reference.Momentum(
             mu, self.decay, self.optimizer == "nesterov", self.minimize.get("decoupled_decay", 0)
         )
@@ -206,9 +212,8 @@ class Scenario:
     ) -> tuple[float, list[np.ndarray]]:
         weights, bias, centers = self.expected
         features = np.tanh(x @ weights + bias)
-        counts = (y != self.options.get("ignore_index")) * (
-            abs(x[:, 0]).astype(float) if self.weighted else 1
-        )
+        example_weights = abs(x[:, 0]).astype(float) if self.weighted else 1
+        counts = np.where(y == self.options.get("ignore_index"), 0, example_weights)
         for_bias = np.eye(1, centers.shape[2] - features.shape[1]).repeat(len(x), 0) / head.scale
         loss, by_features, by_centers = head(
             np.hstack([features, for_bias]), y, centers, sample, added, counts
@@ -223,8 +228,10 @@ class Scenario:
     def _reference_update(self, gradients: list[np.ndarray], rules: list[Rule], sample: np.ndarray) -> None:
         for setting, clipped in (("backbone_grad_clip", gradients[:2]), ("grad_norm_clip", gradients)):
             limit = self.minimize.get(setting, 0)
+            if not limit:
+                continue
             norm = np.sqrt(sum((each**2).sum() for each in clipped))
-            for gradient in clipped if limit else ():
+            for gradient in clipped:
                 gradient *= limit / max(norm, limit)
         lr = self.schedule()
         rules[0].step(self.expected[0], gradients[0], lr)

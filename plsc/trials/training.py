@@ -19,7 +19,8 @@ CASES = {"head": QUICK, "update": ("adaface", "adamw", "accumulation", "float16 
 
 def verdicts(family: str, trained: Trained) -> Iterator[Verdict]:
     def after_training(kernels: str, name: str) -> Scenario:
-        if (scenario := trained.get((kernels, name))) is None:
+        scenario = trained.get((kernels, name))
+        if scenario is None:
             scenario = cases(kernels, False)[name]
             scenario = replace(scenario, minimize={**scenario.minimize, "fetchable": []})
             with exacting():
