@@ -66,6 +66,14 @@ def read(name: str) -> np.ndarray:
     return _typed(np.array(_tensor(name)))
 
 
+def outline(name: str) -> np.ndarray:
+    """Read-only zeros with the variable's shape and type. They take no memory, whatever `nbytes` says."""
+    shape = _tensor(name).shape()
+    can_be_sliced = len(shape) > 0 and 0 not in shape
+    dtype = read_rows(name, 0, 0).dtype if can_be_sliced else read(name).dtype
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def write(name: str, array: np.ndarray) -> None:
     write_to(current(), device.current().place, name, array)
 

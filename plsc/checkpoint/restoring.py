@@ -35,7 +35,7 @@ def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, 
             more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
             raise UserError(f"checkpoint {checkpoint.path} {problem} {min(keys)}{more}")
     for key, name in variables.items():
-        live = scope.read(name)
+        live = scope.outline(name)
         if saved[key].shape != live.shape:
             raise UserError(
                 f"checkpoint {checkpoint.path} has {key} of shape {list(saved[key].shape)}, "

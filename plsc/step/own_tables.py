@@ -34,6 +34,11 @@ class OwnTables:
         finally:
             self.restore(stored)
 
+    def outlines(self) -> Arrays:
+        """The shapes and types of what `reading` gives, as `scope.outline` has them."""
+        with using_paddle(), owner.lent(self._tables, scope.current()):
+            return {_PREFIX + name: scope.outline(name) for name in self._names}
+
     @staticmethod
     def take_from(state: Arrays) -> Arrays:
         return {key: state.pop(key) for key in list(state) if key.startswith(_PREFIX)}

@@ -132,7 +132,7 @@ def assemble(
 def _refuse_what_cannot_be_saved(run: ResolvedRun, program: TrainingProgram) -> None:
     home = run.settings.output_folder
     needed = run.dataset.num_classes * class_bytes(program.head.store)
-    for tensors in program.saved_tensors():
+    for tensors in program.saved_outlines():
         refuse_unstorable(tensors)
         needed += sum(each.nbytes for each in tensors.values())
     free = on_first_rank(lambda: shutil.disk_usage(home).free, f"read {home}")

@@ -227,6 +227,13 @@ class TrainingProgram:
             state = {key: scope.read(name) for key, name in self.state_variables.items()}
         return backbone, state | lagging
 
+    @using_paddle()
+    def saved_outlines(self) -> tuple[Arrays, Arrays]:
+        """The shapes and types of `saved_tensors`, without copying the tensors to the host."""
+        backbone = {key: scope.outline(name) for key, name in self.backbone_variables.items()}
+        state = {key: scope.outline(name) for key, name in self.state_variables.items()}
+        return backbone, state | self.tables.outlines()
+
     def share_statistics(self) -> None:
         """Give every rank the batch-norm statistics of rank 0, which are those that a checkpoint holds."""
         if job.world_size() > 1:
