@@ -151,12 +151,13 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
     options = model.options(progress=True, landmarks=landmarks_of(flags))
     file = flags.mislabelled_report
     check_replaceable(file, ".csv", mislabelled.is_report)
-    suspects = mislabelled.find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
+    suspects, unchecked = mislabelled.find_suspects(
+        model.checkpoint, dataset, model.embedder, options, flags.max_angle
+    )
     if job.rank() > 0:
         return {}
     with replacing(file) as scratch:
         count = mislabelled.write_report(suspects, dataset, scratch)
-    unchecked = int(mislabelled.unchecked(model.checkpoint, dataset).sum())
     print(f"Wrote {file}: {count} of {len(dataset) - unchecked} images are suspect")
     if unchecked:
         print(f"Another {unchecked} images were not checked, because their classes were held out of training")

@@ -35,14 +35,18 @@ class Suspect:
 
 def find_suspects(
     checkpoint: Checkpoint, dataset: StoredDataset, embedder: Embedder, options: Options, max_angle: float
-) -> Iterator[Suspect]:
-    """Unreadable images, then the suspects from the farthest to the nearest. Call it on every rank."""
+) -> tuple[Iterator[Suspect], int]:
+    """Unreadable images, then the suspects from the farthest to the nearest. Call it on every rank.
+
+    Also returns the number of unchecked images: their classes were held out, so have no trained centre.
+    """
     class_ids = _checkpoint_class_ids(checkpoint, dataset)
     images = ForgivingImages(options.seen(dataset.images, embedder))
     options = replace(options, landmarks=None)
     cosines = _own_class_cosines(checkpoint, class_ids, images, embedder, options)
     unreadable = images.problems()
-    readable = ~unchecked(checkpoint, dataset)
+    unchecked = np.isin(class_ids, _held_out(checkpoint, dataset))
+    readable = ~unchecked
     readable[list(unreadable)] = False
 
     nearest = cosines.argmax(axis=1)
@@ -59,12 +63,7 @@ def find_suspects(
             reason = "far from dominant sub-centre" if angles[i] > max_angle else "nearer another sub-centre"
             yield Suspect(i, reason, round(float(angles[i]), 2), int(nearest[i]), int(dominant[i]))
 
-    return listed()
-
-
-def unchecked(checkpoint: Checkpoint, dataset: StoredDataset) -> np.ndarray:
-    """For each image, whether its class was held out, so that its centre was never trained."""
-    return np.isin(_checkpoint_class_ids(checkpoint, dataset), _held_out(checkpoint, dataset))
+    return listed(), int(unchecked.sum())
 
 
 def is_report(file: Path) -> bool:
