@@ -128,7 +128,7 @@ def _draw(options: argparse.Namespace) -> None:
 
 
 def _open(options: argparse.Namespace) -> StoredDataset | PairSet:
-    paths = []
+    paths: list[str] = []
     for text in options.paths:
         # Training takes its folders as one comma-separated value, so that spelling works here too.
         paths += [text] if path(text).exists() else text.split(",")
