@@ -117,9 +117,15 @@ def _asking_for_scale_and_bias(ops: Sequence[ir.Operation]) -> Iterator[None]:
         if ir.kind(op) != "batch_norm_":
             continue
         operands = [ir.operand(op, "scale"), ir.operand(op, "bias")]
-        both = [value for value in operands if value.initialized()]
-        if not all(value.stop_gradient for value in both):
-            frozen += [value for value in both if value.stop_gradient]
+        present = [value for value in operands if value is not None]
+        if all(value.stop_gradient for value in present):
+            continue
+        if len(present) == 1:
+            raise UserError(
+                "Paddle cannot train a batch norm that has only a scale or only a bias: in place of False, "
+                "give paddle.ParamAttr(trainable=False) as its weight_attr or bias_attr"
+            )
+        frozen += [value for value in present if value.stop_gradient]
     for value in frozen:
         value.stop_gradient = False
     yield
