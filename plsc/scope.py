@@ -66,6 +66,14 @@ def read(name: str) -> np.ndarray:
     return _typed(np.array(_tensor(name)))
 
 
+def outline(name: str) -> np.ndarray:
+    """Read-only zeros with the variable's shape and type. They take no memory, whatever `nbytes` says."""
+    shape = _tensor(name).shape()
+    can_be_sliced = len(shape) > 0 and 0 not in shape
+    dtype = read_rows(name, 0, 0).dtype if can_be_sliced else read(name).dtype
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def write(name: str, array: np.ndarray) -> None:
     write_to(current(), device.current().place, name, array)
 
@@ -77,9 +85,9 @@ def write_to(scope: Any, place: Any, name: str, array: np.ndarray) -> None:
 def lend(name: str, other: Any, other_name: str, copy: bool) -> None:
     """Let the scope `other` use this variable's memory, or a copy that it may change."""
     tensor = _tensor(name)
-    other.var(other_name).get_tensor()._share_data_with(
-        tensor._copy(device.current().place) if copy else tensor
-    )
+    if copy:
+        tensor = tensor._copy(device.current().place)
+    other.var(other_name).get_tensor()._share_data_with(tensor)
 
 
 def read_rows(name: str, start: int, stop: int) -> np.ndarray:

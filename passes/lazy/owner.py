@@ -16,7 +16,7 @@ import functools
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,14 @@ from passes.lazy.table import LazyRows, LazyTable
 
 # A parameter of any program that holds shards of a table. Its value is the rank that they belong to.
 SHARD = "shards@rank"
-_STORED, _NOTE, _CHECKSUM = "@stored", "@lazy", "@checksum"
+_STORED = "@stored"
+_NOTE = "@lazy"
+_CHECKSUM = "@checksum"
 _BLOCK_ELEMENTS = 1 << 20
 
-table_of: dict[str, str] = {}  # for each variable of any lazy table
+table_of: dict[str, str] = {}  # the table's name, for each variable of any lazy table
 _known: list[LazyTable] = []  # NAME@lazy holds a place in this list
-# These three go by a scope's address.
+# The next three identify a scope by its address.
 _locks: dict[int, threading.RLock] = defaultdict(threading.RLock)
 _lent: set[tuple[int, str]] = set()
 _shards_to_check: set[int] = set()
@@ -65,7 +67,7 @@ def locked(scope: Any) -> threading.RLock:
 
 
 def has_business(names: Iterable[str], scope: Any) -> bool:
-    """Whether a program that uses these variables must come by here."""
+    """Whether a program that uses these variables needs this module before it runs."""
     return not table_of.keys().isdisjoint(names) or scope.raw_address() in _shards_to_check
 
 
@@ -86,17 +88,22 @@ def lent(tables: Iterable[LazyTable], scope: Any) -> Iterator[None]:
         yield
 
 
-def open_variables(names: Iterable[str], scope: Any) -> None:
+def open_variables(names: Collection[str], scope: Any) -> None:
     """Give these variables, if they are of a lazy table, the values that the dense update would."""
     with locked(scope):
-        _shards_to_check.update(scope.raw_address() for name in names if name == SHARD)
+        if SHARD in names:
+            _shards_to_check.add(scope.raw_address())
         for table in {table_of[name] for name in names if name in table_of}:
             if lazy := _noted(table, scope):
                 _open(lazy, scope)
 
 
 def require_own_shards(rank: Any, holder: str) -> None:
-    if rank is not None and (theirs := np.array(rank).item()) != (own := paddle.distributed.get_rank()):
+    if rank is None:
+        return
+    theirs = np.array(rank).item()
+    own = paddle.distributed.get_rank()
+    if theirs != own:
         raise PassError(f"{holder} holds rank {theirs}'s shards, and this is rank {own}: load its own file")
 
 
@@ -106,7 +113,8 @@ def _noted(table: str, scope: Any) -> LazyTable | None:
 
 
 def _take_out(lazy: LazyTable, scope: Any) -> None:
-    noted, checksum = _noted(lazy.name, scope), ir.scope_tensor(scope, lazy.name + _CHECKSUM)
+    noted = _noted(lazy.name, scope)
+    checksum = ir.scope_tensor(scope, lazy.name + _CHECKSUM)
     if noted and ir.scope_tensor(scope, lazy.name + _STORED) is not None:
         if checksum is None:
             is_untouched = all(ir.scope_tensor(scope, name) is None for name in noted.lagging)
@@ -139,14 +147,16 @@ def _open(lazy: LazyTable, scope: Any) -> None:
         return
     # Someone who kept a tensor from earlier may have set it.
     given = [name for name in lazy.lagging if ir.scope_tensor(scope, name) is not None]
-    place, copies = ir.place_of(parked), lazy.dtypes[1] == "bfloat16" and not given
+    place = ir.place_of(parked)
+    copies = lazy.dtypes[1] == "bfloat16" and not given
     _move(scope, given, "", "@given")
     _move(scope, lazy.names, _STORED, "", copy_to=place if copies else None)
     checksum = ir.tensor_named(scope, lazy.name + _CHECKSUM)
     if copies:
         checksum.set(np.array([-1]), paddle.CPUPlace())
     if (np.array(ir.scope_tensor(scope, f"{lazy.name}@products")) != lazy.law.identity(lazy.ring[1])).any():
-        executor, count = paddle.static.Executor(place), lazy.shape[lazy.axis]
+        executor = paddle.static.Executor(place)
+        count = lazy.shape[lazy.axis]
         block = max(_BLOCK_ELEMENTS // lazy.shape[1 - lazy.axis], 1)
         with ir.static_mode():
             for start in range(0, count, block):
@@ -160,26 +170,26 @@ def _open(lazy: LazyTable, scope: Any) -> None:
 
 @functools.cache
 def refreshing(lazy: LazyTable) -> Program:
-    """Build it early: while any thread builds a program, no other may."""
+    """The program that catches rows up. Build it early, because only one thread at a time may build."""
     program = paddle.pir.Program()
     with ir.appending_to(program):
         index = paddle.static.data("catch_up@rows", [-1], "int64")
         weights = LazyRows(lazy, program).refresh(index)
         if lazy.name not in lazy.tables:
-            rows.write(
-                ir.declare_variable(program, lazy.name, lazy.shape, lazy.dtypes[0]), index, weights, lazy.axis
-            )
+            table = ir.declare_variable(program, lazy.name, lazy.shape, lazy.dtypes[0])
+            rows.write(table, index, weights, lazy.axis)
     return program
 
 
 def _move(scope: Any, names: Iterable[str], old: str, new: str, copy_to: Any = None) -> None:
     for name in names:
         source = ir.tensor_named(scope, name + old)
-        ir.tensor_named(scope, name + new)._share_data_with(
-            source if copy_to is None else source._copy(copy_to)
-        )
+        target = ir.tensor_named(scope, name + new)
         if copy_to is None:
+            target._share_data_with(source)
             source._clear()
+        else:
+            target._share_data_with(source._copy(copy_to))
 
 
 def _blank_history(lazy: LazyTable, scope: Any) -> None:
@@ -188,6 +198,5 @@ def _blank_history(lazy: LazyTable, scope: Any) -> None:
 
 
 def _checksum(lazy: LazyTable, scope: Any) -> int:
-    return zlib.crc32(
-        np.array([zlib.crc32(np.array(ir.scope_tensor(scope, x)).data) for x in lazy.lagging]).data
-    )
+    checksums = [zlib.crc32(np.array(ir.scope_tensor(scope, name)).data) for name in lazy.lagging]
+    return zlib.crc32(np.array(checksums).data)

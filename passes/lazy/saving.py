@@ -29,7 +29,8 @@ def save(program: Program, model_path: PathName, protocol: int = 4, **configs: A
     with ir.static_mode():
         if ir.is_program_desc(program):
             return paddle.static.save(program, os.fspath(model_path), protocol, **configs)
-        whole, dropped = ir.clone(program)[0], dropped_variables(program)
+        whole = ir.clone(program)[0]
+        dropped = dropped_variables(program)
         absent = [name for name in dropped if ir.scope_tensor(scope, name) is None]
         for name, table in dropped.items():
             dtype = "float64" if table.dtype == paddle.float64 else "float32"
@@ -52,8 +53,10 @@ def load(program: Program, model_path: PathName, executor: Any = None, var_list:
             raise PassError(
                 "Paddle 3 ignores var_list; use paddle.static.set_program_state for some variables"
             )
-        state, variables = paddle.static.load_program_state(path), ir.variables(program)
-        wanted, ours = set(variables) - {SHARD}, {lazy.name: lazy for lazy in LazyTable.all_in(program)}
+        state = paddle.static.load_program_state(path)
+        variables = ir.variables(program)
+        wanted = set(variables) - {SHARD}
+        ours = {lazy.name: lazy for lazy in LazyTable.all_in(program)}
         require_own_shards(state.get(SHARD) if SHARD in variables else None, path)
         for table in {name.removesuffix("@products") for name in (*state, *variables) if "@products" in name}:
             names = history.variable_names(table)
@@ -79,23 +82,27 @@ def save_inference_model(
     """Call `paddle.static.save_inference_model`. The saved model has plain lookups in up-to-date tables."""
     with ir.static_mode():
         path = os.fspath(path_prefix)
-        kwargs["program"] = program = kwargs.get("program") or paddle.static.default_main_program()
+        program = kwargs.get("program") or paddle.static.default_main_program()
+        kwargs["program"] = program
         if ir.is_program_desc(program):
             return paddle.static.save_inference_model(path, feed_vars, fetch_vars, executor, **kwargs)
         catch_up(program)
         plain, twins = ir.clone(program)
-        feeds, fetches = (
-            [twins.look_up(value) for value in (given if isinstance(given, list) else [given])]
-            for given in (feed_vars, fetch_vars)
-        )
+        feeds = [twins.look_up(value) for value in _as_list(feed_vars)]
+        fetches = [twins.look_up(value) for value in _as_list(fetch_vars)]
         rerouting.restore(plain)
         _refuse_history(fetches)
         kwargs["program"] = plain
         return ir.paddles_own("save_inference_model_pir")(path, feeds, fetches, executor, **kwargs)
 
 
+def _as_list(given: Any) -> list[Value]:
+    return given if isinstance(given, list) else [given]
+
+
 def _refuse_history(fetches: list[Value]) -> None:
-    seen, pending = set(), list(fetches)
+    seen = set()
+    pending = list(fetches)
     while pending:
         op = pending.pop().get_defining_op()
         if op.name() in ir.VARIABLES and op.result(0).name.endswith("@last_step"):

@@ -34,7 +34,7 @@ class RowGradient:
 
 @dataclass
 class DenseGradient:
-    """The way from the lookups' gradient ops to the optimizer."""
+    """The path from the lookups' gradient ops to the optimizer."""
 
     table: Table
     final_user: Operation  # the op that takes `end`: the optimizer, or the list to which the decay is added
@@ -55,7 +55,7 @@ class DenseGradient:
 
     @classmethod
     def reaching(cls, table: Table, user: Operation, end: Value, decay: float = 0.0) -> DenseGradient:
-        """Likewise, as far as the op `user`, which takes it as `end`."""
+        """Like `trace`, but follow the gradient only as far as the op `user`, which takes it as `end`."""
         gradient = cls(table, user, end, decay)
         gradient.start = gradient.end
         while (earlier := _earlier(gradient.start)) is not None:
@@ -68,7 +68,8 @@ class DenseGradient:
 
     def to_rows(self, unique_indices: bool) -> RowGradient:
         """Rewrite the program up to `final_user`, which the caller must then replace or mend."""
-        axis, first = self.sources[0].axis, self.start.get_defining_op()
+        axis = self.sources[0].axis
+        first = self.start.get_defining_op()
         with ir.inserting_before(first):
             index, rows = self._joined(unique_indices)
         end = rows if self.end.is_same(self.start) else self.end
@@ -84,25 +85,31 @@ class DenseGradient:
 
     def _joined(self, unique_indices: bool) -> tuple[Value, Value]:
         """All lookups' indices and gradients as one of each, without repeats."""
-        sources, axis = self.sources, self.sources[0].axis
+        sources = self.sources
+        axis = self.sources[0].axis
         parts = [_rows_of(source, self.table, self.start.dtype) for source in sources]
         paddings = {source.padding_index for source in sources}
-        for at, source in enumerate(sources if len(paddings) > 1 else ()):
-            if source.padding_index is not None:
-                parts[at] = without_padding(parts[at], flat_index(source.index), source.padding_index)
+        if len(paddings) > 1:
+            for at, source in enumerate(sources):
+                if source.padding_index is not None:
+                    parts[at] = without_padding(parts[at], flat_index(source.index), source.padding_index)
         rows = paddle.concat(parts, axis) if len(parts) > 1 else parts[0]
         if unique_indices or (len(sources) == 1 and is_merged(sources[0].index)):
             index = flat_index(sources[0].index)
             if len(sources) > 1:
                 index = paddle.concat([ir.cast(flat_index(each.index), paddle.int64) for each in sources])
-            index = ops.assign(index) if ir.is_overwritten(index) else index
-            rows = ops.assign(rows) if ir.is_overwritten(rows) or self._would_overwrite(rows) else rows
+            if ir.is_overwritten(index):
+                index = ops.assign(index)
+            if ir.is_overwritten(rows) or self._would_overwrite(rows):
+                rows = ops.assign(rows)
         else:
             wraps = any(ir.kind(source.op) != "embedding_grad" for source in sources)
             indices = [source.index for source in sources]
             merge = Merge.build(self.table.name, indices, self.table.value.shape[axis], wraps)
-            index, rows = merge.distinct, merge.summed(rows, axis)
-        if len(paddings) == 1 and (padding := paddings.pop()) is not None:
+            index = merge.distinct
+            rows = merge.summed(rows, axis)
+        padding = sources[0].padding_index
+        if len(paddings) == 1 and padding is not None:
             rows = without_padding(rows, index, padding)
         return index, rows
 
@@ -138,21 +145,22 @@ class DenseGradient:
         else:
             raise PassError(
                 f"the gradient of {self.table.name} comes from {op.name()}, which is not a lookup. "
-                "If the table is "
-                "tied to an output layer or has a penalty in the loss, every row has a gradient: untie it "
-                "with a separate weight, penalise only the rows looked up, or leave it dense"
+                "If the table is tied to an output layer or has a penalty in the loss, every row has a "
+                "gradient: untie it with a separate weight, penalise only the rows looked up, "
+                "or leave it dense"
             )
 
     def _follow(self, value: Value) -> None:
         for op in ir.users(value):
             if ir.kind(op) == "squared_l2_norm" or (value.is_same(self.end) and op == self.final_user):
                 continue
+            argument = _zero_preserving_argument(op)
             if ir.kind(op) == "combine":
                 results = self._through_loss_scaling(op, value)
-            elif (argument := _zero_preserving_argument(op)) is not None and argument.is_same(value):
+            elif argument is not None and argument.is_same(value):
                 results = [op.result(0)]
                 if results[0].use_empty() and not op.name().endswith("_"):
-                    self._refuse_consumer(op)  # there to be fetched
+                    self._refuse_consumer(op)  # An unused result is there to be fetched.
             else:
                 self._refuse_consumer(op)
             for result in results:
@@ -186,7 +194,8 @@ def _terms(op: Operation) -> list[Value]:
 
 def regulariser(table: Table, update: Operation) -> Operation | None:
     """The `scale` op, if the optimizer's input is `gradient + scale(table, coefficient)`."""
-    grad, master = ir.operand(update, "grad"), ir.operand(update, "master_param")
+    grad = ir.operand(update, "grad")
+    master = ir.operand(update, "master_param")
     terms = _terms(grad.get_defining_op()) if ir.producer(grad) == "add_n" else []
     if len(terms) != 2 or ir.producer(terms[1]) != "scale":
         return None
@@ -211,13 +220,14 @@ def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
     if grad is None:
         raise PassError(f"{table.name} is updated by {update.name()}, which is not supported")
     scale = regulariser(table, update)
-    if scale is None and (user := before_regulariser(update)[0]) != update:
-        term = ir.producer(user.operand_source(1).get_defining_op().operand_source(0))
-        raise PassError(
-            f"{table.name} has a regulariser (pd_op.{term}) whose effect on unused rows cannot be caught up; "
-            "use L2 decay instead, or leave the table dense"
-        )
     if scale is None:
+        user, _ = before_regulariser(update)
+        if user != update:
+            term = ir.producer(user.operand_source(1).get_defining_op().operand_source(0))
+            raise PassError(
+                f"{table.name} has a regulariser (pd_op.{term}) whose effect on unused rows "
+                "cannot be caught up; use L2 decay instead, or leave the table dense"
+            )
         return grad, 0.0
     if others := [op.name() for op in ir.users(grad) if op != update]:
         raise PassError(f"the dense gradient of {table.name} has another consumer: {others[0]}")
@@ -230,7 +240,8 @@ def _without_decay(table: Table, update: Operation) -> tuple[Value, float]:
 
 def _zero_preserving_argument(op: Operation) -> Value | None:
     """The tensor that `op` transforms, if it works alike with and without that tensor's zero rows."""
-    name, inputs = ir.kind(op).rstrip("_"), op.operands_source()
+    name = ir.kind(op).rstrip("_")
+    inputs = op.operands_source()
     if name in ("cast", "clip_by_norm") or (name == "scale" and op.attrs()["bias"] == 0):
         return inputs[0]
     if name in ("multiply", "divide") and ir.is_scalar(inputs[1]) and inputs[1].ndim <= 2:
@@ -238,7 +249,8 @@ def _zero_preserving_argument(op: Operation) -> Value | None:
     if name == "multiply" and ir.is_scalar(inputs[0]) and inputs[0].ndim <= 2:
         return inputs[1]
     if name == "clip":
-        low, high = ir.literal(inputs[1]), ir.literal(inputs[2])
+        low = ir.literal(inputs[1])
+        high = ir.literal(inputs[2])
         return inputs[0] if low is not None and high is not None and low <= 0 <= high else None
     return None
 
@@ -254,6 +266,7 @@ def _earlier(value: Value) -> Value | None:
 
 def _rows_of(source: Lookup, table: Table, dtype: object) -> Value:
     """One lookup's gradient, with two dimensions."""
-    rows, shape = ir.cast(source.op.operand_source(2), dtype), list(table.value.shape)
+    rows = ir.cast(source.op.operand_source(2), dtype)
+    shape = list(table.value.shape)
     shape[source.axis] = -1
     return rows if rows.ndim == 2 and source.index.ndim == 1 else paddle.reshape(rows, shape)

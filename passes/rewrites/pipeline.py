@@ -20,7 +20,8 @@ from passes.rewrites.sampled import sampled_adam_pass, sampled_momentum_pass
 
 UPDATES = ("lazy", "sparse_momentum", "dense", "sampled")
 # The ops that replace a dense update cost more than it does on a smaller table, or with more ids a row.
-_LEAST_ELEMENTS, _MOST_IDS = 1 << 15, 0.25
+_LEAST_ELEMENTS = 1 << 15
+_MOST_IDS = 0.25
 
 
 def optimize_table(
@@ -47,21 +48,21 @@ def optimize_table(
     if update == "dense":
         return []
     table = Table.find(program, weight_name)
-    name, promise = table.name, {"unique_indices": unique_indices}
+    name = table.name
     is_momentum = any(ir.kind(op) in Momentum.op_kinds for op in table.readers())
 
     def run(main: Program, startup: Program) -> Iterator[Report]:
         yield from exchange_rows_pass(main, name, unique_indices)
-        yield amp_pass(main, name, **promise)
+        yield amp_pass(main, name, unique_indices=unique_indices)
         if update == "sparse_momentum":
-            yield gather_optimization_pass(main, name, **promise)
+            yield gather_optimization_pass(main, name, unique_indices=unique_indices)
         elif update == "lazy":
             called = "lazy_momentum_pass" if is_momentum else "lazy_adaptive_pass"
             yield run_lazy_pass(called, main, name, startup, unique_indices)
         elif is_momentum:
-            yield sampled_momentum_pass(main, name, startup, **promise)
+            yield sampled_momentum_pass(main, name, startup, unique_indices=unique_indices)
         else:
-            yield sampled_adam_pass(main, name, **promise)
+            yield sampled_adam_pass(main, name, unique_indices=unique_indices)
 
     with rehearsed(lambda main, startup: list(run(main, startup)), program, startup_program):
         return list(run(program, startup_program))
@@ -75,28 +76,33 @@ def optimize_tables(program: Program, startup_program: Program) -> list[Report]:
     """
     check_programs("optimize_tables", program, startup_program)
     patches.speed_up(program)
-    variables, reports = ir.variables(program), []
+    variables = ir.variables(program)
+    reports = []
     parameters = [each.name for each in program.global_block().all_parameters() if not each.stop_gradient]
     tables = [Table(program, name, variables[name]) for name in parameters]
     if not any(ir.is_optimizer(op) or table.mark for table in tables for op in table.readers()):
         raise PassError("no optimizer op updates a parameter; call optimizer.minimize before optimize_tables")
-    for table in (each for each in tables if (each.is_looked_up or each.mark) and each.mark != RESERVED):
+    for table in tables:
+        if table.mark == RESERVED or not (table.is_looked_up or table.mark):
+            continue
         check_startup("optimize_tables", table, startup_program)
         census = Census(program, table.value.shape)
         note = "nothing to do: the update already works on rows" if table.mark else ""
-        left = "" if note else _loss(table)
+        left = "" if note else _why_lazy_is_slower(table)
         if not note and not left:
             try:
                 optimize_table(program, table.name, startup_program)
             except PassError as error:
-                note, left = _keep_the_gradient_small(table), str(error)
+                note = _keep_the_gradient_small(table)
+                left = str(error)
         reports.append(census.report("optimize_tables", table.name, note, left))
     return reports
 
 
-def _loss(table: Table) -> str:
-    """Why the lazy update would be slower, if it would."""
-    lookups, forced = table.lookups(), "call optimize_table to rewrite it anyway"
+def _why_lazy_is_slower(table: Table) -> str:
+    """The reason, or an empty string if the lazy update is faster."""
+    lookups = table.lookups()
+    forced = "call optimize_table to rewrite it anyway"
     if (ir.known_size(table.value) or 0) < _LEAST_ELEMENTS:
         return f"it has fewer than {_LEAST_ELEMENTS:,} values, so the dense update is faster; {forced}"
     ids = sum(ir.known_size(lookup.index) or 0 for lookup in lookups)
@@ -106,7 +112,7 @@ def _loss(table: Table) -> str:
 
 
 def _keep_the_gradient_small(table: Table) -> str:
-    """Where the update must visit every row, the lookups still need no dense gradient each, nor the ranks."""
+    """Even under a dense update, ranks can exchange only rows, and lookups can share one dense gradient."""
 
     def join(found: Table, _: Program) -> str | None:
         dense = DenseGradient.reaching(found, *before_regulariser(found.update_op()))
@@ -116,7 +122,8 @@ def _keep_the_gradient_small(table: Table) -> str:
         return "its lookups share one dense gradient"
 
     try:
-        exchanged = exchange_rows_pass(table.program, table.name, False)
-        return "ranks exchange its rows" if exchanged else run_pass("", join, table.program, table.name).note
+        if exchange_rows_pass(table.program, table.name, False):
+            return "ranks exchange its rows"
+        return run_pass("", join, table.program, table.name).note
     except PassError:
         return ""

@@ -57,7 +57,8 @@ class RowUpdate:
     @classmethod
     def take(cls, table: Table, unique_indices: bool, *names: str) -> RowUpdate:
         """Read the table's update, by one of the optimizers `names` or by any. The caller must `apply` it."""
-        optimizer, op = table.optimizer(*names), table.update_op()
+        optimizer = table.optimizer(*names)
+        op = table.update_op()
         sparse_momentum.refuse_rescaling(op.attrs())
         decay = decoupled_decay(table, op)
         if ir.kind(op) == "sparse_momentum":
@@ -78,8 +79,12 @@ class RowUpdate:
 
     def apply(self, mark: str, startup: Program | None, current: Sequence[Value] = ()) -> None:
         """Update the `current` rows of `tables`, by default the stored ones, in place of all rows."""
-        op, (index, grad, axis), tables = self.op, vars(self.gradient).values(), self.tables
-        dense, state = ir.operand(op, "grad"), [ir.operand(op, name) for name in self.optimizer.state]
+        op = self.op
+        index = self.gradient.index
+        axis = self.gradient.axis
+        tables = self.tables
+        dense = ir.operand(op, "grad")
+        state = [ir.operand(op, name) for name in self.optimizer.state]
         with ir.inserting_before(op):
             found = current or [rows.read(table, index, axis) for table in tables.values()]
             inputs = {
@@ -88,7 +93,7 @@ class RowUpdate:
             if "param" not in tables:
                 tables["param"] = self.table.value
                 inputs["param"] = ir.ops.cast(found[0], self.table.value.dtype)
-            updated = self.optimizer.step(op, inputs, grad, self.keep)
+            updated = self.optimizer.step(op, inputs, self.gradient.rows, self.keep)
         with ir.inserting_after(op):
             for name, variable in tables.items():
                 rows.write(variable, index, updated[name], axis)
@@ -96,8 +101,11 @@ class RowUpdate:
             ir.erase([op, *(store for result in op.results() for store in ir.users(result))])
         elif not dense.is_same(self.gradient.rows):
             ir.erase([dense.get_defining_op()])
-        ir.erase([] if self.decay is None else [self.decay])
-        dropped = [each for each in state if each is not None and each.use_empty() and startup is not None]
+        if self.decay is not None:
+            ir.erase([self.decay])
+        dropped = []
+        if startup is not None:
+            dropped = [each for each in state if each is not None and each.use_empty()]
         self.table.set_mark(mark, [each.name for each in dropped])
         for each in dropped:
             ir.remove_from_startup(startup, each.name)

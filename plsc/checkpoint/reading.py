@@ -54,7 +54,8 @@ class Checkpoint:
 
     def require_named(self, backbone: str | None) -> None:
         """Importing a module runs it, so a checkpoint alone is never reason enough."""
-        own, obstacle = self.architecture.backbone, self.manifest.network_obstacle
+        own = self.architecture.backbone
+        obstacle = self.manifest.network_obstacle
         if not self.architecture.is_built_in and backbone != own:
             why = f", because it does not hold its network ({obstacle:.300})" if obstacle else ""
             raise UserError(
@@ -103,7 +104,8 @@ class Checkpoint:
         for shard, parts in self._covering(classes):
             shared = shard.shared.read(self.path)
             for part in parts:
-                start, stop = max(part.start, classes.start), min(part.stop, classes.stop)
+                start = max(part.start, classes.start)
+                stop = min(part.stop, classes.stop)
                 wanted = slice(start - part.start, stop - part.start)
                 stored = {name: rows[wanted] for name, rows in part.file.read(self.path).items()}
                 yield start, current_rows(stored, shared)
@@ -140,10 +142,9 @@ def newest_whole(paths: Sequence[Path], heartbeat: Callable[[], None]) -> tuple[
     def damage(path: Path) -> str | None:
         try:
             checkpoint = Checkpoint(path)
-            bounds = (
-                checkpoint.num_classes * rank // job.world_size() for rank in (job.rank(), job.rank() + 1)
-            )
-            for _ in checkpoint.check(range(*bounds)):
+            start = checkpoint.num_classes * job.rank() // job.world_size()
+            stop = checkpoint.num_classes * (job.rank() + 1) // job.world_size()
+            for _ in checkpoint.check(range(start, stop)):
                 heartbeat()
         except DamagedCheckpoint as error:
             return str(error)
@@ -172,8 +173,8 @@ def open_checkpoint(run: str | os.PathLike[str]) -> Checkpoint:
         except DamagedCheckpoint as damage:
             damaged.append(damage)
             continue
-        for passed_over in damaged:
-            log.warning(f"{passed_over}; using {path}")
+        for skipped in damaged:
+            log.warning(f"{skipped}; using {path}")
         return checkpoint
     if damaged:
         raise damaged[0]

@@ -35,7 +35,7 @@ def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, 
             more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
             raise UserError(f"checkpoint {checkpoint.path} {problem} {min(keys)}{more}")
     for key, name in variables.items():
-        live = scope.read(name)
+        live = scope.outline(name)
         if saved[key].shape != live.shape:
             raise UserError(
                 f"checkpoint {checkpoint.path} has {key} of shape {list(saved[key].shape)}, "
@@ -45,7 +45,7 @@ def restore_tensors(checkpoint: Source, saved: Tensors, variables: Mapping[str, 
 
 
 def restore_centers(checkpoint: Checkpoint, store: CenterStore, heartbeat: Heartbeat) -> None:
-    """Rows as they were stored where the layout is the same, else their values brought up to date."""
+    """If the layout is the same, restore the rows as they were stored. Otherwise bring them up to date."""
     classes = store.classes
     for shard in checkpoint.manifest.shards:
         if range(shard.start, shard.stop) == classes and shard.layout == store.layout:
@@ -72,11 +72,13 @@ def inherit_centers(
         wanted = slice(*np.searchsorted(old, [part.start, part.stop]))
         if wanted.start == wanted.stop:
             continue
-        ids, centers = new[wanted], checkpoint.centers(part.start, part.stop)[old[wanted] - part.start]
+        ids = new[wanted]
+        centers = checkpoint.centers(part.start, part.stop)[old[wanted] - part.start]
         # The store takes ranges, so each stretch of the table that these classes fall in is written whole.
         for stretch in np.unique(ids // length):
             inside = ids // length == stretch
-            start, stop = int(ids[inside].min()), int(ids[inside].max()) + 1
+            start = int(ids[inside].min())
+            stop = int(ids[inside].max()) + 1
             rows = store.current(start, stop)["centers"]
             rows[ids[inside] - start] = centers[inside]
             store.assign(start, {"centers": rows})

@@ -80,7 +80,7 @@ def save_checkpoint(
     held = [store.classes.start, store.classes.stop] if store else None
     own = store if job.all_gather_json(held).index(held) == job.rank() else None
     try:
-        shards = on_every_rank(lambda: own and _write_shard(staged, own, heartbeat), doing)
+        shards = on_every_rank(lambda: _write_shard(staged, own, heartbeat) if own else None, doing)
         published = output / on_first_rank(publish, doing)
     except UserError:
         if job.rank() == 0:
@@ -97,7 +97,8 @@ def _write_names(staged: Path, class_names: ClassNames) -> TensorFile:
 
 
 def _write_shard(staged: Path, store: Rows, heartbeat: Callable[[], None]) -> dict[str, Any]:
-    classes, length = store.classes, classes_per_part(store)
+    classes = store.classes
+    length = classes_per_part(store)
     parts = []
     for start in classes[::length]:
         stop = min(start + length, classes.stop)

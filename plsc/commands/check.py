@@ -37,13 +37,14 @@ def main(arguments: Sequence[str]) -> int:
     if given.supervised or launcher.ranks() > 1:
         if given.ranks not in (None, launcher.ranks()):
             raise UserError(f"--ranks is {given.ranks}, but the launcher started {launcher.ranks()}")
-        ranks, supervises = launcher.ranks(), False
+        ranks = launcher.ranks()
+        supervises = False
     else:
         ranks = given.ranks or here.count()
         if here.needs_trial and ranks > here.count():
             raise UserError(f"--ranks is {ranks}, but this host has {here.count()} GPU(s)")
         supervises = ranks > 1 or here.needs_trial
     steps = stages.stages(here, ranks, given.kernels, given.quick, given.side_streams)
-    return (
-        supervising.supervise([*arguments, "--supervised"], ranks, steps) if supervises else stages.run(steps)
-    )
+    if supervises:
+        return supervising.supervise([*arguments, "--supervised"], ranks, steps)
+    return stages.run(steps)

@@ -40,7 +40,8 @@ def add_flags(parser: Parser) -> None:
 
 
 def find(dataset: Dataset, flags: argparse.Namespace) -> None:
-    table, page = flags.output, flags.output.with_suffix(".html")
+    table = flags.output
+    page = flags.output.with_suffix(".html")
     if table == page:
         raise UserError(f"--output {table} must be a .csv file; the page is written beside it")
     check_replaceable(page, ".html", duplicates.is_page)
@@ -50,7 +51,8 @@ def find(dataset: Dataset, flags: argparse.Namespace) -> None:
         dataset, model.embedder, model.options(landmarks=landmarks_of(flags))
     )
     if not means.any():
-        raise UserError(f"no image could be embedded{f'; {broken[0]}' if broken else ''}")
+        example = f"; {broken[0]}" if broken else ""
+        raise UserError(f"no image could be embedded{example}")
     if job.rank() > 0:
         return
     if broken:

@@ -20,7 +20,8 @@ def main(arguments: Sequence[str]) -> None:
     paths = _image_paths(flags)
     if flags.output:
         check_replaceable(flags.output, ".npz", is_of_inference)
-    landmarks, model = landmarks_of(flags), open_model(flags)
+    landmarks = landmarks_of(flags)
+    model = open_model(flags)
     images = model.options(landmarks=landmarks).seen(ImageFiles.of(paths), model.embedder)
     embeddings = embed_all(model.embedder, images, model.options(progress=True))
     if job.rank() > 0:
@@ -78,6 +79,7 @@ def image_paths(flag: str, given: Path) -> list[str]:
     """The file itself, or the images at any depth of a folder."""
     if not given.exists():
         raise UserError(f"{given} does not exist")
-    if not (found := find_images(given) if given.is_dir() else [given]):
+    found = find_images(given) if given.is_dir() else [given]
+    if not found:
         raise UserError(f"{flag} {given} has no images")
     return list(map(str, found))

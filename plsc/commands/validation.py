@@ -117,11 +117,11 @@ def _score(flags: argparse.Namespace) -> dict[str, Any]:
         check_replaceable(flags.report, ".html", is_report)
     results = {}
     for name, (target, embedder, options) in scorings.items():
-        result = results[name] = target.evaluate(embedder, options)
+        result = target.evaluate(embedder, options)
+        results[name] = result
         if job.rank() == 0:
-            print(
-                f"{name}{', new against old' * bool(options.gallery_model)}:\n{result.describe()}", flush=True
-            )
+            heading = f"{name}, new against old" if options.gallery_model else name
+            print(f"{heading}:\n{result.describe()}", flush=True)
             if flags.plot_dir and result.details:
                 save_plots(result.details, name, flags.plot_dir)
     if flags.report and job.rank() == 0:
@@ -151,12 +151,13 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
     options = model.options(progress=True, landmarks=landmarks_of(flags))
     file = flags.mislabelled_report
     check_replaceable(file, ".csv", mislabelled.is_report)
-    suspects = mislabelled.find_suspects(model.checkpoint, dataset, model.embedder, options, flags.max_angle)
+    suspects, unchecked = mislabelled.find_suspects(
+        model.checkpoint, dataset, model.embedder, options, flags.max_angle
+    )
     if job.rank() > 0:
         return {}
     with replacing(file) as scratch:
         count = mislabelled.write_report(suspects, dataset, scratch)
-    unchecked = int(mislabelled.unchecked(model.checkpoint, dataset).sum())
     print(f"Wrote {file}: {count} of {len(dataset) - unchecked} images are suspect")
     if unchecked:
         print(f"Another {unchecked} images were not checked, because their classes were held out of training")
@@ -166,7 +167,7 @@ def _report_mislabelled(flags: argparse.Namespace) -> dict[str, Any]:
 
 @contextmanager
 def _silenced_stdout() -> Iterator[None]:
-    """Paddle's C++ code and a user's Layer may print too."""
+    """Silence the file descriptor as well, because Paddle's C++ code and a user's Layer may print too."""
     sys.stdout.flush()
     saved = os.dup(1)
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):

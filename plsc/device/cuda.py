@@ -21,7 +21,8 @@ def toolchain_for(architecture: str) -> build.Toolchain:
 
 
 class Cuda(Gpu):
-    family, backend = "gpu", "nccl"
+    family = "gpu"
+    backend = "nccl"
 
     @staticmethod
     def why_absent() -> str | None:
@@ -46,24 +47,28 @@ class Cuda(Gpu):
         paddle.set_flags(flags)  # common/flags.cc and phi/core/flags.cc
 
     def description(self) -> str:
-        version, (major, minor) = paddle.version, self.capability()  # version/__init__.py
+        version = paddle.version  # version/__init__.py
+        major, minor = self.capability()
         return (
             f"{paddle.device.cuda.get_device_name(self.number)}, compute capability {major}.{minor}, "
             f"CUDA {version.cuda()}, cuDNN {version.cudnn()}, NCCL {version.nccl()}"
         )
 
     def compiler_version(self) -> str:
-        line, driver = build.version([build.nvcc()]), ctypes.c_int()
+        line = build.version([build.nvcc()])
+        driver = ctypes.c_int()
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))  # 12060 for CUDA 12.6
         if release := re.search(r"release (\d+)\.(\d+)", line):
-            own = int(release[1]), int(release[2])
-            require_fitting_nvcc(self.capability(), own, divmod(driver.value // 10, 100))
+            nvcc_version = (int(release[1]), int(release[2]))
+            driver_version = divmod(driver.value // 10, 100)
+            require_fitting_nvcc(self.capability(), nvcc_version, driver_version)
         return line
 
     @contextmanager
     def true_float32(self) -> Iterator[None]:
         # TF32 has 11 bits. Products and convolutions each have a switch for it; fluid/pybind/pybind.cc
-        products, convolutions = core.get_cublas_switch(), core.get_cudnn_switch()
+        products = core.get_cublas_switch()
+        convolutions = core.get_cudnn_switch()
         core.set_cublas_switch(False)
         core.set_cudnn_switch(False)
         try:
@@ -81,7 +86,7 @@ class Cuda(Gpu):
         return paddle.device.cuda.max_memory_reserved(self.number)  # device/cuda/__init__.py
 
     def toolchain(self) -> build.Toolchain:
-        self.compiler_version()  # which refuses an nvcc that does not fit
+        self.compiler_version()  # This refuses an nvcc that does not fit the card or the driver.
         return toolchain_for("sm_{}{}".format(*self.capability()))
 
     def configure_predictor(self, config: Any) -> None:

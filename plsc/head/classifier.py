@@ -37,8 +37,13 @@ class LargeScaleClassifier:
         loss: str | Callable[[Value, Value], Value] = default("loss"),
         **settings: Any,
     ) -> None:
-        named = {"embedding_size": embedding_size, "sample_ratio": sample_ratio, "loss": loss}
-        self._options = HeadOptions.of(num_classes=num_classes, **named, **settings)
+        self._options = HeadOptions.of(
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            sample_ratio=sample_ratio,
+            loss=loss,
+            **settings,
+        )
         self._graph: HeadGraph | None = None
 
     def __call__(self, features: Value, labels: Value, weights: Value | None = None) -> Value:
@@ -68,7 +73,8 @@ class LargeScaleClassifier:
         with paddle.amp.auto_cast(enable=False):
             self._graph = HeadGraph(options, features, labels, weights)
         program = paddle.static.default_main_program()
-        if not (draft := draft_of(program)).heads:
+        draft = draft_of(program)
+        if not draft.heads:
             patches.after_cloning(program, draft.note_clone)
         draft.heads.append(self._graph)
         return self._graph.loss
@@ -117,7 +123,8 @@ class LargeScaleClassifier:
         `plsc.minimize`, in a program that does not train. The features may come from the same Layer that
         trains.
         """
-        store, program = self.store, paddle.static.default_main_program()
+        store = self.store
+        program = paddle.static.default_main_program()
         if draft_of(program).is_minimized and store.tables["centers"] in ir.variables(program):
             raise UserError("call top_k in a program of its own, under paddle.static.program_guard")
         if not isinstance(k, int) or not 1 <= k <= self._options.num_classes:
@@ -133,7 +140,8 @@ class LargeScaleClassifier:
         return rows[:, 0] if self._options.sub_centers == 1 else rows
 
     def _check_features(self, features: Value) -> None:
-        size, floats = self._options.embedding_size, (paddle.float32, paddle.float16, paddle.bfloat16)
+        size = self._options.embedding_size
+        floats = (paddle.float32, paddle.float16, paddle.bfloat16)
         if features.shape[1:] != [size] or features.dtype not in floats:
             raise UserError(
                 f"features must be float32 of shape [batch, {size}] (embedding_size), "
@@ -150,7 +158,7 @@ def _check_weights(weights: Value, labels: Value) -> None:
 
 
 def _with_keywords(signature: inspect.Signature) -> inspect.Signature:
-    """So that `help` and editors show each setting in place of `**settings`."""
+    """Replace `**settings` by one keyword for each setting, so that `help` and editors show them."""
     *named, _ = signature.parameters.values()
     keywords = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)

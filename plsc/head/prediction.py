@@ -14,7 +14,8 @@ from plsc.distributed.hashing import integer
 from plsc.head import softmax
 from plsc.head.store import CenterStore
 
-_BLOCK_CLASSES, _MOST_BLOCKS = 1 << 14, 256
+_BLOCK_CLASSES = 1 << 14
+_MOST_BLOCKS = 256
 
 
 class Prediction(NamedTuple):
@@ -26,11 +27,15 @@ class Prediction(NamedTuple):
 
 
 def predict(store: CenterStore, features: Value, k: int) -> Prediction:
-    options, program, name = store.options, paddle.static.default_main_program(), store.tables["centers"]
+    options = store.options
+    program = paddle.static.default_main_program()
+    name = store.tables["centers"]
     if store.lazy:  # The user's own ops may read the centres too.
         read_current_rows(program, store.lazy)
-    count, lazy = len(store.classes), store.lazy and LazyRows(store.lazy, program)
-    if (table := ir.variables(program).get(name)) is None:
+    count = len(store.classes)
+    lazy = LazyRows(store.lazy, program) if store.lazy else None
+    table = ir.variables(program).get(name)
+    if table is None:
         table = ir.declare_variable(program, name, [count, options.width], options.center_dtype)
     if options.normalize:
         features = features * softmax.inverse_norms(features).unsqueeze(1)
@@ -40,7 +45,8 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
 
     # A shard may hold fewer than k classes.
     logits = [paddle.tile(paddle.full_like(features[:, :1], -math.inf), [1, k])]
-    classes, totals = [paddle.zeros_like(logits[0], "int64")], []
+    classes = [paddle.zeros_like(logits[0], "int64")]
+    totals = []
     size = max(_BLOCK_CLASSES, math.ceil(count / _MOST_BLOCKS))
     for start in range(0, count, size):
         length = min(size, count - start)
@@ -56,7 +62,7 @@ def predict(store: CenterStore, features: Value, k: int) -> Prediction:
         logits.append(best)
         classes.append(places + integer(store.classes.start + start))
         totals.append(_log_sum(block, best[:, :1]))
-    found = _best(k, *(paddle.concat(each, 1) for each in (logits, classes, totals)))
+    found = _best(k, paddle.concat(logits, 1), paddle.concat(classes, 1), paddle.concat(totals, 1))
     if options.model_parallel:
         found = _best(k, *map(_of_all_ranks, found))
     if lazy:

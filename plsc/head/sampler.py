@@ -21,7 +21,8 @@ def shard(count: int, rank: int, world_size: int) -> range:
     """The part of `range(count)` that falls to `rank`."""
     size, extra = divmod(count, world_size)
     start = size * rank + min(rank, extra)
-    return range(start, start + size + (rank < extra))
+    length = size + 1 if rank < extra else size
+    return range(start, start + length)
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,8 @@ class Sample:
     def correction(self) -> Value:
         """float32 [2]: the number of positives, and the log of how many classes each negative stands for."""
         positives = (self.target.max(keepdim=True) + integer(1)).astype("float64")
-        left, drawn = (
-            paddle.clip(paddle.full([1], n, "float64") - positives, min=1)
-            for n in (len(self.classes), self.quota)
-        )
+        left = paddle.clip(paddle.full([1], len(self.classes), "float64") - positives, min=1)
+        drawn = paddle.clip(paddle.full([1], self.quota, "float64") - positives, min=1)
         return paddle.concat([positives, paddle.log(left / drawn)]).astype("float32")
 
 
@@ -55,14 +54,14 @@ def draw(labels: Value, classes: range, quota: int, key: StepKey, offered: Value
     local = labels - integer(classes.start)
     owned = paddle.logical_and(local >= integer(0), local < count)
     if quota >= len(classes):
-        index, place = paddle.arange(len(classes), dtype="int64"), local
+        index = paddle.arange(len(classes), dtype="int64")
+        place = local
     else:
         rows = paddle.where(owned, local, count)
-        candidates = (
-            _shuffled_start(len(classes), quota, key.value())
-            if offered is None
-            else _distinct(offered, classes)
-        )
+        if offered is None:
+            candidates = _shuffled_start(len(classes), quota, key.value())
+        else:
+            candidates = _distinct(offered, classes)
         index, place = _positives_then_negatives(rows, candidates, len(classes), quota, offered is None)
     return Sample(classes, quota, labels, key, index, paddle.where(owned, place, integer(-1)))
 
@@ -85,7 +84,9 @@ def _positives_then_negatives(
     is_full = enough and 0 <= rows.shape[0] <= quota
     end = quota + 1
     if not is_full:
-        length = paddle.minimum(paddle.maximum(is_new.astype("int64").sum(), integer(quota)), kept.sum())
+        positives = is_new.astype("int64").sum()
+        wanted = paddle.maximum(positives, integer(quota))
+        length = paddle.minimum(wanted, kept.sum())
         end = length + integer(1)
     index = paddle.slice(packed, [0], [1], [end])
     ir.set_shape(index, [quota if is_full else -1])
@@ -93,10 +94,11 @@ def _positives_then_negatives(
 
 
 def _distinct(offered: Value, classes: range) -> Value:
-    """Their rows in the shard, with its length for a repeat or for a class of another shard."""
+    """The offered classes as rows of the shard. A repeat or another shard's class lies past its end."""
     if not isinstance(offered, paddle.pir.Value) or offered.ndim != 1 or offered.dtype not in _WHOLE:
         raise UserError("a sampler must return class numbers, as int64 of one dimension")
-    rows, count = ir.cast(offered, paddle.int64) - integer(classes.start), integer(len(classes))
+    rows = ir.cast(offered, paddle.int64) - integer(classes.start)
+    count = integer(len(classes))
     order = paddle.argsort(rows, stable=True)
     ordered = paddle.gather(rows, order)
     first = paddle.gather(order, paddle.searchsorted(ordered, rows))
@@ -110,7 +112,8 @@ def _shuffled_start(count: int, quota: int, key: Value) -> Value:
     random = hashing.hashed(key, paddle.arange(_SHUFFLE_ROUNDS * side, dtype="int64"))
     offsets = hashing.shift_right(hashing.shift_right(random, 32) * integer(side), 32)
     positions = paddle.arange(quota + side * side - count, dtype="int64")
-    high, low = paddle.floor_divide(positions, integer(side)), paddle.remainder(positions, integer(side))
+    high = paddle.floor_divide(positions, integer(side))
+    low = paddle.remainder(positions, integer(side))
     for offset in paddle.split(offsets, _SHUFFLE_ROUNDS):
         high, low = low, paddle.remainder(high + paddle.gather(offset, low), integer(side))
     return high * integer(side) + low
@@ -150,7 +153,8 @@ def distributed_partial_fc_sample(
     - `mapped_label` is the position of each `label` in all ranks' `sampled_label`, joined in rank order.
     """
     joining.require_joined()
-    rank, sizes = job.rank(), job.all_gather_json(weight.shape[0])
+    rank = job.rank()
+    sizes = job.all_gather_json(weight.shape[0])
     quotas = [len(shard(num_sample, other, len(sizes))) for other in range(len(sizes))]
     if any(not 1 <= quota <= size for quota, size in zip(quotas, sizes, strict=True)) or num_sample < 1:
         raise UserError(

@@ -26,7 +26,7 @@ def inverse_norms(rows: Value) -> Value:
 
 
 def with_bias_input(features: Value, options: HeadOptions) -> Value:
-    """With the columns whose product with a centre adds its bias to the logit."""
+    """Append the columns whose product with a centre adds its bias to the logit."""
     if not options.bias:
         return features
     added = np.eye(1, options.columns - options.embedding_size, dtype=np.float32) / (options.scale or 1)
@@ -48,7 +48,8 @@ class LocalSoftmax:
         correction: Value | None,
         product_dtype: Any,
     ):
-        self._options, self._product_dtype = options, product_dtype
+        self._options = options
+        self._product_dtype = product_dtype
         several = options.sub_centers > 1
         self._centers = rows.reshape([-1, options.columns]) if several else rows
         self._factors = ir.cast(features, product_dtype), ir.cast(self._centers, product_dtype)
@@ -78,16 +79,16 @@ class LocalSoftmax:
             logits = logits + (places >= correction[:1].astype("int64")).astype("float32") * correction[1:]
         self._exponentials = paddle.exp(logits - top)
         self._total = self._exponentials.sum(1, keepdim=True)
-        self.statistics = paddle.concat([top + paddle.log(self._total), target_cosine, top], 1).transpose(
-            [1, 0]
-        )
+        columns = paddle.concat([top + paddle.log(self._total), target_cosine, top], 1)
+        self.statistics = columns.transpose([1, 0])
 
     def backward(self, by_statistics: Value) -> tuple[Value, Value]:
         """The gradients of the features and of the rows.
 
         Written out, because automatic differentiation makes twice the passes over sample-sized tensors.
         """
-        options, (features, centers) = self._options, self._factors
+        options = self._options
+        features, centers = self._factors
         by_negatives, by_target = paddle.split(by_statistics.transpose([1, 0]), 2, axis=1)
         by_cosines = self._exponentials * (by_negatives * options.scale / self._total)
         if self._unfiltered is not None:
@@ -104,11 +105,14 @@ class LocalSoftmax:
         if options.normalize:
             along = (by_products * self._cosines).sum(0) * self._inverse_norms
             by_centers = by_centers - self._centers * along.unsqueeze(1)
-        return by_features, by_centers.reshape([-1, options.width]) if options.sub_centers > 1 else by_centers
+        if options.sub_centers > 1:
+            by_centers = by_centers.reshape([-1, options.width])
+        return by_features, by_centers
 
     def _product(self, left: Value, right: Value, **transposes: bool) -> Value:
         if device.current().planned_half:
-            left, right = left.astype("float32"), right.astype("float32")
+            left = left.astype("float32")
+            right = right.astype("float32")
         return ir.cast(paddle.matmul(left, right, **transposes), paddle.float32)
 
     def _add_at_target(self, matrix: Value, values: Value) -> Value:

@@ -54,16 +54,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # Each file there is an optimizer. Importing them would import Paddle.
 _OPTIMIZERS = Path(getattr(find_spec("passes"), "origin", "")).with_name("optimizers")
-_ENOUGH_CLASSES, _LEAST_RATIO = 8192, 0.1
+_ENOUGH_CLASSES = 8192
+_LEAST_RATIO = 0.1
 TEACHER_WEIGHT = 32
 # Two workers feed an H100 with aligned faces. Larger images need more, as far as there are cores for them.
-LEAST_WORKERS, MOST_WORKERS = 2, 8
+LEAST_WORKERS = 2
+MOST_WORKERS = 8
 
 
 def usual_sample_ratio(num_classes: int, has_own_sampler: bool) -> float:
     """A sampler needs classes to choose among, however few there are."""
-    enough = min(-(-_ENOUGH_CLASSES * 10**6 // num_classes) / 10**6, 1.0)
-    return _LEAST_RATIO if has_own_sampler else max(enough, _LEAST_RATIO)
+    if has_own_sampler:
+        return _LEAST_RATIO
+    millionths = -(-_ENOUGH_CLASSES * 10**6 // num_classes)  # rounded up
+    enough = min(millionths / 10**6, 1.0)
+    return max(enough, _LEAST_RATIO)
 
 
 def _setting(default: Any, meaning: str, **limits: Any) -> Any:
@@ -71,7 +76,7 @@ def _setting(default: Any, meaning: str, **limits: Any) -> Any:
 
 
 def _choice(meaning: str, *choices: str | None, or_function: bool = False) -> Any:
-    """The first is the default."""
+    """A setting that takes one of `choices`. The first is the default."""
     field = _setting(choices[0], meaning)
     field.metadata.append(OneOf(choices, or_function))
     return field

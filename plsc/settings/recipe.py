@@ -22,7 +22,7 @@ Text = str | list[str] | None
 class Entry(NamedTuple):
     """A setting as it was written, and where."""
 
-    value: Any  # `Text`, but from Python or for backbone_args
+    value: Any  # `Text`, unless it comes from Python or is backbone_args
     where: str
 
 
@@ -36,26 +36,29 @@ def bundled_names() -> list[str]:
     return sorted(recipe.stem for recipe in BUNDLED.glob("*.yaml"))
 
 
-def find_recipe(config_file: str) -> Path:
+def find_recipe(config_file: str, setting: str = "config_file") -> Path:
+    """`setting` is what messages call the value."""
     path = Path(os.path.expanduser(config_file))
     if path.suffix == ".py":
         raise UserError(
-            f"config_file {path} is Python, which is not run: write each `config.NAME = VALUE` "
+            f"{setting} {path} is Python, which is not run: write each `config.NAME = VALUE` "
             "as a line `NAME: VALUE` of a .yaml file"
         )
     if path.exists() and not path.is_dir():
         return path
-    recipes, name = bundled_names(), path.name.removesuffix(".yaml")
+    recipes = bundled_names()
+    name = path.name.removesuffix(".yaml")
     if name in recipes and str(path.parent) in (".", "configs"):
         return BUNDLED / f"{name}.yaml"
     nearest = difflib.get_close_matches(name, recipes, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the bundled recipes are {', '.join(recipes)}"
-    raise UserError(f"config_file {config_file} is neither a file nor a bundled recipe; {hint}")
+    raise UserError(f"{setting} {config_file} is neither a file nor a bundled recipe; {hint}")
 
 
 def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Entry]]]:
     """Each recipe with its own lines, from the one that extends no other down to `path`."""
-    lines, chain = _read_lines(path), (*extending, path.resolve())
+    lines = _read_lines(path)
+    chain = (*extending, path.resolve())
     base = lines.pop("extends", None)
     if base is None:
         return [(path, lines)]
@@ -64,9 +67,10 @@ def read_chain(path: Path, extending: tuple[Path, ...] = ()) -> list[tuple[Path,
     beside = path.parent / os.path.expanduser(base.value)
     try:
         # A copy of a bundled recipe may keep its name, and extend it.
-        found = beside if beside.is_file() and beside.resolve() != chain[-1] else find_recipe(base.value)
+        is_beside = beside.is_file() and beside.resolve() != chain[-1]
+        found = beside if is_beside else find_recipe(base.value, "extends")
     except UserError as error:
-        raise UserError(f"{base.where}: {str(error).replace('config_file', 'extends', 1)}") from None
+        raise UserError(f"{base.where}: {error}") from None
     if found.resolve() in chain:
         raise UserError(f"{base.where}: {found} would extend itself")
     return [*read_chain(found, chain), (path, lines)]
@@ -82,7 +86,8 @@ def _read_lines(path: Path) -> dict[str, Entry]:
         )
     entries: dict[str, Entry] = {}
     for key, node in document.value:
-        name, where = str(key.value), _where(path, key)
+        name = str(key.value)
+        where = _where(path, key)
         entry = Entry(_text(node, name, where), where)
         if name in entries and entries[name].value != entry.value:
             raise UserError(f"{where}: {name} already has another value at {entries[name].where}")

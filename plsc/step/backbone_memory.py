@@ -24,7 +24,8 @@ class BackboneMemory:
     @classmethod
     def of(cls, program: Program, optimizer: Optimizer, tables: Container[str] = ()) -> "BackboneMemory":
         """`program` holds the forward pass. The heads' `tables`, and the ops behind them, are left out."""
-        block, copies = program.global_block(), 2 + len(optimizer.used_state())
+        block = program.global_block()
+        copies = 2 + len(optimizer.used_state())
         own = [each for each in block.all_parameters() if each.name not in tables]
         of_heads = {
             op.id() for each in block.all_parameters() if each.name in tables for op in ir.users(each)
@@ -38,9 +39,9 @@ class BackboneMemory:
             if -1 not in value.shape and not value.persistable:
                 kept[value.hash()] = ir.size_in_bytes(value) // (2 if is_halved else 1)
         return cls(
-            sum(math.prod(each.shape) for each in own),
-            sum(ir.size_in_bytes(each) * (1 if each.stop_gradient else copies) for each in own),
-            sum(kept.values()),
+            parameters=sum(math.prod(each.shape) for each in own),
+            weight_bytes=sum(ir.size_in_bytes(each) * (1 if each.stop_gradient else copies) for each in own),
+            activation_bytes=sum(kept.values()),
         )
 
     @property

@@ -23,7 +23,8 @@ BUCKET_BYTES = 32 << 20
 
 def merge(program: Program, gradients: Sequence[Gradient], sums: bool, natively: bool) -> list[Gradient]:
     """Each bucket is made, and with `sums` sent, right after the last of its gradients."""
-    here, order = device.current(), ir.positions(program)
+    here = device.current()
+    order = ir.positions(program)
     shared = [gradient for gradient in gradients if not gradient.is_sharded]
     merged = [gradient for gradient in gradients if gradient.is_sharded]
     for bucket in _buckets(sorted(shared, key=lambda each: order[each.value.get_defining_op().id()])):
@@ -39,14 +40,16 @@ def merge(program: Program, gradients: Sequence[Gradient], sums: bool, natively:
 
 def sum_over_ranks(gradients: Sequence[Gradient]) -> None:
     for gradient in gradients:
-        gradient.value = gradient.value if gradient.is_sharded else collectives.all_sum(gradient.value)
+        if not gradient.is_sharded:
+            gradient.value = collectives.all_sum(gradient.value)
 
 
 def split(gradients: Sequence[Gradient]) -> list[tuple[Value, Value]]:
     """Each parameter with its own gradient."""
     pairs: list[tuple[Value, Value]] = []
     for gradient in gradients:
-        shapes, parts = [parameter.shape for parameter in gradient.parameters], [gradient.value]
+        shapes = [parameter.shape for parameter in gradient.parameters]
+        parts = [gradient.value]
         if len(shapes) > 1:
             flat = paddle.split(gradient.value, [math.prod(shape) for shape in shapes])
             parts = [part.reshape(shape) for part, shape in zip(flat, shapes, strict=True)]
@@ -81,7 +84,7 @@ def _is_replaced(value: Value, joined: Value) -> bool:
 
 
 def _buckets(gradients: Sequence[Gradient]) -> list[list[Gradient]]:
-    """In the order in which they fill up. Each holds gradients of one kind."""
+    """The buckets, in the order in which they fill up. Each holds gradients of one kind."""
     by_kind: dict[tuple, list[list[Gradient]]] = defaultdict(list)
     room: dict[tuple, int] = {}
     for gradient in gradients:

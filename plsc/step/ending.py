@@ -36,7 +36,7 @@ class Ending:
     """Make it before the backward pass, which needs its loss scale."""
 
     def __init__(self, draft: Draft, request: Request, weight: Value | None) -> None:
-        """`weight` is that of this run's examples, if accumulated runs may differ in it."""
+        """`weight` is the total weight of this run's examples, if accumulated runs may differ in it."""
         self._draft = draft
         self._request = request
         self._weight = weight
@@ -47,7 +47,9 @@ class Ending:
         self.scale_used = paddle.assign(self._scale)
 
     def write(self, optimizer: Any, loss: Value) -> Told:
-        draft, request, found = self._draft, self._request, self._draft.gradients
+        draft = self._draft
+        request = self._request
+        found = self._draft.gradients
         watched = self._watched(loss)
         window = None
         if request.accumulate_steps > 1:

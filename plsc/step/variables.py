@@ -14,7 +14,8 @@ SCRATCH = "scratch@"
 
 
 def create_state(name: str, shape: Sequence[int], value: float, dtype: Any) -> Value:
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     with ir.appending_to(startup):
         initial = paddle.full(list(shape), value, dtype)
     return ir.create_variable(main, startup, paddle.utils.unique_name.generate(name), initial)
@@ -31,7 +32,8 @@ def host_integer(number: int) -> Value:
 
 def create_host_counter() -> Value:
     """Scratch in the host's memory, which a branch can read without waiting for the device."""
-    main, startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
+    main = paddle.static.default_main_program()
+    startup = paddle.static.default_startup_program()
     with ir.appending_to(startup):
         zero = host_integer(0)
     return ir.create_variable(
@@ -47,7 +49,7 @@ def state_names(program: Program, others: set[str]) -> list[str]:
 
 
 def record_rank_of_shards(program: Program) -> None:
-    """As a parameter, which every saver writes beside the shards. Loading another rank's is then an error."""
+    """Store the rank as a parameter, which every saver writes. Loading another rank's shards then fails."""
     if job.world_size() > 1 and any(each.is_distributed for each in program.global_block().all_parameters()):
         ir.create_parameter(SHARD, [1], lambda *_: paddle.full([1], job.rank()), "float32", trainable=False)
 
@@ -56,11 +58,8 @@ def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -
     """Make every rank start from rank 0's parameters, but for those of which each holds its own shard."""
     if job.world_size() == 1:
         return
-    shared = {
-        parameter.name
-        for parameter in program.global_block().all_parameters()
-        if not parameter.is_distributed
-    } - skip
+    parameters = program.global_block().all_parameters()
+    shared = {parameter.name for parameter in parameters if not parameter.is_distributed} - skip
     for op in startup.global_block().ops:
         if op.name() != "builtin.set_parameter" or op.attrs()["parameter_name"] not in shared:
             continue
@@ -70,7 +69,8 @@ def broadcast_start_values(program: Program, startup: Program, skip: set[str]) -
         ]
         with ir.inserting_before(op):
             first = collectives.broadcast(own)
-        own.persistable, first.persistable = False, True
+        own.persistable = False
+        first.persistable = True
         order = ir.positions(startup) if len(later_uses) > 1 else None
         for slot in later_uses:  # such as the copy into a master weight
             if order is None or order[slot.owner().id()] >= order[op.id()]:

@@ -35,7 +35,8 @@ def describe(run: ResolvedRun, console: Console) -> None:
     console.say("settings, other than the defaults, and where each comes from:")
     for name, source in run.sources.items():
         shown = ",".join(map(str, values[name])) if isinstance(values[name], list) else values[name]
-        console.say(f"  {f'{name}: {shown}':<40} {source}")
+        line = f"{name}: {shown}"
+        console.say(f"  {line:<40} {source}")
     here = device.current()
     if settings.gpu_memory:
         here = PlannedGpu(settings.gpu_memory, settings.amp_dtype if settings.fp16 else None)
@@ -85,8 +86,9 @@ def open_loader(run: ResolvedRun) -> Loader:
 def assemble(
     run: ResolvedRun, loader: Loader, console: Console, stop: Stop, watchdog: Watchdog, owned: ExitStack
 ) -> Trainer:
-    """All that the trainer takes is let go with `owned`."""
-    settings, resumed = run.settings, run.resumed
+    """Build the trainer. Everything that it holds is released when `owned` closes."""
+    settings = run.settings
+    resumed = run.resumed
     targets = open_targets(run, console)
     _announce(run, device.current().kind, console)
 
@@ -98,7 +100,10 @@ def assemble(
     owned.callback(program.close)
     console.say(program.plan)
     for report in program.reports:
-        (console.say if settings.verbose else console.note)(report)
+        if settings.verbose:
+            console.say(report)
+        else:
+            console.note(report)
     copy = owned.enter_context(closing(EvaluationCopy(run, program, watchdog.beat)))
     on_every_rank(lambda: copy.try_out(bool(targets), console), "try the backbone")
     _refuse_what_cannot_be_saved(run, program)
@@ -127,7 +132,7 @@ def assemble(
 def _refuse_what_cannot_be_saved(run: ResolvedRun, program: TrainingProgram) -> None:
     home = run.settings.output_folder
     needed = run.dataset.num_classes * class_bytes(program.head.store)
-    for tensors in program.saved_tensors():
+    for tensors in program.saved_outlines():
         refuse_unstorable(tensors)
         needed += sum(each.nbytes for each in tensors.values())
     free = on_first_rank(lambda: shutil.disk_usage(home).free, f"read {home}")
@@ -136,7 +141,9 @@ def _refuse_what_cannot_be_saved(run: ResolvedRun, program: TrainingProgram) -> 
 
 
 def _announce(run: ResolvedRun, device_kind: str, console: Console) -> None:
-    settings, dataset, schedule = run.settings, run.dataset, run.schedule
+    settings = run.settings
+    dataset = run.dataset
+    schedule = run.schedule
     name = settings.dataset or ", ".join(settings.data_dir) or "data"
     if settings.use_synthetic_dataset:
         name = f"generated data in place of {settings.dataset}" if settings.dataset else "generated data"

@@ -33,9 +33,11 @@ class Distillation:
         network = Network(architecture, data_format=layout)
         network.eval()
         for key, tensor in network.tensors().items():
-            tensor.trainable, tensor.stop_gradient = False, True
+            tensor.trainable = False
+            tensor.stop_gradient = True
             self._weights[tensor.name] = weights[key]
-        images, is_half = batch.images_for(teacher.model.preprocessing), bool(device.current().half_types)
+        images = batch.images_for(teacher.model.preprocessing)
+        is_half = bool(device.current().half_types)
         self._targets = precision.embed(network, images, enabled=is_half, dtype=amp_dtype)
 
     def cosine(self, features: Value) -> Value:
@@ -54,16 +56,19 @@ class Distillation:
 
 
 class ExtraLoss:
-    """Builds it in the current program. `function` may be a Layer, and may make parameters."""
+    """Builds the user's term in the current program. `function` may be a Layer, and may make parameters."""
 
     def __init__(self, function: Any, embeddings: Value, labels: Value, num_classes: int) -> None:
-        program, what = paddle.static.default_main_program(), f"extra_loss {name_of(function)}"
-        before, call = set(ir.variables(program)), function
+        program = paddle.static.default_main_program()
+        what = f"extra_loss {name_of(function)}"
+        before = set(ir.variables(program))
+        call = function
         self.startup_feed: dict[str, np.ndarray] = {}
         with blaming(what, "as the program is built"):
             if isinstance(function, paddle.nn.Layer):
                 own = OwnLayer(lambda: private_copy(function))
-                call, self.startup_feed = own.layer, own.startup_feed()
+                call = own.layer
+                self.startup_feed = own.startup_feed()
             value = call(ir.cast(embeddings, paddle.float32), labels)
         if not isinstance(value, paddle.pir.Value) or math.prod(value.shape) != 1:
             found = (
@@ -71,11 +76,8 @@ class ExtraLoss:
             )
             raise UserError(f"{what} must return a tensor with one number, such as a mean, not {found}")
         for lookup in filter(None, map(Lookup.match, ir.users(labels))):
-            if (
-                lookup.source.persistable
-                and lookup.source.ndim == 2
-                and num_classes - 1 not in rows_of(lookup)
-            ):
+            is_table = lookup.source.persistable and lookup.source.ndim == 2
+            if is_table and num_classes - 1 not in rows_of(lookup):
                 raise UserError(
                     f"{what} looks up {num_classes:,} labels in a table of {rows_of(lookup).stop:,} rows"
                 )

@@ -58,7 +58,8 @@ class Outcome:
 
 class _Rate(paddle.optimizer.lr.LRScheduler):
     def __init__(self, schedule: Schedule, scale: float) -> None:
-        self._schedule, self._scale = schedule, scale
+        self._schedule = schedule
+        self._scale = scale
         super().__init__(schedule.base_rate)
 
     def get_lr(self) -> float:
@@ -69,7 +70,8 @@ class _Forward:
     """The forward pass, in the current program, and what is asked of its step."""
 
     def __init__(self, settings: Settings, num_classes: int, teacher: Teacher | None, rate: Any) -> None:
-        layout, takes = layout_of(settings), Preprocessing.of(settings)
+        layout = layout_of(settings)
+        takes = Preprocessing.of(settings)
         self.backbone = Network(Architecture.of(settings), settings.dropout, layout)
         freeze(self.backbone, settings)
         self.other_variables = arcface_torch.prepare(self.backbone, settings)
@@ -94,8 +96,8 @@ class _Forward:
         self.memory.require(min(job.all_gather_json(device.current().free_bytes())))
         self.startup_feed = dict(self.backbone.startup_feed)
         self.loss, self.health = self._losses(settings, num_classes, features)
-        # What the host tells all ranks: whether to halt, its two kinds of news, and each rank's wait for
-        # data.
+        # The host tells all ranks whether to halt, whether it stops, whether it lacks data,
+        # and how long each rank has waited for data.
         news = fed("news", [3 + job.world_size()], paddle.float32)
         self.request = _request(settings, paddle.concat([news, paddle.stack(list(self.health.values()))]))
 
@@ -125,7 +127,7 @@ class _Forward:
 
 
 def plan(settings: Settings, num_classes: int, teacher: Teacher | None) -> tuple[Plan, BackboneMemory]:
-    """The one that `TrainingProgram` would have. No kernel is built, and no variable takes memory."""
+    """The plan that `TrainingProgram` would have. No kernel is built, and no variable takes memory."""
     with _building(settings.seed):
         forward = _Forward(settings, num_classes, teacher, 0.0)
         return plan_step(forward.optimizer, forward.loss, forward.request, builds=False), forward.memory
@@ -147,16 +149,17 @@ class TrainingProgram:
             has_tables = any(not each.stop_gradient and gradients.is_table(each) for each in tensors.values())
             step = build_step(forward.optimizer, forward.loss, forward.request, record.failure)
             self.plan = step.plan
-            self.reports = step.reports + (
-                passes.optimize_tables(self._program, startup) if has_tables else []
-            )
+            self.reports = list(step.reports)
+            if has_tables:
+                self.reports += passes.optimize_tables(self._program, startup)
             told = step.loss, step.skipped, step.loss_scale, step.tallies
             self._told = paddle.concat([_flat_floats(value) for value in told])
             # How many steps may be started before an earlier one's outcome is read.
             self.lead = _LEAD if step.plan and step.plan.has_native_update else 0
             self._mailbox = Mailbox(self._told, (self.lead + 1) * self._parts) if self.lead else None
 
-            self.head, self.batch = forward.head, forward.batch
+            self.head = forward.head
+            self.batch = forward.batch
             self.constants = forward.backbone.constants()
             self.backbone_variables = {key: value.name for key, value in tensors.items()}
             state = {*step.state_names, *forward.other_variables} - dropped_variables(self._program).keys()
@@ -196,14 +199,19 @@ class TrainingProgram:
             self._fetched += self._executor.run(self._program, feed, fetches, scope=scope.current())
 
     def outcome(self) -> Outcome:
-        """That of the oldest run whose outcome has not been read."""
+        """The outcome of the oldest run whose outcome has not been read."""
         told = (self._mailbox.collect() if self._mailbox else self._fetched.popleft()).tolist()
         loss, skipped, loss_scale, _, stops, lack_data, *tallies = told
         waits, sums = np.split(tallies, [job.world_size()])
         means = sums.astype(np.float32) / job.world_size()
         health = dict(zip(self._health, means.tolist(), strict=True))
         mean_loss = health.pop("loss", loss)  # Further terms differ from rank to rank.
-        news = max(STOP if stops else GO_ON, NO_DATA if lack_data else GO_ON)
+        if lack_data:
+            news = NO_DATA
+        elif stops:
+            news = STOP
+        else:
+            news = GO_ON
         return Outcome(mean_loss, bool(skipped), loss_scale, health, news, waits.tolist())
 
     def run(self, steps_done: int, part: int, following: Batch) -> Outcome:
@@ -213,13 +221,18 @@ class TrainingProgram:
 
     @using_paddle()
     def saved_tensors(self) -> tuple[Arrays, Arrays]:
-        """The backbone's and the state's, by their keys in a checkpoint."""
+        """The backbone's tensors and the state's tensors, by their keys in a checkpoint."""
         with self.tables.reading() as lagging:
-            backbone, state = (
-                {key: scope.read(name) for key, name in variables.items()}
-                for variables in (self.backbone_variables, self.state_variables)
-            )
+            backbone = {key: scope.read(name) for key, name in self.backbone_variables.items()}
+            state = {key: scope.read(name) for key, name in self.state_variables.items()}
         return backbone, state | lagging
+
+    @using_paddle()
+    def saved_outlines(self) -> tuple[Arrays, Arrays]:
+        """The shapes and types of `saved_tensors`, without copying the tensors to the host."""
+        backbone = {key: scope.outline(name) for key, name in self.backbone_variables.items()}
+        state = {key: scope.outline(name) for key, name in self.state_variables.items()}
+        return backbone, state | self.tables.outlines()
 
     def share_statistics(self) -> None:
         """Give every rank the batch-norm statistics of rank 0, which are those that a checkpoint holds."""
@@ -234,7 +247,8 @@ class TrainingProgram:
 @contextmanager
 def _building(seed: int) -> Iterator[tuple[Program, Program]]:
     with using_paddle(), ir.short_call_stacks(), paddle.static.scope_guard(scope.current()):
-        program, startup = paddle.static.Program(), paddle.static.Program()
+        program = paddle.static.Program()
+        startup = paddle.static.Program()
         paddle.seed(seed)
         with paddle.static.program_guard(program, startup), ir.fresh_names():
             yield program, startup
@@ -264,9 +278,8 @@ def _decays_beside_the_optimizer(settings: OptimizerSettings) -> bool:
 
 def _optimizer(settings: OptimizerSettings, rate: Any, backbone: Iterable[Any]) -> Any:
     kind = optimizers.by_name()["momentum" if settings.optimizer == "sgdw" else settings.optimizer]
-    optimizer = kind.create(
-        rate, None if _decays_beside_the_optimizer(settings) else settings.weight_decay, settings
-    )
+    decay = None if _decays_beside_the_optimizer(settings) else settings.weight_decay
+    optimizer = kind.create(rate, decay, settings)
     if not settings.decay_norms_and_biases:
         if settings.optimizer != "adamw":
             raise UserError(f"decay_norms_and_biases can be False only with adamw, not {settings.optimizer}")

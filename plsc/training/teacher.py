@@ -1,6 +1,7 @@
 """The model whose embeddings a run learns."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -33,9 +34,11 @@ from plsc.settings.values import image_size_of, sides
 
 Targets = Callable[[Batch], np.ndarray]  # float32 [batch, the teacher's embedding size]
 
-_IMAGES_A_FILE, _IMAGES_A_BEAT = 16384, 512
+_IMAGES_A_FILE = 16384
+_IMAGES_A_BEAT = 512
 # A student shares its teacher's space once their embeddings of so many images have this mean cosine.
-_COMPARED_IMAGES, _LEARNT_COSINE = 64, 0.5
+_COMPARED_IMAGES = 64
+_LEARNT_COSINE = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ class Teacher:
     @cached_property
     def network(self) -> tuple[Architecture, Tensors] | None:
         """What a step's program needs to hold it. A Paddle export and a user's stored Layer lack that."""
-        checkpoint, source = self.model.checkpoint, self.model.source
+        checkpoint = self.model.checkpoint
+        source = self.model.source
         if checkpoint:
             is_known = checkpoint.architecture.is_built_in
             return (checkpoint.architecture, checkpoint.backbone_weights()) if is_known else None
@@ -74,7 +78,7 @@ class Teacher:
         )
 
     def shape_the_student(self, layers: Layers) -> None:
-        """It takes the teacher's sizes, unless they are given by the user or fixed by its weights."""
+        """The student takes the teacher's sizes, unless the user or its own weights fix them."""
         own = self.model.preprocessing
         if not layers.settings.pretrained or "embedding_size" in Architecture.of(layers.settings).adaptable:
             layers.add(Level.STORED, "the teacher", embedding_size=self.model.embedding_size)
@@ -88,7 +92,8 @@ class Teacher:
             )
 
     def refuse_other_input(self, student: ArrayKind | None) -> None:
-        if (array := self.model.preprocessing.array) != student:
+        array = self.model.preprocessing.array
+        if array != student:
             raise UserError(f"the teacher takes {array or 'images'}, and the student {student or 'images'}")
 
     def loaded(self, student: Preprocessing) -> Preprocessing:
@@ -101,7 +106,10 @@ class Teacher:
         return replace(student, image_size=size, resize_filter=resize_filter)
 
     def is_learnt_by(self, student: Embedder, options: Options, dataset: Dataset) -> bool:
-        """Also without what all embeddings have in common, which tells no two images apart."""
+        """Whether the student gives nearly the teacher's embeddings.
+
+        They must also agree once their mean is taken off, because the mean tells no two images apart.
+        """
         if student.embedding_size != self.model.embedding_size:
             return False
         places = np.arange(min(_COMPARED_IMAGES, len(dataset)))
@@ -145,15 +153,15 @@ class Teacher:
 
 
 def open_teacher(settings: Settings, resumed: Checkpoint | None) -> Teacher | None:
-    saved, teacher = resumed.manifest.teacher if resumed else None, None
+    saved = resumed.manifest.teacher if resumed else None
+    teacher = None
     if settings.teacher:
         try:
             teacher = Teacher(*_described(settings, saved), settings.teacher_once)
         except UserError as error:
             # The flags that would describe it are those of the pretrained weights.
-            needs_converting = isinstance(error, UnknownOutput) or (
-                isinstance(error, UnknownInput) and settings.pretrained
-            )
+            lacks_input = isinstance(error, UnknownInput) and settings.pretrained
+            needs_converting = lacks_input or isinstance(error, UnknownOutput)
             advice = " (to `plsc convert`, and take its checkpoint)" if needs_converting else ""
             raise UserError(f"teacher: {error}{advice}") from error
     if resumed and (saved or teacher) and not (saved and teacher and _is_recorded(teacher.model, saved)):
@@ -181,7 +189,8 @@ def _described(settings: Settings, saved: TeacherRecord | None) -> tuple[Model, 
     if saved:
         for given in ({}, own, *migration.TEACHERS_INPUTS):
             with suppress(UserError):
-                if _is_recorded(model := opening(**given), saved):
+                model = opening(**given)
+                if _is_recorded(model, saved):
                     return model, given
     try:
         return opening(), {}
@@ -192,7 +201,8 @@ def _described(settings: Settings, saved: TeacherRecord | None) -> tuple[Model, 
 
 
 def _embedded(model: Model, batch: Batch) -> np.ndarray:
-    own, images = model.preprocessing, batch.images
+    own = model.preprocessing
+    images = batch.images
     if not own.array:
         images = preprocess(np.stack([resize(each, own.image_size, own.resize_filter) for each in images]))
     return model.embedder(images).astype(np.float32)
@@ -200,13 +210,15 @@ def _embedded(model: Model, batch: Batch) -> np.ndarray:
 
 def _stored(model: Model, dataset: Dataset, folder: Path, heartbeat: Callable[[], None]) -> list[np.ndarray]:
     """float16 files, mapped into memory. Those of an earlier start are kept."""
-    starts, doing = range(0, len(dataset), _IMAGES_A_FILE), f"write to {folder}"
+    starts = range(0, len(dataset), _IMAGES_A_FILE)
+    doing = f"write to {folder}"
     files = [folder / f"{start:012d}.npy" for start in starts]
     missing = on_first_rank(lambda: [at for at, file in enumerate(files) if not file.exists()], doing)
     for at in progress(missing, "Embedding with the teacher", f"blocks of {_IMAGES_A_FILE:,} images"):
         indices = np.arange(starts[at], min(starts[at] + _IMAGES_A_FILE, len(dataset)))
         rows = []
-        for some in np.array_split(indices, -(-len(indices) // (_IMAGES_A_BEAT * job.world_size()))):
+        beats = math.ceil(len(indices) / (_IMAGES_A_BEAT * job.world_size()))
+        for some in np.array_split(indices, beats):
             heartbeat()
             # The loader never gives a broken image, so its row is never read.
             rows.append(embed_all(model.embedder, ForgivingImages(dataset.images, some), model.options()))

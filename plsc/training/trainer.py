@@ -42,7 +42,7 @@ class _Diverged(Aborted):
 
 @dataclass
 class _Timing:
-    """Since the last logged step."""
+    """The time spent since the last logged step."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -63,21 +63,25 @@ class Trainer:
 
     def __post_init__(self) -> None:
         resumed = self.run.resumed
-        self.settings, self.schedule = self.run.settings, self.run.schedule
+        self.settings = self.run.settings
+        self.schedule = self.run.schedule
         self.progress = resumed.manifest.progress.model_copy() if resumed else Progress()
         self._last_saved = resumed.path if resumed else None
-        self._saved_step = self._tried_to_save = self.progress.step
+        self._saved_step = self.progress.step
+        self._tried_to_save = self.progress.step
         self._timing = _Timing()
         self._loss_scale = 1.0
         self._next_projection = time.monotonic() + _SECONDS_BETWEEN_PROJECTIONS
         self._watch = HealthWatch(self.schedule, self.progress.step)
-        self._fingerprint, self._marks = self.run.dataset.fingerprint, self.run.dataset.marks
+        self._fingerprint = self.run.dataset.fingerprint
+        self._marks = self.run.dataset.marks
         # Each step whose outcome has not been read: its last batch, and the seconds that starting it took.
         self._started: deque[tuple[Batch, float]] = deque()
 
     def train(self) -> Path:
         """Returns the last checkpoint."""
-        progress, last_step = self.progress, self.schedule.last_step
+        progress = self.progress
+        last_step = self.schedule.last_step
         if self.run.resumed and progress.step >= last_step:
             self._say_that_nothing_is_done(self.run.resumed)
             return self.run.resumed.path
@@ -86,7 +90,10 @@ class Trainer:
         except BaseException as error:
             self._save_after(error)
             raise
-        saved = f"; saved {self._save(Standing())}" if progress.step > self._saved_step else ""
+        saved = ""
+        if progress.step > self._saved_step:
+            path = self._save(Standing())
+            saved = f"; saved {path}"
         if progress.step < last_step or any(job.all_gather_json(self.stop.has_failed)):
             self.stop.raise_on_every_rank(progress.step, saved)
         assert self._last_saved
@@ -110,14 +117,16 @@ class Trainer:
             self.console.warn(f"no step was saved, so the last checkpoint is still {resumed.path}")
 
     def _loop(self) -> None:
-        """Until the last step, or until any rank has a reason to stop."""
-        progress, last_step = self.progress, self.schedule.last_step
+        """Train until the last step, or until any rank has a reason to stop."""
+        progress = self.progress
+        last_step = self.schedule.last_step
         batches = self._batches()
         on_every_rank(lambda: self._stage(next(batches)), "read the first batch")
         if not self.run.resumed:
             self._validate_the_start()
         self.console.start_bar(progress.step, last_step)
-        stops, first_step = any(job.all_gather_json(self.stop.news)), progress.step
+        stops = any(job.all_gather_json(self.stop.news))
+        first_step = progress.step
         while progress.step < last_step and not stops:
             before = progress.step
             with (
@@ -159,7 +168,8 @@ class Trainer:
             self._finish_step()
         if self.progress.step > self._tried_to_save:
             with suppress(UserError):
-                self.console.say(f"saved {self._save(Standing())} before stopping")
+                path = self._save(Standing())
+                self.console.say(f"saved {path} before stopping")
 
     def _batches(self) -> Iterator[Batch]:
         for batch in self.loader.batches(self.progress.epoch, self.progress.images_in_epoch, raw=True):
@@ -181,12 +191,12 @@ class Trainer:
 
     def _may_start_a_step(self) -> bool:
         """The host stays a few steps ahead of a GPU, but not beyond a step whose weights it may need."""
+        if not self._started:
+            return True
         latest = self.progress.step + len(self._started)
         needs_weights = self._validates_after(latest) or self._save_is_due(latest)
         is_at_the_end = latest == self.schedule.last_step
-        return not self._started or (
-            len(self._started) <= self.program.lead and not needs_weights and not is_at_the_end
-        )
+        return len(self._started) <= self.program.lead and not needs_weights and not is_at_the_end
 
     def _start_step(self, batches: Iterator[Batch]) -> None:
         steps_done = self.progress.step + len(self._started)
@@ -194,7 +204,8 @@ class Trainer:
         for part in range(self.settings.accumulate_steps):
             self.watchdog.beat(f"in step {steps_done + 1}")
             asking = time.perf_counter()
-            batch, self._staged = self._staged, self._take(batches)
+            batch = self._staged
+            self._staged = self._take(batches)
             waited = time.perf_counter() - asking
             self.program.start(steps_done, part, self._staged, self.stop.news, waited)
         self._started.append((batch, time.perf_counter() - began))
@@ -218,10 +229,14 @@ class Trainer:
         self._timing.steps += 1
         self._loss_scale = outcomes[-1].loss_scale
         progress.step += 1
-        progress.epoch, progress.images_in_epoch = batch.epoch, batch.next_position
+        progress.epoch = batch.epoch
+        progress.images_in_epoch = batch.next_position
         skipped = any(outcome.skipped for outcome in outcomes)
-        progress.skipped_steps += skipped
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+        if skipped:
+            progress.skipped_steps += 1
+            progress.skipped_in_a_row += 1
+        else:
+            progress.skipped_in_a_row = 0
         loss = sum(outcome.loss for outcome in outcomes) / len(outcomes)
         health = {
             key: sum(each.health[key] for each in outcomes) / len(outcomes) for key in outcomes[0].health
@@ -234,13 +249,12 @@ class Trainer:
         return stops
 
     def _stop_if_diverged(self) -> None:
-        count, step = self.progress.skipped_in_a_row, self.progress.step
+        count = self.progress.skipped_in_a_row
+        step = self.progress.step
         if count >= self.settings.max_skipped_steps:
-            kept = (
-                f"the checkpoint of step {self._saved_step} is kept"
-                if self._saved_step
-                else "nothing was saved"
-            )
+            kept = "nothing was saved"
+            if self._saved_step:
+                kept = f"the checkpoint of step {self._saved_step} is kept"
             raise _Diverged(
                 f"stopped at step {step}: the loss or a gradient was not finite in {count} steps in a row, "
                 f"from step {step - count + 1} (max_skipped_steps). They changed no weight, and {kept}. "
@@ -253,7 +267,8 @@ class Trainer:
 
     def _validate_the_start(self) -> None:
         """Pretrained weights are saved with their scores, so that `best` is never worse than they are."""
-        settings, is_pretrained = self.settings, bool(self.run.pretrained)
+        settings = self.settings
+        is_pretrained = bool(self.run.pretrained)
         is_wanted = is_pretrained if settings.validate_first is None else settings.validate_first
         summaries = self._validate() if self.validator.targets and (is_wanted or settings.best_metric) else {}
         if settings.best_metric:
@@ -276,7 +291,7 @@ class Trainer:
         return summaries
 
     def _whiten(self, before: Summaries) -> Summaries:
-        """Unless it lowers the score. Returns the scores of the weights that are kept."""
+        """Whiten, unless that lowers the score. Returns the scores of the weights that are kept."""
         after: Summaries = {}
 
         def is_no_worse() -> bool:
@@ -284,7 +299,8 @@ class Trainer:
                 self.console.say("with whitening:")
                 with self.program.tables.reading():
                     after.update(self.validator.evaluate(self.progress.step))
-            old, new = (ranking.deciding_scores(each, self.settings.best_metric) for each in (before, after))
+            old = ranking.deciding_scores(before, self.settings.best_metric)
+            new = ranking.deciding_scores(after, self.settings.best_metric)
             return sum(new.values()) >= sum(old.values())
 
         self.watchdog.beat("whitening the embeddings")
@@ -311,10 +327,12 @@ class Trainer:
         return Standing(**on_first_rank(judge, f"read {output}"))
 
     def _record(self, summaries: Summaries) -> Record:
-        progress, timing = self.progress, self._timing
+        progress = self.progress
+        timing = self._timing
         # The others wait for the rank whose data comes last, which would pass for step time.
-        waiting, elapsed = float(np.max(timing.waits)), timing.seconds
-        record = {
+        waiting = float(np.max(timing.waits))
+        elapsed = timing.seconds
+        record: Record = {
             "step": progress.step,
             "epoch": round(progress.epoch + progress.images_in_epoch / len(self.run.dataset), 4),
             "loss": progress.loss_sum / progress.loss_count if progress.loss_count else None,
@@ -325,8 +343,9 @@ class Trainer:
             "images_per_second": round(timing.steps * self.schedule.images_per_step / elapsed, 1),
             "step_seconds": round(max(0.0, elapsed - waiting) / timing.steps, 6),
             "data_wait_seconds": round(waiting / timing.steps, 6),
-            **({"validation": summaries} if summaries else {}),
         }
+        if summaries:
+            record["validation"] = summaries
         progress.loss_sum = 0.0
         progress.loss_count = 0
         progress.health_sums = {}
@@ -361,7 +380,9 @@ class Trainer:
         return bool(interval) and step // interval > self._saved_step // interval
 
     def _save(self, standing: Standing) -> Path:
-        run, program, settings = self.run, self.program, self.settings
+        run = self.run
+        program = self.program
+        settings = self.settings
         self.watchdog.beat(f"saving step {self.progress.step}")
         self._tried_to_save = self.progress.step
         self.journal.sync()
@@ -395,9 +416,10 @@ class Trainer:
         return self._last_saved
 
     def _teacher_record(self) -> TeacherRecord | None:
-        teacher, is_learnt = self.run.teacher, False
+        teacher = self.run.teacher
         if not teacher or job.rank() > 0:
             return None
+        is_learnt = False
         with suppress(UserError), self.program.tables.reading():
             is_learnt = teacher.is_learnt_by(self.validator.copy, self.validator.options, self.run.dataset)
         return teacher.record.model_copy(update={"shares_space": is_learnt})

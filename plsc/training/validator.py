@@ -23,7 +23,8 @@ from plsc.training.program import TrainingProgram, layout_of
 from plsc.training.reporting.console import Console
 from plsc.training.resolving import ResolvedRun
 
-_PROJECTED_CLASSES, _PROJECTED_PER_CLASS = 16, 8
+_PROJECTED_CLASSES = 16
+_PROJECTED_PER_CLASS = 8
 _LAYOUT_TOLERANCE = 0.02  # A GPU rounds each layout's convolutions differently.
 
 
@@ -32,8 +33,10 @@ class EvaluationCopy:
 
     def __init__(self, run: ResolvedRun, program: TrainingProgram, heartbeat: Callable[[], None]) -> None:
         self._run = run
-        self._architecture = architecture = run.architecture
-        self.image_size, self.embedding_size = architecture.image_size, architecture.embedding_size
+        architecture = run.architecture
+        self._architecture = architecture
+        self.image_size = architecture.image_size
+        self.embedding_size = architecture.embedding_size
         self.network: bytes | None = None  # for checkpoints, of a user's Layer
         self.obstacle: str | None = None  # why a user's Layer has none
         self.works = architecture.is_built_in
@@ -42,7 +45,7 @@ class EvaluationCopy:
         self._embedder: ScopeEmbedder | None = None
 
     def try_out(self, is_needed: bool, console: Console) -> None:
-        """Before the first step, so that a user's Layer which cannot be validated is refused then."""
+        """Call it before the first step, so that a user's Layer that cannot be validated is refused early."""
         if self.works:
             return
         images = self._architecture.preprocessing.examples(2)
@@ -58,7 +61,8 @@ class EvaluationCopy:
                 raise
             self.obstacle = str(error)
             console.warn(f"{error}. So checkpoints hold its weights alone, and using one needs --backbone")
-        if self.works and (layout := layout_of(self._run.settings)) != "NCHW":
+        layout = layout_of(self._run.settings)
+        if self.works and layout != "NCHW":
             self._check_layout(layout, images, embeddings)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -100,7 +104,8 @@ class EvaluationCopy:
 
     def _built(self) -> ScopeEmbedder:
         if not self._embedder:
-            names, plan = self._program.backbone_variables, self._program.plan
+            names = self._program.backbone_variables
+            plan = self._program.plan
             self._embedder = ScopeEmbedder(self._architecture, names, plan.native if plan else ())
         return self._embedder
 
@@ -119,7 +124,8 @@ class Validator:
         self._dataset = run.dataset
         self._program = program
         self._console = console
-        settings, takes = run.settings, run.preprocessing
+        settings = run.settings
+        takes = run.preprocessing
         self.options = Options(
             takes.mirror,
             settings.batch_size,
@@ -146,7 +152,8 @@ class Validator:
 
     def projection(self) -> tuple[np.ndarray, list[str]]:
         """Embeddings and labels of a few training images from a few classes."""
-        dataset, batch = self._dataset, self.options.batch_size
+        dataset = self._dataset
+        batch = self.options.batch_size
         # A class's images lie together, so each of these runs is mostly one class.
         starts = np.arange(_PROJECTED_CLASSES) * len(dataset) // _PROJECTED_CLASSES
         indices = np.unique((starts[:, None] + np.arange(_PROJECTED_PER_CLASS)) % len(dataset))
@@ -157,7 +164,8 @@ class Validator:
 
 
 def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
-    settings, dataset = run.settings, run.dataset
+    settings = run.settings
+    dataset = run.dataset
     if not settings.do_validation_while_train:
         return {}
     targets: dict[str, Target] = {}
@@ -186,8 +194,8 @@ def open_targets(run: ResolvedRun, console: Console) -> dict[str, Target]:
             target = open_target(settings.val_dir or settings.data_dir, name, hints, training)
             if isinstance(target, AllPairsTarget) and not are_named:
                 raise UserError(
-                    f"val_targets: {name} is a set of classes without a pair list; name it to score all its "
-                    "pairs"
+                    f"val_targets: {name} is a set of classes without a pair list; "
+                    "name it to score all its pairs"
                 )
             targets[name] = target
         except UserError as error:

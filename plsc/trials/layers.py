@@ -22,7 +22,8 @@ from plsc.fusion.shortcuts import add_shortcut_gradients
 from plsc.fusion.variance import unbias_running_variances
 from plsc.trials.running import Verdict, exacting
 
-# Of a tensor's norm. In half precision, that is four roundings. Attention rounds its weights too.
+# These are shares of a tensor's norm. In half precision, that is four roundings.
+# Attention rounds its weights too.
 _TOLERANCES = {"float32": 1e-4, "float16": 2**-9, "bfloat16": 2**-6}
 _ATTENTION_ROUNDINGS = 2
 # What must be gone from the program, or the comparison would be of the built-in ops with themselves.
@@ -67,7 +68,8 @@ def _convolutions(case: _Case) -> list[Value]:
 
 
 def _batch_norms(case: _Case) -> list[Value]:
-    layout, channels = device.current().layouts[-1], 72
+    layout = device.current().layouts[-1]
+    channels = 72
     # On a GPU, there are more rows than threads, and a second tile of channels that is not full.
     shape = [{"N": 8, "H": 28, "W": 27, "C": channels}[axis] for axis in layout]
 
@@ -84,7 +86,9 @@ def _batch_norms(case: _Case) -> list[Value]:
 
 
 def _tokens(case: _Case) -> list[Value]:
-    images, _, width = shape = 6, 37, 200
+    images = 6
+    width = 200
+    shape = (images, 37, width)
 
     def norm(x: Value) -> Value:
         return case.narrow(nn.LayerNorm(width, weight_attr=case.start(width), bias_attr=case.start(width))(x))
@@ -127,9 +131,11 @@ def verdicts(family: str) -> Iterator[Verdict]:
 
 
 def _results(family: str, dtype: str, is_native: bool) -> list[np.ndarray]:
-    """Nothing, if the layers were to be native and are not."""
-    here, case = device.current(), _Case(dtype)
-    program, startup = paddle.static.Program(), paddle.static.Program()
+    """The outputs, gradients and statistics. The list is empty if the layers should be native and are not."""
+    here = device.current()
+    case = _Case(dtype)
+    program = paddle.static.Program()
+    startup = paddle.static.Program()
     with paddle.static.program_guard(program, startup), paddle.utils.unique_name.guard():
         outputs = [
             each * 1 if each.dtype == paddle.float32 else each.astype("float32")

@@ -15,9 +15,12 @@ from plsc.settings.groups import MARGINS
 from plsc.step.building import build_step
 from plsc.step.request import Request
 
-# Of the loss, and of how far each parameter has moved: float32 against float64.
+# The relative error allowed between float32 and float64, in the loss and in each parameter's movement.
 TOLERANCE = 2e-4
-_INPUTS, _LEAST_BATCH, _ADAM_EPSILON, _ADAGRAD_START = 7, 12, 1e-3, 0.01
+_INPUTS = 7
+_LEAST_BATCH = 12
+_ADAM_EPSILON = 1e-3
+_ADAGRAD_START = 0.01
 
 Rule = reference.Momentum | reference.AdamW | reference.Adagrad
 
@@ -58,9 +61,11 @@ class Scenario:
         }
         self._own_batch = math.ceil(_LEAST_BATCH / ranks)
         batch = -1 if self.dynamic_batch else self._own_batch
-        self.main, self.startup = paddle.static.Program(), paddle.static.Program()
+        self.main = paddle.static.Program()
+        self.startup = paddle.static.Program()
         with paddle.static.program_guard(self.main, self.startup), paddle.utils.unique_name.guard():
-            x, y = paddle.static.data("x", [batch, _INPUTS]), paddle.static.data("y", [batch], "int64")
+            x = paddle.static.data("x", [batch, _INPUTS])
+            y = paddle.static.data("y", [batch], "int64")
             features = self._features(x)
             self.classifier = LargeScaleClassifier(**self.options)
             self.loss = self.classifier(features, y, x[:, 0].abs() if self.weighted else None)
@@ -129,38 +134,46 @@ class Scenario:
 
     def _train(self, executor: Any) -> float:
         """The loss's largest error; infinity if a step was wrongly skipped, or wrongly taken."""
-        options, head = self.options, self._reference_head()
-        classes, shards = (
-            options["num_classes"],
-            job.world_size() if options.get("model_parallel", True) else 1,
-        )
+        options = self.options
+        head = self._reference_head()
+        classes = options["num_classes"]
+        shards = job.world_size() if options.get("model_parallel", True) else 1
         rules = [self._rule(None), self._rule(None), self._rule(options.get("center_momentum"))]
-        runs, random = self.minimize.get("accumulate_steps", 1), np.random.default_rng(0)
+        runs = self.minimize.get("accumulate_steps", 1)
+        random = np.random.default_rng(0)
         own = np.s_[self._own_batch * job.rank() : self._own_batch * (job.rank() + 1)]
         prototypes = random.normal(size=(classes, _INPUTS))
-        fetches, errors = [self.loss, self.step.skipped, self.step.loss_scale], [0.0]
+        fetches = [self.loss, self.step.skipped, self.step.loss_scale]
+        errors = [0.0]
         self.scales: list[float] = []
         self.losses: list[float] = []  # of the runs that were not skipped
 
         for step in range(self.steps):
-            gradients, samples, skip = [], [], False
+            gradients = []
+            samples = []
+            skip = False
             for run in range(step * runs, (step + 1) * runs):
                 y = random.integers(self.highest_label or classes, size=self._own_batch * job.world_size())
                 x = (prototypes[y] + 0.3 * random.normal(size=(len(y), _INPUTS))).astype("float32")
-                if (ignored := options.get("ignore_index")) is not None:
+                ignored = options.get("ignore_index")
+                if ignored is not None:
                     y[run % 3 :: 3] = ignored
                 if run in self.poisoned:
-                    x[-1], skip = np.inf, True
+                    x[-1] = np.inf
+                    skip = True
                 loss, skipped, scale = executor.run(self.main, {"x": x[own], "y": y[own]}, fetches)
                 self.scales.append(scale.item())
-                self.losses += [] if skipped.item() else [loss.item()]
+                if not skipped.item():
+                    self.losses.append(loss.item())
                 if skipped.item() != skip:
                     errors.append(math.inf)
                 if not skip:
-                    known, ratio = y[y != ignored], options["sample_ratio"]
+                    known = y[y != ignored]
+                    ratio = options["sample_ratio"]
                     samples.append(reference.sample(known, classes, ratio, options["seed"], run, shards))
                     added = reference.corrections(known, samples[-1], classes, shards)
-                    added *= options.get("sampling_correction", options.get("loss") == "Softmax")
+                    if not options.get("sampling_correction", options.get("loss") == "Softmax"):
+                        added = np.zeros_like(added)
                     true_loss, true_gradients = self._reference_run(head, x, y, samples[-1], added)
                     errors.append(abs(loss.item() - true_loss) / max(true_loss, 1))
                     gradients.append(true_gradients)
@@ -186,7 +199,10 @@ class Scenario:
             return reference.AdamW(self.minimize.get("decoupled_decay", 0), _ADAM_EPSILON, l2=self.decay)
         if self.optimizer == "adagrad":
             return reference.Adagrad(_ADAM_EPSILON, _ADAGRAD_START, self.minimize.get("decoupled_decay", 0))
-        mu = 0 if self.optimizer == "sgd" else 0.9 if mu is None else mu
+        if self.optimizer == "sgd":
+            mu = 0
+        elif mu is None:
+            mu = 0.9
         return reference.Momentum(
             mu, self.decay, self.optimizer == "nesterov", self.minimize.get("decoupled_decay", 0)
         )
@@ -196,23 +212,26 @@ class Scenario:
     ) -> tuple[float, list[np.ndarray]]:
         weights, bias, centers = self.expected
         features = np.tanh(x @ weights + bias)
-        counts = (y != self.options.get("ignore_index")) * (
-            abs(x[:, 0]).astype(float) if self.weighted else 1
-        )
+        example_weights = abs(x[:, 0]).astype(float) if self.weighted else 1
+        counts = np.where(y == self.options.get("ignore_index"), 0, example_weights)
         for_bias = np.eye(1, centers.shape[2] - features.shape[1]).repeat(len(x), 0) / head.scale
         loss, by_features, by_centers = head(
             np.hstack([features, for_bias]), y, centers, sample, added, counts
         )
         by_features = by_features[:, : features.shape[1]]
         if self.extra_loss:
-            by_features, by_centers = 0.5 * by_features + 2 * features / features.size, 0.5 * by_centers
+            by_features = 0.5 * by_features + 2 * features / features.size
+            by_centers = 0.5 * by_centers
         by_linear = by_features * (1 - features**2)
         return loss, [x.T @ by_linear, by_linear.sum(0), by_centers]
 
     def _reference_update(self, gradients: list[np.ndarray], rules: list[Rule], sample: np.ndarray) -> None:
         for setting, clipped in (("backbone_grad_clip", gradients[:2]), ("grad_norm_clip", gradients)):
-            limit, norm = self.minimize.get(setting, 0), np.sqrt(sum((each**2).sum() for each in clipped))
-            for gradient in clipped if limit else ():
+            limit = self.minimize.get(setting, 0)
+            if not limit:
+                continue
+            norm = np.sqrt(sum((each**2).sum() for each in clipped))
+            for gradient in clipped:
                 gradient *= limit / max(norm, limit)
         lr = self.schedule()
         rules[0].step(self.expected[0], gradients[0], lr)

@@ -19,7 +19,8 @@ CASES = {"head": QUICK, "update": ("adaface", "adamw", "accumulation", "float16 
 
 def verdicts(family: str, trained: Trained) -> Iterator[Verdict]:
     def after_training(kernels: str, name: str) -> Scenario:
-        if (scenario := trained.get((kernels, name))) is None:
+        scenario = trained.get((kernels, name))
+        if scenario is None:
             scenario = cases(kernels, False)[name]
             scenario = replace(scenario, minimize={**scenario.minimize, "fetchable": []})
             with exacting():
@@ -37,10 +38,12 @@ def verdicts(family: str, trained: Trained) -> Iterator[Verdict]:
 
 
 def _errors_of_the_mailbox() -> list[float]:
-    slots, program = 3, paddle.static.Program()
+    slots = 3
+    program = paddle.static.Program()
     with paddle.static.program_guard(program, paddle.static.Program()):
         mailbox = Mailbox(paddle.static.data("x", [5]) * 2, slots)
-    executor, scope = paddle.static.Executor(device.current().place), paddle.static.Scope()
+    executor = paddle.static.Executor(device.current().place)
+    scope = paddle.static.Scope()
     errors = []
     for rows in np.arange(2 * slots * 5, dtype=np.float32).reshape(2, slots, 5):
         for row in rows:

@@ -46,7 +46,8 @@ def _may_drop_values(draft: Draft) -> bool:
 def _pass_gradients_through_sums(program: Program, kept: set[int]) -> None:
     """Without broadcasting, both gradients of a sum are its own. Paddle would copy it twice."""
     for op in [op for op in program.global_block().ops if ir.kind(op) == "add_grad"]:
-        whole, parts = op.operand_source(2), [each for each in op.results() if each.initialized()]
+        whole = op.operand_source(2)
+        parts = [each for each in op.results() if each.initialized()]
         are_copies = all(each.shape == whole.shape and each.dtype == whole.dtype for each in parts)
         if are_copies and -1 not in whole.shape and kept.isdisjoint(each.hash() for each in parts):
             for each in parts:
@@ -58,10 +59,12 @@ def _cast_parameters_together(program: Program) -> None:
     written = {each.hash() for each in ir.written_variables(program)}
     by_type: dict[paddle.dtype, list[Operation]] = defaultdict(list)
     for op in program.global_block().ops:
-        if ir.kind(op) == "cast" and ir.producer(source := op.operand_source(0)) == "parameter":
-            is_plain = source.hash() not in written and not source.is_distributed and not is_table(source)
-            if is_plain and source.dtype == paddle.float32 and op.result(0).dtype in FLOAT_TYPES[1:]:
-                by_type[op.result(0).dtype].append(op)
+        if ir.kind(op) != "cast" or ir.producer(op.operand_source(0)) != "parameter":
+            continue
+        source = op.operand_source(0)
+        is_plain = source.hash() not in written and not source.is_distributed and not is_table(source)
+        if is_plain and source.dtype == paddle.float32 and op.result(0).dtype in FLOAT_TYPES[1:]:
+            by_type[op.result(0).dtype].append(op)
     for dtype, casts in by_type.items():
         sources = [op.operand_source(0) for op in casts]
         room = [create_scratch(source.shape, dtype) for source in sources]
