@@ -24,13 +24,16 @@ test: $(VENV)/.developer
 test-system: $(VENV)/.developer
 	$(PYTEST_ON_WORKERS) -m 'system and $(NOT_ELSEWHERE)' $(PYTEST_FLAGS)
 
+NATIVE_SOURCES = $(shell find plsc tests -name "*.h" -o -name "*.cc" -o -name "*.cuh" -o -name "*.cu")
+
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-# The reference pages for the settings and the Python API, from the code.
+# The reference pages for the settings and the Python API, and the tables of timings.
 docs: $(VENV)/.trainer
 	$(BIN)/python docs/generate.py
 
@@ -39,7 +42,7 @@ lock:
 	uv pip compile pyproject.toml --extra cpu --extra onnx --extra hub --extra heic --extra parquet --extra matlab --extra dev \
 		--universal --python-version 3.10 --quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock
 
-# PyTorch, for the benchmark's baselines and benchmarks/cuda/run.py.
+# PyTorch, for the baseline in benchmarks/.
 peers: $(VENV)/.peers
 
 test-peers: peers

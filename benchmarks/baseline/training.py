@@ -36,6 +36,8 @@ def steps(settings: Settings, form: str, network: nn.Module, centers: Tensor) ->
     """
     data = open_dataset(settings.data_dir)
     schedule = Schedule(settings, 1, len(data), Progress())
+    if settings.scale is None:
+        raise ValueError("the baseline knows no named loss: set scale, and margin2 or margin3")
     shared = HeadSettings(
         sample_ratio=settings.sample_ratio,
         angle_margin=settings.margin2 or 0,

@@ -78,6 +78,7 @@ def cases() -> Iterator[Case]:
     words = {"num_classes": 1_007_874, "batch_size": 256}
     glyphs = {"num_classes": 36_927, "batch_size": 128, "center_init": "random"}
     few = {"num_classes": 100, "sample_ratio": 1, "batch_size": 16, "center_init": "random"}
+    few |= {"loss": "CosFace", "margin3": 0.3, "scale": 32}
     faces = {**few, "backbone": "FresResNet18", "image_size": 64, "num_classes": 100_000, "sample_ratio": 0.1}
     resnet = {**few, "pretrained": RESNET, "image_size": 224, "embedding_size": 512}
     dino = {

@@ -15,6 +15,9 @@ from plsc.errors import UserError
 from plsc.kernels.build import KernelsUnavailable
 from plsc.process import using_paddle
 
+# Each part reads all the weights again.
+_FEWEST_IMAGES_IN_A_PART = 8
+
 
 class _BackboneEmbedder:
     """The backbone in evaluation mode, with a program and a scope of its own."""
@@ -34,7 +37,14 @@ class _BackboneEmbedder:
         with using_paddle():
             self.check(images)
             self._fast = self._fast or self._made_fast()
-            return self._run(*self._fast, images)
+            return np.concatenate([self._run(*self._fast, part) for part in self._parts(images)])
+
+    def _parts(self, images: np.ndarray) -> list[np.ndarray]:
+        most = self._device.values_to_embed_at_once
+        if not most or images.size <= most:
+            return [images]
+        count = max(most // images[0].size, _FEWEST_IMAGES_IN_A_PART)
+        return [images[start : start + count] for start in range(0, len(images), count)]
 
     def fetch(self, images: np.ndarray, value: ir.Value) -> np.ndarray:
         """Any value of `graph.program`."""

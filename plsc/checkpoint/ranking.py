@@ -43,7 +43,7 @@ def judge(summaries: Summaries, metric: str | None, best: Description | None, is
         return Standing(scores, 0.0, may_be_best=not best or best.least_sum == 0)
     error = 0.0
     if not is_the_start:
-        error = math.hypot(*(summaries[name][f"std_{key}"] or 0.0 for name, key in keys.items()))
+        error = math.hypot(*(summaries[name].get(f"std_{key}") or 0.0 for name, key in keys.items()))
     least_sum = best.least_sum if best else 0.0
     if best and best.progress.step == 0 and not metric and not _has_risen(summaries, best):
         least_sum += min(error, _CLEAR_GAIN)
@@ -90,16 +90,21 @@ def _scores_under(keys: dict[str, str], summaries: Summaries) -> dict[str, float
 
 def deciding_score(summary: Summary, metric: str | None = None) -> str | None:
     if metric:
-        return metric if metric in rates_in(summary) else None
+        return metric if metric in scores_in(summary) else None
     is_identification = "probes" in summary and "cameras" not in summary
     starts = ("rank",) if is_identification else _MAIN_SCORES
-    return next((key for start in starts for key in rates_in(summary) if key.startswith(start)), None)
+    return next((key for start in starts for key in scores_in(summary) if key.startswith(start)), None)
+
+
+def scores_in(summary: Summary) -> list[str]:
+    """The measured scores of which more is better. The TAR of listed pairs has no standard error."""
+    measured = [key for key, value in summary.items() if value is not None and "threshold" not in key]
+    return [key for key in measured if f"std_{key}" in summary or key.startswith("tar@")]
 
 
 def rates_in(summary: Summary) -> list[str]:
-    """The scores of which more is better."""
-    measured = (key for key, value in summary.items() if value is not None and f"std_{key}" in summary)
-    return [key for key in measured if "threshold" not in key]
+    """Those scores that have a standard error, so that a fall can be told from noise."""
+    return [key for key in scores_in(summary) if f"std_{key}" in summary]
 
 
 def has_too_few_identities(summaries: Summaries) -> bool:
@@ -107,7 +112,7 @@ def has_too_few_identities(summaries: Summaries) -> bool:
 
 
 def require_metric(metric: str, summaries: Summaries) -> None:
-    known = dict.fromkeys(key for summary in summaries.values() for key in rates_in(summary))
+    known = dict.fromkeys(key for summary in summaries.values() for key in scores_in(summary))
     if metric not in known:
         offer = "nothing is validated"
         if known:

@@ -37,13 +37,20 @@ def main(arguments: Sequence[str]) -> None:
     landmarks = landmarks_of(flags)
     model = open_model(flags)
     gallery = Gallery(model)
+    of_the_teacher = []
     for each in flags.gallery:
         if each.is_dir() or each.suffix.lower() != ".npz":
             enrol_folder(gallery, each, flags, landmarks)
-        else:
-            gallery.add_gallery(
-                Gallery.load(each, model, class_depth=flags.class_depth, trust=flags.trust_gallery)
-            )
+            continue
+        loaded = Gallery.load(each, model, class_depth=flags.class_depth, trust=flags.trust_gallery)
+        gallery.add_gallery(loaded)
+        if loaded.is_the_teachers:
+            of_the_teacher.append(each)
+    if 0 < len(of_the_teacher) < len(flags.gallery):
+        raise UserError(
+            f"{of_the_teacher[0]} was made by this model's teacher, so its cosines do not compare with those "
+            "of the other galleries; search it separately"
+        )
     identities = gallery.identities
     if not identities:
         raise UserError("the gallery has no identities")

@@ -31,6 +31,8 @@ class Device(ABC):
     planned_half: str | None = None
     # Whether every op costs the host a launch, so that many small ones are worth joining.
     pays_for_launches = False
+    # A backbone embeds a larger batch in parts of about this many input values, if that is faster.
+    values_to_embed_at_once: int | None = None
     # Whether a program can raise on a bad value. On a GPU, that would wait for the device in every step.
     checks_values = True
     # Whether Paddle's batch norm and layer norm are only right if they also give their input's gradient.

@@ -26,6 +26,8 @@ class Cpu(Device):
     backend = "gloo"
     cosine_cache_bytes = 256 << 20
     keeps_biased_variance = True
+    # Larger feature maps leave the cache, and the allocator maps their memory anew for each layer.
+    values_to_embed_at_once = 8 * 3 * 112 * 112
     _threads: int | None = None
 
     def __init__(self) -> None:

@@ -45,7 +45,7 @@ def embed_share(
     batches = [share[at : at + options.batch_size] for at in range(0, len(share), options.batch_size)]
 
     def load(indices: np.ndarray) -> np.ndarray:
-        return images.as_input(images.load(indices, embedder.image_size, options.resizing))
+        return _load(embedder, images, indices, options)
 
     def work() -> None:
         with (
@@ -57,12 +57,7 @@ def embed_share(
                 pixels = ahead.pop().result() if ahead else load(indices)
                 if number < len(batches):
                     ahead.append(decoder.submit(load, batches[number]))
-                batch = _embed(embedder, indices, pixels, options.mirror)
-                not_finite = indices[~np.isfinite(batch.norms)]
-                if len(not_finite):
-                    image = images.describe(int(not_finite[0]))
-                    raise UserError(f"the model's embedding of {image} is not finite")
-                consume(batch)
+                consume(_embed(embedder, images, indices, pixels, options.mirror))
                 bar.update(len(indices))
 
     on_every_rank(work, "read the images")
@@ -85,6 +80,12 @@ def embed_with_norms(
 
 def embed_all(embedder: Embedder, images: ImageSource, options: Options) -> np.ndarray:
     """On every rank, the unit embeddings of all the images."""
+    if job.world_size() == 1 and 0 < len(images) <= options.batch_size and not options.progress:
+        # Sharing, reading ahead and gathering would take as long as a small network takes for one image.
+        seen = options.seen(images, embedder)
+        indices = np.arange(len(images))
+        pixels = _load(embedder, seen, indices, options)
+        return unit_rows(_embed(embedder, seen, indices, pixels, options.mirror).raw)
     return embed_with_norms(embedder, images, options)[0]
 
 
@@ -111,10 +112,24 @@ def gather_rows(batches: list[np.ndarray]) -> np.ndarray:
     return whole
 
 
-def _embed(embedder: Embedder, indices: np.ndarray, pixels: np.ndarray, mirror: bool) -> Embedded:
-    views = [pixels, np.ascontiguousarray(pixels[..., ::-1])] if mirror else [pixels]
-    outputs = [embedder(view).astype(np.float32) for view in views]
-    return Embedded(indices, np.sum(outputs, axis=0), np.mean(list(map(_lengths, outputs)), axis=0))
+def _load(embedder: Embedder, images: ImageSource, indices: np.ndarray, options: Options) -> np.ndarray:
+    return images.as_input(images.load(indices, embedder.image_size, options.resizing))
+
+
+def _embed(
+    embedder: Embedder, images: ImageSource, indices: np.ndarray, pixels: np.ndarray, mirror: bool
+) -> Embedded:
+    raw = embedder(pixels).astype(np.float32)
+    norms = _lengths(raw)
+    if mirror:
+        mirrored = embedder(np.ascontiguousarray(pixels[..., ::-1])).astype(np.float32)
+        raw += mirrored
+        norms = (norms + _lengths(mirrored)) / 2
+    is_finite = np.isfinite(norms)
+    if not is_finite.all():
+        image = images.describe(int(indices[is_finite.argmin()]))
+        raise UserError(f"the model's embedding of {image} is not finite")
+    return Embedded(indices, raw, norms)
 
 
 def _lengths(rows: np.ndarray) -> np.ndarray:

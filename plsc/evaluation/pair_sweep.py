@@ -27,6 +27,7 @@ _DEVIATIONS = 6
 _MOST_THREADS = 4
 _PAIRS_AT_ONCE = 512
 _COLUMNS_AT_ONCE = 4096
+_TWIN_ROWS_AT_ONCE = 128
 # Above this FAR, too many pairs lie above the threshold to be picked out.
 _COMMON = 0.02
 
@@ -191,15 +192,21 @@ class _Sweeper:
     def _blocks(self) -> Iterator[tuple[int, list[np.ndarray]]]:
         """For each of this rank's blocks: its first image, and each image's float64 scores with its twins."""
         size = len(self._embeddings)
-        embeddings = self._embeddings
         for first in range(0, size, self._height)[job.rank() :: job.world_size()]:
-            images = np.arange(first, min(first + self._height, size))
-            columns = np.arange(self._starts[first], self._ends[images[-1]])
-            parts = np.array_split(columns, -(-len(columns) // _COLUMNS_AT_ONCE))
-            own = embeddings[images].astype(float)
-            scores = np.concatenate([own @ self._gallery[part].astype(float).T for part in parts], axis=1)
-            is_twin = (self._starts[images, None] == self._starts[columns]) & (images[:, None] != columns)
-            yield first, np.split(scores[is_twin], np.cumsum(is_twin.sum(axis=1))[:-1])
+            end = min(first + self._height, size)
+            twins = []
+            # A few rows at a time, since each row is multiplied with the twins of all of them.
+            for start in range(first, end, _TWIN_ROWS_AT_ONCE):
+                twins += self._twin_scores(np.arange(start, min(start + _TWIN_ROWS_AT_ONCE, end)))
+            yield first, twins
+
+    def _twin_scores(self, images: np.ndarray) -> list[np.ndarray]:
+        columns = np.arange(self._starts[images[0]], self._ends[images[-1]])
+        parts = np.array_split(columns, -(-len(columns) // _COLUMNS_AT_ONCE))
+        own = self._embeddings[images].astype(float)
+        scores = np.concatenate([own @ self._gallery[part].astype(float).T for part in parts], axis=1)
+        is_twin = (self._starts[images, None] == self._starts[columns]) & (images[:, None] != columns)
+        return np.split(scores[is_twin], np.cumsum(is_twin.sum(axis=1))[:-1])
 
     def _sample(self, count: int) -> np.ndarray:
         """The rising scores of impostor pairs, drawn evenly and with replacement."""

@@ -8,6 +8,7 @@ import numpy as np
 from plsc.evaluation.roc import TIE
 
 _QUERIES_AT_ONCE = 1024
+_FEW_QUERIES = 16
 _IMAGES_AT_ONCE = 2048
 # Float32 picks the candidates and float64 orders them, so a few more are kept for near ties.
 _SPARE = 2
@@ -19,15 +20,17 @@ def nearest_identities(
     queries: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray, top_k: int
 ) -> Iterator[list[tuple[int, int, float]]]:
     """For each query, its best (identity, gallery image, cosine), nearest first. Classes lie together."""
-    starts = np.append(0, class_ends[:-1])
+    bounds = np.concatenate([[0], class_ends])
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
         block = queries[first : first + _QUERIES_AT_ONCE]
-        candidates = _candidates(block, gallery, starts, top_k + _SPARE)
-        for query, identities in zip(block.astype(float), candidates, strict=True):
+        candidates = np.sort(_candidates(block, gallery, bounds, top_k + _SPARE))
+        ranges = np.stack([candidates, bounds[candidates], bounds[candidates + 1]], axis=2)
+        for query, identities in zip(block.astype(float), ranges, strict=True):
             found = []
-            for identity in sorted(identities.tolist()):
-                scores = np.einsum("ij,j->i", gallery[starts[identity] : class_ends[identity]], query)
-                found.append((identity, int(starts[identity] + scores.argmax()), float(scores.max())))
+            for identity, start, end in identities.tolist():
+                scores = np.einsum("ij,j->i", gallery[start:end].astype(float), query)
+                nearest = int(scores.argmax())
+                found.append((identity, start + nearest, scores.item(nearest)))
             yield sorted(found, key=lambda match: -match[2])[:top_k]
 
 
@@ -47,7 +50,7 @@ def ranks_and_best(
     least = np.array(own) - TIE
     ranks = np.zeros(len(probes))
     best = np.full(len(probes), -np.inf)
-    for first, end in _tiles(bounds):
+    for first, end in _tiles(bounds, _IMAGES_AT_ONCE):
         tile = gallery[bounds[first] : bounds[end]].astype(float)
         for start in range(0, len(probes), _QUERIES_AT_ONCE):
             block = slice(start, start + _QUERIES_AT_ONCE)
@@ -102,18 +105,20 @@ def image_ranks(
     return np.concatenate(found)
 
 
-def _tiles(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Runs of whole identities with about `_IMAGES_AT_ONCE` images each."""
-    starts = np.searchsorted(bounds, np.arange(0, bounds[-1], _IMAGES_AT_ONCE))
-    return pairwise(np.unique(np.append(starts, len(bounds) - 1)).tolist())
+def _tiles(bounds: np.ndarray, images: int) -> Iterator[tuple[int, int]]:
+    """Runs of whole identities with about so many images each."""
+    starts = bounds.searchsorted(np.arange(0, bounds[-1], images)).tolist()
+    return pairwise(dict.fromkeys([*starts, len(bounds) - 1]))
 
 
-def _candidates(queries: np.ndarray, gallery: np.ndarray, starts: np.ndarray, count: int) -> np.ndarray:
-    count = min(count, len(starts))
+def _candidates(queries: np.ndarray, gallery: np.ndarray, bounds: np.ndarray, count: int) -> np.ndarray:
+    """For each query, the identities with the highest float32 scores, in no order."""
+    count = min(count, len(bounds) - 1)
     best = np.full((len(queries), count), -np.inf, np.float32)
     identities = np.zeros((len(queries), count), int)
-    bounds = np.append(starts, len(gallery))
-    for first, end in _tiles(bounds):
+    # A few queries take longer tiles, whose products are worth sharing among threads.
+    stretch = max(_FEW_QUERIES // len(queries), 1)
+    for first, end in _tiles(bounds, stretch * _IMAGES_AT_ONCE):
         scores = queries @ gallery[bounds[first] : bounds[end]].T
         # After the first few tiles, hardly any query finds something better.
         active = np.flatnonzero(scores.max(axis=1) > best.min(axis=1))
@@ -121,10 +126,10 @@ def _candidates(queries: np.ndarray, gallery: np.ndarray, starts: np.ndarray, co
             continue
         scores = scores[active]
         if end - first < scores.shape[1]:
-            scores = np.maximum.reduceat(scores, starts[first:end] - bounds[first], axis=1)
+            scores = np.maximum.reduceat(scores, bounds[first:end] - bounds[first], axis=1)
         both = np.concatenate([best[active], scores], axis=1)
         kept = np.argpartition(both, -count, axis=1)[:, -count:]
-        earlier = np.take_along_axis(identities[active], np.minimum(kept, count - 1), axis=1)
-        best[active] = np.take_along_axis(both, kept, axis=1)
+        earlier = identities[active[:, None], np.minimum(kept, count - 1)]
+        best[active] = both[np.arange(len(active))[:, None], kept]
         identities[active] = np.where(kept < count, earlier, kept - count + first)
     return identities

@@ -142,13 +142,9 @@ def _chain_from(graph: Graph, first: Operation, form: _Form) -> list[Operation]:
             return chain
         if ir.kind(op) != "add" and not op.operand_source(0).is_same(last.result(0)):
             return chain
-        if last.result(0).stop_gradient and _trains(last):  # The caller has cut the gradient here.
+        if matching.cuts_gradient(last):
             return chain
         chain.append(op)
-
-
-def _trains(op: Operation) -> bool:
-    return not all(each.stop_gradient for each in op.operands_source())
 
 
 def _can_wait(graph: Graph, first: Operation, until: Operation) -> bool:

@@ -84,6 +84,11 @@ def is_overwritten(value: Value) -> bool:
     return any(ir.kind(op) != "batch_norm_" and not operators.name_of(op) for op in writers)
 
 
+def cuts_gradient(op: Operation) -> bool:
+    """Whether the caller has stopped the gradient at the op's result."""
+    return op.result(0).stop_gradient and not all(each.stop_gradient for each in op.operands_source())
+
+
 def are_alike(first: Value, second: Value) -> bool:
     """Whether they have one shape, of which only the batch size may be open."""
     return first.shape == second.shape and -1 not in first.shape[1:]

@@ -37,7 +37,7 @@ def load(
     """Open a trained model, and return a `Model`.
 
     - `path` is a run's folder (for its newest checkpoint), a checkpoint, an exported model, an ONNX file,
-      another trainer's weights, or `hf:OWNER/NAME`. An ONNX file is run without importing Paddle.
+      another trainer's weights, or `hf:OWNER/NAME`. An ONNX file is run by onnxruntime.
     - `device` is `auto`, `cpu` or `gpu`.
     - `mirror` adds the embedding of the horizontally flipped image. By default that is done if the model was
       trained with flipping.

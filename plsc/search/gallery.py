@@ -185,6 +185,10 @@ class Gallery:
             self._enrolment = merged
             self._files[file] = replace(known, stamp=stamp, unsaved=[]) if known else _KnownFile(stamp)
 
+    @property
+    def is_the_teachers(self) -> bool:
+        return self._enrolment.is_the_teachers
+
     def fit(self, images: ImageSource) -> ImageSource:
         return compatibility.fit_for(self._enrolment.alignment, images)
 

@@ -229,7 +229,8 @@ class HeadSettings(_Group):
     sample_ratio: float | None = _setting(
         None,
         "The fraction of the classes that each step samples (Partial FC). If not set, a step takes a tenth "
-        "of the classes, but at least 8,192, or all of them if there are fewer.",
+        "of the classes, but at least 8,192, or all of them if there are fewer. With a `sampler`, it takes "
+        "a tenth.",
         gt=0,
         le=1,
     )
@@ -275,7 +276,8 @@ class HeadSettings(_Group):
     )
     center_momentum: float | None = _setting(
         None,
-        "The momentum of the class centres, if it should differ from `momentum`. 0 halves their memory.",
+        "The momentum of the class centres, if it should differ from `momentum`. With the usual "
+        "`center_update`, 0 halves their memory.",
         ge=0,
         lt=1,
     )
@@ -498,7 +500,7 @@ class DataSettings(_Group):
         le=256,
     )
     max_broken_share: float = _setting(
-        0.01, "Stop if the fraction of unreadable images exceeds this.", ge=0, le=1
+        0.01, "Stop if this fraction of the images read, and ten more, cannot be read.", ge=0, le=1
     )
     seed: Int = _setting(
         0, "The random seed for initial weights, data order, augmentation and class sampling.", ge=0, lt=2**31
@@ -601,11 +603,14 @@ class OutputSettings(_Group):
     """Output and fault handling"""
 
     output: PathText | None = _setting(
-        None, "The folder for checkpoints and logs. If not set, it is output/RECIPE."
+        None,
+        "The folder for checkpoints and logs. If not set, it is output/RECIPE, or output/run without a "
+        "recipe.",
     )
     dry_run: bool = _setting(
         False,
-        "Print the data's size, the schedule and the memory needed, then stop without writing anything.",
+        "Print the data's size, the schedule and the memory needed, then stop. Only the cache folder may be "
+        "written to.",
     )
     ranks: Int | None = _setting(
         None, "With `dry_run`, plan a job of this many ranks, without starting them.", ge=1, le=65536

@@ -16,11 +16,13 @@ MIN_LOSS_SCALE = 1.0
 class LossScaling:
     """Loss scaling for `plsc.minimize`. The arguments are the settings of the same names.
 
+    Without `max_loss_scaling`, the scale does not grow beyond `init_loss_scaling`.
+
     The loss is multiplied by the scale before the backward pass, and the gradients are divided by it.
     """
 
     init_loss_scaling: float = default("init_loss_scaling")
-    max_loss_scaling: float | None = None  # the scale then grows no further than its start
+    max_loss_scaling: float | None = None
     incr_every_n_steps: int = default("incr_every_n_steps")
     decr_every_n_nan_or_inf: int = default("decr_every_n_nan_or_inf")
     incr_ratio: float = default("incr_ratio")

@@ -250,7 +250,7 @@ def _hindrances(
     if optimizing.clips_centers:
         reason = (
             f"{optimizing.clips_centers} counts the centres' gradient, so their update is not fused "
-            "and the head's step is slower (1.5 times on a CPU). backbone_grad_clip clips the backbone "
+            "and the head's step is slower. backbone_grad_clip clips the backbone "
             "alone, as arcface_torch does"
         )
         yield fused, Fallback(reason)

@@ -141,6 +141,7 @@ def run_with(layers: Layers, owns_the_process: bool = False) -> Run | None:
         if has_ranks:
             _require_shared_output(home)
             _require_agreement({"data_dir's fingerprint": run.dataset.fingerprint})
+            _require_agreement({"the checksum of data_dir's images": run.dataset.marks.get("images")})
         loader = owned.enter_context(assembling.open_loader(run))
         last = assembling.assemble(run, loader, console, stop, watchdog, owned).train()
         best, _ = folder.best(home) or (last, None)

@@ -28,7 +28,7 @@ _FIXED = (
     "freeze_batch_norm",
     "holdout_share",
 )
-# These acted at the start. A recipe may have gained them since.
+# These acted at the start. A bundled recipe may have gained them since.
 _OF_THE_START = ("follow_arcface_torch", "patch_masking", "pretrained")
 
 
@@ -83,6 +83,10 @@ def continue_from(checkpoint: Checkpoint, layers: Layers) -> None:
     before = Settings.model_validate(saved)
     saved |= {name: with_unit(getattr(before, name), before.train_unit) for name in LENGTHS}
     layers.add(Level.STORED, source, **{name: saved[name] for name in kept})
+    asked = {
+        name: saved[name] for name in _OF_THE_START if layers.is_given(name) and not layers.is_bundled(name)
+    }
+    _refuse_differences(layers.settings, asked, source, free=("pretrained",), advice=ADVICE)
     layers.add(Level.FORCED, source, **{name: saved[name] for name in _OF_THE_START})
     if layers.is_bundled("holdout_share"):
         layers.add(Level.FORCED, source, holdout_share=checkpoint.settings.get("holdout_share", 0))

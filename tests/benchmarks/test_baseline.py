@@ -12,7 +12,9 @@ from plsc.settings import load_settings
 pytestmark = pytest.mark.peers
 
 CLASSES = 300
+# In larger images, rounding would put some input of a ReLU on the other side of zero.
 SMALL = {
+    "image_size": "8",
     "batch_size": "16",
     "embedding_size": "32",
     "num_workers": "0",
@@ -27,7 +29,7 @@ WORDS = {"center_momentum": "0", "center_lr_scale": "10", "images_per_visit": "4
 def start(tmp_path_factory):
     """The settings that start from one checkpoint."""
     folder = tmp_path_factory.mktemp("start")
-    inputs.rendered.__wrapped__(folder / "data", CLASSES, 32, 1)
+    inputs.rendered.__wrapped__(folder / "data", CLASSES, 8, 1)
     flags = {**SMALL, "data_dir": str(folder / "data")}
     run = plsc.train("glyphs", **flags, train_num="1 step", lr=0, output=folder / "run")
     return {**flags, "pretrained": str(run.last), "pretrained_centers": "True", "center_init": "random"}
@@ -37,7 +39,7 @@ def start(tmp_path_factory):
     ("form", "more"),
     [
         ("dense", {}),
-        ("dense", {"loss": "ArcFace", "margin2": "0.5", "margin3": "0", **ADAMW}),
+        ("dense", {"loss": "ArcFace", "margin2": "0.5", "scale": "32", "margin3": "0", **ADAMW}),
         ("compiled", {"center_update": "sampled"}),
         ("compiled", {"center_update": "sampled", **WORDS}),
         ("compiled", {"center_update": "sampled", **ADAMW}),

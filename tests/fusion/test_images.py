@@ -127,6 +127,50 @@ def test_gradients_that_nobody_needs(layers, input_grad):
     assert stock_image_ops(check(chain(*layers), (7, 6, 5), input_grad=input_grad)) == []
 
 
+def biased(**options):
+    return lambda: nn.Conv2D(7, 7, 3, padding=1, **options)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [biased(), nn.ReLU6],
+        [biased(groups=7), nn.ReLU],
+        [conv(7, 7), nn.ReLU6],
+        [frozen(biased()), nn.ReLU6],
+        [biased(weight_attr=paddle.ParamAttr(trainable=False))],
+    ],
+)
+def test_a_convolution_takes_its_bias_and_its_activation(layers):
+    large = [5 * batch for batch in images((7, 6, 5), sizes=(5, 1))]  # Some outputs are above 6.
+    found = kinds(check(chain(*layers), (7, 6, 5), large).main)
+    assert not {"relu", "relu6", "add_grad"} & set(found)
+
+
+class AfterAConvolution(nn.Layer):
+    def __init__(self, finish):
+        super().__init__()
+        self.conv = biased()()
+        self.offset = self.create_parameter([1, 1, 1, 5])
+        self.finish = finish
+
+    def forward(self, x):
+        return self.finish(self, self.conv(x), x)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda layer, y, x: nn.functional.relu6(y) + y,
+        lambda layer, y, x: nn.functional.relu6(cut(y)) + x,
+        lambda layer, y, x: nn.functional.relu6(y + layer.offset),
+    ],
+    ids=["read twice", "cut gradient", "not a bias"],
+)
+def test_an_activation_stays_where_it_cannot_join_the_convolution(finish):
+    assert "relu6" in kinds(check(lambda: AfterAConvolution(finish), (7, 6, 5)).main)
+
+
 class Tangled(nn.Layer):
     """Layers applied twice, and a stage whose inner values are used elsewhere too."""
 

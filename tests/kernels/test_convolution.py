@@ -38,15 +38,28 @@ def problem_of(kind, seed):
     exact = Convolution(
         images, weights, strides, (before[0], after[0], before[1], after[1]), dilations, groups
     )
+    if seed % 2:
+        exact = replace(exact, bias=normal(random, (groups * filters,)))
+    if seed % 5 < 3:
+        exact = replace(exact, relu=True, ceiling=(6.0, 0.5, np.inf)[seed % 5])
     return exact, normal(random, exact.forward()["output"].shape)
 
 
 def run(library, exact, by_output, for_input=True, for_filter=True):
     put = library.memory.put
     given = {**vars(exact), "input": put(exact.input), "filter": put(exact.filter)}
-    wanted = {"for_input": for_input, "for_filter": for_filter}
+    if exact.bias is not None:
+        given["bias"] = put(exact.bias)
     results = library.call("conv", **given)
-    return results | library.call("conv_backward", **given, by_output=put(by_output), **wanted)
+    gradients = library.call(
+        "conv_backward",
+        **given,
+        **results,
+        by_output=put(by_output),
+        for_input=for_input,
+        for_filter=for_filter,
+    )
+    return results | gradients
 
 
 @each_case("convolution", CASES)
@@ -71,3 +84,14 @@ def test_wrong_shapes_are_refused(library):
         run(library, replace(exact, input=exact.input[:, :, 3:]), by_output)
     with pytest.raises(OperatorError, match="gradient's shape is not"):
         run(library, exact, by_output[1:])
+    with pytest.raises(OperatorError, match="bias should be 6 numbers"):
+        run(library, replace(exact, bias=np.ones(5)), by_output)
+
+
+@each_target("convolution")
+def test_a_relu_does_not_hide_a_nan(library):
+    images = np.array([np.nan, -1, 3, 7]).reshape(1, 1, 1, 4)
+    exact = Convolution(
+        images, np.ones((1, 1, 1, 1)), (1, 1), (0, 0, 0, 0), (1, 1), 1, relu=True, ceiling=6.0
+    )
+    np.testing.assert_array_equal(run(library, exact, images)["output"].ravel(), [np.nan, 0, 3, 6])

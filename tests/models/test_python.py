@@ -39,6 +39,7 @@ def test_an_onnx_model_needs_no_paddle(tmp_path):
     """)
 
 
+@pytest.mark.system
 def test_threads_embed_beside_dynamic_graph_code(tmp_path, fresh_program):
     write_checkpoint(tmp_path / "run", Architecture("SmallNet", 8, 16))
     command("export --checkpoint_dir run --output_dir exported")

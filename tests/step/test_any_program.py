@@ -200,3 +200,20 @@ def test_an_empty_batch_is_refused_and_moves_nothing(kernels):
     with pytest.raises(ValueError, match="must not be empty"):
         model.run(1, rows=0)
     assert np.array_equal(model.weights(), before)
+
+
+def normed(**attributes):
+    return lambda x: paddle.nn.BatchNorm2D(2, **attributes)(x.reshape([8, 2, 2, 2])).flatten(1)
+
+
+def test_a_batch_norm_without_scale_and_bias_trains_like_one_with_both_frozen():
+    frozen = {name: paddle.ParamAttr(trainable=False) for name in ("weight_attr", "bias_attr")}
+    expected = Small(features=normed(**frozen)).minimize().moved(3)
+    moved = Small(features=normed(weight_attr=False, bias_attr=False)).minimize().moved(3)
+    np.testing.assert_allclose(moved, expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("absent", ["weight_attr", "bias_attr"])
+def test_a_batch_norm_with_only_one_of_them_is_refused(absent):
+    with pytest.raises(UserError, match="only a scale or only a bias"):
+        Small(features=normed(**{absent: False})).minimize()

@@ -137,7 +137,7 @@ def test_an_iresnet_starts_as_arcface_torchs_does(tmp_path):
     assert np.abs(weights["linear.weight"]).max() == pytest.approx(512**-0.5, rel=0.01)
 
 
-def test_a_run_keeps_its_masking_and_resumes_exactly(tmp_path):
+def test_a_run_keeps_its_masking_and_resumes_exactly(tmp_path, capsys):
     settings = {"backbone": "tests.training.tiny_nets:TinyViT", "image_size": 18, "save_interval_step": 2}
     whole = train(tmp_path / "whole", **settings, train_num=4, patch_masking=0.3)
     last = open_checkpoint(whole)
@@ -146,3 +146,5 @@ def test_a_run_keeps_its_masking_and_resumes_exactly(tmp_path):
         tmp_path / "resumed", **settings, train_num=4, resume=True, checkpoint_dir=whole / "step-00000002"
     )
     assert_same_weights(whole, resumed)
+    train(whole, 2, **settings, train_num=6, resume=True, patch_masking=0.1)
+    assert "patch_masking is 0.1, but checkpoint" in capsys.readouterr().err

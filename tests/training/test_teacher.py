@@ -128,6 +128,8 @@ def test_a_student_searches_its_teachers_gallery_and_no_other(folder, student, c
     assert "--gallery_model" in capsys.readouterr().err
     assert np.mean([f"/{row['identity']}/" in row["image"] for row in table(folder / "found.csv")]) > 0.9
     command(f"{search} {folder}/Neg8.npz", 2)
+    command(f"{search} {folder}/Identity8.npz {folder}/unseen", 2)
+    assert "search it separately" in capsys.readouterr().err
 
     gallery = plsc.Gallery.load(folder / "Identity8.npz", plsc.load(student))
     with pytest.raises(UserError, match="second gallery"):

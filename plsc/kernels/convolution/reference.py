@@ -16,15 +16,23 @@ class Convolution:
     paddings: Sequence[int]
     dilations: Sequence[int]
     groups: int
+    bias: np.ndarray | None = None
+    relu: bool = False
+    ceiling: float = np.inf
 
     def forward(self) -> dict[str, np.ndarray]:
         padded = self._padded()
         output = np.zeros((len(padded), len(self.filter), *self._output_size()))
         for read, tap, written in self._products():
             output[written] += np.einsum("bcyx,fc->bfyx", padded[read], self.filter[tap])
-        return {"output": output}
+        if self.bias is not None:
+            output += self.bias.reshape(-1, 1, 1)
+        return {"output": output.clip(0, self.ceiling) if self.relu else output}
 
     def backward(self, by_output: np.ndarray) -> dict[str, np.ndarray]:
+        if self.relu:
+            output = self.forward()["output"]
+            by_output = by_output * ((output > 0) & (output < self.ceiling))
         padded = self._padded()
         by_padded = np.zeros_like(padded)
         by_filter = np.zeros_like(self.filter)
@@ -33,7 +41,13 @@ class Convolution:
             by_filter[tap] = np.einsum("bfyx,bcyx->fc", by_output[written], padded[read])
         top, _, left, _ = self.paddings
         height, width = self.input.shape[2:]
-        return {"by_input": by_padded[:, :, top : top + height, left : left + width], "by_filter": by_filter}
+        results = {
+            "by_input": by_padded[:, :, top : top + height, left : left + width],
+            "by_filter": by_filter,
+        }
+        if self.bias is not None:
+            results["by_bias"] = by_output.sum((0, 2, 3))
+        return results
 
     def _padded(self) -> np.ndarray:
         top, bottom, left, right = self.paddings

@@ -86,18 +86,19 @@ inline Vec zip_high(Vec a, Vec b) {
 inline Vec evens(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane * 2); }
 inline Vec odds(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane * 2 + 1); }
 
+// Each round swaps the off-diagonal blocks of one size. Few of these shuffles cross a register's 128-bit halves.
+template <int Block = kLanes / 2>
 [[gnu::always_inline]] inline void transpose(Vec (&square)[kLanes]) {
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vec zipped[kLanes];
-#pragma GCC unroll 8
-    for (int row = 0; row < kLanes / 2; ++row) {
-      zipped[2 * row] = zip_low(square[row], square[row + kLanes / 2]);
-      zipped[2 * row + 1] = zip_high(square[row], square[row + kLanes / 2]);
-    }
+  constexpr Ints upper = kLane + (kLane & Block) / Block * (kLanes - Block);
 #pragma GCC unroll 16
-    for (int row = 0; row < kLanes; ++row) square[row] = zipped[row];
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & Block) continue;
+    const Vec first = square[row];
+    const Vec second = square[row + Block];
+    square[row] = __builtin_shuffle(first, second, upper);
+    square[row + Block] = __builtin_shuffle(first, second, upper + Block);
   }
+  if constexpr (Block > 1) transpose<Block / 2>(square);
 }
 
 // exp(x) for x up to about 80, to 2 units in the last place; 0 below -80, and NaN for NaN.

@@ -2,10 +2,12 @@
 //
 // Each thread takes a fixed slice of the batch and works through it a few images at a time. The filter's
 // gradient is summed within each slice and then over the slices in order, so timing never changes a result.
+// In the forward pass of a single image, the threads share its channels.
 #pragma once
 
 #include <omp.h>
 
+#include "finish.h"
 #include "panels.h"
 
 namespace plsc::convolution {
@@ -60,21 +62,15 @@ class Convolution {
         tabulate(filters_, [&](Index filter) { return Panels::offset(chunk_ * out_pixels_, filter); });
   }
 
-  void forward(const float* input, const float* filter, float* output) const {
+  void forward(const float* input, const float* filter, const Finish& finish, float* output) const {
     for (Index group = 0; group < groups_; ++group) {
       const Panels weights = by_filter(filter + group * filters_ * depth_);
-#pragma omp parallel for schedule(static)
-      for (Index slice = 0; slice < slices_; ++slice) {
-        Panels in(padded_rows_, channels_), out(chunk_ * out_pixels_, filters_);
-        in.clear();
-        for_chunks(slice, [&](Index first, Index images) {
-          for (Index i = 0; i < images; ++i)
-            in.read(input + in_start(first + i, group), in_pixels_, &interior_[i * in_pixels_]);
-          correlate(in, weights, images * out_pixels_, out);
-          for (Index i = 0; i < images; ++i)
-            out.write(output + out_start(first + i, group), out_pixels_, &consecutive_[i * out_pixels_]);
-        });
+      if (slices_ == 1) {
+        forward_slice(0, group, input, weights, finish, output);
+        continue;
       }
+#pragma omp parallel for schedule(static)
+      for (Index slice = 0; slice < slices_; ++slice) forward_slice(slice, group, input, weights, finish, output);
     }
   }
 
@@ -138,6 +134,46 @@ class Convolution {
       visit(first, std::min(chunk_, stop - first));
   }
 
+  // Calls visit(first) for every `step` of `count` channels, on all threads if there is only one slice.
+  template <typename Visit>
+  void for_channels(Index count, Index step, Visit visit) const {
+    if (slices_ > 1) {
+      for (Index first = 0; first < count; first += step) visit(first);
+      return;
+    }
+#pragma omp parallel for schedule(static)
+    for (Index first = 0; first < count; first += step) visit(first);
+  }
+
+  void forward_slice(Index slice, Index group, const float* input, const Panels& weights, const Finish& finish,
+                     float* output) const {
+    Panels in(padded_rows_, channels_);
+    Panels out(chunk_ * out_pixels_, filters_);
+    if (padded_rows_ > chunk_ * in_pixels_) in.clear();
+    for_chunks(slice, [&](Index first, Index images) {
+      const auto read = [&](Index panel) {
+        for (Index i = 0; i < images; ++i)
+          for (Index channel = panel; channel < std::min(panel + kPanel, channels_); channel += kLanes)
+            in.read(input + in_start(first + i, group), in_pixels_, &interior_[i * in_pixels_], channel);
+      };
+      const auto write = [&](Index panel) {
+        const Index stop = std::min(panel + kPanel, filters_);
+        for (Index i = 0; i < images; ++i) {
+          float* planes = output + out_start(first + i, group);
+          for (Index f = panel; f < stop; f += kLanes) out.write(planes, out_pixels_, &consecutive_[i * out_pixels_], f);
+          for (Index f = panel; f < stop; ++f) finish.apply(group * filters_ + f, planes + f * out_pixels_, out_pixels_);
+        }
+      };
+      // A panel goes through all its steps while it is in the cache. Only a depthwise one needs no other.
+      if (!depthwise_) for_channels(channels_, kPanel, read);
+      for_channels(filters_, kPanel, [&](Index panel) {
+        if (depthwise_) read(panel);
+        correlate(in, weights, images * out_pixels_, panel, out);
+        write(panel);
+      });
+    });
+  }
+
   Index in_start(Index image, Index group) const {
     return (image * groups_ + group) * channels_ * in_pixels_;
   }
@@ -164,24 +200,36 @@ class Convolution {
     return weights;
   }
 
-  void correlate(const Panels& in, const Panels& weights, Index pixels, Panels& out) const {
-    if (depthwise_) {
-      for (Index channel = 0; channel < channels_; channel += kLanes) {
-        const float *from = in.at(channel), *weight = weights.at(channel);
-        float* to = out.at(channel);
-        for (Index pixel = 0; pixel < pixels; ++pixel) {
-          Vec sum{};
-          for (Index tap = 0; tap < taps_; ++tap)
-            sum += load(from + windows_[pixel] + window_[tap]) * load(weight + tap * kPanel);
-          store(to + pixel * kPanel, sum);
-        }
-      }
+  // One panel of the output, which starts at the filter `panel`.
+  void correlate(const Panels& in, const Panels& weights, Index pixels, Index panel, Panels& out) const {
+    if (!depthwise_) {
+      multiply({in.at(0), windows_.data(), window_.data(), weights.at(panel), out.at(panel), consecutive_.data(),
+                pixels, depth_, false},
+               filters_ - panel);
       return;
     }
-    for (Index f = 0; f < filters_; f += kPanel)
-      multiply({in.at(0), windows_.data(), window_.data(), weights.at(f), out.at(f), consecutive_.data(),
-                pixels, depth_, false},
-               filters_ - f);
+    for (Index channel = panel; channel < std::min(panel + kPanel, channels_); channel += kLanes)
+      correlate_depthwise(in.at(channel), weights.at(channel), pixels, out.at(channel));
+  }
+
+  // It sums several pixels at once, because each sum must wait for its previous term.
+  void correlate_depthwise(const float* in, const float* weights, Index pixels, float* out) const {
+    constexpr int kPixels = 8;
+    for (Index first = 0; first < pixels; first += kPixels) {
+      const float* windows[kPixels];
+#pragma GCC unroll 8
+      for (int i = 0; i < kPixels; ++i) windows[i] = in + windows_[std::min(first + i, pixels - 1)];
+      Vec sums[kPixels] = {};
+      for (Index tap = 0; tap < taps_; ++tap) {
+        const Vec weight = load(weights + tap * kPanel);
+        const Index offset = window_[tap];
+#pragma GCC unroll 8
+        for (int i = 0; i < kPixels; ++i) sums[i] += load(windows[i] + offset) * weight;
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < kPixels; ++i)
+        if (first + i < pixels) store(out + (first + i) * kPanel, sums[i]);
+    }
   }
 
   void add_filter_grad(const Panels& in, const Panels& out_grad, Index pixels, Panels& sums) const {
