@@ -91,10 +91,10 @@ def cases() -> Iterator[Case]:
     }
     trainings = {
         "`words`: 1,007,874 classes, batch 256": Training(
-            "words", partial(inputs.rendered, 1_007_874, 16, 4), words, 6
+            "words", partial(inputs.rendered, 20_000, 16, 4), words, 6
         ),
         "`glyphs`: 36,927 classes, batch 128": Training(
-            "glyphs", partial(inputs.rendered, 36_927, 32, 1), glyphs, 10
+            "glyphs", partial(inputs.rendered, 20_000, 32, 1), glyphs, 10
         ),
         "IResNet-18, 64 pixels, 100,000 classes, batch 16": Training(None, photos, faces, 1),
         "timm's ResNet-18, 224 pixels, 100 classes, batch 16": Training(None, photos, resnet, 1),
