@@ -35,7 +35,7 @@ lint: $(VENV)/.developer
 
 # The reference pages for the settings and the Python API, and the tables of timings.
 docs: $(VENV)/.trainer
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 # Keeps the versions that still fit pyproject.toml. Delete the file first to take the newest.
 lock:

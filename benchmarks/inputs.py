@@ -94,7 +94,7 @@ def photos(folder: Path, count: int) -> None:
 
 @made_once
 def faces(folder: Path, count: int, layout: str) -> None:
-    """JPEGs of 112 pixels, in "RecordIO", "tar" or "parquet"."""
+    """JPEGs of 112 pixels, in "RecordIO", "tar", "parquet" or "parquet, one row group"."""
     from plsc.data.formats import recordio
 
     images = jpegs(count, 112)
@@ -114,7 +114,8 @@ def faces(folder: Path, count: int, layout: str) -> None:
         import pyarrow.parquet
 
         table = pyarrow.table({"image": [{"bytes": image} for image in images], "label": labels})
-        pyarrow.parquet.write_table(table, folder / "0.parquet", row_group_size=100)
+        group = 100 if layout == "parquet" else count
+        pyarrow.parquet.write_table(table, folder / "0.parquet", row_group_size=group)
 
 
 @made_once

@@ -85,7 +85,7 @@ def _cell(case: Sequence[Figure], contender: str) -> str:
 
 
 def _shown(figure: Figure) -> str:
-    text = f"{figure.ms:,.0f} ms" if figure.ms >= 99.95 else f"{figure.ms:#.3g} ms"
+    text = f"{figure.ms:,.0f} ms" if figure.ms >= 99.95 else f"{figure.ms:.3g} ms"
     if figure.fastest_ms != figure.slowest_ms:
         text += f" ±{(figure.slowest_ms - figure.fastest_ms) / 2 / figure.ms:.0%}"
     if figure.peak_gib:

@@ -1,16 +1,20 @@
-"""Write the reference pages for the settings and the Python API from the code. `make docs` runs it."""
+"""Write the reference for the settings and the Python API, and the tables of timings. `make docs` runs it."""
 
 import inspect
 import pkgutil
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import results
 from plsc.settings.checking import meaning, shown_default
 from plsc.settings.groups import GROUPS
 
 REFERENCE = Path(__file__).with_name("reference")
 _MARK = "<!-- `make docs` generates the rest of this page from the code. -->\n"
+_TIMINGS = re.compile(r"(<!-- timings: (.+) -->\n)(?s:.*?)(<!-- end -->)")
+_TIMED_PAGES = (REFERENCE / "performance.md", REFERENCE.parents[1] / "README.md")
 
 # A class is followed by its members, which start with a dot. A module before a colon is not shown.
 API = {
@@ -74,13 +78,25 @@ def _arguments(signature: inspect.Signature) -> str:
     return textwrap.fill(str(inspect.Signature(plain)), 90, subsequent_indent="    ")
 
 
+def _timings(block: re.Match) -> str:
+    """One table of benchmarks/results.csv, or for `machines` a list of where they were measured."""
+    opening, name, closing = block.groups()
+    figures = results.read()
+    if name == "machines":
+        lines = dict.fromkeys(f"- {each.machine}: {each.versions}" for each in figures)
+        table = "\n".join(lines)
+    else:
+        table = results.markdown([each for each in figures if each.table == name])
+    return f"{opening}\n{table}\n\n{closing}"
+
+
 def pages() -> dict[Path, str]:
-    """Each page's text. Its introduction, up to the mark, is written by hand."""
-    parts = {REFERENCE / "settings.md": _settings(), REFERENCE / "python-api.md": _api()}
-    return {
-        file: "\n".join([file.read_text().partition(_MARK)[0] + _MARK, *(f"{each}\n" for each in generated)])
-        for file, generated in parts.items()
-    }
+    """Each page's text. What lies outside the marks is kept."""
+    texts = {file: _TIMINGS.sub(_timings, file.read_text()) for file in _TIMED_PAGES}
+    for file, parts in {REFERENCE / "settings.md": _settings(), REFERENCE / "python-api.md": _api()}.items():
+        introduction = file.read_text().partition(_MARK)[0]
+        texts[file] = "\n".join([introduction + _MARK, *(f"{each}\n" for each in parts)])
+    return texts
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Opening a dataset for the first time, and one worker's batches."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import simplejpeg
@@ -25,8 +26,8 @@ EVERY_AUGMENTATION = Augmentation(
 )
 
 
-def first_opening(count: int, layout: str) -> float:
-    folder = inputs.listed(count, layout)
+def first_opening(source: Callable[[int, str], Path], count: int, layout: str) -> float:
+    folder = source(count, layout)
     os.environ["PLSC_CACHE_DIR"] = os.path.abspath("empty")
     return seconds_of(lambda: open_dataset(folder))
 
@@ -34,6 +35,11 @@ def first_opening(count: int, layout: str) -> float:
 def splitting_lines(count: int, layout: str) -> float:
     file = inputs.listed(count, layout) / ("train.idx" if layout == "RecordIO" else "label.txt")
     return seconds_of(lambda: [int(line.split()[1]) for line in file.read_text().splitlines()])
+
+
+def reading(layout: str) -> float:
+    (file,) = inputs.faces(IMAGES, layout).iterdir()
+    return seconds_of(file.read_bytes)
 
 
 def batch(layout: str, augmentation: Augmentation) -> float:
@@ -54,15 +60,22 @@ def cases() -> Iterator[Case]:
             yield Case(
                 f"First opening, {layout}, {count:,} images",
                 [
-                    ours(first_opening, count, layout),
+                    ours(first_opening, inputs.listed, count, layout),
                     floor("Splitting the list's lines", splitting_lines, count, layout),
                 ],
             )
+    for layout in ("tar", "parquet"):
+        contenders = [
+            ours(first_opening, inputs.faces, IMAGES, layout),
+            floor("Reading the file", reading, layout),
+        ]
+        yield Case(f"First opening, {layout}, {IMAGES:,} images", contenders)
     batches = {
         "RecordIO": ("RecordIO", Augmentation()),
         "RecordIO, with crop, colour, blur and jitter": ("RecordIO", EVERY_AUGMENTATION),
         "tar": ("tar", Augmentation()),
-        "parquet": ("parquet", Augmentation()),
+        "parquet, row groups of 100": ("parquet", Augmentation()),
+        "parquet, one row group": ("parquet, one row group", Augmentation()),
     }
     for name, arguments in batches.items():
         yield Case(

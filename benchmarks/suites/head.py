@@ -123,3 +123,5 @@ def class_counts() -> Iterator[Case]:
     for classes, ratio in [(20_000, 1), (200_000, 0.1), (2_000_000, 0.01)]:
         head = Head(classes=classes, ratio=ratio)
         yield Case(f"{classes:,} classes, ratio {ratio}", [ours(in_plsc, head)], shows_memory=True)
+    large = Head(classes=200_000, ratio=1, batch=2048)
+    yield Case("200,000 classes, ratio 1, batch 2,048", [ours(in_plsc, large)], shows_memory=True)
