@@ -5,8 +5,8 @@
 
 namespace plsc {
 
-// input + bias is [images, tokens, 3 * width]: a token's queries, keys and values, each with its heads side by side.
-// Gives softmax(scale * queries * keys) * values, as [images, tokens, width].
+// input + bias is [images, tokens, 3 * width]: a token's queries, keys and values, each with its heads side
+// by side. Gives softmax(scale * queries * keys) * values, as [images, tokens, width].
 #define PLSC_HEADS(X) X(int, heads) X(float, scale)
 #define PLSC_ATTENTION(X) X(Input, input) X(Optional, bias) PLSC_HEADS(X)
 PLSC_ARGUMENTS(Attending, Tensors, PLSC_ATTENTION)

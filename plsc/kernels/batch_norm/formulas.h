@@ -5,7 +5,8 @@
 
 namespace plsc {
 
-// A batch is normalised by its biased variance. The running variance takes the unbiased one, as in cuDNN and PyTorch.
+// A batch is normalised by its biased variance. The running variance takes the unbiased one, as in cuDNN and
+// PyTorch.
 struct Running {
   float *mean, *variance;
   float momentum, epsilon;

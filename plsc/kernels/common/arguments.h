@@ -1,5 +1,5 @@
-// An operator's arguments as a struct. One list gives the struct's fields, the names that the binding knows them by,
-// and the keywords of a call from Python.
+// An operator's arguments as a struct. One list gives the struct's fields, the names that the binding knows
+// them by, and the keywords of a call from Python.
 #pragma once
 
 #include <binding.h>
@@ -18,10 +18,15 @@ struct Names {
   std::vector<std::string> inputs, attributes;
 
   void add(const std::string& type, const std::string& name) {
-    if (type == "Input") inputs.push_back(name);
-    else if (type == "Optional") inputs.push_back(optional_name(name));
-    else if (type == "List") inputs.push_back(list_name(name));
-    else attributes.push_back(name + ": " + (type == "Sizes" ? "std::vector<int>" : type));
+    if (type == "Input") {
+      inputs.push_back(name);
+    } else if (type == "Optional") {
+      inputs.push_back(optional_name(name));
+    } else if (type == "List") {
+      inputs.push_back(list_name(name));
+    } else {
+      attributes.push_back(name + ": " + (type == "Sizes" ? "std::vector<int>" : type));
+    }
   }
 };
 
@@ -55,8 +60,9 @@ struct Gathering {
 #define PLSC_LIST_IN_PLACE(name) {plsc::list_name(#name), PLSC_LIST_OUT(name)}
 
 // For an operator whose results get their types from the pass that puts it in a program.
-#define PLSC_PLACEHOLDERS(count) \
-  PLSC_SHAPES(std::vector<Shape>(count, Shape{1})).PLSC_DTYPES(std::vector<DataType>(count, DataType::FLOAT32))
+#define PLSC_PLACEHOLDERS(count)                   \
+  PLSC_SHAPES(std::vector<Shape>(count, Shape{1})) \
+      .PLSC_DTYPES(std::vector<DataType>(count, DataType::FLOAT32))
 
 template <class Element>
 Element* data_of(Input tensor) {

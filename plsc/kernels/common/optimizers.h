@@ -11,7 +11,8 @@ struct Element {
   Real w, first, second;
 };
 
-// Paddle's optimizers. Each first multiplies the weight by `keep`, and then adds `l2` times it to the gradient.
+// Paddle's optimizers. Each first multiplies the weight by `keep`, and then adds `l2` times it to the
+// gradient.
 struct Momentum {
   float lr, keep, l2, mu;
   bool nesterov;
@@ -29,10 +30,15 @@ struct AdamW {
   float keep, l2, beta1, beta2, loss, rate, floor;
 
   // The powers are the betas to the power of this step's number.
-  PLSC_INLINE AdamW(float lr, float keep, float l2, float beta1, float beta2, float epsilon, float decay, float first_power,
-                    float second_power)
-      : keep(keep), l2(l2), beta1(beta1), beta2(beta2), loss(lr * decay),
-        rate(lr * sqrtf(1 - second_power) / (1 - first_power)), floor(epsilon * sqrtf(1 - second_power)) {}
+  PLSC_INLINE AdamW(float lr, float keep, float l2, float beta1, float beta2, float epsilon, float decay,
+                    float first_power, float second_power)
+      : keep(keep),
+        l2(l2),
+        beta1(beta1),
+        beta2(beta2),
+        loss(lr * decay),
+        rate(lr * sqrtf(1 - second_power) / (1 - first_power)),
+        floor(epsilon * sqrtf(1 - second_power)) {}
 
   template <class Real>
   PLSC_INLINE void step(Real gradient, Element<Real>& e) const {
@@ -40,7 +46,9 @@ struct AdamW {
     gradient += l2 * e.w;
     e.first = beta1 * e.first + (1 - beta1) * gradient;
     e.second = beta2 * e.second + (1 - beta2) * gradient * gradient;
-    e.w -= loss * e.w + rate * e.first * Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(e.second) + floor);
+    e.w -= loss * e.w +
+           rate * e.first *
+               Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(e.second) + floor);
   }
 };
 
@@ -52,7 +60,8 @@ struct Adagrad {
     e.w *= keep;
     gradient += l2 * e.w;
     e.first += gradient * gradient;
-    e.w -= lr * gradient * Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(e.first) + epsilon);
+    e.w -= lr * gradient *
+           Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(e.first) + epsilon);
   }
 };
 

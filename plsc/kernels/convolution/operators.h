@@ -17,7 +17,9 @@ PLSC_ARGUMENTS(Conv, Tensors, PLSC_CONV)
 Tensors conv(const Conv&);
 
 // Only a ReLU needs the `output`. The last two say which gradients to compute.
-#define PLSC_CONV_BACKWARD(X) X(Input, input) X(Input, filter) X(Optional, bias) X(Optional, output) X(Input, by_output) PLSC_WINDOW(X) PLSC_ACTIVATION(X) X(bool, for_input) X(bool, for_filter)
+#define PLSC_CONV_BACKWARD(X)                                                                               \
+  X(Input, input) X(Input, filter) X(Optional, bias) X(Optional, output) X(Input, by_output) PLSC_WINDOW(X) \
+  PLSC_ACTIVATION(X) X(bool, for_input) X(bool, for_filter)
 PLSC_ARGUMENTS(ConvBackward, Tensors, PLSC_CONV_BACKWARD)
 Tensors conv_backward(const ConvBackward&);
 

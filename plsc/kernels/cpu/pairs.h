@@ -11,22 +11,27 @@ inline Bits rounded_to_bfloat16(Vec value) {
   return (value == value ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000) & 0xFFFF0000;
 }
 
-inline Vec pair_up(Vec first, Vec second) { return Vec(rounded_to_bfloat16(first) >> 16 | rounded_to_bfloat16(second)); }
+inline Vec pair_up(Vec first, Vec second) {
+  return Vec(rounded_to_bfloat16(first) >> 16 | rounded_to_bfloat16(second));
+}
 
 // Pairs columns 2k and 2k + 1 into column k, two whole vectors at a time. `to` may be `from`.
 inline void pair_columns(const float* from, int64_t rows, int64_t columns, int64_t stride, float* to) {
-  for (; rows > 0; --rows, from += stride, to += stride)
+  for (; rows > 0; --rows, from += stride, to += stride) {
     for (int64_t i = 0; i < columns; i += 2 * kLanes) {
       const Vec low = load(from + i), high = load(from + i + kLanes);
       store(to + i / 2, pair_up(evens(low, high), odds(low, high)));
     }
+  }
 }
 
 // Pairs rows 2k and 2k + 1 into row k, by whole vectors; an odd last row gets zeros. `to` may be `from`.
 inline void pair_rows(const float* from, int64_t rows, int64_t columns, int64_t stride, float* to) {
-  for (; rows > 0; rows -= 2, from += 2 * stride, to += stride)
-    for (int64_t i = 0; i < columns; i += kLanes)
+  for (; rows > 0; rows -= 2, from += 2 * stride, to += stride) {
+    for (int64_t i = 0; i < columns; i += kLanes) {
       store(to + i, pair_up(load(from + i), rows > 1 ? load(from + stride + i) : Vec{}));
+    }
+  }
 }
 
 // Adds both products of the pair at `left` with each pair of `right`, in float32.

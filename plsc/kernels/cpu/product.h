@@ -25,15 +25,20 @@ class Lookahead {
   }
   // Spreads the lines evenly over products of so many multiplications.
   void pace(int64_t multiplications) {
-    per_fetch_ = divide_up(lines_, std::max<int64_t>(1, multiplications / (kBlockRows * kPanel * kStepsPerFetch)));
+    per_fetch_ =
+        divide_up(lines_, std::max<int64_t>(1, multiplications / (kBlockRows * kPanel * kStepsPerFetch)));
   }
 
   [[gnu::always_inline]] void fetch_some() {
     if (at_ >= end_) {
-      if (next_ == spans_.size()) return;
+      if (next_ == spans_.size()) {
+        return;
+      }
       std::tie(at_, end_) = spans_[next_++];
     }
-    for (const char* stop = std::min(end_, at_ + 64 * per_fetch_); at_ < stop; at_ += 64) __builtin_prefetch(at_, 0, 2);
+    for (const char* stop = std::min(end_, at_ + 64 * per_fetch_); at_ < stop; at_ += 64) {
+      __builtin_prefetch(at_, 0, 2);
+    }
   }
 
  private:
@@ -57,24 +62,32 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
 #pragma GCC unroll 6
   for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
-    for (int j = 0; j < kBlockVectors; ++j) sums[i][j] = Vec{};
+    for (int j = 0; j < kBlockVectors; ++j) {
+      sums[i][j] = Vec{};
+    }
   auto add_step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < Rows; ++i) {
       const float* factor = left.data + i * left.row_stride;
 #pragma GCC unroll 4
       for (int j = 0; j < kBlockVectors; ++j)
-        if constexpr (Paired) sums[i][j] = add_pair_products(sums[i][j], factor, vector_at(right + j * kLanes));
-        else sums[i][j] += splat(*factor) * vector_at(right + j * kLanes);
+        if constexpr (Paired)
+          sums[i][j] = add_pair_products(sums[i][j], factor, vector_at(right + j * kLanes));
+        else
+          sums[i][j] += splat(*factor) * vector_at(right + j * kLanes);
     }
     left.data += left.depth_stride, right += kPanel;
   };
   for (; depth >= kStepsPerFetch; depth -= kStepsPerFetch) {
     ahead.fetch_some();
 #pragma GCC unroll 1  // unrolled, it needs more instructions
-    for (int k = 0; k < kStepsPerFetch; ++k) add_step();
+    for (int k = 0; k < kStepsPerFetch; ++k) {
+      add_step();
+    }
   }
-  for (; depth > 0; --depth) add_step();
+  for (; depth > 0; --depth) {
+    add_step();
+  }
 #pragma GCC unroll 6
   for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
@@ -88,9 +101,13 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
 inline void multiply_panel(Strided left, int64_t rows, const float* right, int64_t depth, float* out,
                            int64_t out_stride, bool accumulate, Lookahead& ahead) {
   auto blocks_of = [&](auto size) {
-    for (; rows >= size; rows -= size, left.data += size * left.row_stride, out += size * out_stride)
-      if (left.paired) multiply_block<size(), true>(left, right, depth, out, out_stride, accumulate, ahead);
-      else multiply_block<size(), false>(left, right, depth, out, out_stride, accumulate, ahead);
+    for (; rows >= size; rows -= size, left.data += size * left.row_stride, out += size * out_stride) {
+      if (left.paired) {
+        multiply_block<size(), true>(left, right, depth, out, out_stride, accumulate, ahead);
+      } else {
+        multiply_block<size(), false>(left, right, depth, out, out_stride, accumulate, ahead);
+      }
+    }
   };
   blocks_of(std::integral_constant<int, kBlockRows>{});
   blocks_of(std::integral_constant<int, 2>{});

@@ -44,7 +44,9 @@ inline void store(float* to, Vec value) { vector_at(to) = value; }
 
 // Reads `count` floats, at most a vector's worth, and no memory past them; the other lanes get `fill`.
 inline Vec load(const float* from, Index count, float fill = 0) {
-  if (count >= kLanes) return load(from);
+  if (count >= kLanes) {
+    return load(from);
+  }
 #if defined(__AVX512F__)
   return _mm512_mask_loadu_ps(splat(fill), (1u << count) - 1, from);
 #elif defined(__AVX__)
@@ -52,19 +54,25 @@ inline Vec load(const float* from, Index count, float fill = 0) {
   return wanted ? Vec(_mm256_maskload_ps(from, __m256i(wanted))) : splat(fill);
 #else
   Vec value = splat(fill);
-  for (Index lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  for (Index lane = 0; lane < count; ++lane) {
+    value[lane] = from[lane];
+  }
   return value;
 #endif
 }
 
 inline void store(float* to, Vec value, Index count) {
-  if (count >= kLanes) return store(to, value);
+  if (count >= kLanes) {
+    return store(to, value);
+  }
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
 #elif defined(__AVX__)
   _mm256_maskstore_ps(to, __m256i(kLane < int(count)), value);
 #else
-  for (Index lane = 0; lane < count; ++lane) to[lane] = value[lane];
+  for (Index lane = 0; lane < count; ++lane) {
+    to[lane] = value[lane];
+  }
 #endif
 }
 
@@ -72,8 +80,12 @@ inline void store(float* to, Vec value, Index count) {
 template <typename Visit>
 [[gnu::always_inline]] inline void sweep(Index size, Visit visit) {
   Index start = 0;
-  for (; start + kLanes <= size; start += kLanes) visit(start, Index{kLanes});
-  if (start < size) visit(start, size - start);
+  for (; start + kLanes <= size; start += kLanes) {
+    visit(start, Index{kLanes});
+  }
+  if (start < size) {
+    visit(start, size - start);
+  }
 }
 
 // a0 b0 a1 b1 ... takes two vectors: these are the first and the second.
@@ -86,19 +98,24 @@ inline Vec zip_high(Vec a, Vec b) {
 inline Vec evens(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane * 2); }
 inline Vec odds(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane * 2 + 1); }
 
-// Each round swaps the off-diagonal blocks of one size. Few of these shuffles cross a register's 128-bit halves.
+// Each round swaps the off-diagonal blocks of one size. Few of these shuffles cross a register's 128-bit
+// halves.
 template <int Block = kLanes / 2>
 [[gnu::always_inline]] inline void transpose(Vec (&square)[kLanes]) {
   constexpr Ints upper = kLane + (kLane & Block) / Block * (kLanes - Block);
 #pragma GCC unroll 16
   for (int row = 0; row < kLanes; ++row) {
-    if (row & Block) continue;
+    if (row & Block) {
+      continue;
+    }
     const Vec first = square[row];
     const Vec second = square[row + Block];
     square[row] = __builtin_shuffle(first, second, upper);
     square[row + Block] = __builtin_shuffle(first, second, upper + Block);
   }
-  if constexpr (Block > 1) transpose<Block / 2>(square);
+  if constexpr (Block > 1) {
+    transpose<Block / 2>(square);
+  }
 }
 
 // exp(x) for x up to about 80, to 2 units in the last place; 0 below -80, and NaN for NaN.
@@ -107,8 +124,9 @@ inline Vec exponential(Vec x) {
   const Vec shifted = x * 1.44269504f + to_integer, n = shifted - to_integer;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Vec series = splat(1.0f / 5040);
-  for (float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+  for (float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * r + coefficient;
+  }
   const Vec power_of_two = (Vec)((((Ints)shifted + 127) & 0xFF) << 23);
   return x < -80.0f ? Vec{} : series * power_of_two;
 }
@@ -138,27 +156,38 @@ struct Arithmetic<sizeof(Vec)> {
   // Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
   static Vec erf(Vec x) {
     const Vec t = 1 / (1 + 0.3275911f * (x < 0 ? -x : x));
-    const Vec series = ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f) * t;
+    const Vec series =
+        ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f) * t;
     const Vec size = 1 - series * exponential(-x * x);
     return x < 0 ? -size : size;
   }
 };
 
-// Calls visit(start, Vec{}) on each whole vector of `size` numbers, and visit(start, float{}) on each number left.
+// Calls visit(start, Vec{}) on each whole vector of `size` numbers, and visit(start, float{}) on each number
+// left.
 template <class Visit>
 [[gnu::always_inline]] inline void by_vectors(Index size, Visit visit) {
   Index start = 0;
-  for (; start + kLanes <= size; start += kLanes) visit(start, Vec{});
-  for (; start < size; ++start) visit(start, float{});
+  for (; start + kLanes <= size; start += kLanes) {
+    visit(start, Vec{});
+  }
+  for (; start < size; ++start) {
+    visit(start, float{});
+  }
 }
 
-// For such a `visit`: as many stored numbers as `like` holds, and rounding them with `noise` XOR `more_noise`.
+// For such a `visit`: as many stored numbers as `like` holds, and rounding them with `noise` XOR
+// `more_noise`.
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
-inline Bits bits_at(const void* from) { return __builtin_convertvector(*static_cast<const Shorts*>(from), Bits); }
+inline Bits bits_at(const void* from) {
+  return __builtin_convertvector(*static_cast<const Shorts*>(from), Bits);
+}
 template <class Stored>
-float get(const Stored* from, float /*like*/) { return widened(*from); }
+float get(const Stored* from, float /*like*/) {
+  return widened(*from);
+}
 inline Vec get(const float* from, Vec) { return load(from); }
 inline Vec get(const BFloat16* from, Vec) { return Vec(bits_at(from) << 16); }
 
@@ -168,7 +197,8 @@ void put(Stored* to, float value, const uint16_t* noise = nullptr, uint16_t more
 }
 inline void put(float* to, Vec value, const uint16_t* = nullptr, uint16_t = 0) { store(to, value); }
 inline void put(BFloat16* to, Vec value, const uint16_t* noise, uint16_t more_noise) {
-  *reinterpret_cast<Shorts*>(to) = __builtin_convertvector((Bits(value) + (bits_at(noise) ^ more_noise)) >> 16, Shorts);
+  *reinterpret_cast<Shorts*>(to) =
+      __builtin_convertvector((Bits(value) + (bits_at(noise) ^ more_noise)) >> 16, Shorts);
 }
 
 // A sum of both.
@@ -181,7 +211,9 @@ struct Sum {
   float value() const {
     Vec all = lanes;
 #pragma GCC unroll 4
-    for (int distance = kLanes / 2; distance; distance /= 2) all += __builtin_shuffle(all, kLane ^ distance);
+    for (int distance = kLanes / 2; distance; distance /= 2) {
+      all += __builtin_shuffle(all, kLane ^ distance);
+    }
     return all[0] + rest;
   }
 };
@@ -206,8 +238,12 @@ inline float dot(const float* a, const float* b, int64_t length) {
   }
   even += odd;
   float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += even[lane];
-  for (; i < length; ++i) sum += a[i] * b[i];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    sum += even[lane];
+  }
+  for (; i < length; ++i) {
+    sum += a[i] * b[i];
+  }
   return sum;
 }
 
@@ -226,11 +262,15 @@ class Buffer {
 class Total {
  public:
   void add(Vec part) {
-    for (int lane = 0; lane < kLanes; ++lane) lanes_[lane] += part[lane];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      lanes_[lane] += part[lane];
+    }
   }
   double value() const {
     double sum = 0;
-    for (double lane : lanes_) sum += lane;
+    for (double lane : lanes_) {
+      sum += lane;
+    }
     return sum;
   }
 

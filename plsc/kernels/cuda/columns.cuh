@@ -18,8 +18,8 @@ constexpr int kMostSums = 3;
 
 using Channels = Floats<kPack>;
 
-// Images or tokens as [rows, channels], with fewer than 2^32 rows, and channels a multiple of kPack. A block takes one part
-// of the rows in one tile of the channels.
+// Images or tokens as [rows, channels], with fewer than 2^32 rows, and channels a multiple of kPack. A block
+// takes one part of the rows in one tile of the channels.
 struct Shape {
   int64_t rows;
   int channels, parts;
@@ -38,13 +38,16 @@ struct Shape {
   __device__ bool has_channels() const { return first_channel() < channels; }
 };
 
-// Calls use(offset, values) for this thread's channels in each of its rows. The summing sweeps go `backwards`,
-// so that each sweep begins with what the one before it left in the cache.
+// Calls use(offset, values) for this thread's channels in each of its rows. The summing sweeps go
+// `backwards`, so that each sweep begins with what the one before it left in the cache.
 template <int kInputs, class Half, class Use>
 __device__ __forceinline__ void for_rows(Shape shape, const Half* const* inputs, bool backwards, Use use) {
   constexpr int kAtOnce = kLoadsInFlight / kInputs;
-  if (!shape.has_channels()) return;
-  const int64_t stride = int64_t(shape.parts) * kRowsAtOnce, first = shape.part() * kRowsAtOnce + threadIdx.x / kLanes;
+  if (!shape.has_channels()) {
+    return;
+  }
+  const int64_t stride = int64_t(shape.parts) * kRowsAtOnce,
+                first = shape.part() * kRowsAtOnce + threadIdx.x / kLanes;
   int left = first < shape.rows ? int(uint32_t(shape.rows - first - 1) / uint32_t(stride)) + 1 : 0;
   const int64_t step = (backwards ? -stride : stride) * shape.channels;
   int64_t at = (first + (backwards ? (left - 1) * stride : 0)) * shape.channels + shape.first_channel();
@@ -53,14 +56,21 @@ __device__ __forceinline__ void for_rows(Shape shape, const Half* const* inputs,
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r)
 #pragma unroll
-      for (int k = 0; k < kInputs; ++k)
-        if (r < left) loaded[r][k] = Words<Half, kPack>::at(inputs[k] + at + r * step);
+      for (int k = 0; k < kInputs; ++k) {
+        if (r < left) {
+          loaded[r][k] = Words<Half, kPack>::at(inputs[k] + at + r * step);
+        }
+      }
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r) {
-      if (r >= left) break;
+      if (r >= left) {
+        break;
+      }
       Channels values[kInputs];
 #pragma unroll
-      for (int k = 0; k < kInputs; ++k) values[k] = loaded[r][k].widened();
+      for (int k = 0; k < kInputs; ++k) {
+        values[k] = loaded[r][k].widened();
+      }
       use(at + r * step, values);
     }
   }
@@ -76,22 +86,31 @@ __device__ __forceinline__ void publish(Shape shape, Channels (&sums)[kSums], fl
     for (int i = 0; i < kPack; ++i) {
       float sum = sums[s].at[i];
 #pragma unroll
-      for (int distance = kLanes; distance < kWarp; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-      if (lane() < kLanes) of_warp[threadIdx.x / kWarp][s * kTile + lane() * kPack + i] = sum;
+      for (int distance = kLanes; distance < kWarp; distance *= 2) {
+        sum += __shfl_xor_sync(kAllLanes, sum, distance);
+      }
+      if (lane() < kLanes) {
+        of_warp[threadIdx.x / kWarp][s * kTile + lane() * kPack + i] = sum;
+      }
     }
   __syncthreads();
   const int s = threadIdx.x / kTile, channel = shape.tile_start() + threadIdx.x % kTile;
-  if (s >= kSums || channel >= shape.channels) return;
+  if (s >= kSums || channel >= shape.channels) {
+    return;
+  }
   float sum = 0;
 #pragma unroll
-  for (int warp = 0; warp < kBlock / kWarp; ++warp) sum += of_warp[warp][threadIdx.x];
+  for (int warp = 0; warp < kBlock / kWarp; ++warp) {
+    sum += of_warp[warp][threadIdx.x];
+  }
   out[(shape.part() * kMostSums + s) * shape.channels + channel] = sum;
 }
 
-// Every block adds up the parts of its own tile, which is quicker than a launch that does it once. One thread for
-// each channel then calls derive(channel, totals, factors), and all threads get their channels' factors.
+// Every block adds up the parts of its own tile, which is quicker than a launch that does it once. One thread
+// for each channel then calls derive(channel, totals, factors), and all threads get their channels' factors.
 template <int kSums, int kFactors, class Derive>
-__device__ __forceinline__ void derive_factors(Shape shape, const float* sums, Channels (&factors)[kFactors], Derive derive) {
+__device__ __forceinline__ void derive_factors(Shape shape, const float* sums, Channels (&factors)[kFactors],
+                                               Derive derive) {
   constexpr int kAcross = kTile / 4, kGroups = kBlock / kAcross;
   __shared__ Floats<4> of_group[kGroups][kSums][kAcross];
   __shared__ Channels shared[kFactors][kLanes];
@@ -102,20 +121,31 @@ __device__ __forceinline__ void derive_factors(Shape shape, const float* sums, C
 #pragma unroll
     for (int s = 0; s < kSums; ++s) {
       const Floats<4> found = load<4>(sums + (part * kMostSums + s) * shape.channels + first);
-      for (int i = 0; i < 4; ++i) own[s].at[i] += found.at[i];
+      for (int i = 0; i < 4; ++i) {
+        own[s].at[i] += found.at[i];
+      }
     }
-  for (int s = 0; s < kSums; ++s) of_group[group][s][threadIdx.x % kAcross] = own[s];
+  for (int s = 0; s < kSums; ++s) {
+    of_group[group][s][threadIdx.x % kAcross] = own[s];
+  }
   __syncthreads();
   if (threadIdx.x < kTile && shape.tile_start() + threadIdx.x < shape.channels) {
     float totals[kSums] = {}, derived[kFactors];
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g)
-      for (int s = 0; s < kSums; ++s) totals[s] += of_group[g][s][threadIdx.x / 4].at[threadIdx.x % 4];
+    for (int g = 0; g < kGroups; ++g) {
+      for (int s = 0; s < kSums; ++s) {
+        totals[s] += of_group[g][s][threadIdx.x / 4].at[threadIdx.x % 4];
+      }
+    }
     derive(shape.tile_start() + threadIdx.x, totals, derived);
-    for (int f = 0; f < kFactors; ++f) shared[f][threadIdx.x / kPack].at[threadIdx.x % kPack] = derived[f];
+    for (int f = 0; f < kFactors; ++f) {
+      shared[f][threadIdx.x / kPack].at[threadIdx.x % kPack] = derived[f];
+    }
   }
   __syncthreads();
-  for (int f = 0; f < kFactors; ++f) factors[f] = shared[f][threadIdx.x % kLanes];
+  for (int f = 0; f < kFactors; ++f) {
+    factors[f] = shared[f][threadIdx.x % kLanes];
+  }
 }
 
 template <class Element>
@@ -126,7 +156,9 @@ __device__ __forceinline__ Channels own_channels(Shape shape, const Element* row
 // Calls use with the two flags as std::bool_constant.
 template <class Use>
 void with_flags(bool first, bool second, Use use) {
-  auto with_first = [&](auto known) { second ? use(known, std::true_type{}) : use(known, std::false_type{}); };
+  auto with_first = [&](auto known) {
+    second ? use(known, std::true_type{}) : use(known, std::false_type{});
+  };
   first ? with_first(std::true_type{}) : with_first(std::false_type{});
 }
 

@@ -53,7 +53,9 @@ class Device {
 
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Arguments... arguments) {
-    if (blocks == 0) return;
+    if (blocks == 0) {
+      return;
+    }
     ++launches;
     cudaLaunchConfig_t config{};
     config.gridDim.x = unsigned(blocks), config.gridDim.y = config.gridDim.z = 1;
@@ -79,7 +81,9 @@ class Device {
     return count;
   }
 
-  void set_bytes(void* memory, int value, int64_t bytes) { check(cudaMemsetAsync(memory, value, bytes, stream_)); }
+  void set_bytes(void* memory, int value, int64_t bytes) {
+    check(cudaMemsetAsync(memory, value, bytes, stream_));
+  }
 
   // From here on, queue work on `side`, behind what has been queued so far.
   void fork(SideStream& side) {
@@ -113,7 +117,9 @@ class Device {
 
  private:
   void check(cudaError_t status) {
-    if (status != cudaSuccess) fail(cudaGetErrorString(status));
+    if (status != cudaSuccess) {
+      fail(cudaGetErrorString(status));
+    }
   }
 
   cudaStream_t stream_;

@@ -69,7 +69,9 @@ struct Correction {
   int64_t positives = 0;
   float shift = 0;
 
-  PLSC_INLINE static Correction of(const float* pair) { return pair ? Correction{int64_t(pair[0]), pair[1]} : Correction{}; }
+  PLSC_INLINE static Correction of(const float* pair) {
+    return pair ? Correction{int64_t(pair[0]), pair[1]} : Correction{};
+  }
   PLSC_INLINE float at(int64_t place) const { return place < positives ? 0 : shift; }
 };
 
@@ -78,7 +80,9 @@ struct CatchUp {
   static constexpr int kWidth = 4;
   float ww = 1, wv = 0, vw = 0, vv = 1;
 
-  PLSC_INLINE static CatchUp in(const double* slot) { return {float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3])}; }
+  PLSC_INLINE static CatchUp in(const double* slot) {
+    return {float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3])};
+  }
   template <class Real>
   PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
     return {ww * old.w + wv * old.first, vw * old.w + vv * old.first, old.second};
@@ -95,18 +99,25 @@ struct AdamCatchUp {
     PLSC_UNROLL
     for (int i = 0; i < kMostTerms; ++i) {
       missed.terms[i] = kLeading + i < width ? float(slot[kLeading + i]) : 0;
-      if (!(fabsf(missed.terms[i]) <= 0x1p-25f * fabsf(missed.terms[0]))) missed.count = i + 1;
+      if (!(fabsf(missed.terms[i]) <= 0x1p-25f * fabsf(missed.terms[0]))) {
+        missed.count = i + 1;
+      }
     }
     return missed;
   }
   template <class Real>
   PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
-    const Real u = Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1), x = 2 * u - 1;
+    const Real u = Arithmetic<sizeof(Real)>::reciprocal(
+                   Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1),
+               x = 2 * u - 1;
     Real sum{};
     if (count > 4) {  // Indices stay constant, so that a GPU keeps the terms in registers.
       PLSC_UNROLL
-      for (int i = kMostTerms - 1; i >= 8; --i)
-        if (count > 8) sum = sum * x + terms[i];
+      for (int i = kMostTerms - 1; i >= 8; --i) {
+        if (count > 8) {
+          sum = sum * x + terms[i];
+        }
+      }
       sum = (((sum * x + terms[7]) * x + terms[6]) * x + terms[5]) * x + terms[4];
       sum = sum * x;
     }
@@ -119,16 +130,20 @@ struct AdamCatchUp {
 struct Rule {
   enum Kind : int { kMomentum, kAdamW, kAdagrad } kind;
   bool nesterov;
-  float l2, beta1, beta2, epsilon, decay;  // beta1 is also the momentum
+  float l2, beta1, beta2, epsilon, decay;               // beta1 is also the momentum
   const float *lr, *keep, *first_power, *second_power;  // all but the first may be null
 
   // Calls use(Momentum), use(AdamW) or use(Adagrad).
   template <class Use>
   PLSC_INLINE void with(Use use) const {
     const float kept = keep ? *keep : 1;
-    if (kind == kAdamW) use(AdamW(*lr, kept, l2, beta1, beta2, epsilon, decay, *first_power, *second_power));
-    else if (kind == kAdagrad) use(Adagrad{*lr, kept, l2, epsilon});
-    else use(Momentum{*lr, kept, l2, beta1, nesterov});
+    if (kind == kAdamW) {
+      use(AdamW(*lr, kept, l2, beta1, beta2, epsilon, decay, *first_power, *second_power));
+    } else if (kind == kAdagrad) {
+      use(Adagrad{*lr, kept, l2, epsilon});
+    } else {
+      use(Momentum{*lr, kept, l2, beta1, nesterov});
+    }
   }
 };
 

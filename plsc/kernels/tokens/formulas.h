@@ -1,4 +1,5 @@
-// The mathematics between a transformer's matrix products, element by element. `Real` is float, or a CPU's vector.
+// The mathematics between a transformer's matrix products, element by element. `Real` is float, or a CPU's
+// vector.
 #pragma once
 
 #include "common/math.h"
@@ -38,10 +39,11 @@ PLSC_INLINE Real residual(Real branch, Real bias, Real factor) {
   return factor * (branch + bias);
 }
 
-// The gradient of a layer norm's input. `unit` is the normalised input and `g` its gradient. `sum` and `along` are
-// the row's sums of g and of g * unit, and `share` is one over the row's length.
+// The gradient of a layer norm's input. `unit` is the normalised input and `g` its gradient. `sum` and
+// `along` are the row's sums of g and of g * unit, and `share` is one over the row's length.
 template <class Real>
-PLSC_INLINE Real through_layer_norm(Real g, Real unit, float sum, float along, float share, float inverse_std) {
+PLSC_INLINE Real through_layer_norm(Real g, Real unit, float sum, float along, float share,
+                                    float inverse_std) {
   return inverse_std * (g - share * (sum + along * unit));
 }
 

@@ -1,7 +1,8 @@
 // What lies between a transformer's matrix products, on tokens as [images, ..., width].
 //
-// The residual stream and all parameters are float32. What a product reads or writes is float32 on a CPU. On a GPU it
-// may also be in half precision, and the width is a multiple of 8, and at most 2,048 for a layer norm.
+// The residual stream and all parameters are float32. What a product reads or writes is float32 on a CPU. On
+// a GPU it may also be in half precision, and the width is a multiple of 8, and at most 2,048 for a layer
+// norm.
 #pragma once
 
 #include "common/arguments.h"
@@ -21,13 +22,15 @@ Tensors activation_backward(const ActivationBackward&);
 // sum = stream + keep * branch_scale * (branch + branch_bias), where `keep` has one number for each image.
 // Gives the sum, its layer norm, and statistics [rows, 2]: each row's mean and inverse deviation.
 // The layer norm and the branch have the `type` 0 (float32), 1 (float16) or 2 (bfloat16).
-#define PLSC_BRANCH(X) X(Optional, branch) X(Optional, branch_bias) X(Optional, branch_scale) X(Optional, keep)
-#define PLSC_RESIDUAL_NORM(X) X(Input, stream) X(Input, scale) X(Input, bias) PLSC_BRANCH(X) X(float, epsilon) X(int, type)
+#define PLSC_BRANCH(X) \
+  X(Optional, branch) X(Optional, branch_bias) X(Optional, branch_scale) X(Optional, keep)
+#define PLSC_RESIDUAL_NORM(X) \
+  X(Input, stream) X(Input, scale) X(Input, bias) PLSC_BRANCH(X) X(float, epsilon) X(int, type)
 PLSC_ARGUMENTS(ResidualNorm, Tensors, PLSC_RESIDUAL_NORM)
 Tensors residual_norm(const ResidualNorm&);
 
-// Gives the gradients of the stream, the scale, the bias, the branch, its bias and its scale. `by_sum` is left out if
-// only the layer norm reads the sum. `branch` is needed only with a `branch_scale`.
+// Gives the gradients of the stream, the scale, the bias, the branch, its bias and its scale. `by_sum` is
+// left out if only the layer norm reads the sum. `branch` is needed only with a `branch_scale`.
 #define PLSC_RESIDUAL_NORM_BACKWARD(X) \
   X(Input, sum) X(Input, statistics) X(Input, scale) PLSC_BRANCH(X) X(Input, by_output) X(Optional, by_sum)
 PLSC_ARGUMENTS(ResidualNormBackward, Tensors, PLSC_RESIDUAL_NORM_BACKWARD)

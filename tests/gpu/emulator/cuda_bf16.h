@@ -11,6 +11,8 @@ inline float __bfloat162float(__nv_bfloat16 half) { return plsc::widened(half.va
 
 inline __nv_bfloat16 __float2bfloat16(float value) {
   __nv_bfloat16 half{{0x7FFF}};
-  if (!std::isnan(value)) plsc::store(value, plsc::nearest(value), half.value);
+  if (!std::isnan(value)) {
+    plsc::store(value, plsc::nearest(value), half.value);
+  }
   return half;
 }

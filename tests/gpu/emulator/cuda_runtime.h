@@ -4,7 +4,8 @@
 #include "fibers.h"
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   const bool ran = emulator::run_grid(config->gridDim.x, config->blockDim, [&] { kernel(arguments...); });
   return ran ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
@@ -22,5 +23,7 @@ inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSucce
 inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
 inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
-inline cudaError_t cudaMallocHost(void** memory, size_t bytes) { return *memory = malloc(bytes), cudaSuccess; }
+inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
+  return *memory = malloc(bytes), cudaSuccess;
+}
 inline cudaError_t cudaFreeHost(void* memory) { return free(memory), cudaSuccess; }

@@ -1,9 +1,9 @@
 // Just enough of CUDA's threads to run our kernels, unchanged, on a CPU.
 //
 // Blocks run one after another, and a block's threads are fibers. Each runs as far as it can before the next
-// starts, which is the schedule that shows a missing barrier. PLSC_EMULATOR_REVERSED=1 takes blocks, warps and
-// lanes backwards: a result that then differs in any bit comes from a race. This says nothing about speed,
-// streams, or what nvcc makes of the code.
+// starts, which is the schedule that shows a missing barrier. PLSC_EMULATOR_REVERSED=1 takes blocks, warps
+// and lanes backwards: a result that then differs in any bit comes from a race. This says nothing about
+// speed, streams, or what nvcc makes of the code.
 #pragma once
 
 #include <ucontext.h>
@@ -53,11 +53,14 @@ inline void* kernel_arguments;
   abort();
 }
 
-// swapcontext would make a system call at every shuffle. GCC wants the jump in another function than its mark.
+// swapcontext would make a system call at every shuffle. GCC wants the jump in another function than its
+// mark.
 [[gnu::noinline, gnu::no_sanitize_address]] inline void jump(void** to) { __builtin_longjmp(to, 1); }
 
 [[gnu::noipa, gnu::no_sanitize_address]] inline void switch_context(void** from, void** to) {
-  if (!__builtin_setjmp(from)) jump(to);
+  if (!__builtin_setjmp(from)) {
+    jump(to);
+  }
 }
 
 inline void pause(State state) {
@@ -66,7 +69,9 @@ inline void pause(State state) {
 }
 
 inline void run_kernels_for_ever() {
-  for (;;) kernel(kernel_arguments), pause(State::kFinished);
+  for (;;) {
+    kernel(kernel_arguments), pause(State::kFinished);
+  }
 }
 
 [[gnu::noipa, gnu::no_sanitize_address]] inline void create_and_run(Fiber& fiber) {
@@ -75,7 +80,9 @@ inline void run_kernels_for_ever() {
   start.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
   makecontext(&start, run_kernels_for_ever, 0);
   fiber.exists = true;
-  if (!__builtin_setjmp(scheduler)) setcontext(&start);
+  if (!__builtin_setjmp(scheduler)) {
+    setcontext(&start);
+  }
 }
 
 inline unsigned in_order(unsigned i, unsigned count, bool reversed) { return reversed ? count - 1 - i : i; }
@@ -90,36 +97,50 @@ inline State run_warp(unsigned warp, bool reversed) {
       fiber.exists ? switch_context(scheduler, fiber.context) : create_and_run(fiber);
     }
     for (unsigned i = 0; i < kLanes; ++i) {
-      if (lanes[i].state != lanes[0].state) fail("only some lanes of a warp reach a barrier or a shuffle");
+      if (lanes[i].state != lanes[0].state) {
+        fail("only some lanes of a warp reach a barrier or a shuffle");
+      }
       exchanged[i] = lanes[i].offered;
     }
-    if (lanes[0].state != State::kAtWarpBarrier) return lanes[0].state;
+    if (lanes[0].state != State::kAtWarpBarrier) {
+      return lanes[0].state;
+    }
   }
 }
 
 inline void run_block(bool reversed) {
   const unsigned warps = blockDim.x / kLanes;
   for (unsigned finished = 0; finished == 0;) {
-    for (unsigned i = 0; i < warps; ++i) finished += run_warp(in_order(i, warps, reversed), reversed) == State::kFinished;
-    if (finished != 0 && finished != warps) fail("only some warps of a block reach a barrier");
+    for (unsigned i = 0; i < warps; ++i) {
+      finished += run_warp(in_order(i, warps, reversed), reversed) == State::kFinished;
+    }
+    if (finished != 0 && finished != warps) {
+      fail("only some warps of a block reach a barrier");
+    }
   }
 }
 
 // False if no GPU could launch so many.
 template <class Work>
 bool run_grid(unsigned blocks, dim3 threads, Work work) {
-  if (!blocks || blocks > INT32_MAX || !threads.x || threads.x > kMostThreads || threads.x % kLanes) return false;
+  if (!blocks || blocks > INT32_MAX || !threads.x || threads.x > kMostThreads || threads.x % kLanes) {
+    return false;
+  }
   const char* order = getenv("PLSC_EMULATOR_REVERSED");
   const bool reversed = order && *order == '1';
   kernel = [](void* given) { (*static_cast<Work*>(given))(); }, kernel_arguments = &work;
   blockDim = threads;
-  for (unsigned i = 0; i < blocks; ++i) blockIdx.x = in_order(i, blocks, reversed), run_block(reversed);
+  for (unsigned i = 0; i < blocks; ++i) {
+    blockIdx.x = in_order(i, blocks, reversed), run_block(reversed);
+  }
   return true;
 }
 
 template <class Value>
 void exchange(unsigned mask, Value value) {
-  if (mask != 0xFFFFFFFF) fail("only whole warps are emulated");
+  if (mask != 0xFFFFFFFF) {
+    fail("only whole warps are emulated");
+  }
   memcpy(&fibers[threadIdx.x].offered, &value, sizeof value);
   pause(State::kAtWarpBarrier);
 }
@@ -141,7 +162,9 @@ Value __shfl_xor_sync(unsigned mask, Value value, int distance) {
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   emulator::exchange(mask, uint64_t(vote));
   unsigned votes = 0;
-  for (unsigned i = 0; i < emulator::kLanes; ++i) votes |= unsigned(emulator::exchanged[i]) << i;
+  for (unsigned i = 0; i < emulator::kLanes; ++i) {
+    votes |= unsigned(emulator::exchanged[i]) << i;
+  }
   return votes;
 }
 

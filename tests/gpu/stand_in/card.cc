@@ -46,11 +46,15 @@ struct Card {
   char *const addresses = map(PROT_NONE), *const bytes = map(PROT_READ | PROT_WRITE);
 
   char* map(int protection) const {
-    if (ftruncate(file, kAddressBytes)) fail("no memory");
+    if (ftruncate(file, kAddressBytes)) {
+      fail("no memory");
+    }
     return static_cast<char*>(mmap(nullptr, kAddressBytes, protection, MAP_SHARED, file, 0));
   }
   void note(const std::string& kind, int stream, const std::string& name) {
-    if (logs) log += kind + " " + std::to_string(stream) + " " + name + "\n";
+    if (logs) {
+      log += kind + " " + std::to_string(stream) + " " + name + "\n";
+    }
   }
 }& card = *new Card;
 
@@ -58,24 +62,32 @@ using Lock = std::lock_guard<std::recursive_mutex>;
 
 // The first stream on which `seen` is behind `event`, or -1.
 int behind(const Clock& seen, const Clock& event) {
-  for (int i = 0; i < kMostStreams; ++i)
-    if (seen[i] < event[i]) return i;
+  for (int i = 0; i < kMostStreams; ++i) {
+    if (seen[i] < event[i]) {
+      return i;
+    }
+  }
   return -1;
 }
 
 void merge(Clock& seen, const Clock& event) {
-  for (int i = 0; i < kMostStreams; ++i) seen[i] = std::max(seen[i], event[i]);
+  for (int i = 0; i < kMostStreams; ++i) {
+    seen[i] = std::max(seen[i], event[i]);
+  }
 }
 
 }  // namespace
 
 void fail(const std::string& message) {
-  throw common::enforce::EnforceNotMet(common::errors::External("stand-in device: %s", message), __FILE__, __LINE__);
+  throw common::enforce::EnforceNotMet(common::errors::External("stand-in device: %s", message), __FILE__,
+                                       __LINE__);
 }
 
 Stream* create_stream() {
   Lock lock(card.mutex);
-  if (card.streams.size() == kMostStreams) fail("too many streams");
+  if (card.streams.size() == kMostStreams) {
+    fail("too many streams");
+  }
   return &card.streams.emplace_back(Stream{int(card.streams.size())});
 }
 
@@ -90,23 +102,32 @@ void queue(Stream& stream, const std::string& kind, const std::string& name) {
 void join(Stream& stream, const Clock& event) {
   Lock lock(card.mutex);
   merge(stream.seen, card.host);
-  for (int i = 0; i < kMostStreams; ++i)
-    if (stream.seen[i] < event[i]) card.note("join", stream.number, std::to_string(i));
+  for (int i = 0; i < kMostStreams; ++i) {
+    if (stream.seen[i] < event[i]) {
+      card.note("join", stream.number, std::to_string(i));
+    }
+  }
   merge(stream.seen, event);
 }
 
 void host_waits(const Clock& event, const std::string& cause) {
   Lock lock(card.mutex);
-  if (const int stream = behind(card.host, event); stream >= 0) card.note("wait", stream, cause);
+  if (const int stream = behind(card.host, event); stream >= 0) {
+    card.note("wait", stream, cause);
+  }
   merge(card.host, event);
-  for (; !card.downloads.empty() && behind(card.host, card.downloads.front().done) < 0; card.downloads.pop_front())
+  for (; !card.downloads.empty() && behind(card.host, card.downloads.front().done) < 0;
+       card.downloads.pop_front()) {
     card.downloads.front().bytes.copy(card.downloads.front().to, std::string::npos);
+  }
 }
 
 void host_waits_for_event(const Clock& event) {
   Lock lock(card.mutex);
   int64_t queued = 0;
-  for (const Stream& stream : card.streams) queued += stream.seen[stream.number] - event[stream.number];
+  for (const Stream& stream : card.streams) {
+    queued += stream.seen[stream.number] - event[stream.number];
+  }
   host_waits(event, "event with " + std::to_string(queued) + " behind it");
 }
 
@@ -127,14 +148,18 @@ void release_pinned(void* address) {
 void host_waits_for_all(const std::string& cause) {
   Lock lock(card.mutex);
   Clock all{};
-  for (const Stream& stream : card.streams) merge(all, stream.seen);
+  for (const Stream& stream : card.streams) {
+    merge(all, stream.seen);
+  }
   host_waits(all, cause);
 }
 
 void* allocate(size_t bytes) {
   Lock lock(card.mutex);
   const size_t room = (bytes / kAlignment + 1) * kAlignment;
-  if (room > free_bytes()) return nullptr;
+  if (room > free_bytes()) {
+    return nullptr;
+  }
   char* address = card.addresses + card.end;
   if (const auto hole = card.holes.find(room); hole != card.holes.end()) {
     address = hole->second;
@@ -146,8 +171,12 @@ void* allocate(size_t bytes) {
   }
   card.peak = std::max(card.peak, card.used += room);
   card.allocations[address] = {bytes, room};
-  if (!card.leaves_out) memset(backdoor(address), 0xFF, bytes);  // NaN in every type, so that reading what was never written shows
-  else if (bytes <= kMostSmallBytes) memset(backdoor(address), 0, bytes);
+  if (!card.leaves_out) {
+    memset(backdoor(address), 0xFF,
+           bytes);  // NaN in every type, so that reading what was never written shows
+  } else if (bytes <= kMostSmallBytes) {
+    memset(backdoor(address), 0, bytes);
+  }
   return address;
 }
 
@@ -170,23 +199,33 @@ bool is_device_address(const void* address) {
   return size_t(static_cast<const char*>(address) - card.addresses) < kAddressBytes;
 }
 
-char* backdoor(const void* address) { return card.bytes + (static_cast<const char*>(address) - card.addresses); }
+char* backdoor(const void* address) {
+  return card.bytes + (static_cast<const char*>(address) - card.addresses);
+}
 
-void open_addresses(bool open) { mprotect(card.addresses, kAddressBytes, open ? PROT_READ | PROT_WRITE : PROT_NONE); }
+void open_addresses(bool open) {
+  mprotect(card.addresses, kAddressBytes, open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
 
 Span access(Stream& stream, const void* address, size_t bytes, bool writes) {
   Lock lock(card.mutex);
   const std::string& work = card.running[stream.number];
-  if (!is_device_address(address)) fail(work + " was given a host pointer");
+  if (!is_device_address(address)) {
+    fail(work + " was given a host pointer");
+  }
   char* const at = static_cast<char*>(const_cast<void*>(address));
   auto found = card.allocations.upper_bound(at);
-  if (found == card.allocations.begin() || (--found, at + bytes > found->first + found->second.bytes))
+  if (found == card.allocations.begin() || (--found, at + bytes > found->first + found->second.bytes)) {
     fail(work + " goes outside its memory");
+  }
   Allocation& allocation = found->second;
-  if (card.leaves_out) return {found->first, found->first + allocation.bytes};  // The books would have gaps.
+  if (card.leaves_out) {
+    return {found->first, found->first + allocation.bytes};  // The books would have gaps.
+  }
   merge(stream.seen, card.host);
-  if (behind(stream.seen, allocation.written) >= 0 || (writes && behind(stream.seen, allocation.read) >= 0))
+  if (behind(stream.seen, allocation.written) >= 0 || (writes && behind(stream.seen, allocation.read) >= 0)) {
     fail(work + " races with another stream; before it came " + allocation.last_user);
+  }
   allocation.last_user = work;
   (writes ? allocation.written : allocation.read)[stream.number] = stream.seen[stream.number];
   return {found->first, found->first + allocation.bytes};
@@ -200,21 +239,34 @@ static bool is_pinned(const void* address) {
 
 static void download_later(Stream& stream, char* to, const void* from, size_t bytes) {
   Lock lock(card.mutex);
-  for (const Download& earlier : card.downloads)
-    if (earlier.to == to) fail("pinned memory is used again before the host has waited for the copy into it");
+  for (const Download& earlier : card.downloads) {
+    if (earlier.to == to) {
+      fail("pinned memory is used again before the host has waited for the copy into it");
+    }
+  }
   memset(to, 0xFF, bytes);
   card.downloads.push_back({to, std::string(backdoor(from), bytes), stream.seen});
 }
 
 void copy(Stream& stream, void* to, const void* from, size_t bytes) {
   const bool up = !is_device_address(from), down = !is_device_address(to);
-  if (up && down) fail("a copy to or from the device was given two host pointers");
+  if (up && down) {
+    fail("a copy to or from the device was given two host pointers");
+  }
   queue(stream, up ? "upload" : down ? "download" : "copy", std::to_string(bytes));
-  if (!up) access(stream, from, bytes, false);
-  if (!down) access(stream, to, bytes, true);
-  if (down && is_pinned(to)) return download_later(stream, static_cast<char*>(to), from, bytes);
+  if (!up) {
+    access(stream, from, bytes, false);
+  }
+  if (!down) {
+    access(stream, to, bytes, true);
+  }
+  if (down && is_pinned(to)) {
+    return download_later(stream, static_cast<char*>(to), from, bytes);
+  }
   memmove(down ? to : backdoor(to), up ? from : backdoor(from), bytes);
-  if (down) host_waits(stream.seen, "download");  // CUDA returns only when pageable memory has been filled
+  if (down) {
+    host_waits(stream.seen, "download");  // CUDA returns only when pageable memory has been filled
+  }
 }
 
 }  // namespace stand_in

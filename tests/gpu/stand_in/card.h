@@ -40,8 +40,9 @@ void host_waits_for_event(const Clock& event);
 void* allocate_pinned(size_t bytes);
 void release_pinned(void* address);
 
-// Whether kernels on large tensors are only logged. Small tensors start as zeros, and their kernels still run, so that
-// a step takes the branches of a finite one. While nothing is logged, the host is being timed, and no kernel runs.
+// Whether kernels on large tensors are only logged. Small tensors start as zeros, and their kernels still
+// run, so that a step takes the branches of a finite one. While nothing is logged, the host is being timed,
+// and no kernel runs.
 bool leaves_out_kernels();
 bool is_logging();
 constexpr size_t kMostSmallBytes = 256;

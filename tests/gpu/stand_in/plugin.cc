@@ -18,15 +18,22 @@ int selected = 0;
 Stream& stream_of(C_Stream stream) { return *reinterpret_cast<Stream*>(stream); }
 Clock& clock_of(C_Event event) { return *reinterpret_cast<Clock*>(event); }
 
-// Paddle waits for a plug-in, but not for a GPU, at the end of each program or branch. Such a wait is not booked.
+// Paddle waits for a plug-in, but not for a GPU, at the end of each program or branch. Such a wait is not
+// booked.
 bool only_plugins_wait_here() {
   void* frames[12];
   const int depth = backtrace(frames, 12);
   for (int i = 0; i < depth; ++i) {
     Dl_info found;
-    if (!dladdr(frames[i], &found) || !found.dli_sname) continue;
-    if (strstr(found.dli_sname, "Instruction")) return false;
-    if (strstr(found.dli_sname, "PirInterpreter")) return true;
+    if (!dladdr(frames[i], &found) || !found.dli_sname) {
+      continue;
+    }
+    if (strstr(found.dli_sname, "Instruction")) {
+      return false;
+    }
+    if (strstr(found.dli_sname, "PirInterpreter")) {
+      return true;
+    }
   }
   return false;
 }
@@ -59,11 +66,17 @@ void offer_streams(C_DeviceInterface& device) {
   device.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
     return join(stream_of(stream), clock_of(event)), C_SUCCESS;
   };
-  device.synchronize_event = [](C_Device, C_Event event) { return host_waits(clock_of(event), "event"), C_SUCCESS; };
+  device.synchronize_event = [](C_Device, C_Event event) {
+    return host_waits(clock_of(event), "event"), C_SUCCESS;
+  };
   device.synchronize_device = [](C_Device) { return host_waits_for_all("device"), C_SUCCESS; };
   device.synchronize_stream = [](C_Device, C_Stream stream) {
-    if (leaves_out_kernels() && !is_logging()) return C_SUCCESS;  // Finding the caller would count as the host's time.
-    if (!only_plugins_wait_here()) host_waits(stream_of(stream).seen, "stream");
+    if (leaves_out_kernels() && !is_logging()) {
+      return C_SUCCESS;  // Finding the caller would count as the host's time.
+    }
+    if (!only_plugins_wait_here()) {
+      host_waits(stream_of(stream).seen, "stream");
+    }
     return C_SUCCESS;
   };
 }
@@ -72,23 +85,28 @@ void offer_memory(C_DeviceInterface& device) {
   device.device_memory_allocate = [](C_Device, void** address, size_t bytes) {
     return (*address = allocate(bytes)) ? C_SUCCESS : C_FAILED;
   };
-  device.device_memory_deallocate = [](C_Device, void* address, size_t) { return release(address), C_SUCCESS; };
+  device.device_memory_deallocate = [](C_Device, void* address, size_t) {
+    return release(address), C_SUCCESS;
+  };
   device.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
     *total = kMemoryBytes, *free = free_bytes();
     return C_SUCCESS;
   };
   // No tensor fits in a chunk, so Paddle pools none, and the card sees each come and go.
-  device.device_min_chunk_size = device.device_max_chunk_size = [](C_Device, size_t* bytes) { return *bytes = 1, C_SUCCESS; };
+  device.device_min_chunk_size =
+      device.device_max_chunk_size = [](C_Device, size_t* bytes) { return *bytes = 1, C_SUCCESS; };
   device.memory_copy_h2d = device.memory_copy_d2h = device.memory_copy_d2d = copy_and_wait;
-  device.async_memory_copy_h2d = device.async_memory_copy_d2h = device.async_memory_copy_d2d =
-      [](C_Device, C_Stream stream, void* to, const void* from, size_t bytes) {
+  device.async_memory_copy_h2d = device.async_memory_copy_d2h =
+      device.async_memory_copy_d2d = [](C_Device, C_Stream stream, void* to, const void* from, size_t bytes) {
         return copy(stream_of(stream), to, from, bytes), C_SUCCESS;
       };
 }
 
 void offer_rings(C_DeviceInterface& device) {
   device.xccl_get_unique_id_size = [](size_t* bytes) { return *bytes = sizeof(Ring::Id), C_SUCCESS; };
-  device.xccl_get_unique_id = [](C_CCLRootId* id) { return *static_cast<Ring::Id*>(id->data) = Ring::create_id(), C_SUCCESS; };
+  device.xccl_get_unique_id = [](C_CCLRootId* id) {
+    return *static_cast<Ring::Id*>(id->data) = Ring::create_id(), C_SUCCESS;
+  };
   device.xccl_comm_init_rank = [](size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* ring) {
     *ring = reinterpret_cast<C_CCLComm>(new Ring(*static_cast<Ring::Id*>(id->data), int(rank), int(size)));
     return C_SUCCESS;
@@ -109,7 +127,9 @@ extern "C" void InitPlugin(CustomRuntimeParams* plugin) {
   device.get_device = [](C_Device card) { return card->id = selected, C_SUCCESS; };
   device.get_device_count = [](size_t* count) { return *count = kCards, C_SUCCESS; };
   device.get_device_list = [](size_t* cards) {
-    for (size_t card = 0; card < kCards; ++card) cards[card] = card;
+    for (size_t card = 0; card < kCards; ++card) {
+      cards[card] = card;
+    }
     return C_SUCCESS;
   };
   offer_streams(device), offer_memory(device), offer_rings(device);

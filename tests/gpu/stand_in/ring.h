@@ -21,28 +21,39 @@ class Ring {
 
   static Id create_id() {
     const int file = memfd_create("stand-in ring", 0);
-    if (ftruncate(file, sizeof(Shared))) fail("no memory for a ring");
+    if (ftruncate(file, sizeof(Shared))) {
+      fail("no memory for a ring");
+    }
     return {getpid(), file};
   }
 
   Ring(Id id, int rank, int size) : rank(rank), size(size) {
-    const int file = open(("/proc/" + std::to_string(id.process) + "/fd/" + std::to_string(id.file)).c_str(), O_RDWR);
-    if (file < 0 || size > kMostRanks) fail("cannot join the ring");
-    shared_ = static_cast<Shared*>(mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    const int file =
+        open(("/proc/" + std::to_string(id.process) + "/fd/" + std::to_string(id.file)).c_str(), O_RDWR);
+    if (file < 0 || size > kMostRanks) {
+      fail("cannot join the ring");
+    }
+    shared_ =
+        static_cast<Shared*>(mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
     meet();
   }
 
-  // Every rank offers `bytes`; `use` may then read each rank's `offer`. Where NCCL would hang or garble, because
-  // the ranks are not in the same collective, this fails.
+  // Every rank offers `bytes`; `use` may then read each rank's `offer`. Where NCCL would hang or garble,
+  // because the ranks are not in the same collective, this fails.
   template <class Use>
   void exchange(const std::string& name, const void* data, size_t bytes, Use use) {
-    if (bytes > kMostBytes) fail(name + " is too large");
+    if (bytes > kMostBytes) {
+      fail(name + " is too large");
+    }
     auto& own = shared_->slots[rank];
     snprintf(own.call, sizeof own.call, "%s of %zu bytes", name.c_str(), bytes);
     memcpy(own.data, data, bytes);
     meet();
-    for (int other = 0; other < size; ++other)
-      if (strcmp(own.call, shared_->slots[other].call)) fail(own.call + std::string(" meets ") + shared_->slots[other].call);
+    for (int other = 0; other < size; ++other) {
+      if (strcmp(own.call, shared_->slots[other].call)) {
+        fail(own.call + std::string(" meets ") + shared_->slots[other].call);
+      }
+    }
     use();
     meet();
   }
@@ -64,7 +75,9 @@ class Ring {
 
   void meet() {
     const int64_t all = (shared_->arrivals++ / size + 1) * size;
-    while (shared_->arrivals < all) usleep(100);
+    while (shared_->arrivals < all) {
+      usleep(100);
+    }
   }
 
   Shared* shared_;

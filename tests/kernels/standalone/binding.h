@@ -1,5 +1,5 @@
-// What an operator needs, without Paddle: the counterpart of plsc/kernels/common/paddle/binding.h. The caller brings
-// memory, matrix products and a stream through the C interface at the end, which library.py uses.
+// What an operator needs, without Paddle: the counterpart of plsc/kernels/common/paddle/binding.h. The caller
+// brings memory, matrix products and a stream through the C interface at the end, which library.py uses.
 #pragma once
 
 #include <algorithm>
@@ -41,7 +41,8 @@ struct Record {
 
 // The first two fill in the result's `data` and `integer`, and say whether they could.
 using Allocate = bool (*)(Record* result);
-using Multiply = bool (*)(const Record* left, const Record* right, bool transpose_left, bool transpose_right, Record* result);
+using Multiply = bool (*)(const Record* left, const Record* right, bool transpose_left, bool transpose_right,
+                          Record* result);
 using Release = void (*)(int64_t handle);
 using Receive = void (*)(const Record* result);
 
@@ -56,10 +57,14 @@ inline struct {
 // Each value takes the place of a % and the letter behind it.
 template <class... Values>
 void require(bool holds, const char* format, Values... values) {
-  if (holds) return;
+  if (holds) {
+    return;
+  }
   std::ostringstream message;
   [[maybe_unused]] auto write = [&](auto value) {
-    while (*format != '%') message << *format++;
+    while (*format != '%') {
+      message << *format++;
+    }
     message << value;
     format += 2;
   };
@@ -69,7 +74,8 @@ void require(bool holds, const char* format, Values... values) {
 
 class Tensor {
  public:
-  explicit Tensor(const Record& record, std::shared_ptr<void> owner = nullptr) : record_(record), owner_(std::move(owner)) {}
+  explicit Tensor(const Record& record, std::shared_ptr<void> owner = nullptr)
+      : record_(record), owner_(std::move(owner)) {}
 
   const Record& record() const { return record_; }
   Shape shape() const { return Shape(record_.shape, record_.shape + record_.rank); }
@@ -80,7 +86,9 @@ class Tensor {
 
   int64_t numel() const {
     int64_t count = 1;
-    for (int64_t size : shape()) count *= size;
+    for (int64_t size : shape()) {
+      count *= size;
+    }
     return count;
   }
 
@@ -122,7 +130,8 @@ inline Tensor tensor_on(void* memory, const Shape& shape, DataType dtype, const 
 
 inline Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_left, bool transpose_right) {
   Record result = record_of({left.shape()[transpose_left], right.shape()[!transpose_right]}, left.dtype());
-  require(caller.multiply(&left.record(), &right.record(), transpose_left, transpose_right, &result), "the caller gave no product");
+  require(caller.multiply(&left.record(), &right.record(), transpose_left, transpose_right, &result),
+          "the caller gave no product");
   return borrowed(result);
 }
 
@@ -142,22 +151,30 @@ struct Given {
   Field as() const {
     if constexpr (std::is_same_v<Field, std::vector<Tensor>> || std::is_same_v<Field, std::vector<int>>) {
       Field items;
-      for (const Record& record : records) items.push_back(Given{name, {record}}.as<typename Field::value_type>());
+      for (const Record& record : records) {
+        items.push_back(Given{name, {record}}.as<typename Field::value_type>());
+      }
       return items;
     } else if constexpr (std::is_same_v<Field, optional<Tensor>>) {
       return records.empty() ? Field() : Field(as<Tensor>());
     } else {
       constexpr bool is_tensor = std::is_same_v<Field, Tensor>;
-      require(records.size() == 1 && (records[0].rank >= 0) == is_tensor, "%s should be a %s", name, is_tensor ? "tensor" : "number");
-      if constexpr (is_tensor) return Tensor(records[0]);
-      else if constexpr (std::is_floating_point_v<Field>) return Field(records[0].real);
-      else return Field(records[0].integer);
+      require(records.size() == 1 && (records[0].rank >= 0) == is_tensor, "%s should be a %s", name,
+              is_tensor ? "tensor" : "number");
+      if constexpr (is_tensor) {
+        return Tensor(records[0]);
+      } else if constexpr (std::is_floating_point_v<Field>) {
+        return Field(records[0].real);
+      } else {
+        return Field(records[0].integer);
+      }
     }
   }
 };
 
 template <class Result, class... Fields, size_t... kPlaces>
-std::vector<Tensor> run_with(Result (*kernel)(Fields...), const std::vector<Given>& given, std::index_sequence<kPlaces...>) {
+std::vector<Tensor> run_with(Result (*kernel)(Fields...), const std::vector<Given>& given,
+                             std::index_sequence<kPlaces...>) {
   if constexpr (std::is_void_v<Result>) {
     kernel(given[kPlaces].template as<std::decay_t<Fields>>()...);
     return {};
@@ -182,7 +199,8 @@ struct Operator {
   void call(const Record* records, int64_t count, Receive receive) const {
     std::vector<Given> given = keywords;
     for (const Record* record = records; record < records + count; ++record) {
-      const auto found = std::find_if(given.begin(), given.end(), [&](const Given& each) { return each.name == record->name; });
+      const auto found = std::find_if(given.begin(), given.end(),
+                                      [&](const Given& each) { return each.name == record->name; });
       require(found != given.end(), "there is no argument %s", record->name);
       found->records.push_back(*record);
     }
@@ -200,16 +218,23 @@ inline std::map<std::string, Operator> operators;
 template <class Names, class Result, class... Fields>
 Operator& declare(const char* name, const Names& names, Result (*kernel)(Fields...)) {
   Operator& declared = operators[name];
-  for (const std::string& input : names.inputs) declared.keywords.push_back({input, {}});
-  for (const std::string& attribute : names.attributes) declared.keywords.push_back({attribute.substr(0, attribute.find(':')), {}});
-  declared.run = [kernel](const std::vector<Given>& given) { return run_with(kernel, given, std::index_sequence_for<Fields...>()); };
+  for (const std::string& input : names.inputs) {
+    declared.keywords.push_back({input, {}});
+  }
+  for (const std::string& attribute : names.attributes) {
+    declared.keywords.push_back({attribute.substr(0, attribute.find(':')), {}});
+  }
+  declared.run = [kernel](const std::vector<Given>& given) {
+    return run_with(kernel, given, std::index_sequence_for<Fields...>());
+  };
   return declared;
 }
 
 }  // namespace plsc
 
 #define PLSC_OPERATOR(name, Arguments) \
-  plsc::Operator& declared_##name = plsc::declare(#name, plsc::Arguments::names(), &plsc::Arguments::Gather::run<plsc::name>)
+  plsc::Operator& declared_##name =    \
+      plsc::declare(#name, plsc::Arguments::names(), &plsc::Arguments::Gather::run<plsc::name>)
 #define PLSC_SHAPES(...) unchanged()
 #define PLSC_DTYPES(...) unchanged()
 #define PLSC_CHUNK_LOGITS(usual) (plsc::caller.chunk_logits ? plsc::caller.chunk_logits : usual)
@@ -219,8 +244,9 @@ Operator& declare(const char* name, const Names& names, Result (*kernel)(Fields.
 extern "C" {
 
 // Null, or why it failed.
-const char* plsc_call(const char* name, const plsc::Record* arguments, int64_t count, plsc::Allocate allocate, plsc::Multiply multiply,
-                      plsc::Release release, plsc::Receive receive, void* stream, int64_t chunk_logits) {
+const char* plsc_call(const char* name, const plsc::Record* arguments, int64_t count, plsc::Allocate allocate,
+                      plsc::Multiply multiply, plsc::Release release, plsc::Receive receive, void* stream,
+                      int64_t chunk_logits) {
   static std::string message;
   try {
     plsc::caller = {allocate, multiply, release, stream, chunk_logits};

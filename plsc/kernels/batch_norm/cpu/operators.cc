@@ -29,24 +29,32 @@ Stage stage_of(const Arguments& a, Input statistics) {
           .bias = data_or_null<float>(a.bias),
           .batch_statistics = a.from_batch,
           .shortcut = data_or_null<float>(a.shortcut),
-          .activation = a.slope ? Activation::kPrelu : a.relu ? Activation::kRelu : Activation::kNone,
+          .activation = a.slope  ? Activation::kPrelu
+                        : a.relu ? Activation::kRelu
+                                 : Activation::kNone,
           .slope = data_or_null<float>(a.slope),
-          .pooling = !a.pool ? Pooling::kNone : a.ceil_mode ? Pooling::kRoundUp : Pooling::kRoundDown};
+          .pooling = !a.pool       ? Pooling::kNone
+                     : a.ceil_mode ? Pooling::kRoundUp
+                                   : Pooling::kRoundDown};
 }
 
 void find_statistics(const BatchNorm& a, const Planes& in, float* means, float* spreads) {
   require_floats(a.running_mean, in.channels, "running mean");
   require_floats(a.running_variance, in.channels, "running variance");
-  const Running running = Running::of(data_of<float>(*a.running_mean), data_of<float>(*a.running_variance), a.momentum,
-                                      a.epsilon, in.batch * in.pixels());
+  const Running running = Running::of(data_of<float>(*a.running_mean), data_of<float>(*a.running_variance),
+                                      a.momentum, a.epsilon, in.batch * in.pixels());
   if (a.from_batch && in.batch > 0) {
     measure_channels(in, data_of<float>(a.input), means, spreads);
-    for (Index channel = 0; channel < in.channels; ++channel) running.move(channel, means[channel], spreads[channel]);
+    for (Index channel = 0; channel < in.channels; ++channel) {
+      running.move(channel, means[channel], spreads[channel]);
+    }
   } else {
     std::copy_n(running.mean, in.channels, means);
     std::copy_n(running.variance, in.channels, spreads);
   }
-  for (Index channel = 0; channel < in.channels; ++channel) spreads[channel] = running.inverse_std(spreads[channel]);
+  for (Index channel = 0; channel < in.channels; ++channel) {
+    spreads[channel] = running.inverse_std(spreads[channel]);
+  }
 }
 
 }  // namespace
@@ -55,7 +63,9 @@ Tensors batch_norm(const BatchNorm& a) {
   const Planes in = planes_of(a.input);
   const Tensor statistics = empty({2, in.channels}, DataType::FLOAT32, a.input);
   const Stage stage = stage_of(a, statistics);
-  if (a.scale) find_statistics(a, in, data_of<float>(statistics), data_of<float>(statistics) + in.channels);
+  if (a.scale) {
+    find_statistics(a, in, data_of<float>(statistics), data_of<float>(statistics) + in.channels);
+  }
   const Tensor output = empty(shape_of(stage.out()), DataType::FLOAT32, a.input);
   stage.forward(data_of<float>(a.input), data_of<float>(output));
   return {output, statistics};
@@ -63,12 +73,14 @@ Tensors batch_norm(const BatchNorm& a) {
 
 Tensors batch_norm_backward(const BatchNormBackward& a) {
   const Stage stage = stage_of(a, a.statistics);
-  require(a.by_output.shape() == shape_of(stage.out()), "the gradient's shape is not that of the layer's output");
+  require(a.by_output.shape() == shape_of(stage.out()),
+          "the gradient's shape is not that of the layer's output");
   require_fitting_gradients(a);
   const Tensors by{empty_like(a.input, a.input), empty_like(a.scale, a.input), empty_like(a.bias, a.input),
                    empty_like(a.shortcut, a.input), empty_like(a.slope, a.input)};
   stage.backward(data_of<float>(a.input), data_of<float>(a.by_output), data_or_null<float>(a.by_other),
-                 {data_of<float>(by[0]), data_of<float>(by[1]), data_of<float>(by[2]), data_of<float>(by[3]), data_of<float>(by[4])});
+                 {data_of<float>(by[0]), data_of<float>(by[1]), data_of<float>(by[2]), data_of<float>(by[3]),
+                  data_of<float>(by[4])});
   return by;
 }
 

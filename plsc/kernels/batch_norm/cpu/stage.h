@@ -60,7 +60,9 @@ class MaxPool {
 
   // As in Paddle, the first of equal maxima takes the whole gradient.
   void backward(const float* plane, const float* pooled_grad, float* grad) const {
-    if (in_.height > 2 * out_.height || in_.width > 2 * out_.width) std::fill_n(grad, in_.pixels(), 0.f);
+    if (in_.height > 2 * out_.height || in_.width > 2 * out_.width) {
+      std::fill_n(grad, in_.pixels(), 0.f);
+    }
     for_windows(plane,
                 [&](Index out, Index count, Index top, Index bottom, Index width, const Vec(&corners)[4]) {
                   const Vec maximum = largest(corners);
@@ -89,13 +91,15 @@ class MaxPool {
 
   static void store_pairs(float* row, Index width, Vec left, Vec right) {
     store(row, zip_low(left, right), width);
-    if (width > kLanes) store(row + kLanes, zip_high(left, right), width - kLanes);
+    if (width > kLanes) {
+      store(row + kLanes, zip_high(left, right), width - kLanes);
+    }
   }
 
   template <typename Visit>
   void for_windows(const float* plane, Visit visit) const {
     const Planes in = in_, out = out_;
-    for (Index down = 0; down < out.height; ++down)
+    for (Index down = 0; down < out.height; ++down) {
       for (Index across = 0; across < out.width; across += kLanes) {
         const Index count = out.width - across, width = std::min(2 * count, in.width - 2 * across);
         const Index top = 2 * (down * in.width + across);
@@ -105,6 +109,7 @@ class MaxPool {
         load_pairs(plane + bottom, width, corners[2], corners[3]);
         visit(down * out.width + across, count, top, bottom, width, corners);
       }
+    }
   }
 
   Planes in_, out_;
@@ -128,7 +133,9 @@ struct Stage {
   Pooling pooling;
 
   Planes out() const {
-    if (pooling == Pooling::kNone) return in;
+    if (pooling == Pooling::kNone) {
+      return in;
+    }
     // Paddle pools a side of 1 to 1 either way.
     const auto halve = [&](Index side) { return (side + (pooling == Pooling::kRoundUp || side == 1)) / 2; };
     return {in.batch, in.channels, halve(in.height), halve(in.width)};
@@ -141,21 +148,30 @@ struct Stage {
     {
       std::vector<float> scratch(in.pixels());
 #pragma omp for schedule(static) collapse(2)
-      for (Index image = 0; image < in.batch; ++image)
+      for (Index image = 0; image < in.batch; ++image) {
         for (Index channel = 0; channel < in.channels; ++channel) {
           const float* plane = x + in.start(image, channel);
           float* result = y + out.start(image, channel);
           float* work = pools ? scratch.data() : result;
-          if (mean) plane = normalize(channel, plane, work);
-          if (shortcut) add(shortcut + in.start(image, channel), work);
-          if (activates) plane = activate(channel, plane, work);
-          if (pools) MaxPool(in, out).forward(plane, result);
+          if (mean) {
+            plane = normalize(channel, plane, work);
+          }
+          if (shortcut) {
+            add(shortcut + in.start(image, channel), work);
+          }
+          if (activates) {
+            plane = activate(channel, plane, work);
+          }
+          if (pools) {
+            MaxPool(in, out).forward(plane, result);
+          }
         }
+      }
     }
   }
 
-  // `other_grad` is added to x's gradient, unless it is null. A stage that has a shortcut must activate or pool,
-  // since y_grad is otherwise the shortcut's gradient.
+  // `other_grad` is added to x's gradient, unless it is null. A stage that has a shortcut must activate or
+  // pool, since y_grad is otherwise the shortcut's gradient.
   void backward(const float* x, const float* y_grad, const float* other_grad, Gradients by) const {
     const Planes out = this->out();
     const bool pools = pooling != Pooling::kNone, activates = activation != Activation::kNone;
@@ -171,22 +187,32 @@ struct Stage {
           float* result = z_grad + in.start(image, channel);
           const float* z =
               mean && (activates || pools) ? normalize(channel, plane, normalized.data()) : plane;
-          if (shortcut) add(shortcut + in.start(image, channel), normalized.data());
+          if (shortcut) {
+            add(shortcut + in.start(image, channel), normalized.data());
+          }
           if (pools) {
             MaxPool(in, out).backward(activates ? activate(channel, z, activated.data()) : z, grad, result);
             grad = result;
           }
-          if (activates) grad = activate_backward(channel, z, grad, result, slope_sum);
-          if (mean) add_norm_sums(channel, plane, grad, sum, weighted_sum);
+          if (activates) {
+            grad = activate_backward(channel, z, grad, result, slope_sum);
+          }
+          if (mean) {
+            add_norm_sums(channel, plane, grad, sum, weighted_sum);
+          }
         }
-        if (activation == Activation::kPrelu) by.slope[channel] = slope_sum.value();
+        if (activation == Activation::kPrelu) {
+          by.slope[channel] = slope_sum.value();
+        }
         if (mean) {
           by.bias[channel] = sum.value();
           by.scale[channel] = weighted_sum.value() * inverse_std[channel];
-          normalize_backward(channel, x, activates || pools ? z_grad : y_grad, by.scale[channel], by.bias[channel], by.x);
+          normalize_backward(channel, x, activates || pools ? z_grad : y_grad, by.scale[channel],
+                             by.bias[channel], by.x);
         }
-        for (Index image = 0; other_grad && image < in.batch; ++image)
+        for (Index image = 0; other_grad && image < in.batch; ++image) {
           add(other_grad + in.start(image, channel), by.x + in.start(image, channel));
+        }
       }
     }
   }
@@ -195,7 +221,9 @@ struct Stage {
   float slope_of(Index channel) const { return activation == Activation::kPrelu ? slope[channel] : 0; }
 
   void add(const float* plane, float* total) const {
-    sweep(in.pixels(), [=](Index i, Index count) { store(total + i, load(total + i, count) + load(plane + i, count), count); });
+    sweep(in.pixels(), [=](Index i, Index count) {
+      store(total + i, load(total + i, count) + load(plane + i, count), count);
+    });
   }
 
   float* normalize(Index channel, const float* x, float* z) const {
@@ -252,7 +280,9 @@ struct Stage {
       const Index start = in.start(image, channel);
       sweep(in.pixels(), [=](Index i, Index count) {
         Vec grad = load(z_grad + start + i, count);
-        if (coupled) grad -= offset + tilt * (load(x + start + i, count) - center);
+        if (coupled) {
+          grad -= offset + tilt * (load(x + start + i, count) - center);
+        }
         store(x_grad + start + i, gain * grad, count);
       });
     }

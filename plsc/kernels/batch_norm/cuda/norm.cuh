@@ -1,8 +1,8 @@
-// Batch norm in training, then a residual sum, then an activation, on NHWC images in half precision. The last two
-// are optional.
+// Batch norm in training, then a residual sum, then an activation, on NHWC images in half precision. The last
+// two are optional.
 //
-// Each direction is two sweeps over the image: one sums over its rows, and one applies the totals. The backward
-// sweeps compute the activation again, so only x is kept.
+// Each direction is two sweeps over the image: one sums over its rows, and one applies the totals. The
+// backward sweeps compute the activation again, so only x is kept.
 #pragma once
 
 #include "batch_norm/formulas.h"
@@ -16,7 +16,7 @@ using columns::Shape;
 // All float32, [channels].
 struct Parameters {
   const float *scale, *bias;
-  const float* slope;        // PReLU's; null with an activation means ReLU
+  const float* slope;         // PReLU's; null with an activation means ReLU
   float *mean, *inverse_std;  // of the batch: written forward, read backward
 };
 
@@ -56,7 +56,8 @@ struct Forward {
 };
 
 template <class Half, bool kActivates, bool kAdds>
-__global__ void __launch_bounds__(kBlock, 1) normalize(Shape shape, Forward<Half> io, Parameters p, Running running, const float* sums) {
+__global__ void __launch_bounds__(kBlock, 1)
+    normalize(Shape shape, Forward<Half> io, Parameters p, Running running, const float* sums) {
   const Channels slope = own_channels(shape, p.slope);
   Channels line[2];
   derive_factors<2>(shape, sums, line, [&](int c, const float* totals, float* out) {
@@ -66,7 +67,9 @@ __global__ void __launch_bounds__(kBlock, 1) normalize(Shape shape, Forward<Half
     const float inverse_std = running.inverse_std(variance);
     const Line own = Line::of(p.scale[c], p.bias[c], mean, inverse_std);
     out[0] = own.factor, out[1] = own.offset;
-    if (shape.part() != 0) return;
+    if (shape.part() != 0) {
+      return;
+    }
     p.mean[c] = mean, p.inverse_std[c] = inverse_std;
     running.move(c, mean, variance);
   });
@@ -76,7 +79,8 @@ __global__ void __launch_bounds__(kBlock, 1) normalize(Shape shape, Forward<Half
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       float z = Line{line[0].at[i], line[1].at[i]}(v[0].at[i]);
-      if constexpr (kAdds) z += v[1].at[i];
+      if constexpr (kAdds)
+        z += v[1].at[i];
       y.at[i] = kActivates && !(z > 0) ? z * slope.at[i] : z;
     }
     save(y, io.y + at);
@@ -88,18 +92,24 @@ struct Backward {
   const Half *by_y, *x;
   const Half* by_other;  // x's gradient from another reader, to be added; or null
   Half* by_x;
-  // Only with both a shortcut and an activation, else null: without an activation, by_y is the shortcut's gradient.
+  // Only with both a shortcut and an activation, else null: without an activation, by_y is the shortcut's
+  // gradient.
   const Half* shortcut;
   Half* by_shortcut;
 };
 
-// With z the activation's input and g its gradient: the sums of g, of g * (x - mean), and of by_y * min(z, 0).
+// With z the activation's input and g its gradient: the sums of g, of g * (x - mean), and of by_y * min(z,
+// 0).
 template <class Half, bool kActivates, bool kAdds>
-__global__ void __launch_bounds__(kBlock, 1) sum_gradients(Shape shape, Backward<Half> io, Parameters p, float* out) {
+__global__ void __launch_bounds__(kBlock, 1)
+    sum_gradients(Shape shape, Backward<Half> io, Parameters p, float* out) {
   const Channels mean = own_channels(shape, p.mean), inverse_std = own_channels(shape, p.inverse_std);
-  const Channels scale = own_channels(shape, p.scale), bias = own_channels(shape, p.bias), slope = own_channels(shape, p.slope);
+  const Channels scale = own_channels(shape, p.scale), bias = own_channels(shape, p.bias),
+                 slope = own_channels(shape, p.slope);
   Line line[kPack];
-  for (int i = 0; i < kPack; ++i) line[i] = Line::of(scale.at[i], bias.at[i], mean.at[i], inverse_std.at[i]);
+  for (int i = 0; i < kPack; ++i) {
+    line[i] = Line::of(scale.at[i], bias.at[i], mean.at[i], inverse_std.at[i]);
+  }
   Channels sums[3] = {};
   const Half* inputs[] = {io.by_y, io.x, io.shortcut};
   for_rows<2 + kAdds>(shape, inputs, true, [&](int64_t at, const Channels* v) {
@@ -107,17 +117,21 @@ __global__ void __launch_bounds__(kBlock, 1) sum_gradients(Shape shape, Backward
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       float z = line[i](v[1].at[i]);
-      if constexpr (kAdds) z += v[2].at[i];
-      if (kActivates && !(z > 0)) sums[2].at[i] += g.at[i] * z, g.at[i] *= slope.at[i];
+      if constexpr (kAdds)
+        z += v[2].at[i];
+      if (kActivates && !(z > 0))
+        sums[2].at[i] += g.at[i] * z, g.at[i] *= slope.at[i];
       sums[0].at[i] += g.at[i], sums[1].at[i] += g.at[i] * (v[1].at[i] - mean.at[i]);
     }
-    if constexpr (kAdds) save(g, io.by_shortcut + at);
+    if constexpr (kAdds)
+      save(g, io.by_shortcut + at);
   });
   publish(shape, sums, out);
 }
 
 template <class Half, bool kActivates, bool kAddsOther>
-__global__ void __launch_bounds__(kBlock, 1) differentiate(Shape shape, Backward<Half> io, Parameters p, Gradients by, const float* sums) {
+__global__ void __launch_bounds__(kBlock, 1)
+    differentiate(Shape shape, Backward<Half> io, Parameters p, Gradients by, const float* sums) {
   const Channels slope = own_channels(shape, p.slope);
   Channels f[4];  // the Line, and then by_x = f[0] * g + f[2] * x + f[3]
   derive_factors<3>(shape, sums, f, [&](int c, const float* totals, float* out) {
@@ -126,9 +140,13 @@ __global__ void __launch_bounds__(kBlock, 1) differentiate(Shape shape, Backward
     out[0] = own.factor, out[1] = own.offset;
     out[2] = -own.factor * inverse_std * by_scale / shape.rows;
     out[3] = -own.factor * totals[0] / shape.rows - out[2] * p.mean[c];
-    if (shape.part() != 0) return;
+    if (shape.part() != 0) {
+      return;
+    }
     by.scale[c] = by_scale, by.bias[c] = totals[0];
-    if (by.slope) by.slope[c] = totals[2];
+    if (by.slope) {
+      by.slope[c] = totals[2];
+    }
   });
   const Half* inputs[] = {io.by_y, io.x, io.by_other};
   for_rows<2 + kAddsOther>(shape, inputs, false, [&](int64_t at, const Channels* v) {
@@ -138,7 +156,8 @@ __global__ void __launch_bounds__(kBlock, 1) differentiate(Shape shape, Backward
       const float x = v[1].at[i], z = Line{f[0].at[i], f[1].at[i]}(x);
       const float g = kActivates && !(z > 0) ? v[0].at[i] * slope.at[i] : v[0].at[i];
       by_x.at[i] = f[0].at[i] * g + (f[2].at[i] * x + f[3].at[i]);
-      if constexpr (kAddsOther) by_x.at[i] += v[2].at[i];
+      if constexpr (kAddsOther)
+        by_x.at[i] += v[2].at[i];
     }
     save(by_x, io.by_x + at);
   });
@@ -146,7 +165,8 @@ __global__ void __launch_bounds__(kBlock, 1) differentiate(Shape shape, Backward
 
 // `sums` is scratch memory for shape.sums_size() floats.
 template <class Half>
-void forward(Device& device, Shape shape, Forward<Half> io, Parameters p, Running running, bool activates, float* sums) {
+void forward(Device& device, Shape shape, Forward<Half> io, Parameters p, Running running, bool activates,
+             float* sums) {
   device.launch(sum_moments<Half>, shape.blocks(), kBlock, shape, io.x, sums);
   with_flags(activates, io.shortcut, [&](auto activation, auto adds) {
     device.launch(normalize<Half, activation, adds>, shape.blocks(), kBlock, shape, io, p, running, sums);
@@ -154,11 +174,14 @@ void forward(Device& device, Shape shape, Forward<Half> io, Parameters p, Runnin
 }
 
 template <class Half>
-void backward(Device& device, Shape shape, Backward<Half> io, Parameters p, Gradients by, bool activates, float* sums) {
+void backward(Device& device, Shape shape, Backward<Half> io, Parameters p, Gradients by, bool activates,
+              float* sums) {
   with_flags(activates, io.shortcut, [&](auto activation, auto adds) {
     device.launch(sum_gradients<Half, activation, adds>, shape.blocks(), kBlock, shape, io, p, sums);
   });
-  if (io.shortcut) io.by_y = io.by_shortcut, activates = false;  // the first sweep went through the activation
+  if (io.shortcut) {
+    io.by_y = io.by_shortcut, activates = false;  // the first sweep went through the activation
+  }
   with_flags(activates, io.by_other, [&](auto activation, auto adds) {
     device.launch(differentiate<Half, activation, adds>, shape.blocks(), kBlock, shape, io, p, by, sums);
   });

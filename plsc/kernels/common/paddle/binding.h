@@ -1,5 +1,5 @@
-// What an operator needs from Paddle. The tests have a binding.h of their own, with which the same operators run
-// without Paddle. The include path chooses between the two.
+// What an operator needs from Paddle. The tests have a binding.h of their own, with which the same operators
+// run without Paddle. The include path chooses between the two.
 #pragma once
 
 #include "paddle/common/enforce.h"
@@ -22,7 +22,8 @@ inline Tensor empty(const Shape& shape, DataType dtype, const Tensor& beside) {
   return paddle::experimental::empty(shape, dtype, beside.place());
 }
 
-// A tensor on memory that the caller has. If there is a `release`, it gets the memory when the tensor is gone.
+// A tensor on memory that the caller has. If there is a `release`, it gets the memory when the tensor is
+// gone.
 inline Tensor tensor_on(void* memory, const Shape& shape, DataType dtype, const Tensor& beside,
                         const std::function<void(void*)>& release = nullptr) {
   return paddle::from_blob(memory, shape, dtype, phi::DataLayout::NCHW, beside.place(), release);
@@ -33,12 +34,17 @@ inline Tensor matmul(const Tensor& left, const Tensor& right, bool transpose_lef
 }
 
 inline bool is_beside(const Tensor& tensor, const Tensor& other) { return tensor.place() == other.place(); }
-inline Tensor copied_beside(const Tensor& tensor, const Tensor& other) { return tensor.copy_to(other.place(), true); }
+inline Tensor copied_beside(const Tensor& tensor, const Tensor& other) {
+  return tensor.copy_to(other.place(), true);
+}
 
 // Not PD_CHECK, whose message the executor drops.
 template <class... Values>
 void require(bool holds, const char* format, Values... values) {
-  if (!holds) throw common::enforce::EnforceNotMet(common::errors::InvalidArgument(format, values...), __FILE__, __LINE__);
+  if (!holds) {
+    throw common::enforce::EnforceNotMet(common::errors::InvalidArgument(format, values...), __FILE__,
+                                         __LINE__);
+  }
 }
 
 }  // namespace plsc
@@ -46,8 +52,8 @@ void require(bool holds, const char* format, Values... values) {
 using plsc::DataType;
 using plsc::Shape;
 
-// Registers the function plsc::name, which takes `Arguments`, as the operator plsc_name_cpu or plsc_name_gpu. Paddle
-// has one kernel for a name, and a process that trains on a GPU may also run a model on the CPU.
+// Registers the function plsc::name, which takes `Arguments`, as the operator plsc_name_cpu or plsc_name_gpu.
+// Paddle has one kernel for a name, and a process that trains on a GPU may also run a model on the CPU.
 #define PLSC_BUILD_OP(name, device) PD_BUILD_OP(plsc_##name##_##device)
 #define PLSC_BUILD_OP_FOR(name, device) PLSC_BUILD_OP(name, device)
 #define PLSC_OPERATOR(name, Arguments)            \
@@ -56,7 +62,8 @@ using plsc::Shape;
       .Attrs(plsc::Arguments::names().attributes) \
       .SetKernelFn(PD_KERNEL(plsc::Arguments::Gather::run<plsc::name>))
 
-// Those of the results that are not in place. `in` has the inputs' shapes, and `number(i)` is the i-th attribute.
+// Those of the results that are not in place. `in` has the inputs' shapes, and `number(i)` is the i-th
+// attribute.
 #define PLSC_SHAPES(...)                                                                            \
   SetInferShapeFn([](const std::vector<Shape>& in, const std::vector<std::vector<Shape>>&,          \
                      const std::vector<paddle::any>& attributes) -> std::vector<Shape> {            \

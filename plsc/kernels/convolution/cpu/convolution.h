@@ -39,7 +39,9 @@ class Convolution {
         taps_(shape.y.kernel * shape.x.kernel),
         depth_(depthwise_ ? taps_ : channels_ * taps_) {
     slices_ = std::min<Index>(omp_get_max_threads(), batch_);
-    if (sums_filter_grad) slices_ = std::min(slices_, kPartialFloats / (depth_ * filters_));
+    if (sums_filter_grad) {
+      slices_ = std::min(slices_, kPartialFloats / (depth_ * filters_));
+    }
     slices_ = std::max<Index>(slices_, 1);
     chunk_ = std::max<Index>(std::min(divide_up(kChunkPixels, out_pixels_), divide_up(batch_, slices_)), 1);
 
@@ -70,7 +72,9 @@ class Convolution {
         continue;
       }
 #pragma omp parallel for schedule(static)
-      for (Index slice = 0; slice < slices_; ++slice) forward_slice(slice, group, input, weights, finish, output);
+      for (Index slice = 0; slice < slices_; ++slice) {
+        forward_slice(slice, group, input, weights, finish, output);
+      }
     }
   }
 
@@ -83,8 +87,9 @@ class Convolution {
                              : depthwise_ ? by_filter(group_filter)
                                           : by_channel(group_filter);
       std::vector<Panels> partials;
-      for (Index slice = 0; slice < slices_; ++slice)
+      for (Index slice = 0; slice < slices_; ++slice) {
         partials.emplace_back(filter_grad ? depth_ : 0, filters_);
+      }
 #pragma omp parallel for schedule(static)
       for (Index slice = 0; slice < slices_; ++slice) {
         Panels in(filter_grad ? padded_rows_ : 0, channels_),
@@ -93,23 +98,28 @@ class Convolution {
         in.clear();
         partials[slice].clear();
         for_chunks(slice, [&](Index first, Index images) {
-          for (Index i = 0; i < images; ++i)
+          for (Index i = 0; i < images; ++i) {
             out_grad.read(output_grad + out_start(first + i, group), out_pixels_,
                           &consecutive_[i * out_pixels_]);
+          }
           if (filter_grad) {
-            for (Index i = 0; i < images; ++i)
+            for (Index i = 0; i < images; ++i) {
               in.read(input + in_start(first + i, group), in_pixels_, &interior_[i * in_pixels_]);
+            }
             add_filter_grad(in, out_grad, images * out_pixels_, partials[slice]);
           }
           if (input_grad) {
             in_grad.clear();
             add_input_grad(out_grad, weights, images * out_pixels_, in_grad);
-            for (Index i = 0; i < images; ++i)
+            for (Index i = 0; i < images; ++i) {
               in_grad.write(input_grad + in_start(first + i, group), in_pixels_, &interior_[i * in_pixels_]);
+            }
           }
         });
       }
-      if (filter_grad) write_sum(partials, filter_grad + group * filters_ * depth_);
+      if (filter_grad) {
+        write_sum(partials, filter_grad + group * filters_ * depth_);
+      }
     }
   }
 
@@ -121,53 +131,74 @@ class Convolution {
   static Offsets grid(Index layers, Index height, Index width, OffsetOf offset_of) {
     Offsets offsets;
     offsets.reserve(layers * height * width);
-    for (Index layer = 0; layer < layers; ++layer)
-      for (Index down = 0; down < height; ++down)
-        for (Index across = 0; across < width; ++across) offsets.push_back(offset_of(layer, down, across));
+    for (Index layer = 0; layer < layers; ++layer) {
+      for (Index down = 0; down < height; ++down) {
+        for (Index across = 0; across < width; ++across) {
+          offsets.push_back(offset_of(layer, down, across));
+        }
+      }
+    }
     return offsets;
   }
 
   template <typename Visit>
   void for_chunks(Index slice, Visit visit) const {
     const Index stop = batch_ * (slice + 1) / slices_;
-    for (Index first = batch_ * slice / slices_; first < stop; first += chunk_)
+    for (Index first = batch_ * slice / slices_; first < stop; first += chunk_) {
       visit(first, std::min(chunk_, stop - first));
+    }
   }
 
   // Calls visit(first) for every `step` of `count` channels, on all threads if there is only one slice.
   template <typename Visit>
   void for_channels(Index count, Index step, Visit visit) const {
     if (slices_ > 1) {
-      for (Index first = 0; first < count; first += step) visit(first);
+      for (Index first = 0; first < count; first += step) {
+        visit(first);
+      }
       return;
     }
 #pragma omp parallel for schedule(static)
-    for (Index first = 0; first < count; first += step) visit(first);
+    for (Index first = 0; first < count; first += step) {
+      visit(first);
+    }
   }
 
-  void forward_slice(Index slice, Index group, const float* input, const Panels& weights, const Finish& finish,
-                     float* output) const {
+  void forward_slice(Index slice, Index group, const float* input, const Panels& weights,
+                     const Finish& finish, float* output) const {
     Panels in(padded_rows_, channels_);
     Panels out(chunk_ * out_pixels_, filters_);
-    if (padded_rows_ > chunk_ * in_pixels_) in.clear();
+    if (padded_rows_ > chunk_ * in_pixels_) {
+      in.clear();
+    }
     for_chunks(slice, [&](Index first, Index images) {
       const auto read = [&](Index panel) {
-        for (Index i = 0; i < images; ++i)
-          for (Index channel = panel; channel < std::min(panel + kPanel, channels_); channel += kLanes)
+        for (Index i = 0; i < images; ++i) {
+          for (Index channel = panel; channel < std::min(panel + kPanel, channels_); channel += kLanes) {
             in.read(input + in_start(first + i, group), in_pixels_, &interior_[i * in_pixels_], channel);
+          }
+        }
       };
       const auto write = [&](Index panel) {
         const Index stop = std::min(panel + kPanel, filters_);
         for (Index i = 0; i < images; ++i) {
           float* planes = output + out_start(first + i, group);
-          for (Index f = panel; f < stop; f += kLanes) out.write(planes, out_pixels_, &consecutive_[i * out_pixels_], f);
-          for (Index f = panel; f < stop; ++f) finish.apply(group * filters_ + f, planes + f * out_pixels_, out_pixels_);
+          for (Index f = panel; f < stop; f += kLanes) {
+            out.write(planes, out_pixels_, &consecutive_[i * out_pixels_], f);
+          }
+          for (Index f = panel; f < stop; ++f) {
+            finish.apply(group * filters_ + f, planes + f * out_pixels_, out_pixels_);
+          }
         }
       };
       // A panel goes through all its steps while it is in the cache. Only a depthwise one needs no other.
-      if (!depthwise_) for_channels(channels_, kPanel, read);
+      if (!depthwise_) {
+        for_channels(channels_, kPanel, read);
+      }
       for_channels(filters_, kPanel, [&](Index panel) {
-        if (depthwise_) read(panel);
+        if (depthwise_) {
+          read(panel);
+        }
         correlate(in, weights, images * out_pixels_, panel, out);
         write(panel);
       });
@@ -185,8 +216,9 @@ class Convolution {
   Panels by_filter(const float* filter) const {
     Panels weights(depth_, filters_);
 #pragma omp parallel for schedule(static)
-    for (Index first = 0; first < filters_; first += kLanes)
+    for (Index first = 0; first < filters_; first += kLanes) {
       weights.read(filter, depth_, consecutive_.data(), first);
+    }
     return weights;
   }
 
@@ -196,20 +228,23 @@ class Convolution {
     const Offsets rows =
         grid(1, filters_, taps_, [&](Index, Index f, Index tap) { return (tap * filters_ + f) * kPanel; });
 #pragma omp parallel for schedule(static)
-    for (Index f = 0; f < filters_; ++f) weights.read(filter + f * depth_, taps_, &rows[f * taps_]);
+    for (Index f = 0; f < filters_; ++f) {
+      weights.read(filter + f * depth_, taps_, &rows[f * taps_]);
+    }
     return weights;
   }
 
   // One panel of the output, which starts at the filter `panel`.
   void correlate(const Panels& in, const Panels& weights, Index pixels, Index panel, Panels& out) const {
     if (!depthwise_) {
-      multiply({in.at(0), windows_.data(), window_.data(), weights.at(panel), out.at(panel), consecutive_.data(),
-                pixels, depth_, false},
+      multiply({in.at(0), windows_.data(), window_.data(), weights.at(panel), out.at(panel),
+                consecutive_.data(), pixels, depth_, false},
                filters_ - panel);
       return;
     }
-    for (Index channel = panel; channel < std::min(panel + kPanel, channels_); channel += kLanes)
+    for (Index channel = panel; channel < std::min(panel + kPanel, channels_); channel += kLanes) {
       correlate_depthwise(in.at(channel), weights.at(channel), pixels, out.at(channel));
+    }
   }
 
   // It sums several pixels at once, because each sum must wait for its previous term.
@@ -218,58 +253,72 @@ class Convolution {
     for (Index first = 0; first < pixels; first += kPixels) {
       const float* windows[kPixels];
 #pragma GCC unroll 8
-      for (int i = 0; i < kPixels; ++i) windows[i] = in + windows_[std::min(first + i, pixels - 1)];
+      for (int i = 0; i < kPixels; ++i) {
+        windows[i] = in + windows_[std::min(first + i, pixels - 1)];
+      }
       Vec sums[kPixels] = {};
       for (Index tap = 0; tap < taps_; ++tap) {
         const Vec weight = load(weights + tap * kPanel);
         const Index offset = window_[tap];
 #pragma GCC unroll 8
-        for (int i = 0; i < kPixels; ++i) sums[i] += load(windows[i] + offset) * weight;
+        for (int i = 0; i < kPixels; ++i) {
+          sums[i] += load(windows[i] + offset) * weight;
+        }
       }
 #pragma GCC unroll 8
-      for (int i = 0; i < kPixels; ++i)
-        if (first + i < pixels) store(out + (first + i) * kPanel, sums[i]);
+      for (int i = 0; i < kPixels; ++i) {
+        if (first + i < pixels) {
+          store(out + (first + i) * kPanel, sums[i]);
+        }
+      }
     }
   }
 
   void add_filter_grad(const Panels& in, const Panels& out_grad, Index pixels, Panels& sums) const {
     if (depthwise_) {
-      for (Index channel = 0; channel < channels_; channel += kLanes)
+      for (Index channel = 0; channel < channels_; channel += kLanes) {
         for (Index tap = 0; tap < taps_; ++tap) {
           const float *from = in.at(channel) + window_[tap], *grad = out_grad.at(channel);
           float* to = sums.at(channel) + tap * kPanel;
           Vec sum{};
-          for (Index pixel = 0; pixel < pixels; ++pixel)
+          for (Index pixel = 0; pixel < pixels; ++pixel) {
             sum += load(from + windows_[pixel]) * load(grad + pixel * kPanel);
+          }
           store(to, load(to) + sum);
         }
+      }
       return;
     }
-    for (Index f = 0; f < filters_; f += kPanel)
+    for (Index f = 0; f < filters_; f += kPanel) {
       multiply({in.at(0), window_.data(), windows_.data(), out_grad.at(f), sums.at(f), consecutive_.data(),
                 depth_, pixels, true},
                filters_ - f);
+    }
   }
 
   // Each tap adds its share to the pixels that it read, which serves every stride alike.
   void add_input_grad(const Panels& out_grad, const Panels& weights, Index pixels, Panels& sums) const {
     if (depthwise_) {
-      for (Index channel = 0; channel < channels_; channel += kLanes)
+      for (Index channel = 0; channel < channels_; channel += kLanes) {
         for (Index tap = 0; tap < taps_; ++tap) {
           const Vec weight = load(weights.at(channel) + tap * kPanel);
           const float* grad = out_grad.at(channel);
           float* to = sums.at(channel) + window_[tap];
-          for (Index pixel = 0; pixel < pixels; ++pixel)
+          for (Index pixel = 0; pixel < pixels; ++pixel) {
             store(to + windows_[pixel], load(to + windows_[pixel]) + weight * load(grad + pixel * kPanel));
+          }
         }
+      }
       return;
     }
-    for (Index channel = 0; channel < channels_; channel += kPanel)
-      for (Index tap = 0; tap < taps_; ++tap)
+    for (Index channel = 0; channel < channels_; channel += kPanel) {
+      for (Index tap = 0; tap < taps_; ++tap) {
         multiply({out_grad.at(0), consecutive_.data(), out_channels_.data(),
                   weights.at(channel) + tap * filters_ * kPanel, sums.at(channel) + window_[tap],
                   windows_.data(), pixels, filters_, true},
                  channels_ - channel);
+      }
+    }
   }
 
   void write_sum(const std::vector<Panels>& partials, float* filter_grad) const {
@@ -278,8 +327,9 @@ class Convolution {
       float* sums = partials[0].at(first);
       for (Index slice = 1; slice < slices_; ++slice) {
         const float* part = partials[slice].at(first);
-        for (Index row = 0; row < depth_ * kPanel; row += kPanel)
+        for (Index row = 0; row < depth_ * kPanel; row += kPanel) {
           store(sums + row, load(sums + row) + load(part + row));
+        }
       }
       partials[0].write(filter_grad, depth_, consecutive_.data(), first);
     }

@@ -11,7 +11,9 @@ struct Finish {
   float ceiling;  // of the ReLU
 
   void apply(Index filter, float* plane, Index pixels) const {
-    if (!bias && !relu) return;
+    if (!bias && !relu) {
+      return;
+    }
     // Adding -0 changes nothing, not even the sign of a zero.
     const float shift = bias ? bias[filter] : -0.f;
     const bool clips = relu;

@@ -23,7 +23,9 @@ using Offsets = std::vector<Index>;
 template <typename OffsetOf>
 Offsets tabulate(Index count, OffsetOf offset_of) {
   Offsets offsets(count);
-  for (Index i = 0; i < count; ++i) offsets[i] = offset_of(i);
+  for (Index i = 0; i < count; ++i) {
+    offsets[i] = offset_of(i);
+  }
   return offsets;
 }
 
@@ -34,7 +36,8 @@ inline Offsets consecutive_rows(Index count) {
 class Panels {
  public:
   // The memory starts undefined.
-  Panels(Index rows, Index channels) : rows_(rows), channels_(channels), vectors_(new Aligned[size() / kLanes]) {}
+  Panels(Index rows, Index channels)
+      : rows_(rows), channels_(channels), vectors_(new Aligned[size() / kLanes]) {}
 
   static Index offset(Index rows, Index channel) {
     return channel / kPanel * rows * kPanel + channel % kPanel;
@@ -45,7 +48,9 @@ class Panels {
 
   // Pixel p of every plane goes to the row at offset rows[p]. Lanes past the last channel become zero.
   void read(const float* planes, Index pixels, const Index* rows) {
-    for (Index channel = 0; channel < channels_; channel += kLanes) read(planes, pixels, rows, channel);
+    for (Index channel = 0; channel < channels_; channel += kLanes) {
+      read(planes, pixels, rows, channel);
+    }
   }
 
   // The same for the kLanes channels from `channel` on.
@@ -61,13 +66,16 @@ class Panels {
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)
-        if (i < count) store(to + rows[pixel + i], square[i]);
+        if (i < count)
+          store(to + rows[pixel + i], square[i]);
     });
   }
 
   // The inverses of read.
   void write(float* planes, Index pixels, const Index* rows) const {
-    for (Index channel = 0; channel < channels_; channel += kLanes) write(planes, pixels, rows, channel);
+    for (Index channel = 0; channel < channels_; channel += kLanes) {
+      write(planes, pixels, rows, channel);
+    }
   }
 
   void write(float* planes, Index pixels, const Index* rows, Index channel) const {
@@ -77,11 +85,13 @@ class Panels {
     sweep(pixels, [=](Index pixel, Index count) __attribute__((always_inline)) {
       Vec square[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load(from + rows[pixel + i]) : Vec{};
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = i < count ? load(from + rows[pixel + i]) : Vec{};
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)
-        if (i < present) store(to + i * pixels + pixel, square[i], count);
+        if (i < present)
+          store(to + i * pixels + pixel, square[i], count);
     });
   }
 
@@ -109,40 +119,53 @@ template <int Vectors>
 void multiply_tile(const Product& product, Index row, Index first, Index last) {
   const float* left[kTileRows];
 #pragma GCC unroll 6
-  for (int i = 0; i < kTileRows; ++i)  // a short tile repeats its last row, and drops the repeats below
+  for (int i = 0; i < kTileRows; ++i) {  // a short tile repeats its last row, and drops the repeats below
     left[i] = product.left + product.left_rows[std::min(row + i, product.rows - 1)];
+  }
   Vec sums[kTileRows][Vectors] = {};
   for (Index k = first; k < last; ++k) {
     const Index column = product.left_columns[k];
     Vec right[Vectors];
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) right[j] = load(product.right + k * kPanel + j * kLanes);
+    for (int j = 0; j < Vectors; ++j) {
+      right[j] = load(product.right + k * kPanel + j * kLanes);
+    }
 #pragma GCC unroll 6
     for (int i = 0; i < kTileRows; ++i)
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[i][j] += left[i][column] * right[j];
+      for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] += left[i][column] * right[j];
+      }
   }
   const bool accumulate = product.accumulate || first > 0;
   const Index rows = product.rows - row;
 #pragma GCC unroll 6
   for (int i = 0; i < kTileRows; ++i) {
-    if (i >= rows) break;
+    if (i >= rows) {
+      break;
+    }
     float* out = product.out + product.out_rows[row + i];
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j)
+    for (int j = 0; j < Vectors; ++j) {
       store(out + j * kLanes, accumulate ? load(out + j * kLanes) + sums[i][j] : sums[i][j]);
+    }
   }
 }
 
 // Computes the first `columns` columns of one panel, rounded up to whole vectors.
 template <int Vectors = kTileVectors>
 void multiply(const Product& product, Index columns) {
-  if constexpr (Vectors > 1)
-    if (columns <= (Vectors - 1) * kLanes) return multiply<Vectors - 1>(product, columns);
+  if constexpr (Vectors > 1) {
+    if (columns <= (Vectors - 1) * kLanes) {
+      return multiply<Vectors - 1>(product, columns);
+    }
+  }
   const Index block = divide_up(product.depth, divide_up(product.depth, kDepthBlock));
-  for (Index first = 0; first < product.depth; first += block)
-    for (Index row = 0; row < product.rows; row += kTileRows)
+  for (Index first = 0; first < product.depth; first += block) {
+    for (Index row = 0; row < product.rows; row += kTileRows) {
       multiply_tile<Vectors>(product, row, first, std::min(first + block, product.depth));
+    }
+  }
 }
 
 }  // namespace plsc::convolution

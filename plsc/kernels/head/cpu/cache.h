@@ -18,8 +18,11 @@ inline Tensor cosine_cache(int64_t floats, int64_t budget_bytes, Input beside) {
   std::unique_lock taking(lock);
   const auto found = spare.extract(bytes);
   taking.unlock();  // tensor_on takes a lock of Paddle's, under which another thread may be in the deleter.
-  void* block = found ? found.mapped() : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) throw std::bad_alloc();
+  void* block = found ? found.mapped()
+                      : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
   ask_for_huge_pages(block, 4 * floats);
   return tensor_on(block, {floats}, DataType::FLOAT32, beside, [bytes](void* freed) {
     const std::lock_guard held(lock);

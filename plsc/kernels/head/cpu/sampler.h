@@ -20,8 +20,11 @@ inline std::vector<int64_t> draw_sample(const int64_t* labels, int64_t batch, in
     sample.resize(classes);
     std::iota(sample.begin(), sample.end(), 0);
   } else {
-    for (int64_t i = 0; i < batch; ++i)
-      if (owned(labels[i])) sample.push_back(labels[i] - first_class);
+    for (int64_t i = 0; i < batch; ++i) {
+      if (owned(labels[i])) {
+        sample.push_back(labels[i] - first_class);
+      }
+    }
     std::sort(sample.begin(), sample.end());
     sample.erase(std::unique(sample.begin(), sample.end()), sample.end());
   }
@@ -30,18 +33,26 @@ inline std::vector<int64_t> draw_sample(const int64_t* labels, int64_t batch, in
     target[i] = owned(labels[i]) ? place - sample.begin() : -1;
   }
   const int64_t positives = sample.size();
-  if (positives >= quota) return sample;
+  if (positives >= quota) {
+    return sample;
+  }
 
   std::bitset<1 << 16> maybe_positive;  // spares nearly every candidate the binary search
-  for (int64_t row : sample) maybe_positive.set(row & 0xFFFF);
+  for (int64_t row : sample) {
+    maybe_positive.set(row & 0xFFFF);
+  }
   int64_t side = int64_t(std::sqrt(double(classes)));
-  while (side * side < classes) ++side;
+  while (side * side < classes) {
+    ++side;
+  }
   sample.reserve(quota);
   for (int64_t position = 0; int64_t(sample.size()) < quota; ++position) {
     const int64_t row = shuffled(position, side, key);
     const bool taken =
         maybe_positive[row & 0xFFFF] && std::binary_search(sample.begin(), sample.begin() + positives, row);
-    if (row < classes && !taken) sample.push_back(row);
+    if (row < classes && !taken) {
+      sample.push_back(row);
+    }
   }
   return sample;
 }

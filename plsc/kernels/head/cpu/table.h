@@ -19,30 +19,43 @@ struct Table {
 
   int arrays() const { return 1 + bool(first) + bool(second); }
   // Only a lazy table's state bears on its weights.
-  Table weights_alone() const { return last_step ? *this : Table{weights, nullptr, nullptr, nullptr, nullptr, width, 0}; }
+  Table weights_alone() const {
+    return last_step ? *this : Table{weights, nullptr, nullptr, nullptr, nullptr, width, 0};
+  }
 
   // Calls visit(i, element) on `count` columns of a row as they are now, by vectors.
   template <class Visit>
   [[gnu::always_inline]] void read(int64_t row, int64_t column, int64_t count, Visit visit) const {
     const int64_t start = row * width + column;
     auto through = [&](auto missed, auto arrays) __attribute__((always_inline)) {
-      const Stored *w = weights + start, *m = arrays() > 1 ? first + start : w, *v = arrays() > 2 ? second + start : w;
+      const Stored *w = weights + start, *m = arrays() > 1 ? first + start : w,
+                   *v = arrays() > 2 ? second + start : w;
       by_vectors(count, [&](int64_t i, auto zero) __attribute__((always_inline)) {
         visit(i, missed(Element<decltype(zero)>{get(w + i, zero), arrays() > 1 ? get(m + i, zero) : zero,
                                                 arrays() > 2 ? get(v + i, zero) : zero}));
       });
     };
     const double* slot = last_step ? products + last_step[row] * slot_width : nullptr;
-    if (slot && slot_width > CatchUp::kWidth) return through(AdamCatchUp::in(slot, slot_width), std::integral_constant<int, 3>{});
+    if (slot && slot_width > CatchUp::kWidth) {
+      return through(AdamCatchUp::in(slot, slot_width), std::integral_constant<int, 3>{});
+    }
     const CatchUp missed = slot ? CatchUp::in(slot) : CatchUp{};
-    if (second) return through(missed, std::integral_constant<int, 3>{});
-    first ? through(missed, std::integral_constant<int, 2>{}) : through(missed, std::integral_constant<int, 1>{});
+    if (second) {
+      return through(missed, std::integral_constant<int, 3>{});
+    }
+    first ? through(missed, std::integral_constant<int, 2>{})
+          : through(missed, std::integral_constant<int, 1>{});
   }
 
   void look_ahead(int64_t row, Lookahead& ahead) const {
-    for (const Stored* array : {weights, first, second})
-      if (array) ahead.add(array + row * width, width * sizeof(Stored));
-    if (last_step) __builtin_prefetch(last_step + row);
+    for (const Stored* array : {weights, first, second}) {
+      if (array) {
+        ahead.add(array + row * width, width * sizeof(Stored));
+      }
+    }
+    if (last_step) {
+      __builtin_prefetch(last_step + row);
+    }
   }
 };
 
@@ -51,8 +64,14 @@ template <class Stored>
 class OpenCenter {
  public:
   OpenCenter(const Table<Stored>& table, int64_t length, RoundingNoise noise)
-      : table_(table), length_(length), stride_(divide_up(length, 16) * 16), noise_(noise), values_(3 * stride_) {
-    for (int64_t column = 0; column < table.width; ++column) columns_.push_back(noise.column(column));
+      : table_(table),
+        length_(length),
+        stride_(divide_up(length, 16) * 16),
+        noise_(noise),
+        values_(3 * stride_) {
+    for (int64_t column = 0; column < table.width; ++column) {
+      columns_.push_back(noise.column(column));
+    }
   }
 
   // Calls also(i, weights) on the way. Inlined, so that the caller's sums stay in registers.
@@ -80,8 +99,12 @@ class OpenCenter {
       Element<decltype(zero)> element{get(w + i, zero), get(first + i, zero), get(second + i, zero)};
       change(i, element);
       put(to.weights + start + i, element.w, noise + i, uint16_t(of_row));
-      if (to.first) put(to.first + start + i, element.first, noise + i, uint16_t(of_row >> 16));
-      if (to.second) put(to.second + start + i, element.second, noise + i, uint16_t(of_row >> 32));
+      if (to.first) {
+        put(to.first + start + i, element.first, noise + i, uint16_t(of_row >> 16));
+      }
+      if (to.second) {
+        put(to.second + start + i, element.second, noise + i, uint16_t(of_row >> 32));
+      }
     });
   }
 
@@ -93,15 +116,19 @@ class OpenCenter {
   std::vector<uint16_t> columns_;
 };
 
-// Brings the rows (no repeats) up to date in place, calls change(place, i, element), and marks them with `slot`.
+// Brings the rows (no repeats) up to date in place, calls change(place, i, element), and marks them with
+// `slot`.
 template <class Stored, class Change>
-void rewrite(const Table<Stored>& table, const int64_t* rows, int64_t count, int32_t slot, RoundingNoise noise, Change change) {
+void rewrite(const Table<Stored>& table, const int64_t* rows, int64_t count, int32_t slot,
+             RoundingNoise noise, Change change) {
   in_parts(count, parts_for(count), [&](int, int64_t first, int64_t end) {
     OpenCenter<Stored> row(table, table.width, noise);
     for (int64_t place = first; place < end; ++place) {
       row.open(rows[place], 0, [](int64_t, auto) {});
       row.close([&](int64_t i, auto& element) { change(place, i, element); });
-      if (table.last_step) table.last_step[rows[place]] = slot;
+      if (table.last_step) {
+        table.last_step[rows[place]] = slot;
+      }
     }
   });
 }
@@ -109,11 +136,16 @@ void rewrite(const Table<Stored>& table, const int64_t* rows, int64_t count, int
 // The rows of [0, total) that are not among `rows`, ascending.
 inline std::vector<int64_t> other_rows(const int64_t* rows, int64_t count, int64_t total) {
   std::vector<bool> taken(total);
-  for (int64_t place = 0; place < count; ++place) taken[rows[place]] = true;
+  for (int64_t place = 0; place < count; ++place) {
+    taken[rows[place]] = true;
+  }
   std::vector<int64_t> others;
   others.reserve(total - count);
-  for (int64_t row = 0; row < total; ++row)
-    if (!taken[row]) others.push_back(row);
+  for (int64_t row = 0; row < total; ++row) {
+    if (!taken[row]) {
+      others.push_back(row);
+    }
+  }
   return others;
 }
 
@@ -122,7 +154,9 @@ inline void ask_for_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   const uintptr_t page = 1 << 21, start = reinterpret_cast<uintptr_t>(memory);
   const uintptr_t first = (start + page - 1) & ~(page - 1), end = (start + bytes) & ~(page - 1);
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  if (first < end) {
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  }
 #endif
 }
 
@@ -130,7 +164,9 @@ template <class Stored>
 void fill_centers(Stored* table, int64_t rows, int64_t width, int64_t first_class, uint64_t key) {
   ask_for_huge_pages(table, rows * width * sizeof(Stored));
   std::vector<uint64_t> columns;
-  for (int64_t column = 0; column < width; ++column) columns.push_back(hash(key, 2 * column));
+  for (int64_t column = 0; column < width; ++column) {
+    columns.push_back(hash(key, 2 * column));
+  }
   in_parts(rows, parts_for(rows), [&](int, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; ++row) {
       const uint64_t class_hash = hash(key, 2 * (first_class + row) + 1);

@@ -17,7 +17,9 @@ constexpr int64_t kDepth = 512;
 inline int64_t second_level_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return reported;
+  if (reported > 0) {
+    return reported;
+  }
 #endif
   return 1 << 20;
 }
@@ -41,7 +43,8 @@ struct Problem {
   // A tile is also the depth of the second product, whose sums cost too much to store below 48.
   int64_t tile_classes() const {
     const int64_t fitting = second_level_cache_bytes() / 2 / (5 * 4 * dim);
-    return std::max<int64_t>(1, std::clamp<int64_t>(fitting, 48, 192) / kBlockRows * kBlockRows / sub_centers);
+    return std::max<int64_t>(1,
+                             std::clamp<int64_t>(fitting, 48, 192) / kBlockRows * kBlockRows / sub_centers);
   }
   int64_t tile_centers() const { return tile_classes() * sub_centers; }
   int64_t tiles() const { return divide_up(classes, tile_classes()); }
@@ -52,7 +55,8 @@ struct Problem {
   // Where a tile's cosines are kept, from the start of a cache line, or null.
   float* kept(float* cache, int64_t tile) const {
     const int64_t before = tile * cached_tiles() / tiles(), after = (tile + 1) * cached_tiles() / tiles();
-    return after > before ? cache + (-reinterpret_cast<uintptr_t>(cache) & 63) / 4 + before * tile_cosines() : nullptr;
+    return after > before ? cache + (-reinterpret_cast<uintptr_t>(cache) & 63) / 4 + before * tile_cosines()
+                          : nullptr;
   }
   // One line more than needed, or rows of 512 floats would all fall into the same few cache sets.
   int64_t stride() const { return divide_up(dim, kPanel) * kPanel + 16; }
@@ -67,11 +71,13 @@ struct Batch {
     float* packed = by_panel.data();
     for (int64_t b = 0; b < p.batch; ++b) {
       target[b] = int32_t(p.target[b]);
-      for (int64_t d = 0; d < p.dim; ++d)
+      for (int64_t d = 0; d < p.dim; ++d) {
         packed[(b / kPanel * p.dim + d) * kPanel + b % kPanel] = p.features[b * p.dim + d];
+      }
     }
-    for (int64_t panel = 0; p.paired && panel < p.panels(); ++panel, packed += p.dim * kPanel)
+    for (int64_t panel = 0; p.paired && panel < p.panels(); ++panel, packed += p.dim * kPanel) {
       pair_rows(packed, p.dim, kPanel, kPanel, packed);
+    }
   }
 };
 
@@ -83,38 +89,51 @@ class Tile {
   Lookahead ahead;
 
   Tile(const Problem& p, const Table<Stored>& table)
-      : p_(p), length_(p.tile_classes()), table_(table.weights_alone()), weights_(p.tile_centers() * p.stride()),
-        pairs_(p.paired ? p.tile_centers() * p.stride() : 0), inverse_norms_(p.tile_centers(), 1) {}
+      : p_(p),
+        length_(p.tile_classes()),
+        table_(table.weights_alone()),
+        weights_(p.tile_centers() * p.stride()),
+        pairs_(p.paired ? p.tile_centers() * p.stride() : 0),
+        inverse_norms_(p.tile_centers(), 1) {}
 
   float* weight(int64_t center) { return weights_.data() + center * p_.stride(); }
   const float* inverse_norms() const { return inverse_norms_.data(); }
 
   // Classes [start, start + count) of the sample.
-  void move_to(int64_t start, int64_t count) { first = start, classes = count, centers = count * p_.sub_centers; }
+  void move_to(int64_t start, int64_t count) {
+    first = start, classes = count, centers = count * p_.sub_centers;
+  }
   void move_to(int64_t tile) { move_to(tile * length_, std::min(length_, p_.classes - tile * length_)); }
 
   void load() {
     for (int64_t center = 0; center < centers; ++center) {
       float* w = weight(center);
       Sum squares;
-      table_.read(row_of(center), column_of(center), p_.dim, [&](int64_t i, auto now) __attribute__((always_inline)) {
-        put(w + i, now.w), squares.add(now.w * now.w);
-      });
-      if (p_.normalize) inverse_norms_[center] = inverse_norm(squares.value());
+      table_.read(row_of(center), column_of(center), p_.dim,
+                  [&](int64_t i, auto now)
+                      __attribute__((always_inline)) { put(w + i, now.w), squares.add(now.w * now.w); });
+      if (p_.normalize) {
+        inverse_norms_[center] = inverse_norm(squares.value());
+      }
     }
-    if (p_.paired) pair_columns(weight(0), centers, p_.dim, p_.stride(), pairs_.data());
+    if (p_.paired) {
+      pair_columns(weight(0), centers, p_.dim, p_.stride(), pairs_.data());
+    }
   }
 
   // The centres as the left factor [dim, center]. Call it once after `load`, and `weight` no more.
   Strided transposed() {
-    if (p_.paired) pair_rows(weight(0), centers, p_.dim, p_.stride(), weight(0));
+    if (p_.paired) {
+      pair_rows(weight(0), centers, p_.dim, p_.stride(), weight(0));
+    }
     return {weight(0), 1, p_.stride(), p_.paired};
   }
 
   // Has the products fetch a tile's rows of `table`.
   void look_ahead(const Table<Stored>& table, int64_t tile) {
-    for (int64_t place = tile * length_; place < std::min((tile + 1) * length_, p_.classes); ++place)
+    for (int64_t place = tile * length_; place < std::min((tile + 1) * length_, p_.classes); ++place) {
       table.look_ahead(p_.row(place), ahead);
+    }
   }
 
   int64_t place_of(int32_t center) const { return first + center / int32_t(p_.sub_centers); }
@@ -123,13 +142,18 @@ class Tile {
 
   // out[center, kPanel]
   void cosines(const Batch& batch, int64_t panel, float* out) {
-    const float *left = p_.paired ? pairs_.data() : weight(0), *right = batch.by_panel.data() + panel * p_.dim * kPanel;
-    for (int64_t d = 0, depth = p_.depth(p_.dim); d < depth; d += kDepth)
-      multiply_panel({left + d, p_.stride(), 1, p_.paired}, centers, right + d * kPanel, std::min(kDepth, depth - d), out, kPanel,
-                     d > 0, ahead);
-    for (const float *inverse = inverse_norms(), *end = inverse + centers; inverse < end; ++inverse, out += kPanel) {
+    const float *left = p_.paired ? pairs_.data() : weight(0),
+                *right = batch.by_panel.data() + panel * p_.dim * kPanel;
+    for (int64_t d = 0, depth = p_.depth(p_.dim); d < depth; d += kDepth) {
+      multiply_panel({left + d, p_.stride(), 1, p_.paired}, centers, right + d * kPanel,
+                     std::min(kDepth, depth - d), out, kPanel, d > 0, ahead);
+    }
+    for (const float *inverse = inverse_norms(), *end = inverse + centers; inverse < end;
+         ++inverse, out += kPanel) {
       const float factor = *inverse;
-      for (int lane = 0; lane < kPanel; lane += kLanes) vector_at(out + lane) *= factor;
+      for (int lane = 0; lane < kPanel; lane += kLanes) {
+        vector_at(out + lane) *= factor;
+      }
     }
   }
 

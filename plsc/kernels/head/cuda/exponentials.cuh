@@ -7,28 +7,39 @@ namespace plsc::gpu {
 
 template <class Product>
 __global__ void convert_features(const float* features, int64_t count, Product* out) {
-  if (thread_index() < count) narrow(features[thread_index()], out[thread_index()]);
+  if (thread_index() < count) {
+    narrow(features[thread_index()], out[thread_index()]);
+  }
 }
 
-// A thread keeps so many of its accesses to a centre in registers: all, for 512 columns. It reads others again.
+// A thread keeps so many of its accesses to a centre in registers: all, for 512 columns. It reads others
+// again.
 constexpr int kHeld = 4;
 
 // Calls visit(number, column) for those of them that lie before `end`.
 template <class Visit>
 __device__ __forceinline__ void each_held(int own, int stride, int end, Visit visit) {
 #pragma unroll
-  for (int h = 0; h < kHeld; ++h)
-    if (own + h * stride < end) visit(h, own + h * stride);
+  for (int h = 0; h < kHeld; ++h) {
+    if (own + h * stride < end) {
+      visit(h, own + h * stride);
+    }
+  }
 }
 
 // A warp for each centre.
 template <class Row, class Product, int N>
 __global__ void gather_centers(Problem p, Table table, Chunk chunk, Product* centers) {
-  if (warp_index() >= int64_t(chunk.padded) * p.sub_centers) return;
-  const int center = int(warp_index()), in_chunk = center % chunk.padded, first = center / chunk.padded * p.dim;
+  if (warp_index() >= int64_t(chunk.padded) * p.sub_centers) {
+    return;
+  }
+  const int center = int(warp_index()), in_chunk = center % chunk.padded,
+            first = center / chunk.padded * p.dim;
   Product* out = centers + int64_t(center) * p.dim;
   if (in_chunk >= chunk.classes) {
-    for (int d = lane() * N; d < p.dim; d += kWarp * N) save(Floats<N>{}, out + d);
+    for (int d = lane() * N; d < p.dim; d += kWarp * N) {
+      save(Floats<N>{}, out + d);
+    }
     return;
   }
   const Row row(table, p.row(chunk.first + in_chunk));
@@ -39,48 +50,63 @@ __global__ void gather_centers(Problem p, Table table, Chunk chunk, Product* cen
   auto each_column = [&](auto visit) {
     each_held(own, stride, p.dim, [&](int h, int d) { visit(d, held[h]); });
 #pragma unroll 1
-    for (int d = own + kHeld * stride; d < p.dim; d += stride) visit(d, row.template read<N>(first + d));
+    for (int d = own + kHeld * stride; d < p.dim; d += stride)
+      visit(d, row.template read<N>(first + d));
   };
   float squares = 0;
-  if (p.normalize)
+  if (p.normalize) {
     each_column([&](int, const Elements<N>& now) {
-      for (int i = 0; i < N; ++i) squares += now.at[i].w * now.at[i].w;
+      for (int i = 0; i < N; ++i) {
+        squares += now.at[i].w * now.at[i].w;
+      }
     });
+  }
   const float inverse = p.normalize ? inverse_norm(over_warp<Sum>(squares)) : 1;
   each_column([&](int d, const Elements<N>& now) {
     Floats<N> unit;
-    for (int i = 0; i < N; ++i) unit.at[i] = now.at[i].w * inverse;
+    for (int i = 0; i < N; ++i) {
+      unit.at[i] = now.at[i].w * inverse;
+    }
     save(unit, out + d);
   });
 }
 
-// The logits of kLogitPack classes with one image: each that of its nearest sub-centre, the first if they tie.
+// The logits of kLogitPack classes with one image: each that of its nearest sub-centre, the first if they
+// tie.
 struct Negatives {
-  float logit[kLogitPack];   // kNoLogit for the target and the padding
-  int pulled[kLogitPack];    // the sub-centre that gets a gradient; -1 if the class is filtered
+  float logit[kLogitPack];  // kNoLogit for the target and the padding
+  int pulled[kLogitPack];   // the sub-centre that gets a gradient; -1 if the class is filtered
 
   template <class Product>
-  __device__ __forceinline__ Negatives(const Problem& p, const Chunk& chunk, const Product* cosines, int first, int target) {
+  __device__ __forceinline__ Negatives(const Problem& p, const Chunk& chunk, const Product* cosines,
+                                       int first, int target) {
     Floats<kLogitPack> best = load<kLogitPack>(cosines + first);
 #pragma unroll
-    for (int i = 0; i < kLogitPack; ++i) pulled[i] = 0;
+    for (int i = 0; i < kLogitPack; ++i) {
+      pulled[i] = 0;
+    }
     for (int k = 1; k < p.sub_centers; ++k) {
       const Floats<kLogitPack> other = load<kLogitPack>(cosines + k * chunk.padded + first);
 #pragma unroll
-      for (int i = 0; i < kLogitPack; ++i)
-        if (other.at[i] > best.at[i]) best.at[i] = other.at[i], pulled[i] = k;
+      for (int i = 0; i < kLogitPack; ++i) {
+        if (other.at[i] > best.at[i]) {
+          best.at[i] = other.at[i], pulled[i] = k;
+        }
+      }
     }
 #pragma unroll
     for (int i = 0; i < kLogitPack; ++i) {
       const bool counts = first + i < chunk.classes && first + i != target;
       logit[i] = counts ? negative_logit(best.at[i], p.scale, p.threshold) : kNoLogit;
-      if (is_filtered(best.at[i], p.threshold)) pulled[i] = -1;
+      if (is_filtered(best.at[i], p.threshold)) {
+        pulled[i] = -1;
+      }
     }
   }
 };
 
-// A block for each image: exp(logit - top), where top is its largest negative logit in this chunk. `out` may be
-// `cosines`. The totals are summed before rounding, and count the filtered classes, whose `out` is 0.
+// A block for each image: exp(logit - top), where top is its largest negative logit in this chunk. `out` may
+// be `cosines`. The totals are summed before rounding, and count the filtered classes, whose `out` is 0.
 template <class Product>
 __global__ void __launch_bounds__(1024)
     exponentiate(Problem p, Chunk chunk, const Product* cosines, Product* out, Sums* sums) {
@@ -92,8 +118,10 @@ __global__ void __launch_bounds__(1024)
   for (int first = own_first; first < chunk.padded; first += stride) {
     const Negatives negatives(p, chunk, cosines + start, first, target);
 #pragma unroll
-    for (int i = 0; i < kLogitPack; ++i)
-      top = fmaxf(top, negatives.logit[i] + correction.at(chunk.first + first + i)), largest = fmaxf(largest, negatives.logit[i]);
+    for (int i = 0; i < kLogitPack; ++i) {
+      top = fmaxf(top, negatives.logit[i] + correction.at(chunk.first + first + i)),
+      largest = fmaxf(largest, negatives.logit[i]);
+    }
   }
   top = over_block<Largest>(top, kNoLogit);
   largest = p.correction ? over_block<Largest>(largest, kNoLogit) : top;
@@ -104,17 +132,22 @@ __global__ void __launch_bounds__(1024)
     const Negatives negatives(p, chunk, cosines + start, first, target);
     Floats<kLogitPack> weights;
 #pragma unroll
-    for (int i = 0; i < kLogitPack; ++i)
+    for (int i = 0; i < kLogitPack; ++i) {
       total += weights.at[i] = __expf(negatives.logit[i] + correction.at(chunk.first + first + i) - shift);
+    }
     for (int k = 0; k < p.sub_centers; ++k) {
       Floats<kLogitPack> own;
 #pragma unroll
-      for (int i = 0; i < kLogitPack; ++i) own.at[i] = negatives.pulled[i] == k ? weights.at[i] : 0;
+      for (int i = 0; i < kLogitPack; ++i) {
+        own.at[i] = negatives.pulled[i] == k ? weights.at[i] : 0;
+      }
       save(own, out + start + k * chunk.padded + first);
     }
   }
   total = over_block<Sum>(total, 0.0f);
-  if (threadIdx.x == 0) sums[b] = {top, total, largest};
+  if (threadIdx.x == 0) {
+    sums[b] = {top, total, largest};
+  }
 }
 
 // The same where a class has one centre and there is neither filtering nor a correction. A block of
@@ -126,29 +159,39 @@ __global__ void __launch_bounds__(1024, sizeof(Product) == 2 ? kLargestBlocksAtO
   const int target = place >= 0 && place < chunk.classes ? int(place) : -1;
   const int own = threadIdx.x * kLogitPack, stride = blockDim.x * kLogitPack;
   Words<Product, kLogitPack> held[kHeld];
-  each_held(own, stride, chunk.padded, [&](int h, int first) { held[h] = Words<Product, kLogitPack>::at(cosines + start + first); });
+  each_held(own, stride, chunk.padded,
+            [&](int h, int first) { held[h] = Words<Product, kLogitPack>::at(cosines + start + first); });
   auto logits = [&](int h, int first) {
     Floats<kLogitPack> logit = held[h].widened();
-    for (float& one : logit.at) one *= p.scale;
+    for (float& one : logit.at) {
+      one *= p.scale;
+    }
     if (unsigned(target - first) < kLogitPack || first + kLogitPack > chunk.classes)
 #pragma unroll
       for (int i = 0; i < kLogitPack; ++i)
-        if (first + i >= chunk.classes || first + i == target) logit.at[i] = kNoLogit;
+        if (first + i >= chunk.classes || first + i == target)
+          logit.at[i] = kNoLogit;
     return logit;
   };
   float top = kNoLogit, total = 0;
   each_held(own, stride, chunk.padded, [&](int h, int first) {
-    for (const float logit : logits(h, first).at) top = fmaxf(top, logit);
+    for (const float logit : logits(h, first).at) {
+      top = fmaxf(top, logit);
+    }
   });
   top = over_block<Largest>(top, kNoLogit);
   const float shift = top == kNoLogit ? 0 : top;
   each_held(own, stride, chunk.padded, [&](int h, int first) {
     Floats<kLogitPack> weights = logits(h, first);
-    for (float& weight : weights.at) total += weight = __expf(weight - shift);
+    for (float& weight : weights.at) {
+      total += weight = __expf(weight - shift);
+    }
     save(weights, out + start + first);
   });
   total = over_block<Sum>(total, 0.0f);
-  if (threadIdx.x == 0) sums[b] = {top, total, top};
+  if (threadIdx.x == 0) {
+    sums[b] = {top, total, top};
+  }
 }
 
 // The work on a chunk that both sweeps share; the second does it only for chunks that the cache did not keep.
@@ -156,23 +199,28 @@ template <class Row, class Product, int N>
 class Exponentials {
  public:
   Exponentials(Device& device, const Problem& p, const Table& table)
-      : device_(device), p_(p), table_(table.weights_alone()),
+      : device_(device),
+        p_(p),
+        table_(table.weights_alone()),
         features_(device.allocate(p.batch * p.dim * sizeof(Product))),
         centers_(device.allocate(p.centers_in(p.chunk(0)) * p.dim * sizeof(Product))) {
-    device.launch_threads(convert_features<Product>, p.batch * p.dim, p.features, p.batch * p.dim, as<Product>(features_));
+    device.launch_threads(convert_features<Product>, p.batch * p.dim, p.features, p.batch * p.dim,
+                          as<Product>(features_));
   }
 
   // [batch, centres of the chunk], at `destination` if there is one, and valid until the next call.
   Matrix compute(const Chunk& chunk, void* destination, Sums* sums) {
     cosines_.reset();
-    device_.launch_warps(gather_centers<Row, Product, N>, p_.centers_in(chunk), p_, table_, chunk, as<Product>(centers_));
+    device_.launch_warps(gather_centers<Row, Product, N>, p_.centers_in(chunk), p_, table_, chunk,
+                         as<Product>(centers_));
     cosines_ = device_.multiply(p_.precision(), {features_.get(), p_.batch, p_.dim},
                                 {centers_.get(), p_.centers_in(chunk), p_.dim, true});
     Product* out = destination ? static_cast<Product*>(destination) : as<Product>(cosines_);
     static_assert(kMostChunkClasses <= 1024 * kHeld * kLogitPack);
     const int threads = int(round_up(divide_up(chunk.padded, kHeld * kLogitPack), kWarp));
     const bool is_plain = p_.sub_centers == 1 && std::isinf(p_.threshold) && !p_.correction;
-    device_.launch(is_plain ? exponentiate_plain<Product> : exponentiate<Product>, p_.batch, threads, p_, chunk, as<Product>(cosines_), out, sums);
+    device_.launch(is_plain ? exponentiate_plain<Product> : exponentiate<Product>, p_.batch, threads, p_,
+                   chunk, as<Product>(cosines_), out, sums);
     return {out, p_.batch, p_.centers_in(chunk)};
   }
 

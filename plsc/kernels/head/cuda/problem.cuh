@@ -10,7 +10,8 @@ namespace plsc::gpu {
 
 // On an H100, chunks of 2^23 and 2^24 logits are slower.
 constexpr int64_t kChunkLogits = 1 << 25;
-// A chunk's weighted sum of unit centres is at most its length, which must stay below float16's largest number.
+// A chunk's weighted sum of unit centres is at most its length, which must stay below float16's largest
+// number.
 constexpr int64_t kMostChunkClasses = 1 << 15;
 // The work on [batch, dim] arrays is launched once for so many chunks.
 constexpr int64_t kChunksAtOnce = 16;
@@ -46,7 +47,8 @@ struct Problem {
   int64_t product_bytes() const { return half_products ? 2 : 4; }
 
   int64_t chunk_classes() const {
-    const int64_t fitting = chunk_logits / (std::max<int64_t>(batch, 1) * sub_centers) / kLogitPack * kLogitPack;
+    const int64_t fitting =
+        chunk_logits / (std::max<int64_t>(batch, 1) * sub_centers) / kLogitPack * kLogitPack;
     return std::clamp<int64_t>(fitting, kLogitPack, kMostChunkClasses);
   }
   int64_t chunks() const { return divide_up(classes, chunk_classes()); }
@@ -57,8 +59,8 @@ struct Problem {
   int64_t centers_in(const Chunk& chunk) const { return int64_t(chunk.padded) * sub_centers; }
 };
 
-// Of one image's negatives in one chunk: the largest logit, the sum of exp(logit - top), and the largest logit
-// without the correction.
+// Of one image's negatives in one chunk: the largest logit, the sum of exp(logit - top), and the largest
+// logit without the correction.
 struct Sums {
   float top, total, largest;
 };
@@ -74,20 +76,27 @@ class Cache {
   // [batch]: place * sub_centers + sub-centre, or -1
   int64_t* target_centers() const { return reinterpret_cast<int64_t*>(memory_); }
   // [batch]
-  Sums* sums(int64_t chunk) const { return reinterpret_cast<Sums*>(target_centers() + p_.batch) + chunk * p_.batch; }
+  Sums* sums(int64_t chunk) const {
+    return reinterpret_cast<Sums*>(target_centers() + p_.batch) + chunk * p_.batch;
+  }
   // [batch, centres of the chunk], or null if they are not kept
   void* exponentials(const Chunk& chunk) const {
-    return chunk.first < kept_classes(p_) ? memory_ + header_bytes(p_) + bytes_of_classes(p_, chunk.first) : nullptr;
+    return chunk.first < kept_classes(p_) ? memory_ + header_bytes(p_) + bytes_of_classes(p_, chunk.first)
+                                          : nullptr;
   }
 
  private:
-  static int64_t header_bytes(const Problem& p) { return round_up(p.batch * (8 + sizeof(Sums) * p.chunks()) + 1, 256); }
+  static int64_t header_bytes(const Problem& p) {
+    return round_up(p.batch * (8 + sizeof(Sums) * p.chunks()) + 1, 256);
+  }
   static int64_t bytes_of_classes(const Problem& p, int64_t classes) {
     return classes * p.sub_centers * p.batch * p.product_bytes();
   }
   static int64_t kept_classes(const Problem& p) {
     const int64_t all = round_up(p.classes, kLogitPack);
-    if (bytes_of_classes(p, all) <= p.cache_bytes) return all;
+    if (bytes_of_classes(p, all) <= p.cache_bytes) {
+      return all;
+    }
     return p.cache_bytes / bytes_of_classes(p, p.chunk_classes()) * p.chunk_classes();
   }
 
@@ -100,13 +109,18 @@ template <class Use>
 void with_product_type(const Problem& p, const Table& table, Use use) {
   auto with_width = [&](auto product) {
     const uintptr_t addresses = uintptr_t(table.weights) | uintptr_t(table.first) | uintptr_t(table.second);
-    if (p.dim % 4 == 0 && addresses % 16 == 0) return use(product, std::integral_constant<int, 4>{});
+    if (p.dim % 4 == 0 && addresses % 16 == 0) {
+      return use(product, std::integral_constant<int, 4>{});
+    }
     use(product, std::integral_constant<int, 1>{});
   };
   switch (p.precision()) {
-    case Precision::kFloat32: return with_width(float{});
-    case Precision::kFloat16: return with_width(__half{});
-    case Precision::kBFloat16: return with_width(__nv_bfloat16{});
+    case Precision::kFloat32:
+      return with_width(float{});
+    case Precision::kFloat16:
+      return with_width(__half{});
+    case Precision::kBFloat16:
+      return with_width(__nv_bfloat16{});
   }
 }
 

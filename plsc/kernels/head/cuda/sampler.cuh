@@ -20,46 +20,68 @@ struct Shard {
 static __global__ void take_all_rows(const int64_t* labels, int64_t batch, Shard shard, int64_t* index,
                                      int64_t* target) {
   const int64_t i = thread_index();
-  if (i < shard.classes) index[i] = i;
-  if (i < batch) target[i] = shard.row_of(labels[i]);
+  if (i < shard.classes) {
+    index[i] = i;
+  }
+  if (i < batch) {
+    target[i] = shard.row_of(labels[i]);
+  }
 }
 
 // The positives are sorted by counting, a warp for each label: a batch is too short for a sort to pay.
 // distinct[b] is the label's row if it is here and no earlier label has it, else -1.
 static __global__ void drop_repeats(const int64_t* labels, int64_t batch, Shard shard, int64_t* distinct) {
   const int64_t b = warp_index();
-  if (b >= batch) return;
+  if (b >= batch) {
+    return;
+  }
   const int64_t row = shard.row_of(labels[b]);
   int repeats = 0;
-  for (int64_t other = lane(); row >= 0 && other < b; other += kWarp) repeats += labels[other] == labels[b];
+  for (int64_t other = lane(); row >= 0 && other < b; other += kWarp) {
+    repeats += labels[other] == labels[b];
+  }
   repeats = over_warp<Sum>(repeats);
-  if (lane() == 0) distinct[b] = repeats ? -1 : row;
+  if (lane() == 0) {
+    distinct[b] = repeats ? -1 : row;
+  }
 }
 
 // One warp more than there are labels counts the positives.
-static __global__ void place_positives(const int64_t* labels, int64_t batch, Shard shard, const int64_t* distinct,
-                                       int64_t* index, int64_t* target, int64_t* positives) {
+static __global__ void place_positives(const int64_t* labels, int64_t batch, Shard shard,
+                                       const int64_t* distinct, int64_t* index, int64_t* target,
+                                       int64_t* positives) {
   const int64_t b = warp_index();
-  if (b > batch) return;
+  if (b > batch) {
+    return;
+  }
   const int64_t row = b < batch ? shard.row_of(labels[b]) : shard.classes;
   int smaller = 0;
-  for (int64_t other = lane(); row >= 0 && other < batch; other += kWarp)
+  for (int64_t other = lane(); row >= 0 && other < batch; other += kWarp) {
     smaller += distinct[other] >= 0 && distinct[other] < row;
+  }
   smaller = over_warp<Sum>(smaller);
-  if (lane() != 0) return;
+  if (lane() != 0) {
+    return;
+  }
   if (b == batch) {
     *positives = smaller;
     return;
   }
   target[b] = row >= 0 ? smaller : -1;
-  if (distinct[b] >= 0) index[smaller] = row;
+  if (distinct[b] >= 0) {
+    index[smaller] = row;
+  }
 }
 
 __device__ inline bool contains(const int64_t* ascending, int64_t count, int64_t value) {
   int64_t low = 0, high = count;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    if (ascending[middle] < value) low = middle + 1; else high = middle;
+    if (ascending[middle] < value) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
   }
   return low < count && ascending[low] == value;
 }
@@ -74,7 +96,9 @@ static __global__ void offer_negatives(int64_t offers, int64_t side, int64_t cla
   const bool is_negative = row < classes && !contains(index, *positives, row);
   offered[position] = is_negative ? row : -1;
   const int count = over_block<Sum>(int(is_negative), 0);
-  if (threadIdx.x == 0) counts[blockIdx.x] = count;
+  if (threadIdx.x == 0) {
+    counts[blockIdx.x] = count;
+  }
 }
 
 static __global__ void append_negatives(const int64_t* offered, const int* counts, const int64_t* positives,
@@ -82,13 +106,21 @@ static __global__ void append_negatives(const int64_t* offered, const int* count
   __shared__ int in_warp[kThreads / kWarp];
   const int64_t row = offered[thread_index()];
   const unsigned negatives = __ballot_sync(kAllLanes, row >= 0);
-  if (lane() == 0) in_warp[threadIdx.x / kWarp] = __popc(negatives);
+  if (lane() == 0) {
+    in_warp[threadIdx.x / kWarp] = __popc(negatives);
+  }
   long long earlier = 0;
-  for (unsigned block = threadIdx.x; block < blockIdx.x; block += blockDim.x) earlier += counts[block];
+  for (unsigned block = threadIdx.x; block < blockIdx.x; block += blockDim.x) {
+    earlier += counts[block];
+  }
   int64_t place = *positives + over_block<Sum>(earlier, 0ll);  // its barrier also publishes in_warp
-  for (unsigned warp = 0; warp < threadIdx.x / kWarp; ++warp) place += in_warp[warp];
+  for (unsigned warp = 0; warp < threadIdx.x / kWarp; ++warp) {
+    place += in_warp[warp];
+  }
   place += __popc(negatives & ((1u << lane()) - 1));
-  if (row >= 0 && place < quota) index[place] = row;
+  if (row >= 0 && place < quota) {
+    index[place] = row;
+  }
 }
 
 inline int64_t longest_sample(int64_t batch, int64_t classes, int64_t quota) {
@@ -100,7 +132,9 @@ struct Offers {
   int64_t side, count, blocks;
 
   Offers(int64_t classes, int64_t quota) : side(int64_t(std::sqrt(double(classes)))) {
-    while (side * side < classes) ++side;
+    while (side * side < classes) {
+      ++side;
+    }
     count = quota + side * side - classes, blocks = divide_up(count, kThreads);
   }
 };
@@ -124,7 +158,8 @@ inline int64_t draw_sample(Device& device, const int64_t* labels, int64_t batch,
 
   device.launch_warps(drop_repeats, batch, labels, batch, shard, distinct);
   device.launch_warps(place_positives, batch + 1, labels, batch, shard, distinct, index, target, positives);
-  device.launch_threads(offer_negatives, offers, offers, side, shard.classes, key, index, positives, offered, counts);
+  device.launch_threads(offer_negatives, offers, offers, side, shard.classes, key, index, positives, offered,
+                        counts);
   device.launch_threads(append_negatives, offers, offered, counts, positives, quota, index);
   return batch <= quota ? quota : std::max(quota, device.fetch(positives));
 }

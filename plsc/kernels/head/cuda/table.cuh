@@ -18,7 +18,9 @@ struct Table {
   bool bfloat16;
 
   // Only a lazy table's state bears on its weights.
-  Table weights_alone() const { return last_step ? *this : Table{weights, nullptr, nullptr, nullptr, nullptr, width, 0, bfloat16}; }
+  Table weights_alone() const {
+    return last_step ? *this : Table{weights, nullptr, nullptr, nullptr, nullptr, width, 0, bfloat16};
+  }
 };
 
 // Calls use(float{}) or use(BFloat16{}).
@@ -27,8 +29,8 @@ void with_stored_type(const Table& table, Use use) {
   table.bfloat16 ? use(BFloat16{}) : use(float{});
 }
 
-// A row's type: what it is stored in, and its catch-up. Choosing the latter for each element would make a thread's
-// loads wait for each other, and cost every table Adam's registers.
+// A row's type: what it is stored in, and its catch-up. Choosing the latter for each element would make a
+// thread's loads wait for each other, and cost every table Adam's registers.
 template <class Stored, class Law>
 class StoredRow;
 
@@ -57,28 +59,38 @@ template <class Stored, class Law>
 class StoredRow {
  public:
   __device__ StoredRow(const Table& table, int64_t row) : row_(row) {
-    auto start = [&](void* array) { return array ? static_cast<Stored*>(array) + row * table.width : nullptr; };
+    auto start = [&](void* array) {
+      return array ? static_cast<Stored*>(array) + row * table.width : nullptr;
+    };
     weights_ = start(table.weights), first_ = start(table.first), second_ = start(table.second);
     const double* slot = table.last_step ? table.products + table.last_step[row] * table.slot_width : nullptr;
-    if constexpr (std::is_same_v<Law, AdamCatchUp>) catch_up_ = Law::in(slot, table.slot_width);
-    else if (slot) catch_up_ = Law::in(slot);
+    if constexpr (std::is_same_v<Law, AdamCatchUp>) {
+      catch_up_ = Law::in(slot, table.slot_width);
+    } else if (slot) {
+      catch_up_ = Law::in(slot);
+    }
   }
 
-  // N columns as they are stored. A thread loads all that it needs before it uses any, so that the loads overlap.
+  // N columns as they are stored. A thread loads all that it needs before it uses any, so that the loads
+  // overlap.
   template <int N>
   __device__ __forceinline__ Elements<N> stored(int column) const {
     const Floats<N> w = load<N>(weights_ + column), first = first_ ? load<N>(first_ + column) : Floats<N>{};
     const Floats<N> second = second_ ? load<N>(second_ + column) : Floats<N>{};
     Elements<N> old;
 #pragma unroll
-    for (int i = 0; i < N; ++i) old.at[i] = {w.at[i], first.at[i], second.at[i]};
+    for (int i = 0; i < N; ++i) {
+      old.at[i] = {w.at[i], first.at[i], second.at[i]};
+    }
     return old;
   }
 
   template <int N>
   __device__ __forceinline__ Elements<N> caught_up(Elements<N> elements) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) elements.at[i] = catch_up_(elements.at[i]);
+    for (int i = 0; i < N; ++i) {
+      elements.at[i] = catch_up_(elements.at[i]);
+    }
     return elements;
   }
 
@@ -93,7 +105,9 @@ class StoredRow {
     const Elements<N> now = read<N>(column);
     Floats<N> w;
 #pragma unroll
-    for (int i = 0; i < N; ++i) w.at[i] = now.at[i].w;
+    for (int i = 0; i < N; ++i) {
+      w.at[i] = now.at[i].w;
+    }
     return w;
   }
 
@@ -109,8 +123,12 @@ class StoredRow {
       store(now.at[i].second, of_column ^ uint16_t(of_row >> 32), second.at[i]);
     }
     *reinterpret_cast<Pack<Stored, N>*>(weights_ + column) = w;
-    if (first_) *reinterpret_cast<Pack<Stored, N>*>(first_ + column) = first;
-    if (second_) *reinterpret_cast<Pack<Stored, N>*>(second_ + column) = second;
+    if (first_) {
+      *reinterpret_cast<Pack<Stored, N>*>(first_ + column) = first;
+    }
+    if (second_) {
+      *reinterpret_cast<Pack<Stored, N>*>(second_ + column) = second;
+    }
   }
 
  private:
@@ -135,42 +153,56 @@ struct Update {
   // By the whole warp that wrote the row.
   __device__ void mark(const Table& table, int64_t row, int ahead) const {
     __syncwarp();  // every lane has read the old mark
-    if (table.last_step && lane() == 0) table.last_step[row] = int32_t((*steps + ahead) % ring);
+    if (table.last_step && lane() == 0) {
+      table.last_step[row] = int32_t((*steps + ahead) % ring);
+    }
   }
 };
 
 // A warp for each of `rows` brings it up to date and, if there is a `gradient`, takes the step.
 template <class Row>
-__global__ void rewrite_rows(Table table, Update update, const int64_t* rows, int64_t count, const float* gradient) {
-  if (warp_index() >= count || update.is_skipped()) return;
+__global__ void rewrite_rows(Table table, Update update, const int64_t* rows, int64_t count,
+                             const float* gradient) {
+  if (warp_index() >= count || update.is_skipped()) {
+    return;
+  }
   const int64_t index = rows[warp_index()];
-  if (index < 0) return;
+  if (index < 0) {
+    return;
+  }
   const Row row(table, index);
   const int ahead = gradient != nullptr;
   update.rule.with([&](auto optimizer) {
     for (int column = lane(); column < table.width; column += kWarp) {
       Elements<1> now = row.template read<1>(column);
-      if (gradient) optimizer.step(gradient[warp_index() * table.width + column], now.at[0]);
+      if (gradient) {
+        optimizer.step(gradient[warp_index() * table.width + column], now.at[0]);
+      }
       row.write(column, now, update.noise(ahead));
     }
   });
   update.mark(table, index, ahead);
 }
 
-inline void rewrite(Device& device, const Table& table, const Update& update, const int64_t* rows, int64_t count,
-                    const float* gradient = nullptr) {
+inline void rewrite(Device& device, const Table& table, const Update& update, const int64_t* rows,
+                    int64_t count, const float* gradient = nullptr) {
   with_row_type(table, [&](auto row) {
-    device.launch_warps(rewrite_rows<typename decltype(row)::type>, count, table, update, rows, count, gradient);
+    device.launch_warps(rewrite_rows<typename decltype(row)::type>, count, table, update, rows, count,
+                        gradient);
   });
 }
 
 static __global__ void flag_rows(const int64_t* rows, int64_t count, bool* flags) {
-  if (thread_index() < count && rows[thread_index()] >= 0) flags[rows[thread_index()]] = true;
+  if (thread_index() < count && rows[thread_index()] >= 0) {
+    flags[rows[thread_index()]] = true;
+  }
 }
 
 template <class Row>
 __global__ void step_unflagged_rows(Table table, Update update, const bool* flags, int64_t total) {
-  if (warp_index() >= total || flags[warp_index()] || update.is_skipped()) return;
+  if (warp_index() >= total || flags[warp_index()] || update.is_skipped()) {
+    return;
+  }
   const Row row(table, warp_index());
   update.rule.with([&](auto optimizer) {
     for (int column = lane(); column < table.width; column += kWarp) {
@@ -182,20 +214,24 @@ __global__ void step_unflagged_rows(Table table, Update update, const bool* flag
 }
 
 // The step, with a gradient of zero, on those of the `total` rows that are not among `rows`.
-inline void step_other_rows(Device& device, const Table& table, const Update& update, const int64_t* rows, int64_t count,
-                            int64_t total) {
+inline void step_other_rows(Device& device, const Table& table, const Update& update, const int64_t* rows,
+                            int64_t count, int64_t total) {
   const Buffer flags = device.allocate(total);
   device.set_bytes(flags.get(), 0, total);
   device.launch_threads(flag_rows, count, rows, count, as<bool>(flags));
   with_row_type(table, [&](auto row) {
-    device.launch_warps(step_unflagged_rows<typename decltype(row)::type>, total, table, update, as<const bool>(flags), total);
+    device.launch_warps(step_unflagged_rows<typename decltype(row)::type>, total, table, update,
+                        as<const bool>(flags), total);
   });
 }
 
 template <class Stored>
-__global__ void fill_rows(Stored* table, int64_t rows, int64_t width, int64_t first_class, const int64_t* key) {
+__global__ void fill_rows(Stored* table, int64_t rows, int64_t width, int64_t first_class,
+                          const int64_t* key) {
   const int64_t row = warp_index();
-  if (row >= rows) return;
+  if (row >= rows) {
+    return;
+  }
   const uint64_t class_hash = hash(uint64_t(*key), 2 * (first_class + row) + 1);
   for (int64_t column = lane(); column < width; column += kWarp) {
     const float value = initial_value(class_hash, hash(uint64_t(*key), 2 * column));
@@ -204,11 +240,15 @@ __global__ void fill_rows(Stored* table, int64_t rows, int64_t width, int64_t fi
 }
 
 // The initial values from the stream `key`, or zeros if it is null.
-inline void fill_table(Device& device, const Table& table, int64_t rows, int64_t first_class, const int64_t* key) {
+inline void fill_table(Device& device, const Table& table, int64_t rows, int64_t first_class,
+                       const int64_t* key) {
   with_stored_type(table, [&](auto stored) {
     using Stored = decltype(stored);
-    if (!key) return device.set_bytes(table.weights, 0, rows * table.width * sizeof(Stored));
-    device.launch_warps(fill_rows<Stored>, rows, static_cast<Stored*>(table.weights), rows, table.width, first_class, key);
+    if (!key) {
+      return device.set_bytes(table.weights, 0, rows * table.width * sizeof(Stored));
+    }
+    device.launch_warps(fill_rows<Stored>, rows, static_cast<Stored*>(table.weights), rows, table.width,
+                        first_class, key);
   });
 }
 

@@ -15,8 +15,11 @@ struct Window {
 };
 
 // A warp for each of the run's rows, whose classes are distinct.
-static __global__ void add_to_window(Window window, const int64_t* run, const int64_t* index, const float* rows) {
-  if (warp_index() >= window.count) return;
+static __global__ void add_to_window(Window window, const int64_t* run, const int64_t* index,
+                                     const float* rows) {
+  if (warp_index() >= window.count) {
+    return;
+  }
   const int64_t first = *run * window.count;
   const int64_t own = first + warp_index();
   const int64_t row = index[warp_index()];
@@ -24,13 +27,19 @@ static __global__ void add_to_window(Window window, const int64_t* run, const in
   const bool is_repeat = known < first && window.index[known] == row;
   for (int64_t column = lane(); column < window.width; column += kWarp) {
     const float value = rows[warp_index() * window.width + column];
-    if (is_repeat) window.rows[known * window.width + column] += value;
+    if (is_repeat) {
+      window.rows[known * window.width + column] += value;
+    }
     window.rows[own * window.width + column] = is_repeat ? 0 : value;
   }
   __syncwarp();  // every lane has read the old place
-  if (lane() != 0) return;
+  if (lane() != 0) {
+    return;
+  }
   window.index[own] = is_repeat ? -1 : row;
-  if (!is_repeat) window.place_of[row] = own;
+  if (!is_repeat) {
+    window.place_of[row] = own;
+  }
 }
 
 }  // namespace plsc::gpu

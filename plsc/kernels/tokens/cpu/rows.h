@@ -1,5 +1,5 @@
-// The transformer's operators on float32 tokens as [rows, width]. A row stays in the first-level cache for all of
-// its sweeps.
+// The transformer's operators on float32 tokens as [rows, width]. A row stays in the first-level cache for
+// all of its sweeps.
 #pragma once
 
 #include <array>
@@ -27,12 +27,14 @@ template <class Real>
 template <class Work>
 void each_row(Matrix m, Work work) {
   in_parts(m.rows, parts_for(m.rows), [&](int, Index first, Index end) {
-    for (Index row = first; row < end; ++row) work(row);
+    for (Index row = first; row < end; ++row) {
+      work(row);
+    }
   });
 }
 
-// Calls work(row, sums), which adds to N rows of sums, and writes their totals over all rows. Short runs of rows are
-// summed in float32, and those sums in double, so that the error does not grow with the batch.
+// Calls work(row, sums), which adds to N rows of sums, and writes their totals over all rows. Short runs of
+// rows are summed in float32, and those sums in double, so that the error does not grow with the batch.
 template <size_t N, class Work>
 void sum_over_rows(Matrix m, std::array<float*, N> totals, Work work) {
   constexpr Index kRun = 64;
@@ -41,13 +43,19 @@ void sum_over_rows(Matrix m, std::array<float*, N> totals, Work work) {
   in_parts(m.rows, parts, [&](int part, Index first, Index end) {
     for (; first < end; first += kRun) {
       std::vector<float> sums(N * m.width);
-      for (Index row = first; row < std::min(first + kRun, end); ++row) work(row, sums.data());
-      for (size_t i = 0; i < sums.size(); ++i) of_part[part][i] += sums[i];
+      for (Index row = first; row < std::min(first + kRun, end); ++row) {
+        work(row, sums.data());
+      }
+      for (size_t i = 0; i < sums.size(); ++i) {
+        of_part[part][i] += sums[i];
+      }
     }
   });
   for (size_t i = 0; i < N * m.width; ++i) {
     double total = 0;
-    for (const std::vector<double>& sums : of_part) total += sums[i];
+    for (const std::vector<double>& sums : of_part) {
+      total += sums[i];
+    }
     totals[i / m.width][i % m.width] = float(total);
   }
 }
@@ -63,11 +71,13 @@ void activate(Matrix m, const float* x, const float* bias, float* y) {
 }
 
 template <class Activation>
-void differentiate_activation(Matrix m, const float* x, const float* bias, const float* by_y, float* by_x, float* by_bias) {
+void differentiate_activation(Matrix m, const float* x, const float* bias, const float* by_y, float* by_x,
+                              float* by_bias) {
   sum_over_rows<1>(m, {by_bias}, [=](Index row, float* sums) {
     const Index start = row * m.width;
     by_vectors(m.width, [=](Index i, auto like) {
-      const auto g = get(by_y + start + i, like) * Activation::slope(get(x + start + i, like) + get_or(bias, i, like, 0));
+      const auto g = get(by_y + start + i, like) *
+                     Activation::slope(get(x + start + i, like) + get_or(bias, i, like, 0));
       put(by_x + start + i, g);
       add_to(sums + i, g);
     });
@@ -86,8 +96,8 @@ struct Normalized {
   float *sum, *y, *statistics;
 };
 
-inline void add_and_normalize(Matrix m, const float* stream, Branch branch, const float* scale, const float* bias, float epsilon,
-                              Normalized out) {
+inline void add_and_normalize(Matrix m, const float* stream, Branch branch, const float* scale,
+                              const float* bias, float epsilon, Normalized out) {
   each_row(m, [=](Index row) {
     const Index start = row * m.width;
     const float kept = branch.kept(row);
@@ -95,7 +105,8 @@ inline void add_and_normalize(Matrix m, const float* stream, Branch branch, cons
     Sum total;
     by_vectors(m.width, [&](Index i, auto like) {
       const auto factor = kept * get_or(branch.scale, i, like, 1);
-      const auto added = residual(get_or(branch.values, start + i, like, 0), get_or(branch.bias, i, like, 0), factor);
+      const auto added =
+          residual(get_or(branch.values, start + i, like, 0), get_or(branch.bias, i, like, 0), factor);
       const auto value = get(stream + start + i, like) + added;
       put(sum + i, value);
       total.add(value);
@@ -108,7 +119,8 @@ inline void add_and_normalize(Matrix m, const float* stream, Branch branch, cons
     });
     const float inverse_std = 1 / sqrtf(squares.value() / m.width + epsilon);
     by_vectors(m.width, [&](Index i, auto like) {
-      put(out.y + start + i, (get(sum + i, like) - mean) * inverse_std * get(scale + i, like) + get(bias + i, like));
+      put(out.y + start + i,
+          (get(sum + i, like) - mean) * inverse_std * get(scale + i, like) + get(bias + i, like));
     });
     out.statistics[2 * row] = mean;
     out.statistics[2 * row + 1] = inverse_std;
@@ -120,8 +132,9 @@ struct ResidualGradients {
 };
 
 // `by_sum` may be null.
-inline void differentiate_residual(Matrix m, const float* sum, const float* statistics, const float* scale, Branch branch,
-                                   const float* by_y, const float* by_sum, ResidualGradients by) {
+inline void differentiate_residual(Matrix m, const float* sum, const float* statistics, const float* scale,
+                                   Branch branch, const float* by_y, const float* by_sum,
+                                   ResidualGradients by) {
   sum_over_rows<4>(m, {by.scale, by.bias, by.branch_bias, by.branch_scale}, [=](Index row, float* sums) {
     const Index start = row * m.width;
     const float mean = statistics[2 * row];
@@ -141,12 +154,15 @@ inline void differentiate_residual(Matrix m, const float* sum, const float* stat
     const float kept = branch.kept(row);
     by_vectors(m.width, [=](Index i, auto like) {
       const auto g = get(by_y + start + i, like) * get(scale + i, like);
-      const auto total = get_or(by_sum, start + i, like, 0) + through_layer_norm(g, unit_at(i, like), plain_sum, along_sum, 1.0f / m.width, inverse_std);
+      const auto total =
+          get_or(by_sum, start + i, like, 0) +
+          through_layer_norm(g, unit_at(i, like), plain_sum, along_sum, 1.0f / m.width, inverse_std);
       const auto by_branch = kept * total * get_or(branch.scale, i, like, 1);
       put(by.stream + start + i, total);
       put(by.branch + start + i, by_branch);
       add_to(sums + 2 * m.width + i, by_branch);
-      add_to(sums + 3 * m.width + i, residual(get_or(branch.values, start + i, like, 0), get_or(branch.bias, i, like, 0), kept * total));
+      add_to(sums + 3 * m.width + i, residual(get_or(branch.values, start + i, like, 0),
+                                              get_or(branch.bias, i, like, 0), kept * total));
     });
   });
 }

@@ -17,7 +17,8 @@ void with_activation(const Arguments& a, Use use) {
 
 tokens::Shape rows_of(OperatorDevice& device, Input stream) {
   const tokens::Shape all = device.columns_of(stream);
-  require(all.channels <= tokens::kMostWidth, "a layer norm may be %d wide, not %d", tokens::kMostWidth, all.channels);
+  require(all.channels <= tokens::kMostWidth, "a layer norm may be %d wide, not %d", tokens::kMostWidth,
+          all.channels);
   return tokens::rows_of(all.rows, all.channels, device.processors());
 }
 
@@ -34,7 +35,9 @@ tokens::Residual residual_of(OperatorDevice& device, const Arguments& a, Input s
   return p;
 }
 
-gpu::Buffer sums_for(OperatorDevice& device, tokens::Shape shape) { return device.allocate(shape.sums_size() * sizeof(float)); }
+gpu::Buffer sums_for(OperatorDevice& device, tokens::Shape shape) {
+  return device.allocate(shape.sums_size() * sizeof(float));
+}
 
 }  // namespace
 
@@ -45,7 +48,8 @@ Tensors activation(const Activating& a) {
   const Tensor output = empty_like(a.input, a.input);
   with_activation(a, [&](auto half, auto function) {
     using Half = decltype(half);
-    tokens::activation_forward<decltype(function)>(device, shape, data_of<Half>(a.input), device.input<float>(a.bias), data_of<Half>(output));
+    tokens::activation_forward<decltype(function)>(device, shape, data_of<Half>(a.input),
+                                                   device.input<float>(a.bias), data_of<Half>(output));
   });
   return {output};
 }
@@ -57,9 +61,9 @@ Tensors activation_backward(const ActivationBackward& a) {
   const gpu::Buffer sums = sums_for(device, shape);
   with_activation(a, [&](auto half, auto function) {
     using Half = decltype(half);
-    tokens::activation_backward<decltype(function)>(device, shape, device.input<Half>(a.by_output), data_of<Half>(a.input),
-                                                    device.input<float>(a.bias), data_of<Half>(by[0]), data_of<float>(by[1]),
-                                                    gpu::as<float>(sums));
+    tokens::activation_backward<decltype(function)>(
+        device, shape, device.input<Half>(a.by_output), data_of<Half>(a.input), device.input<float>(a.bias),
+        data_of<Half>(by[0]), data_of<float>(by[1]), gpu::as<float>(sums));
   });
   return by;
 }
@@ -73,7 +77,8 @@ Tensors residual_norm(const ResidualNorm& a) {
   p.epsilon = a.epsilon;
   with_float_type(results[1].dtype(), [&](auto half) {
     using Half = decltype(half);
-    tokens::residual_forward(device, shape, p, data_of<float>(a.stream), device.input<Half>(a.branch), data_of<Half>(results[1]));
+    tokens::residual_forward(device, shape, p, data_of<float>(a.stream), device.input<Half>(a.branch),
+                             data_of<Half>(results[1]));
   });
   return results;
 }
@@ -86,14 +91,17 @@ Tensors residual_norm_backward(const ResidualNormBackward& a) {
   float* by_branch_bias = data_of<float>(by[4]);
   with_float_type(a.by_output.dtype(), [&](auto half) {
     using Half = decltype(half);
-    const tokens::ResidualGradients<Half> io{device.input<Half>(a.by_output), device.input<float>(a.by_sum), data_of<float>(by[0]),
-                                             data_of<Half>(by[3])};
+    const tokens::ResidualGradients<Half> io{device.input<Half>(a.by_output), device.input<float>(a.by_sum),
+                                             data_of<float>(by[0]), data_of<Half>(by[3])};
     const tokens::Totals of_norm{{data_of<float>(by[1]), data_of<float>(by[2]), by_branch_bias}};
     tokens::residual_backward(device, shape, p, io, of_norm, gpu::as<float>(sums_for(device, shape)));
-    if (!a.branch_scale) return;
+    if (!a.branch_scale) {
+      return;
+    }
     const tokens::Shape columns = device.columns_of(a.sum);
     const tokens::Totals of_branch{{data_of<float>(by[5]), by_branch_bias}};
-    tokens::scale_backward(device, columns, p, device.input<Half>(a.branch), io.by_branch, of_branch, gpu::as<float>(sums_for(device, columns)));
+    tokens::scale_backward(device, columns, p, device.input<Half>(a.branch), io.by_branch, of_branch,
+                           gpu::as<float>(sums_for(device, columns)));
   });
   return by;
 }

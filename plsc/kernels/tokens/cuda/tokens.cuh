@@ -1,5 +1,6 @@
-// What lies between a transformer's matrix products, on tokens as [rows, width]. The residual stream is float32,
-// and what a product reads or writes has the type Half, which is float32 too without mixed precision.
+// What lies between a transformer's matrix products, on tokens as [rows, width]. The residual stream is
+// float32, and what a product reads or writes has the type Half, which is float32 too without mixed
+// precision.
 #pragma once
 
 #include "cuda/columns.cuh"
@@ -19,8 +20,11 @@ template <int kSums>
 __global__ void __launch_bounds__(kBlock) add_parts(Shape shape, const float* sums, Totals out) {
   Channels unused[1];
   derive_factors<kSums>(shape, sums, unused, [&](int column, const float* totals, float* factor) {
-    for (int s = 0; s < kSums; ++s)
-      if (out.of[s]) out.of[s][column] = totals[s];
+    for (int s = 0; s < kSums; ++s) {
+      if (out.of[s]) {
+        out.of[s][column] = totals[s];
+      }
+    }
     *factor = 0;
   });
 }
@@ -28,26 +32,30 @@ __global__ void __launch_bounds__(kBlock) add_parts(Shape shape, const float* su
 // y = activation(x + bias), with the width a multiple of kPack.
 
 template <class Half, class Activation>
-__global__ void __launch_bounds__(kBlock, 1) activate(Shape shape, const Half* x, const float* bias, Half* y) {
+__global__ void __launch_bounds__(kBlock, 1)
+    activate(Shape shape, const Half* x, const float* bias, Half* y) {
   const Channels own = own_channels(shape, bias);
   for_rows<1>(shape, &x, true, [&](int64_t at, const Channels* v) {
     Channels result;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) result.at[i] = Activation::value(v[0].at[i] + own.at[i]);
+    for (int i = 0; i < kPack; ++i)
+      result.at[i] = Activation::value(v[0].at[i] + own.at[i]);
     save(result, y + at);
   });
 }
 
 template <class Half, class Activation>
 __global__ void __launch_bounds__(kBlock, 1)
-    differentiate_activation(Shape shape, const Half* by_y, const Half* x, const float* bias, Half* by_x, float* out) {
+    differentiate_activation(Shape shape, const Half* by_y, const Half* x, const float* bias, Half* by_x,
+                             float* out) {
   const Channels own = own_channels(shape, bias);
   Channels sums[1] = {};
   const Half* inputs[] = {by_y, x};
   for_rows<2>(shape, inputs, true, [&](int64_t at, const Channels* v) {
     Channels g;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) sums[0].at[i] += g.at[i] = v[0].at[i] * Activation::slope(v[1].at[i] + own.at[i]);
+    for (int i = 0; i < kPack; ++i)
+      sums[0].at[i] += g.at[i] = v[0].at[i] * Activation::slope(v[1].at[i] + own.at[i]);
     save(g, by_x + at);
   });
   publish(shape, sums, out);
@@ -60,9 +68,10 @@ void activation_forward(Device& device, Shape shape, const Half* x, const float*
 
 // `sums` is scratch memory for shape.sums_size() floats.
 template <class Activation, class Half>
-void activation_backward(Device& device, Shape shape, const Half* by_y, const Half* x, const float* bias, Half* by_x,
-                         float* by_bias, float* sums) {
-  device.launch(differentiate_activation<Half, Activation>, shape.blocks(), kBlock, shape, by_y, x, bias, by_x, sums);
+void activation_backward(Device& device, Shape shape, const Half* by_y, const Half* x, const float* bias,
+                         Half* by_x, float* by_bias, float* sums) {
+  device.launch(differentiate_activation<Half, Activation>, shape.blocks(), kBlock, shape, by_y, x, bias,
+                by_x, sums);
   device.launch(add_parts<1>, shape.tiles(), kBlock, shape, sums, Totals{{by_bias}});
 }
 
@@ -77,7 +86,9 @@ inline int threads_for(int width) { return int(round_up(width / kColumns, kWarp)
 
 // The width is a multiple of kColumns, and at most kMostWidth. A block is a part.
 inline Shape rows_of(int64_t rows, int width, int processors) {
-  return {rows, width, int(std::min<int64_t>(processors * (kThreadsPerProcessor / threads_for(width)), divide_up(rows, kRows)))};
+  return {rows, width,
+          int(std::min<int64_t>(processors * (kThreadsPerProcessor / threads_for(width)),
+                                divide_up(rows, kRows)))};
 }
 
 // Replaces each value by its sum over the block.
@@ -86,12 +97,18 @@ __device__ __forceinline__ void over_block_each(float (&values)[N]) {
   __shared__ Floats<N> of_warp[kMostThreads / kWarp];
   Floats<N> own;
 #pragma unroll
-  for (int i = 0; i < N; ++i) own.at[i] = over_warp<Sum>(values[i]), values[i] = 0;
-  if (lane() == 0) of_warp[threadIdx.x / kWarp] = own;
+  for (int i = 0; i < N; ++i) {
+    own.at[i] = over_warp<Sum>(values[i]), values[i] = 0;
+  }
+  if (lane() == 0) {
+    of_warp[threadIdx.x / kWarp] = own;
+  }
   __syncthreads();
   for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp)
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] += of_warp[warp].at[i];
+    for (int i = 0; i < N; ++i) {
+      values[i] += of_warp[warp].at[i];
+    }
   __syncthreads();  // the next call writes of_warp again
 }
 
@@ -111,25 +128,34 @@ struct Residual {
 template <class Element>
 __device__ __forceinline__ Columns own_columns(Shape shape, const Element* matrix, int64_t row = 0) {
   const int first = threadIdx.x * kColumns;
-  return matrix && first < shape.channels && row < shape.rows ? load<kColumns>(matrix + row * shape.channels + first) : Columns{};
+  return matrix && first < shape.channels && row < shape.rows
+             ? load<kColumns>(matrix + row * shape.channels + first)
+             : Columns{};
 }
 
 template <class Element>
-__device__ __forceinline__ void save_columns(Shape shape, const Columns& values, Element* matrix, int64_t row) {
+__device__ __forceinline__ void save_columns(Shape shape, const Columns& values, Element* matrix,
+                                             int64_t row) {
   const int first = threadIdx.x * kColumns;
-  if (first < shape.channels && row < shape.rows) save(values, matrix + row * shape.channels + first);
+  if (first < shape.channels && row < shape.rows) {
+    save(values, matrix + row * shape.channels + first);
+  }
 }
 
 template <class Half, bool kScales>
-__global__ void __launch_bounds__(kMostThreads) add_and_normalize(Shape shape, Residual p, const float* stream, const Half* branch, Half* y) {
-  const Columns scale = own_columns(shape, p.scale), bias = own_columns(shape, p.bias), branch_bias = own_columns(shape, p.branch_bias);
+__global__ void __launch_bounds__(kMostThreads)
+    add_and_normalize(Shape shape, Residual p, const float* stream, const Half* branch, Half* y) {
+  const Columns scale = own_columns(shape, p.scale), bias = own_columns(shape, p.bias),
+                branch_bias = own_columns(shape, p.branch_bias);
   const Columns branch_scale = kScales ? own_columns(shape, p.branch_scale) : Columns{};
   const bool has_columns = threadIdx.x * kColumns < shape.channels;
   const int64_t first = int64_t(blockIdx.x) * kRows;
   Columns sum[kRows], added[kRows];
   float totals[kRows] = {}, squares[kRows] = {};
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) sum[r] = own_columns(shape, stream, first + r), added[r] = own_columns(shape, branch, first + r);
+  for (int r = 0; r < kRows; ++r) {
+    sum[r] = own_columns(shape, stream, first + r), added[r] = own_columns(shape, branch, first + r);
+  }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const float kept = first + r < shape.rows ? p.kept(first + r) : 0;
@@ -141,15 +167,22 @@ __global__ void __launch_bounds__(kMostThreads) add_and_normalize(Shape shape, R
   }
   over_block_each(totals);
 #pragma unroll
-  for (int r = 0; r < kRows; ++r)
-    for (float& value : sum[r].at) value -= totals[r] / shape.channels, squares[r] += has_columns ? value * value : 0;
+  for (int r = 0; r < kRows; ++r) {
+    for (float& value : sum[r].at) {
+      value -= totals[r] / shape.channels, squares[r] += has_columns ? value * value : 0;
+    }
+  }
   over_block_each(squares);
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const float inverse_std = rsqrtf(squares[r] / shape.channels + p.epsilon);
-    for (int i = 0; i < kColumns; ++i) sum[r].at[i] = sum[r].at[i] * inverse_std * scale.at[i] + bias.at[i];
+    for (int i = 0; i < kColumns; ++i) {
+      sum[r].at[i] = sum[r].at[i] * inverse_std * scale.at[i] + bias.at[i];
+    }
     save_columns(shape, sum[r], y, first + r);
-    if (threadIdx.x == 0 && first + r < shape.rows) save(Floats<2>{totals[r] / shape.channels, inverse_std}, p.statistics + 2 * (first + r));
+    if (threadIdx.x == 0 && first + r < shape.rows) {
+      save(Floats<2>{totals[r] / shape.channels, inverse_std}, p.statistics + 2 * (first + r));
+    }
   }
 }
 
@@ -161,55 +194,66 @@ struct ResidualGradients {
   Half* by_branch;
 };
 
-// Leaves in `out` the parts of the gradients of the scale, the bias and the branch's bias. It has no registers to
-// spare for a branch's scale, which differentiate_scale applies afterwards.
+// Leaves in `out` the parts of the gradients of the scale, the bias and the branch's bias. It has no
+// registers to spare for a branch's scale, which differentiate_scale applies afterwards.
 template <class Half>
-__global__ void __launch_bounds__(kMostThreads) differentiate_residual(Shape shape, Residual p, ResidualGradients<Half> io, float* out) {
+__global__ void __launch_bounds__(kMostThreads)
+    differentiate_residual(Shape shape, Residual p, ResidualGradients<Half> io, float* out) {
   const Columns scale = own_columns(shape, p.scale);
   Columns sums[kMostSums] = {};
-  for (int64_t first = int64_t(blockIdx.x) * kRows; first < shape.rows; first += int64_t(shape.parts) * kRows) {
+  for (int64_t first = int64_t(blockIdx.x) * kRows; first < shape.rows;
+       first += int64_t(shape.parts) * kRows) {
     Columns g[kRows], unit[kRows], by_sum[kRows];
     Floats<2> statistics[kRows];
     float kept[kRows], along[2 * kRows] = {};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const int64_t row = first + r;
-      g[r] = own_columns(shape, io.by_y, row), unit[r] = own_columns(shape, p.sum, row), by_sum[r] = own_columns(shape, io.by_sum, row);
+      g[r] = own_columns(shape, io.by_y, row), unit[r] = own_columns(shape, p.sum, row),
+      by_sum[r] = own_columns(shape, io.by_sum, row);
       statistics[r] = row < shape.rows ? load<2>(p.statistics + 2 * row) : Floats<2>{};
       kept[r] = row < shape.rows ? p.kept(row) : 0;
     }
 #pragma unroll
-    for (int r = 0; r < kRows; ++r)
+    for (int r = 0; r < kRows; ++r) {
       for (int i = 0; i < kColumns; ++i) {
         unit[r].at[i] = (unit[r].at[i] - statistics[r].at[0]) * statistics[r].at[1];
         sums[0].at[i] += g[r].at[i] * unit[r].at[i], sums[1].at[i] += g[r].at[i];
         g[r].at[i] *= scale.at[i];
         along[2 * r] += g[r].at[i], along[2 * r + 1] += g[r].at[i] * unit[r].at[i];
       }
+    }
     over_block_each(along);
     const float share = 1.0f / shape.channels;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       for (int i = 0; i < kColumns; ++i) {
-        by_sum[r].at[i] += through_layer_norm(g[r].at[i], unit[r].at[i], along[2 * r], along[2 * r + 1], share, statistics[r].at[1]);
+        by_sum[r].at[i] += through_layer_norm(g[r].at[i], unit[r].at[i], along[2 * r], along[2 * r + 1],
+                                              share, statistics[r].at[1]);
         sums[2].at[i] += g[r].at[i] = kept[r] * by_sum[r].at[i];
       }
       save_columns(shape, by_sum[r], io.by_stream, first + r);
       save_columns(shape, g[r], io.by_branch, first + r);
     }
   }
-  for (int s = 0; s < kMostSums; ++s) save_columns(shape, sums[s], out + (blockIdx.x * kMostSums + s) * shape.channels, 0);
+  for (int s = 0; s < kMostSums; ++s) {
+    save_columns(shape, sums[s], out + (blockIdx.x * kMostSums + s) * shape.channels, 0);
+  }
 }
 
 template <class Half>
-void residual_forward(Device& device, Shape shape, Residual p, const float* stream, const Half* branch, Half* y) {
+void residual_forward(Device& device, Shape shape, Residual p, const float* stream, const Half* branch,
+                      Half* y) {
   const auto kernel = p.branch_scale ? add_and_normalize<Half, true> : add_and_normalize<Half, false>;
-  device.launch(kernel, divide_up(shape.rows, kRows), threads_for(shape.channels), shape, p, stream, branch, y);
+  device.launch(kernel, divide_up(shape.rows, kRows), threads_for(shape.channels), shape, p, stream, branch,
+                y);
 }
 
-// `by` is for the scale, the bias and the branch's bias. `sums` is scratch memory for shape.sums_size() floats.
+// `by` is for the scale, the bias and the branch's bias. `sums` is scratch memory for shape.sums_size()
+// floats.
 template <class Half>
-void residual_backward(Device& device, Shape shape, Residual p, ResidualGradients<Half> io, Totals by, float* sums) {
+void residual_backward(Device& device, Shape shape, Residual p, ResidualGradients<Half> io, Totals by,
+                       float* sums) {
   device.launch(differentiate_residual<Half>, shape.parts, threads_for(shape.channels), shape, p, io, sums);
   device.launch(add_parts<kMostSums>, shape.tiles(), kBlock, shape, sums, by);
 }
@@ -217,7 +261,8 @@ void residual_backward(Device& device, Shape shape, Residual p, ResidualGradient
 // Takes `gradient` through branch_scale * (branch + branch_bias), in place. Leaves in `out` the parts of the
 // gradients of that scale and that bias.
 template <class Half>
-__global__ void __launch_bounds__(kBlock, 1) differentiate_scale(Shape shape, Residual p, const Half* branch, Half* gradient, float* out) {
+__global__ void __launch_bounds__(kBlock, 1)
+    differentiate_scale(Shape shape, Residual p, const Half* branch, Half* gradient, float* out) {
   const Channels scale = own_channels(shape, p.branch_scale);
   const Channels bias = own_channels(shape, p.branch_bias);
   Channels sums[2] = {};
@@ -237,7 +282,8 @@ __global__ void __launch_bounds__(kBlock, 1) differentiate_scale(Shape shape, Re
 
 // `shape` comes from Shape::of, and `sums` is scratch memory for its sums_size() floats.
 template <class Half>
-void scale_backward(Device& device, Shape shape, Residual p, const Half* branch, Half* gradient, Totals by, float* sums) {
+void scale_backward(Device& device, Shape shape, Residual p, const Half* branch, Half* gradient, Totals by,
+                    float* sums) {
   device.launch(differentiate_scale<Half>, shape.blocks(), kBlock, shape, p, branch, gradient, sums);
   device.launch(add_parts<2>, shape.tiles(), kBlock, shape, sums, by);
 }

@@ -16,9 +16,14 @@ class Mailbox {
 
   // Freeing pinned memory waits for the copies into it.
   ~Mailbox() {
-    for (cudaEvent_t event : arrived_)
-      if (event) cudaEventDestroy(event);
-    if (memory_) cudaFreeHost(memory_);
+    for (cudaEvent_t event : arrived_) {
+      if (event) {
+        cudaEventDestroy(event);
+      }
+    }
+    if (memory_) {
+      cudaFreeHost(memory_);
+    }
   }
 
   int floats() const { return floats_; }
@@ -29,10 +34,19 @@ class Mailbox {
   cudaError_t post(const float* values, cudaStream_t stream) {
     const int64_t slot = posted_ % arrived_.size();
     cudaError_t status = memory_ ? cudaSuccess : cudaMallocHost(&memory_, arrived_.size() * bytes());
-    if (!status && !arrived_[slot]) status = cudaEventCreateWithFlags(&arrived_[slot], cudaEventDisableTiming | cudaEventBlockingSync);
-    if (!status) status = cudaMemcpyAsync(static_cast<char*>(memory_) + slot * bytes(), values, bytes(), cudaMemcpyDeviceToHost, stream);
-    if (!status) status = cudaEventRecord(arrived_[slot], stream);
-    if (!status) ++posted_;
+    if (!status && !arrived_[slot]) {
+      status = cudaEventCreateWithFlags(&arrived_[slot], cudaEventDisableTiming | cudaEventBlockingSync);
+    }
+    if (!status) {
+      status = cudaMemcpyAsync(static_cast<char*>(memory_) + slot * bytes(), values, bytes(),
+                               cudaMemcpyDeviceToHost, stream);
+    }
+    if (!status) {
+      status = cudaEventRecord(arrived_[slot], stream);
+    }
+    if (!status) {
+      ++posted_;
+    }
     return status;
   }
 
@@ -40,7 +54,9 @@ class Mailbox {
   cudaError_t collect(float* values) {
     const int64_t slot = collected_++ % arrived_.size();
     const cudaError_t status = cudaEventSynchronize(arrived_[slot]);
-    if (!status) memcpy(values, static_cast<char*>(memory_) + slot * bytes(), bytes());
+    if (!status) {
+      memcpy(values, static_cast<char*>(memory_) + slot * bytes(), bytes());
+    }
     return status;
   }
 

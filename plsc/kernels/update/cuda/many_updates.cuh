@@ -11,7 +11,7 @@ namespace plsc::gpu {
 struct Parameter {
   float* weights;
   const float* gradient;
-  float *first, *second;  // the velocity and null, or Adam's moments
+  float *first, *second;              // the velocity and null, or Adam's moments
   float *first_power, *second_power;  // Adam's betas to the power of its step
   int64_t size;
 };
@@ -54,25 +54,36 @@ struct AdamWRule {
 
 template <class Rule>
 __global__ void step_parameters(Parameters all, const float* lr, const bool* skip, Rule rule) {
-  if (skip && *skip) return;
+  if (skip && *skip) {
+    return;
+  }
   int which = 0;
-  while (all.end_block[which] <= int(blockIdx.x)) ++which;
+  while (all.end_block[which] <= int(blockIdx.x)) {
+    ++which;
+  }
   const Parameter parameter = all.at[which];
   const int64_t start = (blockIdx.x - (which ? all.end_block[which - 1] : 0)) * Parameters::kBlockElements;
-  const int64_t stop = start + Parameters::kBlockElements < parameter.size ? start + Parameters::kBlockElements : parameter.size;
+  const int64_t stop = start + Parameters::kBlockElements < parameter.size
+                           ? start + Parameters::kBlockElements
+                           : parameter.size;
   const auto step = rule.on(parameter, *lr);
-  for (int64_t i = start + threadIdx.x; i < stop; i += blockDim.x) step(i);
+  for (int64_t i = start + threadIdx.x; i < stop; i += blockDim.x) {
+    step(i);
+  }
 }
 
 static __global__ void advance_powers(Parameters all, const bool* skip, AdamWRule rule) {
-  if (thread_index() >= all.count || (skip && *skip)) return;
+  if (thread_index() >= all.count || (skip && *skip)) {
+    return;
+  }
   *all.at[thread_index()].first_power *= rule.beta1;
   *all.at[thread_index()].second_power *= rule.beta2;
 }
 
 // Nothing moves if `skip` is set. It may be null.
 template <class Rule>
-void update_many(Device& device, const std::vector<Parameter>& parameters, const float* lr, const bool* skip, Rule rule) {
+void update_many(Device& device, const std::vector<Parameter>& parameters, const float* lr, const bool* skip,
+                 Rule rule) {
   for (size_t next = 0; next < parameters.size();) {
     Parameters all{};
     int blocks = 0;
@@ -81,7 +92,9 @@ void update_many(Device& device, const std::vector<Parameter>& parameters, const
       all.end_block[all.count] = blocks += int(divide_up(parameters[next].size, Parameters::kBlockElements));
     }
     device.launch(step_parameters<Rule>, blocks, kThreads, all, lr, skip, rule);
-    if constexpr (std::is_same_v<Rule, AdamWRule>) device.launch_threads(advance_powers, all.count, all, skip, rule);
+    if constexpr (std::is_same_v<Rule, AdamWRule>) {
+      device.launch_threads(advance_powers, all.count, all, skip, rule);
+    }
   }
 }
 

@@ -26,11 +26,18 @@ struct Launch {
 static Launch launch;
 
 STAND_IN_UNWATCHED static void touch(const char* address, size_t bytes, bool writes) {
-  if (!launch.stream) return;
+  if (!launch.stream) {
+    return;
+  }
   // The threads' stacks and shared memory lie in this library, and their arguments on the caller's stack.
-  if ((address >= __ehdr_start && address < _end) || size_t(address - launch.caller + 32768) < 65536) return;
-  for (int i = 0; i < launch.count[writes] && i < 16; ++i)
-    if (address >= launch.booked[writes][i].start && address + bytes <= launch.booked[writes][i].end) return;
+  if ((address >= __ehdr_start && address < _end) || size_t(address - launch.caller + 32768) < 65536) {
+    return;
+  }
+  for (int i = 0; i < launch.count[writes] && i < 16; ++i) {
+    if (address >= launch.booked[writes][i].start && address + bytes <= launch.booked[writes][i].end) {
+      return;
+    }
+  }
   Stream* const stream = launch.stream;
   launch.stream = nullptr;
   try {
@@ -43,23 +50,34 @@ STAND_IN_UNWATCHED static void touch(const char* address, size_t bytes, bool wri
 
 }  // namespace stand_in
 
-#define STAND_IN_WATCH(name, writes, bytes, ...)                                                                     \
-  extern "C" [[gnu::visibility("hidden")]] STAND_IN_UNWATCHED void __asan_##name##_noabort(void* at, ##__VA_ARGS__) { \
-    stand_in::touch(static_cast<const char*>(at), bytes, writes);                                                    \
+#define STAND_IN_WATCH(name, writes, bytes, ...)                                            \
+  extern "C" [[gnu::visibility("hidden")]] STAND_IN_UNWATCHED void __asan_##name##_noabort( \
+      void* at, ##__VA_ARGS__) {                                                            \
+    stand_in::touch(static_cast<const char*>(at), bytes, writes);                           \
   }
-#define STAND_IN_WATCH_SIZE(bytes) STAND_IN_WATCH(load##bytes, false, bytes) STAND_IN_WATCH(store##bytes, true, bytes)
-STAND_IN_WATCH_SIZE(1) STAND_IN_WATCH_SIZE(2) STAND_IN_WATCH_SIZE(4) STAND_IN_WATCH_SIZE(8) STAND_IN_WATCH_SIZE(16)
-STAND_IN_WATCH(loadN, false, bytes, long bytes) STAND_IN_WATCH(storeN, true, bytes, long bytes)
+#define STAND_IN_WATCH_SIZE(bytes)          \
+  STAND_IN_WATCH(load##bytes, false, bytes) \
+  STAND_IN_WATCH(store##bytes, true, bytes)
+STAND_IN_WATCH_SIZE(1)
+STAND_IN_WATCH_SIZE(2)
+STAND_IN_WATCH_SIZE(4)
+STAND_IN_WATCH_SIZE(8)
+STAND_IN_WATCH_SIZE(16)
+STAND_IN_WATCH(loadN, false, bytes, long bytes)
+STAND_IN_WATCH(storeN, true, bytes, long bytes)
 extern "C" [[gnu::visibility("hidden")]] void __asan_handle_no_return() {}
 extern "C" [[gnu::visibility("hidden")]] void __asan_before_dynamic_init(const void*) {}
 extern "C" [[gnu::visibility("hidden")]] void __asan_after_dynamic_init() {}
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   using namespace stand_in;
   const cudaLaunchConfig_t given = *config;
   queue(stream_of(given.stream), "kernel", "cuda");
-  if (leaves_out_kernels()) return cudaSuccess;
+  if (leaves_out_kernels()) {
+    return cudaSuccess;
+  }
   open_addresses(true);
   launch = {&stream_of(given.stream), reinterpret_cast<const char*>(&given)};
   const bool ran = emulator::run_grid(given.gridDim.x, given.blockDim, [=] { kernel(arguments...); });
@@ -70,11 +88,14 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
   stand_in::queue(stand_in::stream_of(stream), "kernel", "memset");
-  if (stand_in::leaves_out_kernels()) return cudaSuccess;
+  if (stand_in::leaves_out_kernels()) {
+    return cudaSuccess;
+  }
   stand_in::access(stand_in::stream_of(stream), memory, bytes, true);
   return memset(stand_in::backdoor(memory), value, bytes), cudaSuccess;
 }
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                                   cudaStream_t stream) {
   return stand_in::copy(stand_in::stream_of(stream), to, from, bytes), cudaSuccess;
 }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -95,6 +116,10 @@ inline cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, u
 inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return stand_in::host_waits_for_event(*reinterpret_cast<stand_in::Clock*>(event)), cudaSuccess;
 }
-inline cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete reinterpret_cast<stand_in::Clock*>(event), cudaSuccess; }
-inline cudaError_t cudaMallocHost(void** memory, size_t bytes) { return *memory = stand_in::allocate_pinned(bytes), cudaSuccess; }
+inline cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return delete reinterpret_cast<stand_in::Clock*>(event), cudaSuccess;
+}
+inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
+  return *memory = stand_in::allocate_pinned(bytes), cudaSuccess;
+}
 inline cudaError_t cudaFreeHost(void* memory) { return stand_in::release_pinned(memory), cudaSuccess; }
