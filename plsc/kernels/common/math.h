@@ -52,7 +52,7 @@ PLSC_INLINE void store(float value, uint16_t noise, BFloat16& stored) {
   stored.bits = uint16_t((bits + noise) >> 16);
 }
 
-// The noise with which `store` rounds to nearest, ties to even.
+// Returns the noise with which `store` rounds to nearest, ties to even.
 PLSC_INLINE uint16_t nearest(float value) {
   uint32_t bits;
   memcpy(&bits, &value, 4);

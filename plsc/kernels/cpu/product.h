@@ -9,7 +9,8 @@
 namespace plsc {
 
 // A register block is kBlockRows x kBlockVectors accumulators: 24 of 32 registers, or 12 of 16.
-constexpr int kBlockRows = 6, kBlockVectors = kLanes == 16 ? 4 : 2;
+constexpr int kBlockRows = 6;
+constexpr int kBlockVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanel = kLanes * kBlockVectors;
 
 // A product asks for more rows once in so many steps along its depth.
@@ -18,15 +19,21 @@ constexpr int kStepsPerFetch = 16;
 // Memory to bring into the cache a few lines at a time, so that it arrives while the products compute.
 class Lookahead {
  public:
-  void restart() { spans_.clear(), next_ = 0, at_ = end_ = nullptr, lines_ = 0; }
+  void restart() {
+    spans_.clear();
+    next_ = 0;
+    end_ = nullptr;
+    at_ = nullptr;
+    lines_ = 0;
+  }
   void add(const void* start, int64_t bytes) {
     spans_.push_back({static_cast<const char*>(start), static_cast<const char*>(start) + bytes});
     lines_ += divide_up(bytes, 64);
   }
   // Spreads the lines evenly over products of so many multiplications.
   void pace(int64_t multiplications) {
-    per_fetch_ =
-        divide_up(lines_, std::max<int64_t>(1, multiplications / (kBlockRows * kPanel * kStepsPerFetch)));
+    const int64_t fetches = multiplications / (kBlockRows * kPanel * kStepsPerFetch);
+    per_fetch_ = divide_up(lines_, std::max<int64_t>(1, fetches));
   }
 
   [[gnu::always_inline]] void fetch_some() {
@@ -44,8 +51,10 @@ class Lookahead {
  private:
   std::vector<std::pair<const char*, const char*>> spans_;
   size_t next_ = 0;
-  const char *at_ = nullptr, *end_ = nullptr;
-  int64_t lines_ = 0, per_fetch_ = 1;
+  const char* at_ = nullptr;
+  const char* end_ = nullptr;
+  int64_t lines_ = 0;
+  int64_t per_fetch_ = 1;
 };
 
 // Element (i, k) of the left factor is data[i * row_stride + k * depth_stride].
@@ -60,27 +69,31 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
                            bool accumulate, Lookahead& ahead) {
   Vec sums[Rows][kBlockVectors];
 #pragma GCC unroll 6
-  for (int i = 0; i < Rows; ++i)
+  for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kBlockVectors; ++j) {
       sums[i][j] = Vec{};
     }
+  }
   auto add_step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < Rows; ++i) {
       const float* factor = left.data + i * left.row_stride;
 #pragma GCC unroll 4
-      for (int j = 0; j < kBlockVectors; ++j)
-        if constexpr (Paired)
+      for (int j = 0; j < kBlockVectors; ++j) {
+        if constexpr (Paired) {
           sums[i][j] = add_pair_products(sums[i][j], factor, vector_at(right + j * kLanes));
-        else
+        } else {
           sums[i][j] += splat(*factor) * vector_at(right + j * kLanes);
+        }
+      }
     }
-    left.data += left.depth_stride, right += kPanel;
+    left.data += left.depth_stride;
+    right += kPanel;
   };
   for (; depth >= kStepsPerFetch; depth -= kStepsPerFetch) {
     ahead.fetch_some();
-#pragma GCC unroll 1  // unrolled, it needs more instructions
+#pragma GCC unroll 1  // Unrolling this loop would take more instructions.
     for (int k = 0; k < kStepsPerFetch; ++k) {
       add_step();
     }
@@ -89,12 +102,13 @@ inline void multiply_block(Strided left, const float* right, int64_t depth, floa
     add_step();
   }
 #pragma GCC unroll 6
-  for (int i = 0; i < Rows; ++i)
+  for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kBlockVectors; ++j) {
       float* place = out + i * out_stride + j * kLanes;
       vector_at(place) = accumulate ? sums[i][j] + vector_at(place) : sums[i][j];
     }
+  }
 }
 
 // out[rows, kPanel] (+)= left[rows, depth] @ right[depth, kPanel], with `right` contiguous.

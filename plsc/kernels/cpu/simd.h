@@ -88,13 +88,13 @@ template <typename Visit>
   }
 }
 
-// a0 b0 a1 b1 ... takes two vectors: these are the first and the second.
+// Interleaving a and b as a0 b0 a1 b1 ... fills two vectors. These functions give the first and the second.
 inline Vec zip_low(Vec a, Vec b) { return __builtin_shuffle(a, b, kLane / 2 + kLane % 2 * kLanes); }
 inline Vec zip_high(Vec a, Vec b) {
   return __builtin_shuffle(a, b, (kLane + kLanes) / 2 + kLane % 2 * kLanes);
 }
 
-// The inverse: the even and the odd lanes of `low` followed by `high`.
+// These undo that. They give the even and the odd lanes of `low` followed by `high`.
 inline Vec evens(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane * 2); }
 inline Vec odds(Vec low, Vec high) { return __builtin_shuffle(low, high, kLane * 2 + 1); }
 
@@ -121,17 +121,21 @@ template <int Block = kLanes / 2>
 // exp(x) for x up to about 80, to 2 units in the last place; 0 below -80, and NaN for NaN.
 inline Vec exponential(Vec x) {
   const float to_integer = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  const Vec shifted = x * 1.44269504f + to_integer, n = shifted - to_integer;
+  const Vec shifted = x * 1.44269504f + to_integer;
+  const Vec n = shifted - to_integer;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Vec series = splat(1.0f / 5040);
   for (float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * r + coefficient;
   }
-  const Vec power_of_two = (Vec)((((Ints)shifted + 127) & 0xFF) << 23);
+  // A float32 stores its exponent plus 127, in the 8 bits above its 23 bits of fraction.
+  const Ints biased_exponent = ((Ints)shifted + 127) & 0xFF;
+  const Vec power_of_two = (Vec)(biased_exponent << 23);
   return x < -80.0f ? Vec{} : series * power_of_two;
 }
 
-// The processor's estimates and one step of Newton's method: its divider would take several times as long.
+// Roots and reciprocals refine the processor's estimates with one step of Newton's method. Its divider would
+// take several times as long.
 template <>
 struct Arithmetic<sizeof(Vec)> {
 #if defined(__AVX512F__)
@@ -145,7 +149,8 @@ struct Arithmetic<sizeof(Vec)> {
   static Vec rough_reciprocal(Vec x) { return 1 / x; }
 #endif
   static Vec root(Vec x) {
-    const Vec inverse = rough_inverse_root(x + 2e-38f), rough = x * inverse;
+    const Vec inverse = rough_inverse_root(x + 2e-38f);
+    const Vec rough = x * inverse;
     return rough * (1.5f - 0.5f * inverse * rough);
   }
   static Vec reciprocal(Vec x) {
@@ -176,8 +181,8 @@ template <class Visit>
   }
 }
 
-// For such a `visit`: as many stored numbers as `like` holds, and rounding them with `noise` XOR
-// `more_noise`.
+// Such a `visit` uses `get` and `put`. `get` reads as many stored numbers as `like` holds. `put` stores them,
+// and rounds to bfloat16 with `noise` XOR `more_noise`.
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
@@ -201,7 +206,7 @@ inline void put(BFloat16* to, Vec value, const uint16_t* noise, uint16_t more_no
       __builtin_convertvector((Bits(value) + (bits_at(noise) ^ more_noise)) >> 16, Shorts);
 }
 
-// A sum of both.
+// A sum of vectors and of single numbers.
 struct Sum {
   Vec lanes{};
   float rest = 0;
@@ -230,7 +235,8 @@ inline void stream(float* to, Vec value) {
 }
 
 inline float dot(const float* a, const float* b, int64_t length) {
-  Vec even{}, odd{};
+  Vec even{};
+  Vec odd{};
   int64_t i = 0;
   for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
     even += vector_at(a + i) * vector_at(b + i);
@@ -247,11 +253,16 @@ inline float dot(const float* a, const float* b, int64_t length) {
   return sum;
 }
 
+// How many floats lie between `address` and the next start of a cache line, which has 64 bytes.
+inline uintptr_t floats_to_cache_line(const float* address) {
+  return (-reinterpret_cast<uintptr_t>(address) & 63) / 4;
+}
+
 // Floats that start on a cache line.
 class Buffer {
  public:
   explicit Buffer(int64_t size, float value = 0) : storage_(size + 16, value) {}
-  float* data() { return storage_.data() + (-reinterpret_cast<uintptr_t>(storage_.data()) & 63) / 4; }
+  float* data() { return storage_.data() + floats_to_cache_line(storage_.data()); }
   const float* data() const { return const_cast<Buffer*>(this)->data(); }
 
  private:

@@ -11,9 +11,11 @@ namespace plsc::gpu::columns {
 
 constexpr int kPack = 8;   // channels of a thread: 16 bytes
 constexpr int kTile = 64;  // channels of a block: one cache line of each row
-// Measured on an H100, with one block on each multiprocessor.
-constexpr int kBlock = 512, kLoadsInFlight = 8;
-constexpr int kLanes = kTile / kPack, kRowsAtOnce = kBlock / kLanes;
+// These two were tuned on an H100, with one block on each multiprocessor.
+constexpr int kBlock = 512;
+constexpr int kLoadsInFlight = 8;
+constexpr int kLanes = kTile / kPack;
+constexpr int kRowsAtOnce = kBlock / kLanes;
 constexpr int kMostSums = 3;
 
 using Channels = Floats<kPack>;
@@ -46,21 +48,22 @@ __device__ __forceinline__ void for_rows(Shape shape, const Half* const* inputs,
   if (!shape.has_channels()) {
     return;
   }
-  const int64_t stride = int64_t(shape.parts) * kRowsAtOnce,
-                first = shape.part() * kRowsAtOnce + threadIdx.x / kLanes;
+  const int64_t stride = int64_t(shape.parts) * kRowsAtOnce;
+  const int64_t first = shape.part() * kRowsAtOnce + threadIdx.x / kLanes;
   int left = first < shape.rows ? int(uint32_t(shape.rows - first - 1) / uint32_t(stride)) + 1 : 0;
   const int64_t step = (backwards ? -stride : stride) * shape.channels;
   int64_t at = (first + (backwards ? (left - 1) * stride : 0)) * shape.channels + shape.first_channel();
   for (; left > 0; left -= kAtOnce, at += kAtOnce * step) {
     Words<Half, kPack> loaded[kAtOnce][kInputs];
 #pragma unroll
-    for (int r = 0; r < kAtOnce; ++r)
+    for (int r = 0; r < kAtOnce; ++r) {
 #pragma unroll
       for (int k = 0; k < kInputs; ++k) {
         if (r < left) {
           loaded[r][k] = Words<Half, kPack>::at(inputs[k] + at + r * step);
         }
       }
+    }
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r) {
       if (r >= left) {
@@ -81,7 +84,7 @@ template <int kSums>
 __device__ __forceinline__ void publish(Shape shape, Channels (&sums)[kSums], float* out) {
   __shared__ float of_warp[kBlock / kWarp][kSums * kTile];
 #pragma unroll
-  for (int s = 0; s < kSums; ++s)
+  for (int s = 0; s < kSums; ++s) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       float sum = sums[s].at[i];
@@ -93,8 +96,10 @@ __device__ __forceinline__ void publish(Shape shape, Channels (&sums)[kSums], fl
         of_warp[threadIdx.x / kWarp][s * kTile + lane() * kPack + i] = sum;
       }
     }
+  }
   __syncthreads();
-  const int s = threadIdx.x / kTile, channel = shape.tile_start() + threadIdx.x % kTile;
+  const int s = threadIdx.x / kTile;
+  const int channel = shape.tile_start() + threadIdx.x % kTile;
   if (s >= kSums || channel >= shape.channels) {
     return;
   }
@@ -111,13 +116,15 @@ __device__ __forceinline__ void publish(Shape shape, Channels (&sums)[kSums], fl
 template <int kSums, int kFactors, class Derive>
 __device__ __forceinline__ void derive_factors(Shape shape, const float* sums, Channels (&factors)[kFactors],
                                                Derive derive) {
-  constexpr int kAcross = kTile / 4, kGroups = kBlock / kAcross;
+  constexpr int kAcross = kTile / 4;
+  constexpr int kGroups = kBlock / kAcross;
   __shared__ Floats<4> of_group[kGroups][kSums][kAcross];
   __shared__ Channels shared[kFactors][kLanes];
-  const int group = threadIdx.x / kAcross, first = shape.tile_start() + threadIdx.x % kAcross * 4;
+  const int group = threadIdx.x / kAcross;
+  const int first = shape.tile_start() + threadIdx.x % kAcross * 4;
   Floats<4> own[kSums] = {};
 #pragma unroll 2
-  for (int part = group; part < shape.parts && first < shape.channels; part += kGroups)
+  for (int part = group; part < shape.parts && first < shape.channels; part += kGroups) {
 #pragma unroll
     for (int s = 0; s < kSums; ++s) {
       const Floats<4> found = load<4>(sums + (part * kMostSums + s) * shape.channels + first);
@@ -125,12 +132,14 @@ __device__ __forceinline__ void derive_factors(Shape shape, const float* sums, C
         own[s].at[i] += found.at[i];
       }
     }
+  }
   for (int s = 0; s < kSums; ++s) {
     of_group[group][s][threadIdx.x % kAcross] = own[s];
   }
   __syncthreads();
   if (threadIdx.x < kTile && shape.tile_start() + threadIdx.x < shape.channels) {
-    float totals[kSums] = {}, derived[kFactors];
+    float totals[kSums] = {};
+    float derived[kFactors];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       for (int s = 0; s < kSums; ++s) {
@@ -157,9 +166,17 @@ __device__ __forceinline__ Channels own_channels(Shape shape, const Element* row
 template <class Use>
 void with_flags(bool first, bool second, Use use) {
   auto with_first = [&](auto known) {
-    second ? use(known, std::true_type{}) : use(known, std::false_type{});
+    if (second) {
+      use(known, std::true_type{});
+    } else {
+      use(known, std::false_type{});
+    }
   };
-  first ? with_first(std::true_type{}) : with_first(std::false_type{});
+  if (first) {
+    with_first(std::true_type{});
+  } else {
+    with_first(std::false_type{});
+  }
 }
 
 }  // namespace plsc::gpu::columns

@@ -34,7 +34,7 @@ Element* as(const Buffer& buffer) {
   return static_cast<Element*>(buffer.get());
 }
 
-// Made on first use, and kept.
+// The stream and its event are created on first use, and then kept.
 struct SideStream {
   cudaStream_t stream = nullptr;
   cudaEvent_t event = nullptr;
@@ -58,13 +58,13 @@ class Device {
     }
     ++launches;
     cudaLaunchConfig_t config{};
-    config.gridDim.x = unsigned(blocks), config.gridDim.y = config.gridDim.z = 1;
-    config.blockDim.x = unsigned(threads), config.blockDim.y = config.blockDim.z = 1;
+    config.gridDim = {unsigned(blocks), 1, 1};
+    config.blockDim = {unsigned(threads), 1, 1};
     config.stream = stream_;
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 
-  // At least one thread, or one warp, for each of `count` items.
+  // These launch at least one thread, or one warp, for each of `count` items.
   template <class Kernel, class... Arguments>
   void launch_threads(Kernel kernel, int64_t count, Arguments... arguments) {
     launch(kernel, divide_up(count, kThreads), kThreads, arguments...);
@@ -102,7 +102,7 @@ class Device {
     check(cudaStreamWaitEvent(stream_, side.event, 0));
   }
 
-  // The only call that waits for the device.
+  // This is the only call that waits for the device.
   template <class Element>
   Element fetch(const Element* element) {
     Element value;

@@ -15,9 +15,7 @@ class OperatorDevice : public gpu::Device {
   gpu::Buffer allocate(int64_t bytes) override { return held(empty({bytes}, DataType::UINT8, beside_)); }
 
   gpu::Buffer multiply(gpu::Precision precision, gpu::Matrix left, gpu::Matrix right) override {
-    const DataType dtype = precision == gpu::Precision::kFloat32   ? DataType::FLOAT32
-                           : precision == gpu::Precision::kFloat16 ? DataType::FLOAT16
-                                                                   : DataType::BFLOAT16;
+    const DataType dtype = dtype_of(precision);
     auto view = [&](const gpu::Matrix& m) {
       return tensor_on(const_cast<void*>(m.data), {m.rows, m.columns}, dtype, beside_);
     };
@@ -58,6 +56,13 @@ class OperatorDevice : public gpu::Device {
   }
 
  private:
+  static DataType dtype_of(gpu::Precision precision) {
+    if (precision == gpu::Precision::kFloat32) {
+      return DataType::FLOAT32;
+    }
+    return precision == gpu::Precision::kFloat16 ? DataType::FLOAT16 : DataType::BFLOAT16;
+  }
+
   static gpu::Buffer held(const Tensor& tensor) {
     return {std::make_shared<Tensor>(tensor), data_of<void>(tensor)};
   }
@@ -73,13 +78,21 @@ template <class Use>
 void with_half_type(DataType dtype, Use use) {
   require(dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16,
           "this operator takes float16 or bfloat16");
-  dtype == DataType::FLOAT16 ? use(__half{}) : use(__nv_bfloat16{});
+  if (dtype == DataType::FLOAT16) {
+    use(__half{});
+  } else {
+    use(__nv_bfloat16{});
+  }
 }
 
-// The same, or use(float{}).
+// Calls use(float{}), use(__half{}) or use(__nv_bfloat16{}).
 template <class Use>
 void with_float_type(DataType dtype, Use use) {
-  dtype == DataType::FLOAT32 ? use(float{}) : with_half_type(dtype, use);
+  if (dtype == DataType::FLOAT32) {
+    use(float{});
+  } else {
+    with_half_type(dtype, use);
+  }
 }
 
 }  // namespace plsc

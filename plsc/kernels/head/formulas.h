@@ -28,16 +28,20 @@ struct StepKey {
 
 // A keyed permutation of [0, side * side): a Feistel network on the two digits of a number.
 PLSC_INLINE int64_t shuffled(int64_t position, int64_t side, uint64_t key) {
-  int64_t high = position / side, low = position % side;
+  int64_t high = position / side;
+  int64_t low = position % side;
   for (int round = 0; round < kShuffleRounds; ++round) {
-    const int64_t sum = high + int64_t(((hash(key, round * side + low) >> 32) * side) >> 32);
+    // This maps 32 random bits to [0, side) without a division.
+    const uint64_t random_bits = hash(key, round * side + low) >> 32;
+    const int64_t sum = high + int64_t((random_bits * side) >> 32);
     high = low;
     low = sum < side ? sum : sum - side;
   }
   return high * side + low;
 }
 
-// Uniform with a standard deviation of 0.01, from the hashes of a class and of a column.
+// A uniform number with a standard deviation of 0.01, from the hashes of a class and of a column. Both
+// hashes are made odd, so that their product, which wraps around, loses no bits.
 PLSC_INLINE float initial_value(uint64_t class_hash, uint64_t column_hash) {
   return float(int64_t((class_hash | 1) * (column_hash | 1))) * float(0.01 * 1.7320508075688772 / 0x1p63);
 }
@@ -78,7 +82,10 @@ struct Correction {
 // What the steps that a row missed do to it: see momentum.py and adamw.py in passes/optimizers.
 struct CatchUp {
   static constexpr int kWidth = 4;
-  float ww = 1, wv = 0, vw = 0, vv = 1;
+  float ww = 1;
+  float wv = 0;
+  float vw = 0;
+  float vv = 1;
 
   PLSC_INLINE static CatchUp in(const double* slot) {
     return {float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3])};
@@ -90,7 +97,8 @@ struct CatchUp {
 };
 
 struct AdamCatchUp {
-  static constexpr int kLeading = 4, kMostTerms = 16;
+  static constexpr int kLeading = 4;
+  static constexpr int kMostTerms = 16;
   float keep, first, second, inverse_floor, terms[kMostTerms];
   int count;  // of the terms that float32 can tell from 0, which are few once the first steps are over
 
@@ -107,9 +115,9 @@ struct AdamCatchUp {
   }
   template <class Real>
   PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
-    const Real u = Arithmetic<sizeof(Real)>::reciprocal(
-                   Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1),
-               x = 2 * u - 1;
+    const Real u =
+        Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1);
+    const Real x = 2 * u - 1;
     Real sum{};
     if (count > 4) {  // Indices stay constant, so that a GPU keeps the terms in registers.
       PLSC_UNROLL

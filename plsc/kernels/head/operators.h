@@ -33,9 +33,10 @@ Tensors sample(const Sampling&);
   X(bool, half_products)
 #define PLSC_UPSTREAM(X) X(Input, statistics) X(Input, by_statistics) X(Input, cache)
 
-// The first sweep. It gives statistics [3, batch]: the negatives' log-sum-exp, the target's cosine and the
-// largest negative logit; directions [2, batch, dim], the first two's gradients by the feature; and a cache
-// for the second sweep.
+// The first sweep. It has three results:
+// - statistics [3, batch] has the negatives' log-sum-exp, the target's cosine and the largest negative logit.
+// - directions [2, batch, dim] has the gradients of the first two statistics by the feature.
+// - cache is for the second sweep.
 #define PLSC_SOFTMAX(X) PLSC_ROWS(X) PLSC_SETTINGS(X)
 PLSC_ARGUMENTS(Softmax, Tensors, PLSC_SOFTMAX)
 Tensors softmax(const Softmax&);

@@ -9,7 +9,8 @@ namespace plsc {
 struct Relu6 {
   template <class Real>
   PLSC_INLINE static Real value(Real z) {
-    return z < 0 ? 0 : z > 6 ? 6 : z;
+    const Real capped = z > 6 ? 6 : z;
+    return z < 0 ? 0 : capped;
   }
   template <class Real>
   PLSC_INLINE static Real slope(Real z) {

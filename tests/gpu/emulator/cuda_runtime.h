@@ -11,10 +11,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
-  return memset(memory, value, bytes), cudaSuccess;
+  memset(memory, value, bytes);
+  return cudaSuccess;
 }
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-  return memcpy(to, from, bytes), cudaSuccess;
+  memcpy(to, from, bytes);
+  return cudaSuccess;
 }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }
@@ -24,6 +26,10 @@ inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { re
 inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
-  return *memory = malloc(bytes), cudaSuccess;
+  *memory = malloc(bytes);
+  return cudaSuccess;
 }
-inline cudaError_t cudaFreeHost(void* memory) { return free(memory), cudaSuccess; }
+inline cudaError_t cudaFreeHost(void* memory) {
+  free(memory);
+  return cudaSuccess;
+}

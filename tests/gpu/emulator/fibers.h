@@ -30,7 +30,9 @@ inline dim3 threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 
-constexpr unsigned kLanes = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
+constexpr unsigned kLanes = 32;
+constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kStackBytes = 128 << 10;
 
 enum class State { kReady, kAtWarpBarrier, kAtBlockBarrier, kFinished };
 
@@ -70,7 +72,8 @@ inline void pause(State state) {
 
 inline void run_kernels_for_ever() {
   for (;;) {
-    kernel(kernel_arguments), pause(State::kFinished);
+    kernel(kernel_arguments);
+    pause(State::kFinished);
   }
 }
 
@@ -87,14 +90,18 @@ inline void run_kernels_for_ever() {
 
 inline unsigned in_order(unsigned i, unsigned count, bool reversed) { return reversed ? count - 1 - i : i; }
 
-// Until all its lanes have finished or wait for the block.
+// Runs a warp until all its lanes have finished or wait for the block.
 inline State run_warp(unsigned warp, bool reversed) {
   Fiber* lanes = fibers + warp * kLanes;
   for (;;) {
     for (unsigned i = 0; i < kLanes; ++i) {
       threadIdx.x = warp * kLanes + in_order(i, kLanes, reversed);
       Fiber& fiber = fibers[threadIdx.x];
-      fiber.exists ? switch_context(scheduler, fiber.context) : create_and_run(fiber);
+      if (fiber.exists) {
+        switch_context(scheduler, fiber.context);
+      } else {
+        create_and_run(fiber);
+      }
     }
     for (unsigned i = 0; i < kLanes; ++i) {
       if (lanes[i].state != lanes[0].state) {
@@ -120,7 +127,7 @@ inline void run_block(bool reversed) {
   }
 }
 
-// False if no GPU could launch so many.
+// Returns false if no GPU could launch that many blocks or threads.
 template <class Work>
 bool run_grid(unsigned blocks, dim3 threads, Work work) {
   if (!blocks || blocks > INT32_MAX || !threads.x || threads.x > kMostThreads || threads.x % kLanes) {
@@ -128,10 +135,12 @@ bool run_grid(unsigned blocks, dim3 threads, Work work) {
   }
   const char* order = getenv("PLSC_EMULATOR_REVERSED");
   const bool reversed = order && *order == '1';
-  kernel = [](void* given) { (*static_cast<Work*>(given))(); }, kernel_arguments = &work;
+  kernel = [](void* given) { (*static_cast<Work*>(given))(); };
+  kernel_arguments = &work;
   blockDim = threads;
   for (unsigned i = 0; i < blocks; ++i) {
-    blockIdx.x = in_order(i, blocks, reversed), run_block(reversed);
+    blockIdx.x = in_order(i, blocks, reversed);
+    run_block(reversed);
   }
   return true;
 }
@@ -172,7 +181,9 @@ using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
-constexpr unsigned cudaStreamNonBlocking = 1, cudaEventBlockingSync = 1, cudaEventDisableTiming = 2;
+constexpr unsigned cudaStreamNonBlocking = 1;
+constexpr unsigned cudaEventBlockingSync = 1;
+constexpr unsigned cudaEventDisableTiming = 2;
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -181,7 +192,13 @@ struct cudaLaunchConfig_t {
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
 
-// Few, so that a thread takes several rows even of a small tensor.
+// The emulator reports few multiprocessors, so that a thread takes several rows even of a small tensor.
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
-inline cudaError_t cudaGetDevice(int* card) { return *card = 0, cudaSuccess; }
-inline cudaError_t cudaDeviceGetAttribute(int* count, cudaDeviceAttr, int) { return *count = 3, cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* card) {
+  *card = 0;
+  return cudaSuccess;
+}
+inline cudaError_t cudaDeviceGetAttribute(int* count, cudaDeviceAttr, int) {
+  *count = 3;
+  return cudaSuccess;
+}

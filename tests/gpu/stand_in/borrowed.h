@@ -25,9 +25,15 @@ inline Stream& stream_of(const phi::CustomContext& context) {
 
 // What the GPU's kernel does differently from the CPU's; gpu_kernels.txt explains each.
 struct Habits {
-  bool mixed = false, converts = false, waits = false, view = false, shape_only = false, host_result = false,
-       needs_sm80 = false;
-  bool needs_dx = false, unbiased = false;
+  bool mixed = false;
+  bool converts = false;
+  bool waits = false;
+  bool view = false;
+  bool shape_only = false;
+  bool host_result = false;
+  bool needs_sm80 = false;
+  bool needs_dx = false;
+  bool unbiased = false;
   std::vector<size_t> anywhere;
 };
 
@@ -161,8 +167,8 @@ class BorrowedCall {
   bool is_in_place() const {
     const DenseTensor& result = *dense(call_.MutableOutputAt(0));
     for (size_t i = 0; i < call_.InputsSize(); ++i) {
-      if (const auto* given = dense(call_.MutableInputAt(i));
-          given && given->Holder() && given->Holder() == result.Holder()) {
+      const auto* given = dense(call_.MutableInputAt(i));
+      if (given && given->Holder() && given->Holder() == result.Holder()) {
         return true;
       }
     }
@@ -215,7 +221,8 @@ class BorrowedCall {
     }
     const bool stays_on_host = result.Holder() && result.Holder() == computed.Holder() && result.numel() > 0;
     if (habits_.host_result || stays_on_host) {
-      return void(result = computed);
+      result = computed;
+      return;
     }
     const bool narrows = habits_.mixed || habits_.converts ? widens(result) : is_half(type_) && !habits_.view;
     if (narrows && computed.dtype() == Type::FLOAT32) {
@@ -240,7 +247,8 @@ class BorrowedCall {
   static DenseTensor without_data(const DenseTensor& like, Type type) {
     DenseTensor tensor;
     phi::DenseTensorMeta meta = like.meta();
-    meta.dtype = type, meta.offset = 0;
+    meta.dtype = type;
+    meta.offset = 0;
     tensor.set_meta(meta);
     return tensor;
   }

@@ -17,7 +17,8 @@ namespace {
 
 struct Allocation {
   size_t bytes, room;
-  Clock written{}, read{};
+  Clock written{};
+  Clock read{};
   std::string last_user;
 };
 
@@ -39,11 +40,15 @@ struct Card {
   std::multimap<size_t, char*> holes;
   std::map<const char*, size_t> pinned;
   std::deque<Download> downloads;  // into pinned memory, and not yet waited for
-  size_t end = 0, used = 0, peak = 0;
-  bool logs = false, leaves_out = false;
+  size_t end = 0;
+  size_t used = 0;
+  size_t peak = 0;
+  bool logs = false;
+  bool leaves_out = false;
   std::string log;
   const int file = memfd_create("stand-in", 0);
-  char *const addresses = map(PROT_NONE), *const bytes = map(PROT_READ | PROT_WRITE);
+  char* const addresses = map(PROT_NONE);
+  char* const bytes = map(PROT_READ | PROT_WRITE);
 
   char* map(int protection) const {
     if (ftruncate(file, kAddressBytes)) {
@@ -56,7 +61,9 @@ struct Card {
       log += kind + " " + std::to_string(stream) + " " + name + "\n";
     }
   }
-}& card = *new Card;
+};
+
+Card& card = *new Card;
 
 using Lock = std::lock_guard<std::recursive_mutex>;
 
@@ -116,9 +123,10 @@ void host_waits(const Clock& event, const std::string& cause) {
     card.note("wait", stream, cause);
   }
   merge(card.host, event);
-  for (; !card.downloads.empty() && behind(card.host, card.downloads.front().done) < 0;
-       card.downloads.pop_front()) {
-    card.downloads.front().bytes.copy(card.downloads.front().to, std::string::npos);
+  while (!card.downloads.empty() && behind(card.host, card.downloads.front().done) < 0) {
+    const Download& finished = card.downloads.front();
+    finished.bytes.copy(finished.to, std::string::npos);
+    card.downloads.pop_front();
   }
 }
 
@@ -169,11 +177,12 @@ void* allocate(size_t bytes) {
   } else {
     card.end += room;
   }
-  card.peak = std::max(card.peak, card.used += room);
+  card.used += room;
+  card.peak = std::max(card.peak, card.used);
   card.allocations[address] = {bytes, room};
   if (!card.leaves_out) {
-    memset(backdoor(address), 0xFF,
-           bytes);  // NaN in every type, so that reading what was never written shows
+    // These bytes are NaN in every float type, so that reading what was never written shows.
+    memset(backdoor(address), 0xFF, bytes);
   } else if (bytes <= kMostSmallBytes) {
     memset(backdoor(address), 0, bytes);
   }
@@ -215,7 +224,11 @@ Span access(Stream& stream, const void* address, size_t bytes, bool writes) {
   }
   char* const at = static_cast<char*>(const_cast<void*>(address));
   auto found = card.allocations.upper_bound(at);
-  if (found == card.allocations.begin() || (--found, at + bytes > found->first + found->second.bytes)) {
+  if (found == card.allocations.begin()) {
+    fail(work + " goes outside its memory");
+  }
+  --found;
+  if (at + bytes > found->first + found->second.bytes) {
     fail(work + " goes outside its memory");
   }
   Allocation& allocation = found->second;
@@ -227,14 +240,19 @@ Span access(Stream& stream, const void* address, size_t bytes, bool writes) {
     fail(work + " races with another stream; before it came " + allocation.last_user);
   }
   allocation.last_user = work;
-  (writes ? allocation.written : allocation.read)[stream.number] = stream.seen[stream.number];
+  Clock& accesses = writes ? allocation.written : allocation.read;
+  accesses[stream.number] = stream.seen[stream.number];
   return {found->first, found->first + allocation.bytes};
 }
 
 static bool is_pinned(const void* address) {
   Lock lock(card.mutex);
   auto found = card.pinned.upper_bound(static_cast<const char*>(address));
-  return found != card.pinned.begin() && (--found, address < found->first + found->second);
+  if (found == card.pinned.begin()) {
+    return false;
+  }
+  --found;
+  return address < found->first + found->second;
 }
 
 static void download_later(Stream& stream, char* to, const void* from, size_t bytes) {
@@ -249,11 +267,18 @@ static void download_later(Stream& stream, char* to, const void* from, size_t by
 }
 
 void copy(Stream& stream, void* to, const void* from, size_t bytes) {
-  const bool up = !is_device_address(from), down = !is_device_address(to);
+  const bool up = !is_device_address(from);
+  const bool down = !is_device_address(to);
   if (up && down) {
     fail("a copy to or from the device was given two host pointers");
   }
-  queue(stream, up ? "upload" : down ? "download" : "copy", std::to_string(bytes));
+  const char* kind = "copy";
+  if (up) {
+    kind = "upload";
+  } else if (down) {
+    kind = "download";
+  }
+  queue(stream, kind, std::to_string(bytes));
   if (!up) {
     access(stream, from, bytes, false);
   }

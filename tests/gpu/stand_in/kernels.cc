@@ -54,7 +54,8 @@ void collective(const std::string& name, KernelContext* call) {
   ring.exchange(name, backdoor(x.data()), bytes_of(x), [&] {
     const size_t first = name == "reduce_scatter" ? ring.rank * result.numel() : 0;
     if (name == "broadcast") {
-      return void(memcpy(out, ring.offer(call->AttrAt<int>(0)), bytes_of(x)));
+      memcpy(out, ring.offer(call->AttrAt<int>(0)), bytes_of(x));
+      return;
     }
     if (name == "all_gather") {
       for (int rank = 0; rank < ring.size; ++rank) {
@@ -86,8 +87,11 @@ void call_empty(const phi::CustomContext& card, const phi::IntArray& shape, Type
 void call_matmul(phi::CustomContext& card, const DenseTensor& x, const DenseTensor& y, bool flip_x,
                  bool flip_y, DenseTensor* out) {
   KernelContext call(&card);
-  call.EmplaceBackInput(&x), call.EmplaceBackInput(&y), call.EmplaceBackOutput(out);
-  call.EmplaceBackAttr(flip_x), call.EmplaceBackAttr(flip_y);
+  call.EmplaceBackInput(&x);
+  call.EmplaceBackInput(&y);
+  call.EmplaceBackOutput(out);
+  call.EmplaceBackAttr(flip_x);
+  call.EmplaceBackAttr(flip_y);
   registry()["matmul"][KernelKey(backend(), kAnyLayout, x.dtype())](&call);
 }
 
@@ -95,9 +99,12 @@ void call_other() { fail("Paddle's C++ API reaches only empty and matmul"); }
 
 void offer(const std::string& name, Type type, const Kernel& model, const Habits& habits,
            phi::KernelFn body) {
-  void* plain = name == "empty"    ? (void*)call_empty
-                : name == "matmul" ? (void*)call_matmul
-                                   : (void*)call_other;
+  void* plain = (void*)call_other;
+  if (name == "empty") {
+    plain = (void*)call_empty;
+  } else if (name == "matmul") {
+    plain = (void*)call_matmul;
+  }
   Kernel kernel(body, plain);
   *kernel.mutable_args_def() = model.args_def();
   kernel.get_kerneltype_forvar_fn_ = model.get_kerneltype_forvar_fn_;

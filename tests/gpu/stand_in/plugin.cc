@@ -52,24 +52,33 @@ void offer_streams(C_DeviceInterface& device) {
     *stream = reinterpret_cast<C_Stream>(create_stream());
     return C_SUCCESS;
   };
-  device.destroy_stream = device.query_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
+  device.query_stream = [](C_Device, C_Stream) { return C_SUCCESS; };
+  device.destroy_stream = device.query_stream;
   device.create_event = [](C_Device, C_Event* event) {
     *event = reinterpret_cast<C_Event>(new Clock{});
     return C_SUCCESS;
   };
-  device.destroy_event = [](C_Device, C_Event event) { return delete &clock_of(event), C_SUCCESS; };
+  device.destroy_event = [](C_Device, C_Event event) {
+    delete &clock_of(event);
+    return C_SUCCESS;
+  };
   device.query_event = [](C_Device, C_Event) { return C_SUCCESS; };
   device.record_event = [](C_Device, C_Stream stream, C_Event event) {
     clock_of(event) = stream_of(stream).seen;
     return C_SUCCESS;
   };
   device.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
-    return join(stream_of(stream), clock_of(event)), C_SUCCESS;
+    join(stream_of(stream), clock_of(event));
+    return C_SUCCESS;
   };
   device.synchronize_event = [](C_Device, C_Event event) {
-    return host_waits(clock_of(event), "event"), C_SUCCESS;
+    host_waits(clock_of(event), "event");
+    return C_SUCCESS;
   };
-  device.synchronize_device = [](C_Device) { return host_waits_for_all("device"), C_SUCCESS; };
+  device.synchronize_device = [](C_Device) {
+    host_waits_for_all("device");
+    return C_SUCCESS;
+  };
   device.synchronize_stream = [](C_Device, C_Stream stream) {
     if (leaves_out_kernels() && !is_logging()) {
       return C_SUCCESS;  // Finding the caller would count as the host's time.
@@ -83,29 +92,44 @@ void offer_streams(C_DeviceInterface& device) {
 
 void offer_memory(C_DeviceInterface& device) {
   device.device_memory_allocate = [](C_Device, void** address, size_t bytes) {
-    return (*address = allocate(bytes)) ? C_SUCCESS : C_FAILED;
+    *address = allocate(bytes);
+    return *address ? C_SUCCESS : C_FAILED;
   };
   device.device_memory_deallocate = [](C_Device, void* address, size_t) {
-    return release(address), C_SUCCESS;
+    release(address);
+    return C_SUCCESS;
   };
   device.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
-    *total = kMemoryBytes, *free = free_bytes();
+    *total = kMemoryBytes;
+    *free = free_bytes();
     return C_SUCCESS;
   };
   // No tensor fits in a chunk, so Paddle pools none, and the card sees each come and go.
-  device.device_min_chunk_size =
-      device.device_max_chunk_size = [](C_Device, size_t* bytes) { return *bytes = 1, C_SUCCESS; };
-  device.memory_copy_h2d = device.memory_copy_d2h = device.memory_copy_d2d = copy_and_wait;
-  device.async_memory_copy_h2d = device.async_memory_copy_d2h =
-      device.async_memory_copy_d2d = [](C_Device, C_Stream stream, void* to, const void* from, size_t bytes) {
-        return copy(stream_of(stream), to, from, bytes), C_SUCCESS;
-      };
+  device.device_max_chunk_size = [](C_Device, size_t* bytes) {
+    *bytes = 1;
+    return C_SUCCESS;
+  };
+  device.device_min_chunk_size = device.device_max_chunk_size;
+  device.memory_copy_h2d = copy_and_wait;
+  device.memory_copy_d2h = copy_and_wait;
+  device.memory_copy_d2d = copy_and_wait;
+  const auto copy_on_stream = [](C_Device, C_Stream stream, void* to, const void* from, size_t bytes) {
+    copy(stream_of(stream), to, from, bytes);
+    return C_SUCCESS;
+  };
+  device.async_memory_copy_h2d = copy_on_stream;
+  device.async_memory_copy_d2h = copy_on_stream;
+  device.async_memory_copy_d2d = copy_on_stream;
 }
 
 void offer_rings(C_DeviceInterface& device) {
-  device.xccl_get_unique_id_size = [](size_t* bytes) { return *bytes = sizeof(Ring::Id), C_SUCCESS; };
+  device.xccl_get_unique_id_size = [](size_t* bytes) {
+    *bytes = sizeof(Ring::Id);
+    return C_SUCCESS;
+  };
   device.xccl_get_unique_id = [](C_CCLRootId* id) {
-    return *static_cast<Ring::Id*>(id->data) = Ring::create_id(), C_SUCCESS;
+    *static_cast<Ring::Id*>(id->data) = Ring::create_id();
+    return C_SUCCESS;
   };
   device.xccl_comm_init_rank = [](size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* ring) {
     *ring = reinterpret_cast<C_CCLComm>(new Ring(*static_cast<Ring::Id*>(id->data), int(rank), int(size)));
@@ -120,19 +144,31 @@ void offer_rings(C_DeviceInterface& device) {
 extern "C" void InitPlugin(CustomRuntimeParams* plugin) {
   using namespace stand_in;
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(plugin);
-  plugin->device_type = const_cast<char*>("standin"), plugin->sub_device_type = const_cast<char*>("1");
+  plugin->device_type = const_cast<char*>("standin");
+  plugin->sub_device_type = const_cast<char*>("1");
   C_DeviceInterface& device = *plugin->interface;
   memset(&device, 0, sizeof device);
-  device.set_device = [](C_Device card) { return selected = card->id, C_SUCCESS; };
-  device.get_device = [](C_Device card) { return card->id = selected, C_SUCCESS; };
-  device.get_device_count = [](size_t* count) { return *count = kCards, C_SUCCESS; };
+  device.set_device = [](C_Device card) {
+    selected = card->id;
+    return C_SUCCESS;
+  };
+  device.get_device = [](C_Device card) {
+    card->id = selected;
+    return C_SUCCESS;
+  };
+  device.get_device_count = [](size_t* count) {
+    *count = kCards;
+    return C_SUCCESS;
+  };
   device.get_device_list = [](size_t* cards) {
     for (size_t card = 0; card < kCards; ++card) {
       cards[card] = card;
     }
     return C_SUCCESS;
   };
-  offer_streams(device), offer_memory(device), offer_rings(device);
+  offer_streams(device);
+  offer_memory(device);
+  offer_rings(device);
 }
 
 // Paddle gives a new NCCL communicator a device context, which its executor needs, but forgets a plug-in's.

@@ -69,7 +69,8 @@ class Ring {
   struct Shared {
     std::atomic<int64_t> arrivals;
     struct {
-      alignas(64) char call[64], data[kMostBytes];
+      alignas(64) char call[64];
+      alignas(64) char data[kMostBytes];
     } slots[kMostRanks];
   };
 

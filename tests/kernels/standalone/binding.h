@@ -243,7 +243,7 @@ Operator& declare(const char* name, const Names& names, Result (*kernel)(Fields.
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Null, or why it failed.
+// Returns null, or the reason why it failed.
 const char* plsc_call(const char* name, const plsc::Record* arguments, int64_t count, plsc::Allocate allocate,
                       plsc::Multiply multiply, plsc::Release release, plsc::Receive receive, void* stream,
                       int64_t chunk_logits) {
@@ -260,7 +260,7 @@ const char* plsc_call(const char* name, const plsc::Record* arguments, int64_t c
 }
 
 #ifdef _OPENMP
-// Gives the number that there was before.
+// Returns the previous number of threads.
 int plsc_set_threads(int count) {
   const int before = omp_get_max_threads();
   omp_set_num_threads(count);

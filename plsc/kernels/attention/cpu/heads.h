@@ -32,7 +32,7 @@ class Padded {
     }
   }
 
-  // Becomes left [rows, depth] times right [depth, columns].
+  // Sets this matrix to left [rows, depth] times right [depth, columns].
   void multiply(Strided left, Strided right, Index depth) {
     Buffer panel(depth * kPanel);
     Lookahead nothing;
@@ -54,7 +54,7 @@ class Padded {
 };
 
 struct Problem {
-  Index images, tokens, heads, depth;  // the last is the length of a head's query
+  Index images, tokens, heads, depth;  // `depth` is the length of a head's query
   const float *input, *bias;
   float scale;
 
@@ -127,7 +127,9 @@ inline void backward(const Problem& p, const float* by_output, float* by_input, 
   std::vector<float> by_image_bias(p.images * row_size);
   in_parts(pairs, parts_for(pairs), [&](int, Index first, Index end) {
     Head head(p);
-    Padded by_mixed(p.tokens, p.depth), by_logits(p.tokens, p.tokens), by_third(p.tokens, p.depth);
+    Padded by_mixed(p.tokens, p.depth);
+    Padded by_logits(p.tokens, p.tokens);
+    Padded by_third(p.tokens, p.depth);
     for (Index pair = first; pair < end; ++pair) {
       head.attend(p, pair);
       by_mixed.read(by_output + p.in_output(pair), p.width());

@@ -17,6 +17,22 @@ Planes planes_of(Input tensor) {
 Shape shape_of(const Planes& planes) { return {planes.batch, planes.channels, planes.height, planes.width}; }
 
 template <class Arguments>
+Activation activation_of(const Arguments& a) {
+  if (a.slope) {
+    return Activation::kPrelu;
+  }
+  return a.relu ? Activation::kRelu : Activation::kNone;
+}
+
+template <class Arguments>
+Pooling pooling_of(const Arguments& a) {
+  if (!a.pool) {
+    return Pooling::kNone;
+  }
+  return a.ceil_mode ? Pooling::kRoundUp : Pooling::kRoundDown;
+}
+
+template <class Arguments>
 Stage stage_of(const Arguments& a, Input statistics) {
   const Planes in = planes_of(a.input);
   require_fitting_layers(a, in.channels);
@@ -29,13 +45,9 @@ Stage stage_of(const Arguments& a, Input statistics) {
           .bias = data_or_null<float>(a.bias),
           .batch_statistics = a.from_batch,
           .shortcut = data_or_null<float>(a.shortcut),
-          .activation = a.slope  ? Activation::kPrelu
-                        : a.relu ? Activation::kRelu
-                                 : Activation::kNone,
+          .activation = activation_of(a),
           .slope = data_or_null<float>(a.slope),
-          .pooling = !a.pool       ? Pooling::kNone
-                     : a.ceil_mode ? Pooling::kRoundUp
-                                   : Pooling::kRoundDown};
+          .pooling = pooling_of(a)};
 }
 
 void find_statistics(const BatchNorm& a, const Planes& in, float* means, float* spreads) {

@@ -32,7 +32,7 @@ inline void measure_channels(const Planes& shape, const float* x, float* means, 
       sum.add(part);
     }
     const float mean = sum.value() / values;
-    // A second sweep, because the mean of squares less the squared mean cancels in float32.
+    // The variance takes a second sweep, because E[x^2] - E[x]^2 loses its digits in float32.
     for (Index image = 0; image < shape.batch; ++image) {
       const float* plane = x + shape.start(image, channel);
       Vec part{};
@@ -63,23 +63,26 @@ class MaxPool {
     if (in_.height > 2 * out_.height || in_.width > 2 * out_.width) {
       std::fill_n(grad, in_.pixels(), 0.f);
     }
+    // The top row is written last, because the bottom row may be the same row.
     for_windows(plane,
                 [&](Index out, Index count, Index top, Index bottom, Index width, const Vec(&corners)[4]) {
                   const Vec maximum = largest(corners);
-                  Vec unclaimed = load(pooled_grad + out, count), shares[4];
+                  Vec unclaimed = load(pooled_grad + out, count);
+                  Vec shares[4];
                   for (int i = 0; i < 4; ++i) {
                     shares[i] = corners[i] == maximum ? unclaimed : Vec{};
                     unclaimed = corners[i] == maximum ? Vec{} : unclaimed;
                   }
                   store_pairs(grad + bottom, width, shares[2], shares[3]);
-                  store_pairs(grad + top, width, shares[0], shares[1]);  // last, as it may be the same row
+                  store_pairs(grad + top, width, shares[0], shares[1]);
                 });
   }
 
  private:
   static constexpr float kOutside = -std::numeric_limits<float>::infinity();
 
-  static Vec larger(Vec a, Vec b) { return (b > a) | (b != b) ? b : a; }  // keeps a NaN
+  // It keeps a NaN, which is the only value that differs from itself.
+  static Vec larger(Vec a, Vec b) { return (b > a) | (b != b) ? b : a; }
   static Vec largest(const Vec (&v)[4]) { return larger(larger(v[0], v[1]), larger(v[2], v[3])); }
 
   static void load_pairs(const float* row, Index width, Vec& left, Vec& right) {
@@ -98,10 +101,12 @@ class MaxPool {
 
   template <typename Visit>
   void for_windows(const float* plane, Visit visit) const {
-    const Planes in = in_, out = out_;
+    const Planes in = in_;
+    const Planes out = out_;
     for (Index down = 0; down < out.height; ++down) {
       for (Index across = 0; across < out.width; across += kLanes) {
-        const Index count = out.width - across, width = std::min(2 * count, in.width - 2 * across);
+        const Index count = out.width - across;
+        const Index width = std::min(2 * count, in.width - 2 * across);
         const Index top = 2 * (down * in.width + across);
         const Index bottom = 2 * down + 1 < in.height ? top + in.width : top;
         Vec corners[4];
@@ -137,13 +142,17 @@ struct Stage {
       return in;
     }
     // Paddle pools a side of 1 to 1 either way.
-    const auto halve = [&](Index side) { return (side + (pooling == Pooling::kRoundUp || side == 1)) / 2; };
+    const auto halve = [&](Index side) {
+      const bool rounds_up = pooling == Pooling::kRoundUp || side == 1;
+      return (side + rounds_up) / 2;
+    };
     return {in.batch, in.channels, halve(in.height), halve(in.width)};
   }
 
   void forward(const float* x, float* y) const {
     const Planes out = this->out();
-    const bool pools = pooling != Pooling::kNone, activates = activation != Activation::kNone;
+    const bool pools = pooling != Pooling::kNone;
+    const bool activates = activation != Activation::kNone;
 #pragma omp parallel
     {
       std::vector<float> scratch(in.pixels());
@@ -174,16 +183,19 @@ struct Stage {
   // pool, since y_grad is otherwise the shortcut's gradient.
   void backward(const float* x, const float* y_grad, const float* other_grad, Gradients by) const {
     const Planes out = this->out();
-    const bool pools = pooling != Pooling::kNone, activates = activation != Activation::kNone;
+    const bool pools = pooling != Pooling::kNone;
+    const bool activates = activation != Activation::kNone;
     float* z_grad = shortcut ? by.shortcut : by.x;
 #pragma omp parallel
     {
-      std::vector<float> normalized(in.pixels()), activated(in.pixels());
+      std::vector<float> normalized(in.pixels());
+      std::vector<float> activated(in.pixels());
 #pragma omp for schedule(static)
       for (Index channel = 0; channel < in.channels; ++channel) {
         Total slope_sum, sum, weighted_sum;
         for (Index image = 0; image < in.batch; ++image) {
-          const float *plane = x + in.start(image, channel), *grad = y_grad + out.start(image, channel);
+          const float* plane = x + in.start(image, channel);
+          const float* grad = y_grad + out.start(image, channel);
           float* result = z_grad + in.start(image, channel);
           const float* z =
               mean && (activates || pools) ? normalize(channel, plane, normalized.data()) : plane;
@@ -210,8 +222,10 @@ struct Stage {
           normalize_backward(channel, x, activates || pools ? z_grad : y_grad, by.scale[channel],
                              by.bias[channel], by.x);
         }
-        for (Index image = 0; other_grad && image < in.batch; ++image) {
-          add(other_grad + in.start(image, channel), by.x + in.start(image, channel));
+        if (other_grad) {
+          for (Index image = 0; image < in.batch; ++image) {
+            add(other_grad + in.start(image, channel), by.x + in.start(image, channel));
+          }
         }
       }
     }
@@ -227,7 +241,9 @@ struct Stage {
   }
 
   float* normalize(Index channel, const float* x, float* z) const {
-    const float center = mean[channel], gain = scale[channel] * inverse_std[channel], shift = bias[channel];
+    const float center = mean[channel];
+    const float gain = scale[channel] * inverse_std[channel];
+    const float shift = bias[channel];
     sweep(in.pixels(),
           [=](Index i, Index count) { store(z + i, (load(x + i, count) - center) * gain + shift, count); });
     return z;
@@ -235,10 +251,12 @@ struct Stage {
 
   float* activate(Index channel, const float* z, float* y) const {
     const float leak = slope_of(channel);
-    const bool leaks = activation == Activation::kPrelu;  // ReLU is no product: 0 * -inf is NaN
+    // ReLU is not computed as a slope of 0, because 0 * -inf is NaN.
+    const bool leaks = activation == Activation::kPrelu;
     sweep(in.pixels(), [=](Index i, Index count) {
       const Vec value = load(z + i, count);
-      store(y + i, value <= 0 ? (leaks ? leak * value : Vec{}) : value, count);
+      const Vec if_negative = leaks ? leak * value : Vec{};
+      store(y + i, value <= 0 ? if_negative : value, count);
     });
     return y;
   }
@@ -248,7 +266,8 @@ struct Stage {
     const float leak = slope_of(channel);
     Vec part{};
     sweep(in.pixels(), [&](Index i, Index count) {
-      const Vec value = load(z + i, count), grad = load(y_grad + i, count);
+      const Vec value = load(z + i, count);
+      const Vec grad = load(y_grad + i, count);
       part += value > 0 ? Vec{} : value * grad;
       store(z_grad + i, value > 0 ? grad : leak * grad, count);
     });
@@ -259,7 +278,8 @@ struct Stage {
   void add_norm_sums(Index channel, const float* x, const float* z_grad, Total& sum,
                      Total& weighted_sum) const {
     const float center = mean[channel];
-    Vec part{}, weighted_part{};
+    Vec part{};
+    Vec weighted_part{};
     sweep(in.pixels(), [&](Index i, Index count) {
       const Vec grad = load(z_grad + i, count);
       part += grad;
@@ -269,12 +289,14 @@ struct Stage {
     weighted_sum.add(weighted_part);
   }
 
-  // For the channel's planes in the whole batch.
+  // Writes the input's gradient for the channel's planes in the whole batch.
   void normalize_backward(Index channel, const float* x, const float* z_grad, float scale_grad,
                           float bias_grad, float* x_grad) const {
     const double values = double(in.batch) * in.pixels();
-    const float center = mean[channel], gain = scale[channel] * inverse_std[channel];
-    const float offset = bias_grad / values, tilt = scale_grad * inverse_std[channel] / values;
+    const float center = mean[channel];
+    const float gain = scale[channel] * inverse_std[channel];
+    const float offset = bias_grad / values;
+    const float tilt = scale_grad * inverse_std[channel] / values;
     const bool coupled = batch_statistics;
     for (Index image = 0; image < in.batch; ++image) {
       const Index start = in.start(image, channel);

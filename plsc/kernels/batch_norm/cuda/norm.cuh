@@ -13,7 +13,7 @@ namespace plsc::gpu::norm {
 using namespace columns;
 using columns::Shape;
 
-// All float32, [channels].
+// Each of these is float32, with one number for each channel.
 struct Parameters {
   const float *scale, *bias;
   const float* slope;         // PReLU's; null with an activation means ReLU
@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kBlock, 1) sum_moments(Shape shape, const Half
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       const float distance = v[0].at[i] - origin.at[i];
-      sums[0].at[i] += distance, sums[1].at[i] += distance * distance;
+      sums[0].at[i] += distance;
+      sums[1].at[i] += distance * distance;
     }
   });
   publish(shape, sums, out);
@@ -61,16 +62,19 @@ __global__ void __launch_bounds__(kBlock, 1)
   const Channels slope = own_channels(shape, p.slope);
   Channels line[2];
   derive_factors<2>(shape, sums, line, [&](int c, const float* totals, float* out) {
-    const float shift = totals[0] / shape.rows, mean = widened(io.x[c]) + shift;
+    const float shift = totals[0] / shape.rows;
+    const float mean = widened(io.x[c]) + shift;
     const float spread = totals[1] / shape.rows - shift * shift;
     const float variance = spread < 0 ? 0 : spread;  // fmaxf would drop a NaN
     const float inverse_std = running.inverse_std(variance);
     const Line own = Line::of(p.scale[c], p.bias[c], mean, inverse_std);
-    out[0] = own.factor, out[1] = own.offset;
+    out[0] = own.factor;
+    out[1] = own.offset;
     if (shape.part() != 0) {
       return;
     }
-    p.mean[c] = mean, p.inverse_std[c] = inverse_std;
+    p.mean[c] = mean;
+    p.inverse_std[c] = inverse_std;
     running.move(c, mean, variance);
   });
   const Half* inputs[] = {io.x, io.shortcut};
@@ -79,8 +83,9 @@ __global__ void __launch_bounds__(kBlock, 1)
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       float z = Line{line[0].at[i], line[1].at[i]}(v[0].at[i]);
-      if constexpr (kAdds)
+      if constexpr (kAdds) {
         z += v[1].at[i];
+      }
       y.at[i] = kActivates && !(z > 0) ? z * slope.at[i] : z;
     }
     save(y, io.y + at);
@@ -92,20 +97,22 @@ struct Backward {
   const Half *by_y, *x;
   const Half* by_other;  // x's gradient from another reader, to be added; or null
   Half* by_x;
-  // Only with both a shortcut and an activation, else null: without an activation, by_y is the shortcut's
-  // gradient.
+  // These two are null unless there is both a shortcut and an activation. Without an activation, by_y is
+  // the shortcut's gradient.
   const Half* shortcut;
   Half* by_shortcut;
 };
 
-// With z the activation's input and g its gradient: the sums of g, of g * (x - mean), and of by_y * min(z,
-// 0).
+// Sums g, g * (x - mean) and by_y * min(z, 0) over the rows, where z is the activation's input and g is the
+// gradient of z.
 template <class Half, bool kActivates, bool kAdds>
 __global__ void __launch_bounds__(kBlock, 1)
     sum_gradients(Shape shape, Backward<Half> io, Parameters p, float* out) {
-  const Channels mean = own_channels(shape, p.mean), inverse_std = own_channels(shape, p.inverse_std);
-  const Channels scale = own_channels(shape, p.scale), bias = own_channels(shape, p.bias),
-                 slope = own_channels(shape, p.slope);
+  const Channels mean = own_channels(shape, p.mean);
+  const Channels inverse_std = own_channels(shape, p.inverse_std);
+  const Channels scale = own_channels(shape, p.scale);
+  const Channels bias = own_channels(shape, p.bias);
+  const Channels slope = own_channels(shape, p.slope);
   Line line[kPack];
   for (int i = 0; i < kPack; ++i) {
     line[i] = Line::of(scale.at[i], bias.at[i], mean.at[i], inverse_std.at[i]);
@@ -117,14 +124,19 @@ __global__ void __launch_bounds__(kBlock, 1)
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       float z = line[i](v[1].at[i]);
-      if constexpr (kAdds)
+      if constexpr (kAdds) {
         z += v[2].at[i];
-      if (kActivates && !(z > 0))
-        sums[2].at[i] += g.at[i] * z, g.at[i] *= slope.at[i];
-      sums[0].at[i] += g.at[i], sums[1].at[i] += g.at[i] * (v[1].at[i] - mean.at[i]);
+      }
+      if (kActivates && !(z > 0)) {
+        sums[2].at[i] += g.at[i] * z;
+        g.at[i] *= slope.at[i];
+      }
+      sums[0].at[i] += g.at[i];
+      sums[1].at[i] += g.at[i] * (v[1].at[i] - mean.at[i]);
     }
-    if constexpr (kAdds)
+    if constexpr (kAdds) {
       save(g, io.by_shortcut + at);
+    }
   });
   publish(shape, sums, out);
 }
@@ -135,15 +147,18 @@ __global__ void __launch_bounds__(kBlock, 1)
   const Channels slope = own_channels(shape, p.slope);
   Channels f[4];  // the Line, and then by_x = f[0] * g + f[2] * x + f[3]
   derive_factors<3>(shape, sums, f, [&](int c, const float* totals, float* out) {
-    const float inverse_std = p.inverse_std[c], by_scale = totals[1] * inverse_std;
+    const float inverse_std = p.inverse_std[c];
+    const float by_scale = totals[1] * inverse_std;
     const Line own = Line::of(p.scale[c], p.bias[c], p.mean[c], inverse_std);
-    out[0] = own.factor, out[1] = own.offset;
+    out[0] = own.factor;
+    out[1] = own.offset;
     out[2] = -own.factor * inverse_std * by_scale / shape.rows;
     out[3] = -own.factor * totals[0] / shape.rows - out[2] * p.mean[c];
     if (shape.part() != 0) {
       return;
     }
-    by.scale[c] = by_scale, by.bias[c] = totals[0];
+    by.scale[c] = by_scale;
+    by.bias[c] = totals[0];
     if (by.slope) {
       by.slope[c] = totals[2];
     }
@@ -153,11 +168,13 @@ __global__ void __launch_bounds__(kBlock, 1)
     Channels by_x;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const float x = v[1].at[i], z = Line{f[0].at[i], f[1].at[i]}(x);
+      const float x = v[1].at[i];
+      const float z = Line{f[0].at[i], f[1].at[i]}(x);
       const float g = kActivates && !(z > 0) ? v[0].at[i] * slope.at[i] : v[0].at[i];
       by_x.at[i] = f[0].at[i] * g + (f[2].at[i] * x + f[3].at[i]);
-      if constexpr (kAddsOther)
+      if constexpr (kAddsOther) {
         by_x.at[i] += v[2].at[i];
+      }
     }
     save(by_x, io.by_x + at);
   });
@@ -179,8 +196,9 @@ void backward(Device& device, Shape shape, Backward<Half> io, Parameters p, Grad
   with_flags(activates, io.shortcut, [&](auto activation, auto adds) {
     device.launch(sum_gradients<Half, activation, adds>, shape.blocks(), kBlock, shape, io, p, sums);
   });
-  if (io.shortcut) {
-    io.by_y = io.by_shortcut, activates = false;  // the first sweep went through the activation
+  if (io.shortcut) {  // The first sweep has already taken the gradient through the activation.
+    io.by_y = io.by_shortcut;
+    activates = false;
   }
   with_flags(activates, io.by_other, [&](auto activation, auto adds) {
     device.launch(differentiate<Half, activation, adds>, shape.blocks(), kBlock, shape, io, p, by, sums);

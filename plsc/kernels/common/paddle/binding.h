@@ -38,7 +38,7 @@ inline Tensor copied_beside(const Tensor& tensor, const Tensor& other) {
   return tensor.copy_to(other.place(), true);
 }
 
-// Not PD_CHECK, whose message the executor drops.
+// This does not use PD_CHECK, because the executor drops that macro's message.
 template <class... Values>
 void require(bool holds, const char* format, Values... values) {
   if (!holds) {
@@ -62,8 +62,8 @@ using plsc::Shape;
       .Attrs(plsc::Arguments::names().attributes) \
       .SetKernelFn(PD_KERNEL(plsc::Arguments::Gather::run<plsc::name>))
 
-// Those of the results that are not in place. `in` has the inputs' shapes, and `number(i)` is the i-th
-// attribute.
+// These two give the shapes and the types of the results that are not written in place. `in` has the inputs'
+// shapes, and `number(i)` is the i-th attribute.
 #define PLSC_SHAPES(...)                                                                            \
   SetInferShapeFn([](const std::vector<Shape>& in, const std::vector<std::vector<Shape>>&,          \
                      const std::vector<paddle::any>& attributes) -> std::vector<Shape> {            \

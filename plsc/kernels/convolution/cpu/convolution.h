@@ -43,9 +43,12 @@ class Convolution {
       slices_ = std::min(slices_, kPartialFloats / (depth_ * filters_));
     }
     slices_ = std::max<Index>(slices_, 1);
-    chunk_ = std::max<Index>(std::min(divide_up(kChunkPixels, out_pixels_), divide_up(batch_, slices_)), 1);
+    const Index enough_images = divide_up(kChunkPixels, out_pixels_);
+    const Index slice_images = divide_up(batch_, slices_);
+    chunk_ = std::max<Index>(std::min(enough_images, slice_images), 1);
 
-    const Axis y = shape.y, x = shape.x;
+    const Axis y = shape.y;
+    const Axis x = shape.x;
     const auto padded_row = [&](Index image, Index down, Index across) {
       return ((image * y.padded() + down) * x.padded() + across) * kPanel;
     };
@@ -83,17 +86,15 @@ class Convolution {
                 float* filter_grad) const {
     for (Index group = 0; group < groups_; ++group) {
       const float* group_filter = filter + group * filters_ * depth_;
-      const Panels weights = !input_grad  ? Panels(0, 0)
-                             : depthwise_ ? by_filter(group_filter)
-                                          : by_channel(group_filter);
+      const Panels weights = input_grad ? for_input_grad(group_filter) : Panels(0, 0);
       std::vector<Panels> partials;
       for (Index slice = 0; slice < slices_; ++slice) {
         partials.emplace_back(filter_grad ? depth_ : 0, filters_);
       }
 #pragma omp parallel for schedule(static)
       for (Index slice = 0; slice < slices_; ++slice) {
-        Panels in(filter_grad ? padded_rows_ : 0, channels_),
-            in_grad(input_grad ? padded_rows_ : 0, channels_);
+        Panels in(filter_grad ? padded_rows_ : 0, channels_);
+        Panels in_grad(input_grad ? padded_rows_ : 0, channels_);
         Panels out_grad(chunk_ * out_pixels_, filters_);
         in.clear();
         partials[slice].clear();
@@ -191,7 +192,8 @@ class Convolution {
           }
         }
       };
-      // A panel goes through all its steps while it is in the cache. Only a depthwise one needs no other.
+      // A panel goes through all its steps while it is in the cache. That holds for reading it only if the
+      // convolution is depthwise, because other convolutions need all panels of the input.
       if (!depthwise_) {
         for_channels(channels_, kPanel, read);
       }
@@ -234,7 +236,12 @@ class Convolution {
     return weights;
   }
 
-  // One panel of the output, which starts at the filter `panel`.
+  // The weights in the layout that add_input_grad reads.
+  Panels for_input_grad(const float* filter) const {
+    return depthwise_ ? by_filter(filter) : by_channel(filter);
+  }
+
+  // Computes one panel of the output, which starts at the filter `panel`.
   void correlate(const Panels& in, const Panels& weights, Index pixels, Index panel, Panels& out) const {
     if (!depthwise_) {
       multiply({in.at(0), windows_.data(), window_.data(), weights.at(panel), out.at(panel),
@@ -278,7 +285,8 @@ class Convolution {
     if (depthwise_) {
       for (Index channel = 0; channel < channels_; channel += kLanes) {
         for (Index tap = 0; tap < taps_; ++tap) {
-          const float *from = in.at(channel) + window_[tap], *grad = out_grad.at(channel);
+          const float* from = in.at(channel) + window_[tap];
+          const float* grad = out_grad.at(channel);
           float* to = sums.at(channel) + tap * kPanel;
           Vec sum{};
           for (Index pixel = 0; pixel < pixels; ++pixel) {

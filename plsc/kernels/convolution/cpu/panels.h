@@ -53,7 +53,7 @@ class Panels {
     }
   }
 
-  // The same for the kLanes channels from `channel` on.
+  // Does the same for the kLanes channels from `channel` on.
   void read(const float* planes, Index pixels, const Index* rows, Index channel) {
     const Index present = channels_ - channel;
     const float* from = planes + channel * pixels;
@@ -61,17 +61,20 @@ class Panels {
     sweep(pixels, [=](Index pixel, Index count) __attribute__((always_inline)) {
       Vec square[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
+      for (int i = 0; i < kLanes; ++i) {
         square[i] = i < present ? load(from + i * pixels + pixel, count) : Vec{};
+      }
       transpose(square);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        if (i < count)
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < count) {
           store(to + rows[pixel + i], square[i]);
+        }
+      }
     });
   }
 
-  // The inverses of read.
+  // These two are the inverses of `read`.
   void write(float* planes, Index pixels, const Index* rows) const {
     for (Index channel = 0; channel < channels_; channel += kLanes) {
       write(planes, pixels, rows, channel);
@@ -85,13 +88,16 @@ class Panels {
     sweep(pixels, [=](Index pixel, Index count) __attribute__((always_inline)) {
       Vec square[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
+      for (int i = 0; i < kLanes; ++i) {
         square[i] = i < count ? load(from + rows[pixel + i]) : Vec{};
+      }
       transpose(square);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        if (i < present)
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < present) {
           store(to + i * pixels + pixel, square[i], count);
+        }
+      }
     });
   }
 
@@ -118,8 +124,9 @@ struct Product {
 template <int Vectors>
 void multiply_tile(const Product& product, Index row, Index first, Index last) {
   const float* left[kTileRows];
+// A short tile repeats its last row. The repeats are not stored.
 #pragma GCC unroll 6
-  for (int i = 0; i < kTileRows; ++i) {  // a short tile repeats its last row, and drops the repeats below
+  for (int i = 0; i < kTileRows; ++i) {
     left[i] = product.left + product.left_rows[std::min(row + i, product.rows - 1)];
   }
   Vec sums[kTileRows][Vectors] = {};
@@ -131,11 +138,12 @@ void multiply_tile(const Product& product, Index row, Index first, Index last) {
       right[j] = load(product.right + k * kPanel + j * kLanes);
     }
 #pragma GCC unroll 6
-    for (int i = 0; i < kTileRows; ++i)
+    for (int i = 0; i < kTileRows; ++i) {
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) {
         sums[i][j] += left[i][column] * right[j];
       }
+    }
   }
   const bool accumulate = product.accumulate || first > 0;
   const Index rows = product.rows - row;

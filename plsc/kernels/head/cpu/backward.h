@@ -12,7 +12,7 @@ struct Upstream {
   float* cache;
 };
 
-// Per sample and padded to whole panels, with zero gradients in the padding.
+// The same numbers for each sample, padded to whole panels. The padding has gradients of zero.
 struct PaddedUpstream {
   Buffer lse, by_negatives, by_target;
   Buffer features;  // [dim / kPanel, padded batch, kPanel]
@@ -31,15 +31,18 @@ struct PaddedUpstream {
         packed[(d / kPanel * padded + b) * kPanel + d % kPanel] = p.features[b * p.dim + d];
       }
     }
-    for (int64_t d = 0; p.paired && d < p.dim; d += kPanel) {
-      pair_rows(packed + d * padded, padded, kPanel, kPanel, packed + d * padded);
+    if (p.paired) {
+      for (int64_t d = 0; d < p.dim; d += kPanel) {
+        pair_rows(packed + d * padded, padded, kPanel, kPanel, packed + d * padded);
+      }
     }
   }
 };
 
-// The product takes so many samples at a time, a whole number of panels, so that storing its sums costs
-// little.
-constexpr int64_t kSamples = 64, kFactorStride = kSamples + 16;
+// The product takes this many samples at a time, so that storing its sums costs little. The number must be a
+// multiple of kPanel.
+constexpr int64_t kSamples = 64;
+constexpr int64_t kFactorStride = kSamples + 16;
 
 // The loss's gradient by the tile's cosines with the kLanes samples from `sample`, as [centre,
 // kFactorStride].
@@ -47,9 +50,12 @@ template <class Stored, class Count>
 void cosine_gradient(const Problem p, Count sub_centers, const Batch& batch, const PaddedUpstream& up,
                      const Tile<Stored>& tile, int64_t sample, const float* cosines, float* out) {
   const Ints target = vector_at(batch.target.data() + sample) - int32_t(tile.first);
-  const Vec lse = vector_at(up.lse.data() + sample), by_target = vector_at(up.by_target.data() + sample);
+  const Vec lse = vector_at(up.lse.data() + sample);
+  const Vec by_target = vector_at(up.by_target.data() + sample);
   const Vec by_negatives = vector_at(up.by_negatives.data() + sample);
-  const int32_t classes = tile.classes, first = tile.first, stride = sub_centers * kPanel;
+  const int32_t classes = tile.classes;
+  const int32_t first = tile.first;
+  const int32_t stride = sub_centers * kPanel;
   for (int32_t c = 0; c < classes; ++c) {
     const Nearest nearest(cosines + c * stride, sub_centers);
     const Vec negative =
@@ -66,18 +72,21 @@ void cosine_gradient(const Problem p, Count sub_centers, const Batch& batch, con
 template <class Stored, class Use>
 void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream& upstream,
                     RoundingNoise noise, Use use) {
-  const int64_t padded = p.panels() * kPanel, panel_size = p.tile_centers() * kPanel;
+  const int64_t padded = p.panels() * kPanel;
+  const int64_t panel_size = p.tile_centers() * kPanel;
   const Batch batch(p);
   const PaddedUpstream up(p, upstream, padded);
   in_parts(p.tiles(), parts_for(p.tiles()), [&](int, int64_t first, int64_t end) {
     Tile<Stored> tile(p, table);
     OpenCenter<Stored> open(table, p.dim, noise);
-    Buffer scratch(panel_size), factors(p.tile_centers() * kFactorStride),
-        pulls(p.tile_centers() * p.stride());
+    Buffer scratch(panel_size);
+    Buffer factors(p.tile_centers() * kFactorStride);
+    Buffer pulls(p.tile_centers() * p.stride());
     for (int64_t t = first; t < end; ++t) {
-      const float *kept = p.kept(upstream.cache, t),
-                  *next = t + 1 < end ? p.kept(upstream.cache, t + 1) : nullptr;
-      tile.move_to(t), tile.ahead.restart();
+      const float* kept = p.kept(upstream.cache, t);
+      const float* next = t + 1 < end ? p.kept(upstream.cache, t + 1) : nullptr;
+      tile.move_to(t);
+      tile.ahead.restart();
       if (kept) {
         tile.look_ahead(table, t);
       } else {
@@ -117,7 +126,8 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
         Sum squares, products;
         open.open(tile.row_of(center), tile.column_of(center),
                   [&](int64_t i, auto w) __attribute__((always_inline)) {
-                    squares.add(w * w), products.add(w * get(pull + i, w));
+                    squares.add(w * w);
+                    products.add(w * get(pull + i, w));
                   });
         const float inverse = p.normalize ? inverse_norm(squares.value()) : 1;
         const float along = p.normalize ? products.value() * inverse * inverse * inverse : 0;
@@ -128,7 +138,7 @@ void sweep_backward(const Problem& p, const Table<Stored>& table, const Upstream
   });
 }
 
-// out [classes, sub_centers * dim]
+// Writes the gradient to `out`, which is [classes, sub_centers * dim].
 template <class Stored>
 void center_gradient(const Problem& p, const Table<Stored>& table, const Upstream& upstream, float* out) {
   sweep_backward(p, table.weights_alone(), upstream, {},
@@ -140,7 +150,7 @@ void center_gradient(const Problem& p, const Table<Stored>& table, const Upstrea
                  });
 }
 
-// One step on the sampled rows, which are then marked with `slot` if the table is lazy.
+// Takes one step on the sampled rows, which are then marked with `slot` if the table is lazy.
 template <class Stored>
 void update_centers(const Problem& p, const Table<Stored>& table, const Upstream& upstream, const Rule& rule,
                     int32_t slot, RoundingNoise noise) {

@@ -21,7 +21,9 @@ void add_exponentials(const Problem p, Count sub_centers, const Batch& batch, co
                       int64_t sample, const float* cosines, RunningSoftmax& sums, float* weights) {
   const Ints target = vector_at(batch.target.data() + sample) - int32_t(tile.first);
   const Vec old_top = vector_at(sums.top.data() + sample);
-  const int32_t classes = tile.classes, first = tile.first, stride = sub_centers * kPanel;
+  const int32_t classes = tile.classes;
+  const int32_t first = tile.first;
+  const int32_t stride = sub_centers * kPanel;
   const float* inverse_norms = tile.inverse_norms();
   Vec top = old_top;
   for (int32_t c = 0; c < classes; ++c) {
@@ -41,7 +43,7 @@ void add_exponentials(const Problem p, Count sub_centers, const Batch& batch, co
   for (int32_t c = 0; c < classes; ++c) {
     const Nearest nearest(cosines + c * stride, sub_centers);
     const Vec logit = negative_logit(nearest.cosine, p.scale, p.threshold);
-    // Less the whole shift, so that `top` stays the largest logit as it is without the correction.
+    // The whole shift is subtracted, so that `top` stays the largest logit without the correction.
     const float offset = p.correction.at(first + c) - p.correction.shift;
     const Vec weight = exponential(target == c ? splat(kNoLogit) : logit - top + offset);
     total += weight;
@@ -84,7 +86,8 @@ void measure_target(const Problem& p, Tile<Stored>& tile, int64_t b, float& cosi
   if (p.target[b] < 0) {
     return;
   }
-  tile.move_to(p.target[b], 1), tile.load();
+  tile.move_to(p.target[b], 1);
+  tile.load();
   for (int64_t k = 0; k < p.sub_centers; ++k) {
     const float candidate = dot(tile.weight(k), p.features + b * p.dim, p.dim) * tile.inverse_norms()[k];
     if (k > 0 && !(candidate > cosine)) {
@@ -97,9 +100,11 @@ void measure_target(const Problem& p, Tile<Stored>& tile, int64_t b, float& cosi
   }
 }
 
-// statistics [3, batch]: the negatives' log-sum-exp, the target's cosine (0 if it is not here), the largest
-// negative logit. directions [2, batch, dim]: the first two's gradients by the feature. cache
-// [p.cache_size()]: for the second sweep.
+// The results:
+// - statistics [3, batch] has the negatives' log-sum-exp, the target's cosine (0 if another shard has the
+//   target), and the largest negative logit.
+// - directions [2, batch, dim] has the gradients of the first two statistics by the feature.
+// - cache [p.cache_size()] is for the second sweep.
 template <class Stored>
 void sweep_forward(const Problem& p, const Table<Stored>& table, float* statistics, float* directions,
                    float* cache) {
@@ -111,9 +116,12 @@ void sweep_forward(const Problem& p, const Table<Stored>& table, float* statisti
   in_parts(p.tiles(), parts.size(), [&](int part, int64_t first, int64_t end) {
     Tile<Stored> tile(p, table);
     const int64_t panel_size = p.tile_centers() * kPanel;
-    Buffer scratch(panel_size), weights(panel_size);
+    Buffer scratch(panel_size);
+    Buffer weights(panel_size);
     for (int64_t t = first; t < end; ++t) {
-      tile.move_to(t), tile.load(), tile.ahead.restart();
+      tile.move_to(t);
+      tile.load();
+      tile.ahead.restart();
       if (t + 1 < end) {
         tile.look_ahead(table.weights_alone(), t + 1);
       }

@@ -33,7 +33,11 @@ Upstream upstream_of(const Arguments& a) {
 
 template <class Use>
 void with_stored_type(Input table, Use use) {
-  table.dtype() == DataType::BFLOAT16 ? use(BFloat16{}) : use(float{});
+  if (table.dtype() == DataType::BFLOAT16) {
+    use(BFloat16{});
+  } else {
+    use(float{});
+  }
 }
 
 // Calls use(Table<float>) or use(Table<BFloat16>).
@@ -53,8 +57,8 @@ void take_step(const Arguments& a, Input index, Step step) {
   require(!a.skip, "a CPU skips a step by a branch of its program");
   const Rule rule = rule_of(a, [](const auto& input) { return data_or_null<float>(input); });
   const uint64_t key = *StepKey{uint64_t(a.stream), data_of<int64_t>(a.step)};
-  const int64_t ring = a.products ? a.products->shape()[0] : 1,
-                now = a.steps ? *data_of<int64_t>(*a.steps) : 0;
+  const int64_t ring = a.products ? a.products->shape()[0] : 1;
+  const int64_t now = a.steps ? *data_of<int64_t>(*a.steps) : 0;
   with_table(a, [&](const auto& rows) {
     if (a.stale) {
       rewrite(rows, data_of<int64_t>(*a.stale), a.stale->numel(), now % ring, {hash(key, 0)},

@@ -37,9 +37,11 @@ inline std::vector<int64_t> draw_sample(const int64_t* labels, int64_t batch, in
     return sample;
   }
 
-  std::bitset<1 << 16> maybe_positive;  // spares nearly every candidate the binary search
+  // A filter on the rows' low bits spares nearly every candidate the binary search.
+  constexpr int64_t kLowBits = 0xFFFF;
+  std::bitset<kLowBits + 1> maybe_positive;
   for (int64_t row : sample) {
-    maybe_positive.set(row & 0xFFFF);
+    maybe_positive.set(row & kLowBits);
   }
   int64_t side = int64_t(std::sqrt(double(classes)));
   while (side * side < classes) {
@@ -49,7 +51,7 @@ inline std::vector<int64_t> draw_sample(const int64_t* labels, int64_t batch, in
   for (int64_t position = 0; int64_t(sample.size()) < quota; ++position) {
     const int64_t row = shuffled(position, side, key);
     const bool taken =
-        maybe_positive[row & 0xFFFF] && std::binary_search(sample.begin(), sample.begin() + positives, row);
+        maybe_positive[row & kLowBits] && std::binary_search(sample.begin(), sample.begin() + positives, row);
     if (row < classes && !taken) {
       sample.push_back(row);
     }

@@ -28,8 +28,9 @@ struct Table {
   [[gnu::always_inline]] void read(int64_t row, int64_t column, int64_t count, Visit visit) const {
     const int64_t start = row * width + column;
     auto through = [&](auto missed, auto arrays) __attribute__((always_inline)) {
-      const Stored *w = weights + start, *m = arrays() > 1 ? first + start : w,
-                   *v = arrays() > 2 ? second + start : w;
+      const Stored* w = weights + start;
+      const Stored* m = arrays() > 1 ? first + start : w;
+      const Stored* v = arrays() > 2 ? second + start : w;
       by_vectors(count, [&](int64_t i, auto zero) __attribute__((always_inline)) {
         visit(i, missed(Element<decltype(zero)>{get(w + i, zero), arrays() > 1 ? get(m + i, zero) : zero,
                                                 arrays() > 2 ? get(v + i, zero) : zero}));
@@ -43,8 +44,11 @@ struct Table {
     if (second) {
       return through(missed, std::integral_constant<int, 3>{});
     }
-    first ? through(missed, std::integral_constant<int, 2>{})
-          : through(missed, std::integral_constant<int, 1>{});
+    if (first) {
+      through(missed, std::integral_constant<int, 2>{});
+    } else {
+      through(missed, std::integral_constant<int, 1>{});
+    }
   }
 
   void look_ahead(int64_t row, Lookahead& ahead) const {
@@ -74,23 +78,31 @@ class OpenCenter {
     }
   }
 
-  // Calls also(i, weights) on the way. Inlined, so that the caller's sums stay in registers.
+  // Reads a centre, and calls also(i, weights) on the way. It is inlined, so that the caller's sums stay in
+  // registers.
   template <class Also>
   [[gnu::always_inline]] void open(int64_t row, int64_t column, Also also) {
-    row_ = row, column_ = column;
-    float *w = values_.data(), *first = w + stride_, *second = first + stride_;
+    row_ = row;
+    column_ = column;
+    float* w = values_.data();
+    float* first = w + stride_;
+    float* second = first + stride_;
     table_.read(row, column, length_, [&](int64_t i, auto now) __attribute__((always_inline)) {
-      put(w + i, now.w), put(first + i, now.first), put(second + i, now.second);
+      put(w + i, now.w);
+      put(first + i, now.first);
+      put(second + i, now.second);
       also(i, now.w);
     });
   }
 
   const float* weights() const { return values_.data(); }
 
-  // Stores it after change(i, element).
+  // Calls change(i, element) on the centre, and stores the result in the table.
   template <class Change>
   void close(Change change) {
-    const float *w = values_.data(), *first = w + stride_, *second = first + stride_;
+    const float* w = values_.data();
+    const float* first = w + stride_;
+    const float* second = first + stride_;
     const int64_t start = row_ * table_.width + column_;
     const uint64_t of_row = noise_.row(row_);
     const uint16_t* noise = columns_.data() + column_;
@@ -110,14 +122,17 @@ class OpenCenter {
 
  private:
   Table<Stored> table_;
-  int64_t length_, stride_, row_ = 0, column_ = 0;
+  int64_t length_;
+  int64_t stride_;
+  int64_t row_ = 0;
+  int64_t column_ = 0;
   RoundingNoise noise_;
   Buffer values_;
   std::vector<uint16_t> columns_;
 };
 
-// Brings the rows (no repeats) up to date in place, calls change(place, i, element), and marks them with
-// `slot`.
+// Brings the rows up to date in place, calls change(place, i, element), and marks them with `slot`. No row
+// may be listed twice.
 template <class Stored, class Change>
 void rewrite(const Table<Stored>& table, const int64_t* rows, int64_t count, int32_t slot,
              RoundingNoise noise, Change change) {
@@ -152,8 +167,10 @@ inline std::vector<int64_t> other_rows(const int64_t* rows, int64_t count, int64
 // Sampled rows lie all over the table; with small pages each would miss the TLB.
 inline void ask_for_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  const uintptr_t page = 1 << 21, start = reinterpret_cast<uintptr_t>(memory);
-  const uintptr_t first = (start + page - 1) & ~(page - 1), end = (start + bytes) & ~(page - 1);
+  const uintptr_t page = 1 << 21;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t first = (start + page - 1) / page * page;
+  const uintptr_t end = (start + bytes) / page * page;
   if (first < end) {
     madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
   }

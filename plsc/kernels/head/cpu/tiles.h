@@ -43,22 +43,22 @@ struct Problem {
   // A tile is also the depth of the second product, whose sums cost too much to store below 48.
   int64_t tile_classes() const {
     const int64_t fitting = second_level_cache_bytes() / 2 / (5 * 4 * dim);
-    return std::max<int64_t>(1,
-                             std::clamp<int64_t>(fitting, 48, 192) / kBlockRows * kBlockRows / sub_centers);
+    const int64_t centers = std::clamp<int64_t>(fitting, 48, 192) / kBlockRows * kBlockRows;
+    return std::max<int64_t>(1, centers / sub_centers);
   }
   int64_t tile_centers() const { return tile_classes() * sub_centers; }
   int64_t tiles() const { return divide_up(classes, tile_classes()); }
   int64_t tile_cosines() const { return tile_centers() * panels() * kPanel; }
-  // The budget is spread over the sample, so that every thread computes as much again.
+  // The budget is spread over the sample, so that all threads recompute equally many cosines.
   int64_t cached_tiles() const { return std::min(tiles(), cache_bytes / 4 / tile_cosines()); }
   int64_t cache_size() const { return cached_tiles() * tile_cosines() + 16; }
   // Where a tile's cosines are kept, from the start of a cache line, or null.
   float* kept(float* cache, int64_t tile) const {
-    const int64_t before = tile * cached_tiles() / tiles(), after = (tile + 1) * cached_tiles() / tiles();
-    return after > before ? cache + (-reinterpret_cast<uintptr_t>(cache) & 63) / 4 + before * tile_cosines()
-                          : nullptr;
+    const int64_t before = tile * cached_tiles() / tiles();
+    const int64_t after = (tile + 1) * cached_tiles() / tiles();
+    return after > before ? cache + floats_to_cache_line(cache) + before * tile_cosines() : nullptr;
   }
-  // One line more than needed, or rows of 512 floats would all fall into the same few cache sets.
+  // A row gets one spare cache line. Otherwise, rows of 512 floats would all fall into a few cache sets.
   int64_t stride() const { return divide_up(dim, kPanel) * kPanel + 16; }
 };
 
@@ -75,8 +75,10 @@ struct Batch {
         packed[(b / kPanel * p.dim + d) * kPanel + b % kPanel] = p.features[b * p.dim + d];
       }
     }
-    for (int64_t panel = 0; p.paired && panel < p.panels(); ++panel, packed += p.dim * kPanel) {
-      pair_rows(packed, p.dim, kPanel, kPanel, packed);
+    if (p.paired) {
+      for (int64_t panel = 0; panel < p.panels(); ++panel, packed += p.dim * kPanel) {
+        pair_rows(packed, p.dim, kPanel, kPanel, packed);
+      }
     }
   }
 };
@@ -85,7 +87,9 @@ struct Batch {
 template <class Stored>
 class Tile {
  public:
-  int64_t first = 0, classes = 0, centers = 0;
+  int64_t first = 0;
+  int64_t classes = 0;
+  int64_t centers = 0;
   Lookahead ahead;
 
   Tile(const Problem& p, const Table<Stored>& table)
@@ -99,9 +103,11 @@ class Tile {
   float* weight(int64_t center) { return weights_.data() + center * p_.stride(); }
   const float* inverse_norms() const { return inverse_norms_.data(); }
 
-  // Classes [start, start + count) of the sample.
+  // Moves to the classes [start, start + count) of the sample.
   void move_to(int64_t start, int64_t count) {
-    first = start, classes = count, centers = count * p_.sub_centers;
+    first = start;
+    classes = count;
+    centers = count * p_.sub_centers;
   }
   void move_to(int64_t tile) { move_to(tile * length_, std::min(length_, p_.classes - tile * length_)); }
 
@@ -110,8 +116,10 @@ class Tile {
       float* w = weight(center);
       Sum squares;
       table_.read(row_of(center), column_of(center), p_.dim,
-                  [&](int64_t i, auto now)
-                      __attribute__((always_inline)) { put(w + i, now.w), squares.add(now.w * now.w); });
+                  [&](int64_t i, auto now) __attribute__((always_inline)) {
+                    put(w + i, now.w);
+                    squares.add(now.w * now.w);
+                  });
       if (p_.normalize) {
         inverse_norms_[center] = inverse_norm(squares.value());
       }
@@ -121,7 +129,8 @@ class Tile {
     }
   }
 
-  // The centres as the left factor [dim, center]. Call it once after `load`, and `weight` no more.
+  // The centres as the left factor [dim, center]. Call this once after `load`. After that, `weight` is no
+  // longer valid.
   Strided transposed() {
     if (p_.paired) {
       pair_rows(weight(0), centers, p_.dim, p_.stride(), weight(0));
@@ -129,7 +138,7 @@ class Tile {
     return {weight(0), 1, p_.stride(), p_.paired};
   }
 
-  // Has the products fetch a tile's rows of `table`.
+  // Makes the matrix products prefetch a tile's rows of `table`.
   void look_ahead(const Table<Stored>& table, int64_t tile) {
     for (int64_t place = tile * length_; place < std::min((tile + 1) * length_, p_.classes); ++place) {
       table.look_ahead(p_.row(place), ahead);
@@ -140,10 +149,10 @@ class Tile {
   int64_t row_of(int32_t center) const { return p_.row(place_of(center)); }
   int64_t column_of(int32_t center) const { return center % int32_t(p_.sub_centers) * p_.dim; }
 
-  // out[center, kPanel]
+  // Writes the cosines with one panel of the batch to `out`, which is [center, kPanel].
   void cosines(const Batch& batch, int64_t panel, float* out) {
-    const float *left = p_.paired ? pairs_.data() : weight(0),
-                *right = batch.by_panel.data() + panel * p_.dim * kPanel;
+    const float* left = p_.paired ? pairs_.data() : weight(0);
+    const float* right = batch.by_panel.data() + panel * p_.dim * kPanel;
     for (int64_t d = 0, depth = p_.depth(p_.dim); d < depth; d += kDepth) {
       multiply_panel({left + d, p_.stride(), 1, p_.paired}, centers, right + d * kPanel,
                      std::min(kDepth, depth - d), out, kPanel, d > 0, ahead);
@@ -181,10 +190,14 @@ struct Nearest {
   Vec only_at(int32_t k, Vec value) const { return sub_center == k ? value : Vec{}; }
 };
 
-// Calls work(sub_centers), compiled apart for the usual single one.
+// Calls work(sub_centers), which is compiled separately for the usual case of one sub-centre.
 template <class Work>
 void with_sub_centers(const Problem& p, Work work) {
-  p.sub_centers == 1 ? work(std::integral_constant<int32_t, 1>{}) : work(int32_t(p.sub_centers));
+  if (p.sub_centers == 1) {
+    work(std::integral_constant<int32_t, 1>{});
+  } else {
+    work(int32_t(p.sub_centers));
+  }
 }
 
 }  // namespace plsc

@@ -21,13 +21,14 @@ struct Upstream {
   void* cache;
 };
 
-// A warp for each image and chunk; no block has two chunks. The product with a chunk's `weighed`, `stride`
-// numbers apart, is to be multiplied by its `unit`.
+// Each warp takes one image in one chunk, and no block has two chunks. The product with a chunk's `weighed`,
+// `stride` numbers apart, is to be multiplied by its `unit`.
 template <class Product>
 __global__ void weigh_features(Problem p, Upstream up, const Sums* sums, int64_t stride, Product* weighed,
                                float* units) {
-  const int64_t warps = round_up(p.batch, kThreads / kWarp), chunk = warp_index() / warps,
-                b = warp_index() % warps;
+  const int64_t warps = round_up(p.batch, kThreads / kWarp);
+  const int64_t chunk = warp_index() / warps;
+  const int64_t b = warp_index() % warps;
   auto weight = [&](int64_t b) {
     return up.gradient[b] * p.scale * expf(sums[chunk * p.batch + b].top - up.statistics[b]);
   };
@@ -54,7 +55,7 @@ struct TargetPulls {
   float* sums;     // [batch, dim]
 };
 
-// A warp for each image.
+// Each warp takes one image.
 static __global__ void sum_target_pulls(Problem p, const int64_t* target_centers, const float* by_target,
                                         TargetPulls pulls) {
   const int64_t b = warp_index();
@@ -65,6 +66,7 @@ static __global__ void sum_target_pulls(Problem p, const int64_t* target_centers
   for (int64_t first = 0; first < p.batch; first += kWarp) {
     const int64_t seen = first + lane();
     unsigned alike = __ballot_sync(kAllLanes, seen < p.batch && target_centers[seen] == target_centers[b]);
+    // Each round takes the lowest lane whose bit is set, and then clears that bit.
     for (; alike; alike &= alike - 1) {
       const int64_t other = first + __ffs(alike) - 1;
       if (other < b) {
@@ -113,7 +115,7 @@ struct TakeStep {
   __device__ void end(const Table& table, int64_t row) const { update.mark(table, row, 1); }
 };
 
-// A warp for each class, since its sub-centres share one mark. `negative_pulls` is the chunk's product.
+// Each warp takes one class, since its sub-centres share one mark. `negative_pulls` is the chunk's product.
 template <class Row, class Product, int N, class Use>
 __global__ void __launch_bounds__(kThreads, 2)
     use_gradients(Problem p, Table table, Chunk chunk, const Product* negative_pulls, const float* unit,
@@ -121,7 +123,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (warp_index() >= chunk.classes || use.is_skipped()) {
     return;
   }
-  const int64_t place = chunk.first + warp_index(), index = p.row(place);
+  const int64_t place = chunk.first + warp_index();
+  const int64_t index = p.row(place);
   const Row row(table, index);
   const float negative_unit = *unit;
   for (int k = 0; k < p.sub_centers; ++k) {
@@ -134,26 +137,33 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
       return pull;
     };
-    const int own = lane() * N, stride = kWarp * N;
+    const int own = lane() * N;
+    const int stride = kWarp * N;
     Elements<N> held[kHeld];
     Floats<N> pulls[kHeld];
     each_held(own, stride, p.dim, [&](int h, int d) {
-      held[h] = row.template stored<N>(k * p.dim + d), pulls[h] = load<N>(negative + d);
+      held[h] = row.template stored<N>(k * p.dim + d);
+      pulls[h] = load<N>(negative + d);
     });
-    each_held(own, stride, p.dim,
-              [&](int h, int d) { held[h] = row.caught_up(held[h]), pulls[h] = whole_pull(pulls[h], d); });
+    each_held(own, stride, p.dim, [&](int h, int d) {
+      held[h] = row.caught_up(held[h]);
+      pulls[h] = whole_pull(pulls[h], d);
+    });
     auto each_column = [&](auto visit) {
       each_held(own, stride, p.dim, [&](int h, int d) { visit(d, held[h], pulls[h]); });
 #pragma unroll 1
-      for (int d = own + kHeld * stride; d < p.dim; d += stride)
+      for (int d = own + kHeld * stride; d < p.dim; d += stride) {
         visit(d, row.template read<N>(k * p.dim + d), whole_pull(load<N>(negative + d), d));
+      }
     };
-    float inverse = 1, along = 0;
+    float inverse = 1;
+    float along = 0;
     if (p.normalize) {
       float squares = 0;
       each_column([&](int, const Elements<N>& now, const Floats<N>& pull) {
         for (int i = 0; i < N; ++i) {
-          squares += now.at[i].w * now.at[i].w, along += pull.at[i] * now.at[i].w;
+          squares += now.at[i].w * now.at[i].w;
+          along += pull.at[i] * now.at[i].w;
         }
       });
       inverse = inverse_norm(over_warp<Sum>(squares));
@@ -174,11 +184,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class Row, class Product, int N, class Use>
 void sweep_chunks(Device& device, const Problem& p, const Table& table, const Upstream& up, Use use) {
   const Cache cache(p, up.cache);
-  const int64_t owner_bytes = p.classes * p.sub_centers * sizeof(int32_t), elements = p.batch * p.dim;
-  const Buffer owners = device.allocate(owner_bytes), sums = device.allocate(elements * sizeof(float));
-  const int64_t group = std::min(p.chunks(), kChunksAtOnce), stride = round_up(elements, 128);
-  const Buffer weighed = device.allocate(group * stride * sizeof(Product)),
-               units = device.allocate(group * sizeof(float));
+  const int64_t owner_bytes = p.classes * p.sub_centers * sizeof(int32_t);
+  const int64_t elements = p.batch * p.dim;
+  const Buffer owners = device.allocate(owner_bytes);
+  const Buffer sums = device.allocate(elements * sizeof(float));
+  const int64_t group = std::min(p.chunks(), kChunksAtOnce);
+  const int64_t stride = round_up(elements, 128);
+  const Buffer weighed = device.allocate(group * stride * sizeof(Product));
+  const Buffer units = device.allocate(group * sizeof(float));
   const TargetPulls targets{as<int32_t>(owners), as<float>(sums)};
   device.set_bytes(targets.owner, 0xFF, owner_bytes);
   device.launch_warps(sum_target_pulls, p.batch, p, cache.target_centers(), up.gradient + p.batch, targets);
@@ -216,7 +229,7 @@ void sweep_backward(Device& device, const Problem& p, const Table& table, const 
   });
 }
 
-// out [classes, sub_centers * dim]
+// Writes the gradient to `out`, which is [classes, sub_centers * dim].
 inline void center_gradient(Device& device, const Problem& p, const Table& table, const Upstream& up,
                             float* out) {
   sweep_backward(device, p, table.weights_alone(), up, WriteOut{out});

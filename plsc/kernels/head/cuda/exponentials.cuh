@@ -12,11 +12,11 @@ __global__ void convert_features(const float* features, int64_t count, Product* 
   }
 }
 
-// A thread keeps so many of its accesses to a centre in registers: all, for 512 columns. It reads others
-// again.
+// A thread keeps this many of its loads from a centre in registers, which covers 512 columns. It reads any
+// further columns again each time.
 constexpr int kHeld = 4;
 
-// Calls visit(number, column) for those of them that lie before `end`.
+// Calls visit(number, column) for those of the held loads that lie before `end`.
 template <class Visit>
 __device__ __forceinline__ void each_held(int own, int stride, int end, Visit visit) {
 #pragma unroll
@@ -27,14 +27,15 @@ __device__ __forceinline__ void each_held(int own, int stride, int end, Visit vi
   }
 }
 
-// A warp for each centre.
+// Each warp takes one centre.
 template <class Row, class Product, int N>
 __global__ void gather_centers(Problem p, Table table, Chunk chunk, Product* centers) {
   if (warp_index() >= int64_t(chunk.padded) * p.sub_centers) {
     return;
   }
-  const int center = int(warp_index()), in_chunk = center % chunk.padded,
-            first = center / chunk.padded * p.dim;
+  const int center = int(warp_index());
+  const int in_chunk = center % chunk.padded;
+  const int first = center / chunk.padded * p.dim;
   Product* out = centers + int64_t(center) * p.dim;
   if (in_chunk >= chunk.classes) {
     for (int d = lane() * N; d < p.dim; d += kWarp * N) {
@@ -43,15 +44,17 @@ __global__ void gather_centers(Problem p, Table table, Chunk chunk, Product* cen
     return;
   }
   const Row row(table, p.row(chunk.first + in_chunk));
-  const int own = lane() * N, stride = kWarp * N;
+  const int own = lane() * N;
+  const int stride = kWarp * N;
   Elements<N> held[kHeld];
   each_held(own, stride, p.dim, [&](int h, int d) { held[h] = row.template stored<N>(first + d); });
   each_held(own, stride, p.dim, [&](int h, int) { held[h] = row.caught_up(held[h]); });
   auto each_column = [&](auto visit) {
     each_held(own, stride, p.dim, [&](int h, int d) { visit(d, held[h]); });
 #pragma unroll 1
-    for (int d = own + kHeld * stride; d < p.dim; d += stride)
+    for (int d = own + kHeld * stride; d < p.dim; d += stride) {
       visit(d, row.template read<N>(first + d));
+    }
   };
   float squares = 0;
   if (p.normalize) {
@@ -71,8 +74,8 @@ __global__ void gather_centers(Problem p, Table table, Chunk chunk, Product* cen
   });
 }
 
-// The logits of kLogitPack classes with one image: each that of its nearest sub-centre, the first if they
-// tie.
+// The logits of kLogitPack classes with one image. A class's logit is that of its nearest sub-centre, or of
+// the first one if several tie.
 struct Negatives {
   float logit[kLogitPack];  // kNoLogit for the target and the padding
   int pulled[kLogitPack];   // the sub-centre that gets a gradient; -1 if the class is filtered
@@ -90,7 +93,8 @@ struct Negatives {
 #pragma unroll
       for (int i = 0; i < kLogitPack; ++i) {
         if (other.at[i] > best.at[i]) {
-          best.at[i] = other.at[i], pulled[i] = k;
+          best.at[i] = other.at[i];
+          pulled[i] = k;
         }
       }
     }
@@ -105,21 +109,26 @@ struct Negatives {
   }
 };
 
-// A block for each image: exp(logit - top), where top is its largest negative logit in this chunk. `out` may
-// be `cosines`. The totals are summed before rounding, and count the filtered classes, whose `out` is 0.
+// Each block takes one image and computes exp(logit - top), where top is the image's largest negative logit
+// in this chunk. `out` may be `cosines`. The totals are summed before rounding. They include the filtered
+// classes, whose `out` is 0.
 template <class Product>
 __global__ void __launch_bounds__(1024)
     exponentiate(Problem p, Chunk chunk, const Product* cosines, Product* out, Sums* sums) {
-  const int64_t b = blockIdx.x, start = b * chunk.padded * p.sub_centers, place = p.target[b] - chunk.first;
+  const int64_t b = blockIdx.x;
+  const int64_t start = b * chunk.padded * p.sub_centers;
+  const int64_t place = p.target[b] - chunk.first;
   const int target = place >= 0 && place < chunk.classes ? int(place) : -1;
-  const int own_first = threadIdx.x * kLogitPack, stride = blockDim.x * kLogitPack;
+  const int own_first = threadIdx.x * kLogitPack;
+  const int stride = blockDim.x * kLogitPack;
   const Correction correction = Correction::of(p.correction);
-  float top = kNoLogit, largest = kNoLogit;
+  float top = kNoLogit;
+  float largest = kNoLogit;
   for (int first = own_first; first < chunk.padded; first += stride) {
     const Negatives negatives(p, chunk, cosines + start, first, target);
 #pragma unroll
     for (int i = 0; i < kLogitPack; ++i) {
-      top = fmaxf(top, negatives.logit[i] + correction.at(chunk.first + first + i)),
+      top = fmaxf(top, negatives.logit[i] + correction.at(chunk.first + first + i));
       largest = fmaxf(largest, negatives.logit[i]);
     }
   }
@@ -133,7 +142,8 @@ __global__ void __launch_bounds__(1024)
     Floats<kLogitPack> weights;
 #pragma unroll
     for (int i = 0; i < kLogitPack; ++i) {
-      total += weights.at[i] = __expf(negatives.logit[i] + correction.at(chunk.first + first + i) - shift);
+      weights.at[i] = __expf(negatives.logit[i] + correction.at(chunk.first + first + i) - shift);
+      total += weights.at[i];
     }
     for (int k = 0; k < p.sub_centers; ++k) {
       Floats<kLogitPack> own;
@@ -155,9 +165,12 @@ __global__ void __launch_bounds__(1024)
 template <class Product>
 __global__ void __launch_bounds__(1024, sizeof(Product) == 2 ? kLargestBlocksAtOnce : 1)
     exponentiate_plain(Problem p, Chunk chunk, const Product* cosines, Product* out, Sums* sums) {
-  const int64_t b = blockIdx.x, start = b * chunk.padded, place = p.target[b] - chunk.first;
+  const int64_t b = blockIdx.x;
+  const int64_t start = b * chunk.padded;
+  const int64_t place = p.target[b] - chunk.first;
   const int target = place >= 0 && place < chunk.classes ? int(place) : -1;
-  const int own = threadIdx.x * kLogitPack, stride = blockDim.x * kLogitPack;
+  const int own = threadIdx.x * kLogitPack;
+  const int stride = blockDim.x * kLogitPack;
   Words<Product, kLogitPack> held[kHeld];
   each_held(own, stride, chunk.padded,
             [&](int h, int first) { held[h] = Words<Product, kLogitPack>::at(cosines + start + first); });
@@ -166,14 +179,19 @@ __global__ void __launch_bounds__(1024, sizeof(Product) == 2 ? kLargestBlocksAtO
     for (float& one : logit.at) {
       one *= p.scale;
     }
-    if (unsigned(target - first) < kLogitPack || first + kLogitPack > chunk.classes)
+    const bool has_target = unsigned(target - first) < kLogitPack;  // A negative difference wraps around.
+    if (has_target || first + kLogitPack > chunk.classes) {
 #pragma unroll
-      for (int i = 0; i < kLogitPack; ++i)
-        if (first + i >= chunk.classes || first + i == target)
+      for (int i = 0; i < kLogitPack; ++i) {
+        if (first + i >= chunk.classes || first + i == target) {
           logit.at[i] = kNoLogit;
+        }
+      }
+    }
     return logit;
   };
-  float top = kNoLogit, total = 0;
+  float top = kNoLogit;
+  float total = 0;
   each_held(own, stride, chunk.padded, [&](int h, int first) {
     for (const float logit : logits(h, first).at) {
       top = fmaxf(top, logit);
@@ -184,7 +202,8 @@ __global__ void __launch_bounds__(1024, sizeof(Product) == 2 ? kLargestBlocksAtO
   each_held(own, stride, chunk.padded, [&](int h, int first) {
     Floats<kLogitPack> weights = logits(h, first);
     for (float& weight : weights.at) {
-      total += weight = __expf(weight - shift);
+      weight = __expf(weight - shift);
+      total += weight;
     }
     save(weights, out + start + first);
   });
@@ -208,7 +227,8 @@ class Exponentials {
                           as<Product>(features_));
   }
 
-  // [batch, centres of the chunk], at `destination` if there is one, and valid until the next call.
+  // Returns the exponentials as [batch, centres of the chunk]. They lie at `destination` if that is not null,
+  // and are valid until the next call.
   Matrix compute(const Chunk& chunk, void* destination, Sums* sums) {
     cosines_.reset();
     device_.launch_warps(gather_centers<Row, Product, N>, p_.centers_in(chunk), p_, table_, chunk,
@@ -224,7 +244,7 @@ class Exponentials {
     return {out, p_.batch, p_.centers_in(chunk)};
   }
 
-  // Of the last chunk computed.
+  // The centres of the chunk that was computed last.
   Matrix centers(const Chunk& chunk) const { return {centers_.get(), p_.centers_in(chunk), p_.dim}; }
 
  private:

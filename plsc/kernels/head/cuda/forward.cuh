@@ -21,18 +21,19 @@ __global__ void add_chunks(Problem p, bool is_first, const Sums* sums, Pulls pul
     return;
   }
   const Sums own = lane() < pulls.count ? sums[lane() * p.batch + b] : Sums{kNoLogit, 0, kNoLogit};
-  const double before = is_first ? double(kNoLogit) : running[b],
-               top = fmax(before, double(over_warp<Largest>(own.top)));
+  const double before = is_first ? double(kNoLogit) : running[b];
+  const double top = fmax(before, double(over_warp<Largest>(own.top)));
   const double total = over_warp<Sum>(own.total * exp(own.top - top));
   const double after = total == 0 ? before : top + log(exp(before - top) + total);
-  const float old_share = float(exp(before - after)),
-              own_share = own.total == 0 ? 0 : float(p.scale * exp(own.top - after));
+  const float old_share = float(exp(before - after));
+  const float own_share = own.total == 0 ? 0 : float(p.scale * exp(own.top - after));
   for (int start = 0; start < p.dim; start += kWarp) {
     const int64_t at = b * p.dim + start + lane();
     const bool inside = start + lane() < p.dim;
     float sum = is_first || !inside ? 0 : old_share * directions[at];
     for (int chunk = 0; chunk < pulls.count; ++chunk) {
-      const float share = __shfl_xor_sync(kAllLanes, own_share, lane() ^ chunk);  // that of the lane `chunk`
+      // Every lane gets the share that the lane with the number `chunk` holds.
+      const float share = __shfl_xor_sync(kAllLanes, own_share, lane() ^ chunk);
       if (inside) {
         sum += share * widened(static_cast<const Product*>(pulls.of[chunk])[at]);
       }
@@ -45,11 +46,13 @@ __global__ void add_chunks(Problem p, bool is_first, const Sums* sums, Pulls pul
   __syncwarp();  // every lane has read `running`
   float& largest = statistics[2 * p.batch + b];
   if (lane() == 0) {
-    running[b] = after, statistics[b] = float(after), largest = is_first ? found : fmaxf(largest, found);
+    running[b] = after;
+    statistics[b] = float(after);
+    largest = is_first ? found : fmaxf(largest, found);
   }
 }
 
-// A warp for each image.
+// Each warp takes one image, and finds its target's nearest sub-centre and the cosine with it.
 template <class Row>
 __global__ void measure_targets(Problem p, Table table, float* cosines, float* directions,
                                 int64_t* target_centers) {
@@ -63,30 +66,37 @@ __global__ void measure_targets(Problem p, Table table, float* cosines, float* d
       direction[d] = 0;
     }
     if (lane() == 0) {
-      cosines[b] = 0, target_centers[b] = -1;
+      cosines[b] = 0;
+      target_centers[b] = -1;
     }
     return;
   }
   const Row row(table, p.row(p.target[b]));
-  float best = 0, best_inverse = 1;
+  float best = 0;
+  float best_inverse = 1;
   int nearest = 0;
   for (int k = 0; k < p.sub_centers; ++k) {
-    float squares = 0, product = 0;
+    float squares = 0;
+    float product = 0;
     for (int d = lane(); d < p.dim; d += kWarp) {
       const float w = row.template weights<1>(k * p.dim + d).at[0];
-      squares += w * w, product += w * p.features[b * p.dim + d];
+      squares += w * w;
+      product += w * p.features[b * p.dim + d];
     }
     const float inverse = p.normalize ? inverse_norm(over_warp<Sum>(squares)) : 1;
     const float cosine = over_warp<Sum>(product) * inverse;
     if (k == 0 || cosine > best) {
-      best = cosine, best_inverse = inverse, nearest = k;
+      best = cosine;
+      best_inverse = inverse;
+      nearest = k;
     }
   }
   for (int d = lane(); d < p.dim; d += kWarp) {
     direction[d] = row.template weights<1>(nearest * p.dim + d).at[0] * best_inverse;
   }
   if (lane() == 0) {
-    cosines[b] = best, target_centers[b] = p.target[b] * p.sub_centers + nearest;
+    cosines[b] = best;
+    target_centers[b] = p.target[b] * p.sub_centers + nearest;
   }
 }
 
@@ -101,16 +111,19 @@ void sweep_negatives(Device& device, const Problem& p, const Table& table, float
     for (int i = 0; i < pulls.count; ++i) {
       const Chunk chunk = p.chunk(first + i);
       const Matrix weights = exponentials.compute(chunk, cache.exponentials(chunk), cache.sums(first + i));
-      pulls.of[i] = (held[i] = device.multiply(p.precision(), weights, exponentials.centers(chunk))).get();
+      held[i] = device.multiply(p.precision(), weights, exponentials.centers(chunk));
+      pulls.of[i] = held[i].get();
     }
     device.launch_warps(add_chunks<Product>, p.batch, p, first == 0, cache.sums(first), pulls,
                         as<double>(running), statistics, directions);
   }
 }
 
-// statistics [3, batch]: the negatives' log-sum-exp, the target's cosine (0 if it is not here), the largest
-// negative logit. directions [2, batch, dim]: the first two's gradients by the feature. cache
-// [Cache::bytes(p)]: for the second sweep.
+// The results:
+// - statistics [3, batch] has the negatives' log-sum-exp, the target's cosine (0 if another shard has the
+//   target), and the largest negative logit.
+// - directions [2, batch, dim] has the gradients of the first two statistics by the feature.
+// - cache_memory [Cache::bytes(p)] is for the second sweep.
 inline void sweep_forward(Device& device, const Problem& p, const Table& table, float* statistics,
                           float* directions, void* cache_memory) {
   const Cache cache(p, cache_memory);

@@ -70,7 +70,7 @@ void step_idle_rows(OperatorDevice& device, const Arguments& a, Input index) {
                        index.numel(), a.table.shape()[0]);
 }
 
-// The sampler's. Its memory is held until the main stream has waited for it.
+// The sampler's stream. Its memory is held until the main stream has waited for it.
 gpu::SideStream side_stream;
 std::vector<gpu::Buffer>& side_memory = *new std::vector<gpu::Buffer>;
 
@@ -91,13 +91,15 @@ void start_values(const StartValues& a) {
 
 Tensors sample(const Sampling& a) {
   const auto device = std::make_shared<OperatorDevice>(a.step);
-  const int64_t batch = a.labels.numel(), *labels = device->input<int64_t>(a.labels);
+  const int64_t batch = a.labels.numel();
+  const int64_t* labels = device->input<int64_t>(a.labels);
   Tensor target = empty(a.labels.shape(), DataType::INT64, a.step);
   Tensor index = empty({gpu::longest_sample(batch, a.classes, a.quota)}, DataType::INT64, a.step);
   const gpu::Buffer scratch = device->allocate(gpu::sampler_bytes(batch, a.classes, a.quota));
   const StepKey key{uint64_t(a.stream), data_of<int64_t>(a.step)};
   if (a.aside) {
-    device->fork(side_stream), side_memory.insert(side_memory.end(), {scratch, device});
+    device->fork(side_stream);
+    side_memory.insert(side_memory.end(), {scratch, device});
   }
   const int64_t length = gpu::draw_sample(*device, labels, batch, {a.first_class, a.classes}, a.quota, key,
                                           scratch, data_of<int64_t>(index), data_of<int64_t>(target));

@@ -13,7 +13,7 @@ constexpr int64_t kChunkLogits = 1 << 25;
 // A chunk's weighted sum of unit centres is at most its length, which must stay below float16's largest
 // number.
 constexpr int64_t kMostChunkClasses = 1 << 15;
-// The work on [batch, dim] arrays is launched once for so many chunks.
+// The work on [batch, dim] arrays is launched once for this many chunks.
 constexpr int64_t kChunksAtOnce = 16;
 // Tensor cores, and this code's 16-byte accesses, want lengths that are multiples of 8.
 constexpr int kLogitPack = 8;
@@ -42,7 +42,10 @@ struct Problem {
 
   // float16 has three more bits than bfloat16, and with unit vectors nothing can leave its range.
   Precision precision() const {
-    return !half_products ? Precision::kFloat32 : normalize ? Precision::kFloat16 : Precision::kBFloat16;
+    if (!half_products) {
+      return Precision::kFloat32;
+    }
+    return normalize ? Precision::kFloat16 : Precision::kBFloat16;
   }
   int64_t product_bytes() const { return half_products ? 2 : 4; }
 
@@ -53,14 +56,15 @@ struct Problem {
   }
   int64_t chunks() const { return divide_up(classes, chunk_classes()); }
   Chunk chunk(int64_t number) const {
-    const int64_t first = number * chunk_classes(), count = std::min(chunk_classes(), classes - first);
+    const int64_t first = number * chunk_classes();
+    const int64_t count = std::min(chunk_classes(), classes - first);
     return {first, int(count), int(round_up(count, kLogitPack))};
   }
   int64_t centers_in(const Chunk& chunk) const { return int64_t(chunk.padded) * sub_centers; }
 };
 
-// Of one image's negatives in one chunk: the largest logit, the sum of exp(logit - top), and the largest
-// logit without the correction.
+// What one image's negatives in one chunk come to: the largest logit, the sum of exp(logit - top), and the
+// largest logit without the correction.
 struct Sums {
   float top, total, largest;
 };

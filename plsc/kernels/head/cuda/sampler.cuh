@@ -46,7 +46,7 @@ static __global__ void drop_repeats(const int64_t* labels, int64_t batch, Shard 
   }
 }
 
-// One warp more than there are labels counts the positives.
+// Each warp places one label, and one further warp counts the positives.
 static __global__ void place_positives(const int64_t* labels, int64_t batch, Shard shard,
                                        const int64_t* distinct, int64_t* index, int64_t* target,
                                        int64_t* positives) {
@@ -74,7 +74,8 @@ static __global__ void place_positives(const int64_t* labels, int64_t batch, Sha
 }
 
 __device__ inline bool contains(const int64_t* ascending, int64_t count, int64_t value) {
-  int64_t low = 0, high = count;
+  int64_t low = 0;
+  int64_t high = count;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
     if (ascending[middle] < value) {
@@ -117,7 +118,8 @@ static __global__ void append_negatives(const int64_t* offered, const int* count
   for (unsigned warp = 0; warp < threadIdx.x / kWarp; ++warp) {
     place += in_warp[warp];
   }
-  place += __popc(negatives & ((1u << lane()) - 1));
+  const unsigned earlier_lanes = (1u << lane()) - 1;
+  place += __popc(negatives & earlier_lanes);
   if (row >= 0 && place < quota) {
     index[place] = row;
   }
@@ -135,7 +137,8 @@ struct Offers {
     while (side * side < classes) {
       ++side;
     }
-    count = quota + side * side - classes, blocks = divide_up(count, kThreads);
+    count = quota + side * side - classes;
+    blocks = divide_up(count, kThreads);
   }
 };
 
@@ -153,7 +156,9 @@ inline int64_t draw_sample(Device& device, const int64_t* labels, int64_t batch,
     return shard.classes;
   }
   const auto [side, offers, blocks] = Offers(shard.classes, quota);
-  int64_t *positives = as<int64_t>(scratch), *distinct = positives + 1, *offered = distinct + batch;
+  int64_t* positives = as<int64_t>(scratch);
+  int64_t* distinct = positives + 1;
+  int64_t* offered = distinct + batch;
   int* counts = reinterpret_cast<int*>(offered + blocks * kThreads);
 
   device.launch_warps(drop_repeats, batch, labels, batch, shard, distinct);

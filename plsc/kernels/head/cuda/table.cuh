@@ -26,7 +26,11 @@ struct Table {
 // Calls use(float{}) or use(BFloat16{}).
 template <class Use>
 void with_stored_type(const Table& table, Use use) {
-  table.bfloat16 ? use(BFloat16{}) : use(float{});
+  if (table.bfloat16) {
+    use(BFloat16{});
+  } else {
+    use(float{});
+  }
 }
 
 // A row's type: what it is stored in, and its catch-up. Choosing the latter for each element would make a
@@ -45,7 +49,11 @@ void with_row_type(const Table& table, Use use) {
   with_stored_type(table, [&](auto stored) {
     using Stored = decltype(stored);
     const bool is_adam = table.last_step && table.slot_width > CatchUp::kWidth;
-    is_adam ? use(Tag<StoredRow<Stored, AdamCatchUp>>{}) : use(Tag<StoredRow<Stored, CatchUp>>{});
+    if (is_adam) {
+      use(Tag<StoredRow<Stored, AdamCatchUp>>{});
+    } else {
+      use(Tag<StoredRow<Stored, CatchUp>>{});
+    }
   });
 }
 
@@ -62,7 +70,9 @@ class StoredRow {
     auto start = [&](void* array) {
       return array ? static_cast<Stored*>(array) + row * table.width : nullptr;
     };
-    weights_ = start(table.weights), first_ = start(table.first), second_ = start(table.second);
+    weights_ = start(table.weights);
+    first_ = start(table.first);
+    second_ = start(table.second);
     const double* slot = table.last_step ? table.products + table.last_step[row] * table.slot_width : nullptr;
     if constexpr (std::is_same_v<Law, AdamCatchUp>) {
       catch_up_ = Law::in(slot, table.slot_width);
@@ -75,7 +85,8 @@ class StoredRow {
   // overlap.
   template <int N>
   __device__ __forceinline__ Elements<N> stored(int column) const {
-    const Floats<N> w = load<N>(weights_ + column), first = first_ ? load<N>(first_ + column) : Floats<N>{};
+    const Floats<N> w = load<N>(weights_ + column);
+    const Floats<N> first = first_ ? load<N>(first_ + column) : Floats<N>{};
     const Floats<N> second = second_ ? load<N>(second_ + column) : Floats<N>{};
     Elements<N> old;
 #pragma unroll
@@ -150,7 +161,7 @@ struct Update {
   __device__ bool is_skipped() const { return skip && *skip; }
   // `ahead` is 0 for rows that are refreshed before the step, and 1 for those that take it.
   __device__ RoundingNoise noise(int ahead) const { return {hash(*rounding_key, ahead)}; }
-  // By the whole warp that wrote the row.
+  // The whole warp that wrote the row must call this.
   __device__ void mark(const Table& table, int64_t row, int ahead) const {
     __syncwarp();  // every lane has read the old mark
     if (table.last_step && lane() == 0) {
@@ -213,7 +224,7 @@ __global__ void step_unflagged_rows(Table table, Update update, const bool* flag
   });
 }
 
-// The step, with a gradient of zero, on those of the `total` rows that are not among `rows`.
+// Takes the step, with a gradient of zero, on those of the `total` rows that are not among `rows`.
 inline void step_other_rows(Device& device, const Table& table, const Update& update, const int64_t* rows,
                             int64_t count, int64_t total) {
   const Buffer flags = device.allocate(total);
@@ -239,7 +250,7 @@ __global__ void fill_rows(Stored* table, int64_t rows, int64_t width, int64_t fi
   }
 }
 
-// The initial values from the stream `key`, or zeros if it is null.
+// Writes the initial values from the stream `key`, or zeros if it is null.
 inline void fill_table(Device& device, const Table& table, int64_t rows, int64_t first_class,
                        const int64_t* key) {
   with_stored_type(table, [&](auto stored) {

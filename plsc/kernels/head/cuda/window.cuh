@@ -14,7 +14,7 @@ struct Window {
   int64_t count, width;
 };
 
-// A warp for each of the run's rows, whose classes are distinct.
+// Each warp takes one of the run's rows, whose classes are distinct.
 static __global__ void add_to_window(Window window, const int64_t* run, const int64_t* index,
                                      const float* rows) {
   if (warp_index() >= window.count) {

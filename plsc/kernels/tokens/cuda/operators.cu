@@ -12,7 +12,13 @@ namespace tokens = gpu::tokens;
 // Calls use(Half{}, Gelu{}) or use(Half{}, Relu6{}).
 template <class Arguments, class Use>
 void with_activation(const Arguments& a, Use use) {
-  with_float_type(a.input.dtype(), [&](auto half) { a.gelu ? use(half, Gelu{}) : use(half, Relu6{}); });
+  with_float_type(a.input.dtype(), [&](auto half) {
+    if (a.gelu) {
+      use(half, Gelu{});
+    } else {
+      use(half, Relu6{});
+    }
+  });
 }
 
 tokens::Shape rows_of(OperatorDevice& device, Input stream) {

@@ -38,8 +38,9 @@ __global__ void __launch_bounds__(kBlock, 1)
   for_rows<1>(shape, &x, true, [&](int64_t at, const Channels* v) {
     Channels result;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
+    for (int i = 0; i < kPack; ++i) {
       result.at[i] = Activation::value(v[0].at[i] + own.at[i]);
+    }
     save(result, y + at);
   });
 }
@@ -54,8 +55,10 @@ __global__ void __launch_bounds__(kBlock, 1)
   for_rows<2>(shape, inputs, true, [&](int64_t at, const Channels* v) {
     Channels g;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      sums[0].at[i] += g.at[i] = v[0].at[i] * Activation::slope(v[1].at[i] + own.at[i]);
+    for (int i = 0; i < kPack; ++i) {
+      g.at[i] = v[0].at[i] * Activation::slope(v[1].at[i] + own.at[i]);
+      sums[0].at[i] += g.at[i];
+    }
     save(g, by_x + at);
   });
   publish(shape, sums, out);
@@ -78,7 +81,10 @@ void activation_backward(Device& device, Shape shape, const Half* by_y, const Ha
 // sum = stream + keep * branch_scale * (branch + branch_bias), and y = layer_norm(sum).
 // A thread has kColumns columns of kRows rows at a time, and a block has whole rows.
 
-constexpr int kColumns = 4, kRows = 4, kMostThreads = 512, kMostWidth = kColumns * kMostThreads;
+constexpr int kColumns = 4;
+constexpr int kRows = 4;
+constexpr int kMostThreads = 512;
+constexpr int kMostWidth = kColumns * kMostThreads;
 constexpr int kThreadsPerProcessor = 512;  // of the backward kernel, which has 127 registers
 using Columns = Floats<kColumns>;
 
@@ -86,9 +92,8 @@ inline int threads_for(int width) { return int(round_up(width / kColumns, kWarp)
 
 // The width is a multiple of kColumns, and at most kMostWidth. A block is a part.
 inline Shape rows_of(int64_t rows, int width, int processors) {
-  return {rows, width,
-          int(std::min<int64_t>(processors * (kThreadsPerProcessor / threads_for(width)),
-                                divide_up(rows, kRows)))};
+  const int resident_blocks = processors * (kThreadsPerProcessor / threads_for(width));
+  return {rows, width, int(std::min<int64_t>(resident_blocks, divide_up(rows, kRows)))};
 }
 
 // Replaces each value by its sum over the block.
@@ -98,17 +103,19 @@ __device__ __forceinline__ void over_block_each(float (&values)[N]) {
   Floats<N> own;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    own.at[i] = over_warp<Sum>(values[i]), values[i] = 0;
+    own.at[i] = over_warp<Sum>(values[i]);
+    values[i] = 0;
   }
   if (lane() == 0) {
     of_warp[threadIdx.x / kWarp] = own;
   }
   __syncthreads();
-  for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp)
+  for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       values[i] += of_warp[warp].at[i];
     }
+  }
   __syncthreads();  // the next call writes of_warp again
 }
 
@@ -145,23 +152,27 @@ __device__ __forceinline__ void save_columns(Shape shape, const Columns& values,
 template <class Half, bool kScales>
 __global__ void __launch_bounds__(kMostThreads)
     add_and_normalize(Shape shape, Residual p, const float* stream, const Half* branch, Half* y) {
-  const Columns scale = own_columns(shape, p.scale), bias = own_columns(shape, p.bias),
-                branch_bias = own_columns(shape, p.branch_bias);
+  const Columns scale = own_columns(shape, p.scale);
+  const Columns bias = own_columns(shape, p.bias);
+  const Columns branch_bias = own_columns(shape, p.branch_bias);
   const Columns branch_scale = kScales ? own_columns(shape, p.branch_scale) : Columns{};
   const bool has_columns = threadIdx.x * kColumns < shape.channels;
   const int64_t first = int64_t(blockIdx.x) * kRows;
   Columns sum[kRows], added[kRows];
-  float totals[kRows] = {}, squares[kRows] = {};
+  float totals[kRows] = {};
+  float squares[kRows] = {};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    sum[r] = own_columns(shape, stream, first + r), added[r] = own_columns(shape, branch, first + r);
+    sum[r] = own_columns(shape, stream, first + r);
+    added[r] = own_columns(shape, branch, first + r);
   }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const float kept = first + r < shape.rows ? p.kept(first + r) : 0;
     for (int i = 0; i < kColumns; ++i) {
       const float factor = kScales ? kept * branch_scale.at[i] : kept;
-      totals[r] += sum[r].at[i] += residual(added[r].at[i], branch_bias.at[i], factor);
+      sum[r].at[i] += residual(added[r].at[i], branch_bias.at[i], factor);
+      totals[r] += sum[r].at[i];
     }
     save_columns(shape, sum[r], p.sum, first + r);
   }
@@ -169,7 +180,8 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     for (float& value : sum[r].at) {
-      value -= totals[r] / shape.channels, squares[r] += has_columns ? value * value : 0;
+      value -= totals[r] / shape.channels;
+      squares[r] += has_columns ? value * value : 0;
     }
   }
   over_block_each(squares);
@@ -205,11 +217,13 @@ __global__ void __launch_bounds__(kMostThreads)
        first += int64_t(shape.parts) * kRows) {
     Columns g[kRows], unit[kRows], by_sum[kRows];
     Floats<2> statistics[kRows];
-    float kept[kRows], along[2 * kRows] = {};
+    float kept[kRows];
+    float along[2 * kRows] = {};
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const int64_t row = first + r;
-      g[r] = own_columns(shape, io.by_y, row), unit[r] = own_columns(shape, p.sum, row),
+      g[r] = own_columns(shape, io.by_y, row);
+      unit[r] = own_columns(shape, p.sum, row);
       by_sum[r] = own_columns(shape, io.by_sum, row);
       statistics[r] = row < shape.rows ? load<2>(p.statistics + 2 * row) : Floats<2>{};
       kept[r] = row < shape.rows ? p.kept(row) : 0;
@@ -218,9 +232,11 @@ __global__ void __launch_bounds__(kMostThreads)
     for (int r = 0; r < kRows; ++r) {
       for (int i = 0; i < kColumns; ++i) {
         unit[r].at[i] = (unit[r].at[i] - statistics[r].at[0]) * statistics[r].at[1];
-        sums[0].at[i] += g[r].at[i] * unit[r].at[i], sums[1].at[i] += g[r].at[i];
+        sums[0].at[i] += g[r].at[i] * unit[r].at[i];
+        sums[1].at[i] += g[r].at[i];
         g[r].at[i] *= scale.at[i];
-        along[2 * r] += g[r].at[i], along[2 * r + 1] += g[r].at[i] * unit[r].at[i];
+        along[2 * r] += g[r].at[i];
+        along[2 * r + 1] += g[r].at[i] * unit[r].at[i];
       }
     }
     over_block_each(along);
@@ -230,7 +246,8 @@ __global__ void __launch_bounds__(kMostThreads)
       for (int i = 0; i < kColumns; ++i) {
         by_sum[r].at[i] += through_layer_norm(g[r].at[i], unit[r].at[i], along[2 * r], along[2 * r + 1],
                                               share, statistics[r].at[1]);
-        sums[2].at[i] += g[r].at[i] = kept[r] * by_sum[r].at[i];
+        g[r].at[i] = kept[r] * by_sum[r].at[i];
+        sums[2].at[i] += g[r].at[i];
       }
       save_columns(shape, by_sum[r], io.by_stream, first + r);
       save_columns(shape, g[r], io.by_branch, first + r);

@@ -66,7 +66,8 @@ class Mailbox {
   int floats_;
   std::vector<cudaEvent_t> arrived_;
   void* memory_ = nullptr;
-  int64_t posted_ = 0, collected_ = 0;
+  int64_t posted_ = 0;
+  int64_t collected_ = 0;
 };
 
 }  // namespace plsc::gpu

@@ -14,7 +14,7 @@ struct Piece {
   uint32_t end_block;  // set by copy_many
 };
 
-// As many as fit in a kernel's 4 KiB of arguments.
+// It holds as many pieces as fit in a kernel's 4 KiB of arguments.
 struct Pieces {
   static constexpr int kMost = 168;
   static constexpr int kOfThread = 16;

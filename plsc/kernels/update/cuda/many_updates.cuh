@@ -16,7 +16,7 @@ struct Parameter {
   int64_t size;
 };
 
-// As many as fit in a kernel's 4 KiB of arguments.
+// It holds as many parameters as fit in a kernel's 4 KiB of arguments.
 struct Parameters {
   static constexpr int kMost = 60;
   static constexpr int64_t kBlockElements = 16 * kThreads;
@@ -34,7 +34,8 @@ struct MomentumRule {
     return [p, rule = Momentum{lr, 1, l2, mu, nesterov}](int64_t i) {
       Element<float> now{p.weights[i], p.first[i], 0};
       rule.step(p.gradient[i], now);
-      p.weights[i] = now.w, p.first[i] = now.first;
+      p.weights[i] = now.w;
+      p.first[i] = now.first;
     };
   }
 };
@@ -47,7 +48,9 @@ struct AdamWRule {
     return [p, rule](int64_t i) {
       Element<float> now{p.weights[i], p.first[i], p.second[i]};
       rule.step(p.gradient[i], now);
-      p.weights[i] = now.w, p.first[i] = now.first, p.second[i] = now.second;
+      p.weights[i] = now.w;
+      p.first[i] = now.first;
+      p.second[i] = now.second;
     };
   }
 };
@@ -89,7 +92,8 @@ void update_many(Device& device, const std::vector<Parameter>& parameters, const
     int blocks = 0;
     for (; all.count < Parameters::kMost && next < parameters.size(); ++all.count, ++next) {
       all.at[all.count] = parameters[next];
-      all.end_block[all.count] = blocks += int(divide_up(parameters[next].size, Parameters::kBlockElements));
+      blocks += int(divide_up(parameters[next].size, Parameters::kBlockElements));
+      all.end_block[all.count] = blocks;
     }
     device.launch(step_parameters<Rule>, blocks, kThreads, all, lr, skip, rule);
     if constexpr (std::is_same_v<Rule, AdamWRule>) {

@@ -116,7 +116,7 @@ extern "C" {
 plsc::gpu::Mailbox* plsc_open_mailbox(int slots, int floats) { return new plsc::gpu::Mailbox(slots, floats); }
 void plsc_close_mailbox(plsc::gpu::Mailbox* mailbox) { delete mailbox; }
 
-// Null, or why it failed.
+// Returns null, or the reason why it failed.
 const char* plsc_collect(plsc::gpu::Mailbox* mailbox, float* values) {
   if (mailbox->is_empty()) {
     return "nothing was posted";

@@ -30,7 +30,11 @@ STAND_IN_UNWATCHED static void touch(const char* address, size_t bytes, bool wri
     return;
   }
   // The threads' stacks and shared memory lie in this library, and their arguments on the caller's stack.
-  if ((address >= __ehdr_start && address < _end) || size_t(address - launch.caller + 32768) < 65536) {
+  constexpr size_t kStackReach = 32768;
+  if (address >= __ehdr_start && address < _end) {
+    return;
+  }
+  if (size_t(address - launch.caller + kStackReach) < 2 * kStackReach) {
     return;
   }
   for (int i = 0; i < launch.count[writes] && i < 16; ++i) {
@@ -92,34 +96,47 @@ inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaSt
     return cudaSuccess;
   }
   stand_in::access(stand_in::stream_of(stream), memory, bytes, true);
-  return memset(stand_in::backdoor(memory), value, bytes), cudaSuccess;
+  memset(stand_in::backdoor(memory), value, bytes);
+  return cudaSuccess;
 }
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                                    cudaStream_t stream) {
-  return stand_in::copy(stand_in::stream_of(stream), to, from, bytes), cudaSuccess;
+  stand_in::copy(stand_in::stream_of(stream), to, from, bytes);
+  return cudaSuccess;
 }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return stand_in::host_waits(stand_in::stream_of(stream).seen, "stream"), cudaSuccess;
+  stand_in::host_waits(stand_in::stream_of(stream).seen, "stream");
+  return cudaSuccess;
 }
 inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  return *stream = reinterpret_cast<cudaStream_t>(stand_in::create_stream()), cudaSuccess;
+  *stream = reinterpret_cast<cudaStream_t>(stand_in::create_stream());
+  return cudaSuccess;
 }
 inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return *event = reinterpret_cast<cudaEvent_t>(new stand_in::Clock{}), cudaSuccess;
+  *event = reinterpret_cast<cudaEvent_t>(new stand_in::Clock{});
+  return cudaSuccess;
 }
 inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return *reinterpret_cast<stand_in::Clock*>(event) = stand_in::stream_of(stream).seen, cudaSuccess;
+  *reinterpret_cast<stand_in::Clock*>(event) = stand_in::stream_of(stream).seen;
+  return cudaSuccess;
 }
 inline cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  return stand_in::join(stand_in::stream_of(stream), *reinterpret_cast<stand_in::Clock*>(event)), cudaSuccess;
+  stand_in::join(stand_in::stream_of(stream), *reinterpret_cast<stand_in::Clock*>(event));
+  return cudaSuccess;
 }
 inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return stand_in::host_waits_for_event(*reinterpret_cast<stand_in::Clock*>(event)), cudaSuccess;
+  stand_in::host_waits_for_event(*reinterpret_cast<stand_in::Clock*>(event));
+  return cudaSuccess;
 }
 inline cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return delete reinterpret_cast<stand_in::Clock*>(event), cudaSuccess;
+  delete reinterpret_cast<stand_in::Clock*>(event);
+  return cudaSuccess;
 }
 inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
-  return *memory = stand_in::allocate_pinned(bytes), cudaSuccess;
+  *memory = stand_in::allocate_pinned(bytes);
+  return cudaSuccess;
 }
-inline cudaError_t cudaFreeHost(void* memory) { return stand_in::release_pinned(memory), cudaSuccess; }
+inline cudaError_t cudaFreeHost(void* memory) {
+  stand_in::release_pinned(memory);
+  return cudaSuccess;
+}
