@@ -34,7 +34,8 @@ def draw_weights(network: Network, seed: int) -> None:
         scope.write(name, (random.uniform(-1, 1, shape) / math.sqrt(inputs)).astype(np.float32))
 
     if isinstance(layer, IResNet):
-        for weight in (each for each in network.tensors().values() if each.ndim == 4):
+        filters = [each for each in network.tensors().values() if each.ndim == 4]
+        for weight in filters:
             scope.write(weight.name, _FILTER_DEVIATION * random.standard_normal(weight.shape, np.float32))
         draw_uniformly(layer.linear.weight.name, layer.linear.weight.shape, layer.linear.weight.shape[0])
     elif isinstance(layer, VisionTransformer):

@@ -64,7 +64,7 @@ class ConvBackbone(nn.Layer):
 def final_sides(image_size: Size, halvings: int = 4) -> tuple[int, int]:
     """Those of the last feature map. Each halving rounds up."""
     height, width = sides(image_size)
-    return -(-height // 2**halvings), -(-width // 2**halvings)
+    return math.ceil(height / 2**halvings), math.ceil(width / 2**halvings)
 
 
 def final_area(image_size: Size, halvings: int = 4) -> int:
@@ -73,6 +73,6 @@ def final_area(image_size: Size, halvings: int = 4) -> int:
 
 def projection(features: int, embedding_size: int) -> nn.Layer:
     """From a published network's features to an embedding of another length."""
-    return (
-        nn.Identity() if features == embedding_size else nn.Linear(features, embedding_size, bias_attr=False)
-    )
+    if features == embedding_size:
+        return nn.Identity()
+    return nn.Linear(features, embedding_size, bias_attr=False)

@@ -27,7 +27,9 @@ class _BackboneEmbedder:
     ) -> None:
         self.image_size = architecture.image_size
         self.embedding_size = architecture.embedding_size
-        self.graph, self._families, self._device = graph, families, here
+        self.graph = graph
+        self._families = families
+        self._device = here
         self._fast: tuple[ir.Program, ir.Value] | None = None
         with using_paddle():
             self.workspace = scope.Workspace(here.place)
@@ -36,8 +38,10 @@ class _BackboneEmbedder:
     def __call__(self, images: np.ndarray) -> np.ndarray:
         with using_paddle():
             self.check(images)
-            self._fast = self._fast or self._made_fast()
-            return np.concatenate([self._run(*self._fast, part) for part in self._parts(images)])
+            if self._fast is None:
+                self._fast = self._made_fast()
+            program, embedding = self._fast
+            return np.concatenate([self._run(program, embedding, part) for part in self._parts(images)])
 
     def _parts(self, images: np.ndarray) -> list[np.ndarray]:
         most = self._device.values_to_embed_at_once
@@ -55,9 +59,10 @@ class _BackboneEmbedder:
         """A copy of the program, and its embedding. The graph itself must stay fit for export."""
         program, copies = ir.clone(self.graph.program)
         # A device whose kernels need a trial embeds in built-in ops.
-        for family in () if self._device.needs_trial else sorted(self._families):
-            with suppress(KernelsUnavailable):
-                list(fusion.fuse(program, self._device, {family}, fetchable=[]))
+        if not self._device.needs_trial:
+            for family in sorted(self._families):
+                with suppress(KernelsUnavailable):
+                    list(fusion.fuse(program, self._device, {family}, fetchable=[]))
         patches.speed_up(program)
         return program, copies.look_up(self.graph.embedding)
 
@@ -79,7 +84,8 @@ class WeightsEmbedder(_BackboneEmbedder):
         graph = Graph.load(network) if network else Graph.build(architecture)
         here = here or device.current()
         super().__init__(architecture, graph, here.families, here)
-        tensors, weights = graph.tensors, {**graph.constants, **weights}
+        tensors = graph.tensors
+        weights = {**graph.constants, **weights}
         for key in sorted(tensors.keys() | weights.keys()):
             wanted = list(tensors[key].shape) if key in tensors else "absent"
             saved = list(weights[key].shape) if key in weights else "absent"
@@ -114,9 +120,9 @@ class ScopeEmbedder(_BackboneEmbedder):
         graph: Graph | None = None,
     ) -> None:
         super().__init__(architecture, graph or Graph.build(architecture), families, device.current())
-        for key in sorted(self.graph.tensors.keys() - names.keys()):
+        if missing := sorted(self.graph.tensors.keys() - names.keys()):
             raise UserError(
-                f"backbone {architecture.backbone} makes its parameter {key} only in evaluation mode"
+                f"backbone {architecture.backbone} makes its parameter {missing[0]} only in evaluation mode"
             )
         self._sources = {tensor.name: names[key] for key, tensor in self.graph.tensors.items()}
         self._written = {variable.name for variable in ir.written_variables(self.graph.program)}

@@ -17,7 +17,9 @@ def freeze(network: Network, settings: BackboneSettings) -> None:
     layers = {key: key.rpartition(".")[0] or key for key in tensors}
     # A projection starts from random weights.
     always_trained = {PROJECTION} if network.architecture.adaptable else set()
-    frozen = {layers[key] for key in layers.keys() - always_trained if settings.freeze_backbone}
+    frozen: set[str] = set()
+    if settings.freeze_backbone:
+        frozen = {layers[key] for key in layers.keys() - always_trained}
     if settings.freeze_batch_norm:
         norms = {layers[key] for key in tensors if key.endswith("._variance")}
         if not norms:
@@ -29,7 +31,8 @@ def freeze(network: Network, settings: BackboneSettings) -> None:
         frozen |= _matching(wanted, list(dict.fromkeys(layers.values())))
     still: dict[str, Value] = {value.name: value for key, value in tensors.items() if layers[key] in frozen}
     for value in still.values():
-        value.trainable, value.stop_gradient = False, True
+        value.trainable = False
+        value.stop_gradient = True
     if settings.freeze_backbone:
         network.eval()
     for layer in network.layers:

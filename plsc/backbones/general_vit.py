@@ -48,10 +48,17 @@ class LayerScale(nn.Layer):
 
 def bicubic_weights(old: int, new: int, antialias: bool) -> np.ndarray:
     """`[new, old]`: how PyTorch's `interpolate` resamples one axis, without `align_corners`."""
-    slope, stretch = (-0.5, max(old / new, 1)) if antialias else (-0.75, 1)
-    sources = np.arange(old) if antialias else np.arange(-2, old + 2)
+    if antialias:
+        slope = -0.5
+        stretch = max(old / new, 1)
+        sources = np.arange(old)
+    else:
+        slope = -0.75
+        stretch = 1
+        sources = np.arange(-2, old + 2)
     x = np.abs(sources + 0.5 - (np.arange(new)[:, None] + 0.5) * old / new) / stretch
-    near, far = ((slope + 2) * x - slope - 3) * x * x + 1, slope * (((x - 5) * x + 8) * x - 4)
+    near = ((slope + 2) * x - slope - 3) * x * x + 1
+    far = slope * (((x - 5) * x + 8) * x - 4)
     weights = np.select([x < 1, x < 2], [near, far])
     # With antialiasing, the taps beyond the edge are left out. Without it, they repeat the edge.
     weights = weights @ np.eye(old)[sources.clip(0, old - 1)]
@@ -90,15 +97,20 @@ class ViT(nn.Layer):
             raise UserError(
                 f"image_size {shown_size(image_size)} is smaller than a ViT's patch of {patch} pixels"
             )
-        self.grid, self.wanted = list(grid), [side // patch for side in sides(image_size)]
-        self.antialias, self.mean_pool = antialias, mean_pool
+        self.grid = list(grid)
+        self.wanted = [side // patch for side in sides(image_size)]
+        self.antialias = antialias
+        self.mean_pool = mean_pool
         self.tokens = self.create_parameter([1, 1 + registers, width], default_initializer=small_normal())
         self.positions = self.create_parameter([*grid, width], default_initializer=small_normal())
         self.patches = nn.Conv2D(3, width, patch, stride=patch, weight_attr=small_normal())
         self.first_norm = nn.LayerNorm(width, epsilon) if first_norm else nn.Identity()
 
         def branch(*layers: nn.Layer) -> list[nn.Layer]:
-            return [nn.LayerNorm(width, epsilon), *layers, *([LayerScale(width)] if layer_scale else [])]
+            whole = [nn.LayerNorm(width, epsilon), *layers]
+            if layer_scale:
+                whole.append(LayerScale(width))
+            return whole
 
         widened = 2 * hidden if activation == "swiglu" else hidden
         blocks = (
@@ -122,7 +134,8 @@ class ViT(nn.Layer):
         return self.projection(self.norm(pooled))
 
     def _resampled_positions(self) -> paddle.Tensor:
-        positions, width = self.positions, self.positions.shape[-1]
+        positions = self.positions
+        width = self.positions.shape[-1]
         if self.wanted != self.grid:
             rows, columns = (
                 paddle.assign(bicubic_weights(old, new, self.antialias))

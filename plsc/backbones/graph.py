@@ -18,7 +18,9 @@ from plsc.backbones.registry import Architecture
 from plsc.errors import UserError
 from plsc.process import using_paddle
 
-_IMAGE, _ARRAY = "image", "input"  # the name of the input
+# The name of the input, for a network of images and for one of arrays.
+_IMAGE = "image"
+_ARRAY = "input"
 
 _PADDLES_OWN = ("builtin.", "pd_op.", "cf.")
 # Ops that reach beyond their tensors: to files, the network, or code that is not in the program.
@@ -51,20 +53,22 @@ class Graph:
         """JSON: Paddle's own form of the program, and the variable for each key."""
         _refuse_all_but_arithmetic(self.program)
         with tempfile.TemporaryDirectory() as folder:
-            ir.write_program(self.program, file := f"{folder}/program.json")
+            file = f"{folder}/program.json"
+            ir.write_program(self.program, file)
             program = json.loads(Path(file).read_bytes())
-        return json.dumps(
-            {**program, "tensors": {key: each.name for key, each in self.tensors.items()}}
-        ).encode()
+        program["tensors"] = {key: each.name for key, each in self.tensors.items()}
+        return json.dumps(program).encode()
 
     @classmethod
     @using_paddle()
     def load(cls, content: bytes) -> "Graph":
         try:
             with tempfile.TemporaryDirectory() as folder:
-                Path(file := f"{folder}/program.json").write_bytes(content)
+                file = f"{folder}/program.json"
+                Path(file).write_bytes(content)
                 program = ir.read_program(file)
-            ops, variables = program.global_block().ops, ir.variables(program)
+            ops = program.global_block().ops
+            variables = ir.variables(program)
             (image,) = (
                 op.result(0)
                 for op in ops
@@ -99,10 +103,11 @@ def _evaluating(
     with (
         using_paddle(),
         ir.short_call_stacks(),
-        paddle.static.program_guard(program := paddle.static.Program(), paddle.static.Program()),
+        paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()),
         ir.fresh_names(),
         paddle.static.scope_guard(paddle.static.Scope()),
     ):
+        program = paddle.static.default_main_program()
         network = Network(architecture, data_format=layout)
         set_mode(network)
         name = _ARRAY if architecture.input_array else _IMAGE

@@ -30,13 +30,15 @@ class Unit(nn.Layer):
         self, inputs: int, outputs: int, stride: int, data_format: str, squeezes: bool = False
     ) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
+        layers = [
             nn.BatchNorm2D(inputs, data_format=data_format),
             ConvNorm(inputs, outputs, 3, data_format),
             nn.PReLU(outputs, data_format=data_format),
             ConvNorm(outputs, outputs, 3, data_format, stride=stride),
-            *([SqueezeExcitation(outputs, data_format)] if squeezes else []),
-        )
+        ]
+        if squeezes:
+            layers.append(SqueezeExcitation(outputs, data_format))
+        self.branch = nn.Sequential(*layers)
         self.shortcut = (
             ConvNorm(inputs, outputs, 1, data_format, stride=stride) if stride > 1 else nn.Identity()
         )
@@ -59,11 +61,8 @@ class IResNet(ConvBackbone):
         body = [ConvNorm(3, channels, 3, data_format), nn.PReLU(channels, data_format=data_format)]
         for width, count in zip((64, 128, 256, 512), units, strict=True):
             first = Unit(channels, width, 2, data_format, squeezes)
-            body.append(
-                nn.Sequential(
-                    first, *(Unit(width, width, 1, data_format, squeezes) for _ in range(count - 1))
-                )
-            )
+            others = [Unit(width, width, 1, data_format, squeezes) for _ in range(count - 1)]
+            body.append(nn.Sequential(first, *others))
             channels = width
         body.append(nn.BatchNorm2D(channels, data_format=data_format))
         super().__init__(body, channels * final_area(image_size), embedding_size, dropout, data_format)

@@ -29,7 +29,9 @@ class LookupCheck:
         indices, self._limits = zip(*filter(None, (_index_and_rows(op) for op, _ in found)), strict=True)
         needed = set().union(*(ops for _, ops in found))
         for outer in block.ops:
-            for inner in outer.blocks() if outer.num_regions() else ():
+            if not outer.num_regions():
+                continue
+            for inner in outer.blocks():
                 for op in [each for each in ir.walk(inner) if each.id() in needed]:
                     op.move_before(outer)
         for op in reversed(block.ops):
@@ -83,12 +85,14 @@ def _index_and_rows(op: Operation) -> tuple[Value, range] | None:
 
 def _sources(lookup: Operation, fed: Value) -> set[int]:
     """The ids of the ops that compute the index of a table from `fed`, and from no variable."""
-    if not (looked_up := _index_and_rows(lookup)):
+    looked_up = _index_and_rows(lookup)
+    if not looked_up:
         return set()
     found: dict[int, Operation] = {}
     pending = [looked_up[0]]
     while pending:
-        if not (op := pending.pop().get_defining_op()):  # A loop carries it.
+        op = pending.pop().get_defining_op()
+        if not op:  # A loop carries it.
             return set()
         if op.id() not in found:
             found[op.id()] = op

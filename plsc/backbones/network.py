@@ -23,8 +23,10 @@ class Network:
             return
         with blaming(f"backbone {architecture.backbone}", "as it is constructed"):
             own = OwnLayer(lambda: architecture.build(dropout, data_format))
-        self._layer, self.layers = own.layer, own.layers
-        self._start_values, self._unlisted = own.start_values, own.unlisted
+        self._layer = own.layer
+        self.layers = own.layers
+        self._start_values = own.start_values
+        self._unlisted = own.unlisted
         self.startup_feed = own.startup_feed()
 
     def tensors(self) -> dict[str, Value]:
@@ -50,10 +52,12 @@ class Network:
         return result.flatten(1) if list(getattr(result, "shape", ()))[2:] == [1, 1] else result
 
     def __call__(self, images: Value) -> Value:
-        program, name = paddle.static.default_main_program(), self.architecture.backbone
+        program = paddle.static.default_main_program()
+        name = self.architecture.backbone
         before = set(ir.variables(program))
         embeddings = self.forward(images)
-        shape, size = list(getattr(embeddings, "shape", ())), self.architecture.embedding_size
+        shape = list(getattr(embeddings, "shape", ()))
+        size = self.architecture.embedding_size
         if len(shape) == 2 and shape[1] > 0 and not self.architecture.is_told_its_size:
             embeddings = projection(shape[1], size)(embeddings)
         elif shape[1:] != [size]:

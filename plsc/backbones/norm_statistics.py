@@ -35,8 +35,13 @@ def fit_placeholders(architecture: Architecture, names: Mapping[str, str], batch
     measured = _measured(ScopeEmbedder(architecture, names), keys, batches)
     for layer, (mean, variance) in measured.items():
         scale, bias, old_mean = (scope.read(names[layer + each]) for each in ("weight", "bias", "_mean"))
-        new = {"weight": scale * np.sqrt(variance + EPSILON), "bias": bias + scale * (mean - old_mean)}
-        for attribute, values in {**new, "_mean": mean, "_variance": variance}.items():
+        new = {
+            "weight": scale * np.sqrt(variance + EPSILON),
+            "bias": bias + scale * (mean - old_mean),
+            "_mean": mean,
+            "_variance": variance,
+        }
+        for attribute, values in new.items():
             scope.write(names[layer + attribute], values.astype(np.float32))
     return len(measured)
 
@@ -55,9 +60,11 @@ def as_in_training(
         freeze(network, settings)
         keys = {value.name: key for key, value in network.tensors().items()}
         for layer in network.layers:
-            key = keys.get(getattr(getattr(layer, "_variance", None), "name", ""))
+            variance = getattr(layer, "_variance", None)
+            key = keys.get(getattr(variance, "name", ""))
             layer.training = layer.training and key is not None
-            trained.update([key] if key and layer.training else [])
+            if key and layer.training:
+                trained.add(key)
 
     copy = ScopeEmbedder(architecture, names, graph=Graph.build(architecture, set_mode))
     new = {
@@ -85,7 +92,8 @@ def _measured(
     ]
     if not norms:
         return {}
-    means, variances = [], []
+    means = []
+    variances = []
     with using_paddle(), ir.appending_to(copy.graph.program):
         for op in norms:
             x = op.operand_source(0)
@@ -95,7 +103,8 @@ def _measured(
             means.append(mean.flatten())
             variances.append((x - mean).square().mean(axes))
         moments = paddle.stack([paddle.concat(means), paddle.concat(variances)])
-    if not (fetched := [(copy.fetch(images, moments), len(images)) for images in batches()]):
+    fetched = [(copy.fetch(images, moments), len(images)) for images in batches()]
+    if not fetched:
         raise UserError("no image of a sample of the data can be read: see `plsc dataset inspect`")
     found, counts = zip(*fetched, strict=True)
     mean, within = np.average(found, 0, counts)

@@ -32,7 +32,13 @@ def _on_tensors(function: Callable[..., paddle.Tensor]) -> Callable[..., paddle.
 
 def _after_a_number(function: Callable[..., paddle.Tensor]) -> Callable[..., paddle.Tensor]:
     """For a number on the left, Paddle would take ops that paddle2onnx lacks."""
-    return lambda *operands: function(*(_tensors(*operands) if isinstance(operands[0], float) else operands))
+
+    def step(*operands: Any) -> paddle.Tensor:
+        if isinstance(operands[0], float):
+            return function(*_tensors(*operands))
+        return function(*operands)
+
+    return step
 
 
 def _where(condition: paddle.Tensor, *choices: Any) -> paddle.Tensor:
@@ -46,9 +52,8 @@ def _gelu(x: paddle.Tensor, approximate: bool) -> paddle.Tensor:
     if not approximate:
         return functional.gelu(x)
     wide = x.astype("float32")  # The cube would overflow half precision.
-    return x * ((1 + paddle.tanh(math.sqrt(2 / math.pi) * wide * (1 + 0.044715 * wide * wide))) / 2).astype(
-        x.dtype
-    )
+    share = (1 + paddle.tanh(math.sqrt(2 / math.pi) * wide * (1 + 0.044715 * wide * wide))) / 2
+    return x * share.astype(x.dtype)
 
 
 def _root(x: paddle.Tensor) -> paddle.Tensor:
@@ -116,9 +121,13 @@ class OnnxNet(nn.Layer):
     def __init__(self, embedding_size: int, translation: str) -> None:
         super().__init__()
         content = json.loads(translation)
-        self.batch, self.listed = content["batch"], dict(enumerate(content["steps"], 1))
-        for name in sorted({name for name, _, _ in self.listed.values()} - _STEPS.keys() - _LAYERS.keys()):
-            raise UserError(f"the network has the step {name}, which this plsc lacks: upgrade plsc-static")
+        self.batch = content["batch"]
+        self.listed = dict(enumerate(content["steps"], 1))
+        names = {name for name, _, _ in self.listed.values()}
+        if unknown := sorted(names - _STEPS.keys() - _LAYERS.keys()):
+            raise UserError(
+                f"the network has the step {unknown[0]}, which this plsc lacks: upgrade plsc-static"
+            )
         self.steps = nn.LayerDict(
             {
                 str(number): _LAYERS[name](**keywords)

@@ -29,7 +29,8 @@ _PARAMETER_SETTINGS = ("trainable", "optimize_attr", "regularizer", "need_clip")
 
 def private_copy(thing: Any) -> Any:
     """A deep copy of something with Layers in it, whose parameters get the same names in every process."""
-    layers = [each for each in (thing.values() if isinstance(thing, dict) else [thing]) if _is_layer(each)]
+    parts = thing.values() if isinstance(thing, dict) else [thing]
+    layers = [each for each in parts if isinstance(each, paddle.nn.Layer)]
     if not all(ir.is_eager(each) for layer in layers for each in layer.parameters()):
         raise UserError("the Layer was built in static mode: build it before plsc.init(), or give its class")
     copies: dict[int, Any] = {}
@@ -39,10 +40,6 @@ def private_copy(thing: Any) -> Any:
             copies[id(original)].name = paddle.utils.unique_name.generate("given")
             copies[id(original)].trainable = original.trainable
     return twin
-
-
-def _is_layer(thing: Any) -> bool:
-    return isinstance(thing, paddle.nn.Layer)
 
 
 class OwnLayer:
@@ -76,7 +73,8 @@ class OwnLayer:
         elif isinstance(thing, dict | list):
             for key, item in list(thing.items() if isinstance(thing, dict) else enumerate(thing)):
                 inner = path if key in ("_parameters", "_buffers", "_sub_layers") else f"{path}.{key}"
-                if (moved := self._move(item, inner)) is not item:
+                moved = self._move(item, inner)
+                if moved is not item:
                     thing[key] = moved
         elif type(thing) is tuple:
             self._moved[id(thing)] = thing, tuple(self._move(list(thing), path))
@@ -89,14 +87,14 @@ class OwnLayer:
             values = np.array(tensor.numpy())
         is_parameter = hasattr(tensor, "optimize_attr")
         name = tensor.name if is_parameter else paddle.utils.unique_name.generate("buffer")
-        settings = {key: getattr(tensor, key) for key in _PARAMETER_SETTINGS if is_parameter}
+        settings = {"trainable": False}
+        if is_parameter:
+            settings = {key: getattr(tensor, key) for key in _PARAMETER_SETTINGS}
 
         def start(*_: Any) -> Value:
             return paddle.assign(paddle.static.data(f"start@{name}", tensor.shape, tensor.dtype))
 
-        variable = ir.create_parameter(
-            name, tensor.shape, start, tensor.dtype, **{"trainable": False, **settings}
-        )
+        variable = ir.create_parameter(name, tensor.shape, start, tensor.dtype, **settings)
         self.start_values[name] = values
         if id(tensor) not in self._listed:
             self.unlisted[path.lstrip(".")] = variable
@@ -128,7 +126,9 @@ def _refusing_what_cannot_fit() -> Iterator[None]:
     plain = paddle.nn.Layer.create_parameter
 
     def checked(layer: paddle.nn.Layer, shape: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (size := 4 * math.prod(shape)) > (free := psutil.virtual_memory().available):
+        size = 4 * math.prod(shape)
+        free = psutil.virtual_memory().available
+        if size > free:
             raise UserError(
                 f"the backbone does not fit in memory: its parameter of shape {list(shape)} takes "
                 f"{size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are left"

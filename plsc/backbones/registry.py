@@ -114,8 +114,13 @@ class Architecture:
     @property
     def preprocessing(self) -> Preprocessing:
         """As far as the network fixes it."""
-        levels = {name: getattr(self, name) for name in ("channel_order", "input_mean", "input_std")}
-        return Preprocessing(self.image_size, **levels, array=self.input_array)
+        return Preprocessing(
+            self.image_size,
+            channel_order=self.channel_order,
+            input_mean=self.input_mean,
+            input_std=self.input_std,
+            array=self.input_array,
+        )
 
     @property
     def adaptable(self) -> tuple[str, ...]:
@@ -125,21 +130,29 @@ class Architecture:
     @property
     def can_be_whitened(self) -> bool:
         """Whether it is a `ConvBackbone`, which ends in a linear layer and a batch norm."""
-        return self.is_built_in and _BUILT_IN[self.backbone][0].startswith(
-            ("small:", "iresnet:", "mobilefacenet:")
-        )
+        if not self.is_built_in:
+            return False
+        path, _ = _BUILT_IN[self.backbone]
+        return path.startswith(("small:", "iresnet:", "mobilefacenet:"))
 
     @property
     def is_told_its_size(self) -> bool:
         """Whether the constructor gets `embedding_size`."""
-        return _takes_embedding_size(_maker(self._source()[0])[0])
+        source, _ = self._source()
+        make, _ = _maker(source)
+        return _takes_embedding_size(make)
 
     def settings(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(Architecture)}
 
     def taking(self, preprocessing: Preprocessing) -> "Architecture":
-        names = ("image_size", "channel_order", "input_mean", "input_std")
-        return replace(self, **{name: getattr(preprocessing, name) for name in names})
+        return replace(
+            self,
+            image_size=preprocessing.image_size,
+            channel_order=preprocessing.channel_order,
+            input_mean=preprocessing.input_mean,
+            input_std=preprocessing.input_std,
+        )
 
     def build(self, dropout: float = 0.0, data_format: str = "NCHW") -> "paddle.nn.Layer":
         """Whatever the network's own input is, the Layer takes RGB from -1 to 1, as the loader gives it."""
@@ -210,7 +223,8 @@ def build_backbone(
 
     if data_format not in ("NCHW", "NHWC"):
         raise UserError(f"data_format must be NCHW or NHWC, not {data_format!r}")
-    (make, preset), name = _maker(name), name_of(name)
+    make, preset = _maker(name)
+    name = name_of(name)
     signature = inspect.signature(make)
     if dropout and "dropout" not in signature.parameters:
         raise UserError(f"dropout is {dropout}, but backbone {name} takes no `dropout` argument")
@@ -241,7 +255,8 @@ def _maker(backbone: Any) -> tuple[Any, dict[str, Any]]:
     """What to call for the Layer, and the arguments that a built-in name stands for."""
     import paddle
 
-    check_backbone_name(name := name_of(backbone))
+    name = name_of(backbone)
+    check_backbone_name(name)
     if name in _BUILT_IN:
         path, arguments = _BUILT_IN[name]
         return pkgutil.resolve_name(f"plsc.backbones.{path}"), arguments

@@ -10,7 +10,10 @@ from plsc.backbones.blocks import ConvNorm, projection
 
 def _chain(layers: Sequence[nn.Layer]) -> list[nn.Layer]:
     """With a ReLU between each two."""
-    return [each for layer in layers for each in (nn.ReLU(), layer)][1:]
+    chained = list(layers[:1])
+    for layer in layers[1:]:
+        chained += [nn.ReLU(), layer]
+    return chained
 
 
 class Unit(nn.Layer):
@@ -63,19 +66,20 @@ class ResNet(nn.Layer):
             if stride > 1 and pools_shortcut:
                 pool = nn.AvgPool2D(2, stride, ceil_mode=True, data_format=data_format)
                 return Unit(branch, [pool, conv(inputs, outputs, 1)])
-            return Unit(
-                branch, [conv(inputs, outputs, 1, stride)] if (stride, inputs) != (1, outputs) else []
-            )
+            if stride == 1 and inputs == outputs:
+                return Unit(branch, [])
+            return Unit(branch, [conv(inputs, outputs, 1, stride)])
 
+        stem_kernel = 7 if len(stem) == 1 else 3
         first = [
-            conv(inputs, outputs, 7 if len(stem) == 1 else 3, 1 if number else 2)
+            conv(inputs, outputs, stem_kernel, stride=2 if number == 0 else 1)
             for number, (inputs, outputs) in enumerate(zip((3, *stem), stem, strict=False))
         ]
         self.stem = nn.Sequential(*_chain(first), nn.ReLU(), nn.MaxPool2D(3, 2, 1, data_format=data_format))
-        channels, stages = stem[-1], []
-        for depth, inner, width, stride in zip(
-            depths, bottlenecks or [0] * len(depths), widths, strides, strict=True
-        ):
+        channels = stem[-1]
+        stages = []
+        inner_widths = bottlenecks or [0] * len(depths)
+        for depth, inner, width, stride in zip(depths, inner_widths, widths, strides, strict=True):
             units = [unit(channels, inner, width, stride)]
             stages.append(nn.Sequential(*units, *(unit(width, inner, width, 1) for _ in range(depth - 1))))
             channels = width

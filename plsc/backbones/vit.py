@@ -35,7 +35,8 @@ def attend(thirds: paddle.Tensor, heads: int) -> paddle.Tensor:
 
     `plsc.fusion.attention` looks for these ops.
     """
-    tokens, width = thirds.shape[1], thirds.shape[2] // 3
+    tokens = thirds.shape[1]
+    width = thirds.shape[2] // 3
     by_head = thirds.reshape([-1, tokens, 3 * heads, width // heads]).transpose([0, 2, 1, 3])
     query, key, value = by_head.split(3, axis=1)
     logits = paddle.matmul(query * (width // heads) ** -0.5, key, transpose_y=True)
@@ -59,13 +60,15 @@ class Block(nn.Layer):
     def __init__(self, attention: list[nn.Layer], perceptron: list[nn.Layer], drop_rate: float) -> None:
         super().__init__()
         self.drop_rate = drop_rate
-        self.attention, self.perceptron = nn.Sequential(*attention), nn.Sequential(*perceptron)
+        self.attention = nn.Sequential(*attention)
+        self.perceptron = nn.Sequential(*perceptron)
 
     def forward(self, x: paddle.Tensor, only_first: bool = False) -> paddle.Tensor:
         """With `only_first`, it gives the first token alone, and spares the perceptron the others."""
         attended = self.attention(x)
         if only_first:
-            x, attended = x[:, :1], attended[:, :1]
+            x = x[:, :1]
+            attended = attended[:, :1]
         x = x + self._drop_whole_images(attended)
         return x + self._drop_whole_images(self.perceptron(x))
 

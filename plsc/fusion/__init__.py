@@ -37,7 +37,7 @@ def fuse(
     program: Program, here: Device, families: Collection[str], fetchable: Sequence[Value] | None
 ) -> Iterator[Report]:
     """Rewrite the program in place with those families, which are loaded when they are first needed."""
-    for family in filter(families.__contains__, _FINDERS):
+    for family in _in_order(families):
         census = Census(program)
         replaced: Replaced = []
         left: Counter[Left] = Counter()
@@ -56,10 +56,14 @@ def explain(
     program: Program, here: Device, families: Collection[str], fetchable: Sequence[Value] | None
 ) -> Iterator[Report]:
     """Why these families, which replace nothing, leave the layers that are of their kind."""
-    for family in filter(families.__contains__, _FINDERS):
+    for family in _in_order(families):
         found = _FINDERS[family](Graph(program, here, fetchable))
         if left := Counter(each for each in found if isinstance(each, Left)):
             yield Report(f"native_{family}_pass", "backbone", note=_note(left))
+
+
+def _in_order(families: Collection[str]) -> list[str]:
+    return [family for family in _FINDERS if family in families]
 
 
 def _note(left: Counter[Left]) -> str:

@@ -61,7 +61,8 @@ def _match(graph: Graph, softmax: Operation) -> _Attention | None:
     front = graph.inner_producer(split.operand_source(0), "transpose")
     if not front or front.attrs()["perm"] != _HEADS_FIRST or back.attrs()["perm"] != _HEADS_FIRST:
         return None
-    heads, factor = front.operand_source(0), ir.literal(scale.operand_source(1))
+    heads = front.operand_source(0)
+    factor = ir.literal(scale.operand_source(1))
     if factor is None or factor <= 0 or scale.attrs()["bias"] or -1 in heads.shape[1:]:
         return None
     inner = [*thirds, *(op.result(0) for op in (front, scale, logits, softmax, mixing))]

@@ -32,7 +32,8 @@ def find(graph: Graph) -> Iterator[Fusion | Left]:
 
 
 def _why_not(op: Operation) -> str | None:
-    image, attrs = op.operand_source(0), op.attrs()
+    image = op.operand_source(0)
+    attrs = op.attrs()
     if image.dtype != paddle.float32 or attrs["data_format"] != "NCHW" or 0 in image.shape:
         return "the kernels take float32 images in NCHW"
     if attrs["padding_algorithm"] == "SAME" or min(attrs["paddings"]) < 0:

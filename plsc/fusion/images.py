@@ -52,14 +52,19 @@ def find(graph: Graph) -> Iterator[Fusion | Left]:
             yield Left("batch norm(s)", reason)
         else:
             yield _fusion(graph, _chain_from(graph, norm, form))
-    for kind in ("prelu", "relu", "pool2d") if form.is_general else ():
+    if form.is_general:
+        yield from _chains_without_a_norm(graph, form)
+    yield from _layers_left(graph, form)
+
+
+def _chains_without_a_norm(graph: Graph, form: _Form) -> Iterator[Fusion]:
+    for kind in ("prelu", "relu", "pool2d"):
         for op in graph.ops(kind):
             if _why_not_image(op, form) or _why_not_layer(op, form):
                 continue
             chain = _chain_from(graph, op, form)
             if kind != "relu" or len(chain) > 1:  # Paddle's own ReLU is as fast as memory allows.
                 yield _fusion(graph, chain)
-    yield from _layers_left(graph, form)
 
 
 def _layers_left(graph: Graph, form: _Form) -> Iterator[Left]:
@@ -104,7 +109,8 @@ def _why_not_norm(op: Operation, form: _Form) -> str | None:
 
 
 def _why_not_layer(op: Operation, form: _Form) -> str | None:
-    kind, attrs = ir.kind(op), op.attrs()
+    kind = ir.kind(op)
+    attrs = op.attrs()
     if kind == "add":
         first, second = op.operands_source()
         if not matching.are_alike(first, second) or first.dtype != second.dtype:
@@ -121,12 +127,14 @@ def _why_not_layer(op: Operation, form: _Form) -> str | None:
 
 
 def _halves_by_maximum(pool: Operation) -> bool:
-    attrs, window = pool.attrs(), pool.operand_source(1).get_defining_op()
+    attrs = pool.attrs()
+    window = pool.operand_source(1).get_defining_op()
     return (
         attrs["pooling_type"] == "max"
         and attrs["data_format"] == "NCHW"
         and ir.kind(window) == "full_int_array"
-        and window.attrs()["value"] == attrs["strides"] == [2, 2]
+        and window.attrs()["value"] == [2, 2]
+        and attrs["strides"] == [2, 2]
         and attrs["padding_algorithm"] == "EXPLICIT"
         and not (any(attrs["paddings"]) or attrs["adaptive"] or attrs["global_pooling"])
     )
@@ -192,8 +200,9 @@ def _write(graph: Graph, chain: list[Operation]) -> Replaced:
         ceil_mode=pool is not None and pool.attrs()["ceil_mode"],
     )
     matching.describe(statistics, [2, channels])
-    for each in running if norm else ():
-        each.stop_gradient = True
+    if norm:
+        for each in running:
+            each.stop_gradient = True
     return [(chain[-1].result(0), output)]
 
 

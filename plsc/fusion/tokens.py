@@ -48,7 +48,10 @@ class Branch:
         """An op of two inputs, one of which `fits` the other. Returns that one, in float32."""
         self.take_cast()
         op = self._inner(kind)
-        for tokens, other in (op.operands_source(), op.operands_source()[::-1]) if op else ():
+        if op is None:
+            return None
+        first, second = op.operands_source()
+        for tokens, other in ((first, second), (second, first)):
             wide = matching.in_float32(other)
             is_plain = wide is not None and not matching.is_overwritten(wide)
             if is_plain and matching.are_alike(tokens, self.value) and fits(other, tokens):
@@ -59,7 +62,7 @@ class Branch:
 
     def _inner(self, kind: str) -> Operation | None:
         op = self.graph.inner_producer(self.value, kind)
-        return None if op is None or _cuts_the_gradient(op) else op
+        return None if op is None or matching.cuts_gradient(op) else op
 
     def _take(self, op: Operation, source: Value) -> None:
         self.ops.append(op)
@@ -72,10 +75,6 @@ def is_row(row: Value, tokens: Value) -> bool:
 
 def _is_for_each_image(factor: Value, tokens: Value) -> bool:
     return factor.stop_gradient and factor.shape == [tokens.shape[0], *[1] * (tokens.ndim - 1)]
-
-
-def _cuts_the_gradient(op: Operation) -> bool:
-    return op.result(0).stop_gradient and not all(each.stop_gradient for each in op.operands_source())
 
 
 def find(graph: Graph) -> Iterator[Fusion | Left]:
@@ -160,16 +159,21 @@ def _find_residual_norm(graph: Graph, norm: Operation) -> Fusion:
     readers = _narrowing_readers(graph, norm.result(0))
     if readers and total and readers[-1].result(0).dtype != total.branch.value.dtype:
         readers = []
-    ops = [norm, *readers, *([total.op, *total.branch.ops] if total else [])]
-    return Fusion(
-        ops, total.op if total else norm, partial(_write_residual_norm, graph, norm, total, readers)
-    )
+    write = partial(_write_residual_norm, graph, norm, total, readers)
+    if total is None:
+        return Fusion([norm, *readers], norm, write)
+    return Fusion([norm, *readers, total.op, *total.branch.ops], total.op, write)
 
 
 def _find_sum(graph: Graph, norm: Operation) -> _Sum | None:
     value, *parameters = norm.operands_source()
     op = value.get_defining_op()
-    if ir.kind(op) != "add" or value.persistable or matching.is_overwritten(value) or _cuts_the_gradient(op):
+    if (
+        ir.kind(op) != "add"
+        or value.persistable
+        or matching.is_overwritten(value)
+        or matching.cuts_gradient(op)
+    ):
         return None
     # The operator stands where the sum did, so the norm's parameters must exist by then.
     if any(ir.producer(each) != "parameter" or matching.is_overwritten(each) for each in parameters):
@@ -196,7 +200,7 @@ def _narrowing_readers(graph: Graph, value: Value) -> list[Operation]:
     viewed = view.result(0) if view else value
     casts = ir.users(viewed)
     dtypes = {op.result(0).dtype if ir.kind(op) == "cast" else None for op in casts}
-    if len(dtypes) != 1 or graph.why_needed(viewed, len(casts)) or any(map(_cuts_the_gradient, casts)):
+    if len(dtypes) != 1 or graph.why_needed(viewed, len(casts)) or any(map(matching.cuts_gradient, casts)):
         return []
     if ir.dtype_name(dtypes.pop()) not in graph.here.half_types:
         return []
@@ -228,9 +232,12 @@ def _write_residual_norm(
     output.stop_gradient = norm.result(0).stop_gradient
     if outputs[0].shape != tokens.shape:
         output = output.reshape(outputs[0].shape)
-    if not total:
+    replaced = [(old, output) for old in outputs]
+    if total:
+        replaced.append((tokens, summed))
+    else:
         _pass_the_stream_through(graph, norm, summed)
-    return [(old, output) for old in outputs] + ([(tokens, summed)] if total else [])
+    return replaced
 
 
 def _pass_the_stream_through(graph: Graph, norm: Operation, copy: Value) -> None:

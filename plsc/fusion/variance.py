@@ -21,13 +21,15 @@ def unbias_running_variances(program: Program) -> None:
             continue
         running = ir.operand(op, "variance")
         with ir.inserting_after(op):
-            if (missing := _missing(op, running)) is not None:
+            missing = _missing(op, running)
+            if missing is not None:
                 ir.ops.add_(running, missing)
 
 
 def _missing(norm: Operation, running: Value) -> Value | None:
     """With one value for each channel, Paddle neither normalises nor gives a deviation."""
-    image, attrs = norm.operand_source(0), norm.attrs()
+    image = norm.operand_source(0)
+    attrs = norm.attrs()
     if math.prod(image.shape) == running.shape[0] and -1 not in image.shape:
         return None
     variance = paddle.pow(norm.result(_INVERSE_DEVIATION).detach(), -2.0)

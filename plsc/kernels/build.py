@@ -129,11 +129,13 @@ def run_compiler(command: list[str], log: Path | None = None) -> str:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise KernelsUnavailable(f"no compiler: cannot run {command[0]!r}") from error
-    if done.returncode and log:
+    if done.returncode == 0:
+        return done.stdout
+    reason = f"the compiler {command[0]!r} failed"
+    if log:
         log.write_text(f"{shlex.join(command)}\n{done.stderr}")
-    if done.returncode:
-        raise KernelsUnavailable(f"the compiler {command[0]!r} failed" + (f"; see {log}" if log else ""))
-    return done.stdout
+        reason += f"; see {log}"
+    raise KernelsUnavailable(reason)
 
 
 def _key(family: str, toolchain: Toolchain) -> str:

@@ -18,11 +18,8 @@ from plsc.kernels.build import KERNELS, KernelsUnavailable, Toolchain
 PADDLE = Path(paddle.__file__).parent
 _HEADERS = (PADDLE / "include", PADDLE / "include/third_party", sysconfig.get_path("include"))
 _PADDLES_ATTRIBUTES = ("op_", "with_quant_attr")  # which it adds to every operator
-FLOAT_TYPES = (
-    paddle.float32,
-    paddle.float16,
-    paddle.bfloat16,
-)  # in the order of an operator's `type`
+# In the order of an operator's `type`.
+FLOAT_TYPES = (paddle.float32, paddle.float16, paddle.bfloat16)
 _NAME = re.compile(r"plsc_(\w+)_[cg]pu_?")
 
 

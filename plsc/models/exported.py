@@ -1,5 +1,6 @@
 """What the runtimes of exported models share."""
 
+import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -14,7 +15,10 @@ class ExportedEmbedder(ABC):
     """`record` is None if plsc did not export the model. `batch` is its batch size, if that is fixed."""
 
     def __init__(self, record: Record | None, fed: Preprocessing, batch: int | None) -> None:
-        self.record, self.fed, self.image_size, self._batch = record, fed, fed.image_size, batch
+        self.record = record
+        self.fed = fed
+        self.image_size = fed.image_size
+        self._batch = batch
         shape = self(fed.examples(3)).shape
         if len(shape) != 2 or shape[0] != 3:
             raise ValueError(f"3 images give an output of shape {list(shape)}")
@@ -27,7 +31,8 @@ class ExportedEmbedder(ABC):
         if self._batch is None:
             rows = np.atleast_2d(self._run(images))  # A Squeeze without axes also drops a batch of one.
         else:
-            filled = np.resize(images, (-(-len(images) // self._batch), self._batch, *images.shape[1:]))
+            batches = math.ceil(len(images) / self._batch)
+            filled = np.resize(images, (batches, self._batch, *images.shape[1:]))
             rows = np.concatenate([np.atleast_2d(self._run(part)) for part in filled])[: len(images)]
         return rows[..., 0, 0] if rows.shape[2:] == (1, 1) else rows
 
@@ -35,6 +40,5 @@ class ExportedEmbedder(ABC):
 def require_files(*paths: Path) -> None:
     for path in paths:
         if not path.is_file():
-            raise UserError(
-                f"{path} {'is a folder, not a model file' if path.exists() else 'does not exist'}"
-            )
+            problem = "is a folder, not a model file" if path.exists() else "does not exist"
+            raise UserError(f"{path} {problem}")

@@ -49,7 +49,8 @@ class GivenImages(ImageSource):
 
     def path(self, index: int) -> str:
         """Empty if the image is not a file."""
-        return os.fspath(image) if isinstance(image := self._images[index], str | os.PathLike) else ""
+        image = self._images[index]
+        return os.fspath(image) if isinstance(image, str | os.PathLike) else ""
 
     def describe(self, index: int) -> str:
         return self.path(index) or f"image {index}"
@@ -82,7 +83,8 @@ class GivenImages(ImageSource):
         faces = [None if each is None else _five_points(index, each) for index, each in enumerate(landmarks)]
 
         def face(index: int) -> np.ndarray:
-            if (points := faces[index]) is None:
+            points = faces[index]
+            if points is None:
                 raise BrokenImage("it has no landmarks")
             return points
 

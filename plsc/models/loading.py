@@ -48,33 +48,41 @@ def load(
       `resize_filter`, `resize_mode`, `crop_share`, `channel_order`, `input_mean` and `input_std` give the
       details, and `output_name` is the output of an ONNX model that is the embedding.
     """
-    path, device = Path(os.path.expanduser(path)), checked("device", device)
-    for name in described.keys() - set(MODEL_SETTINGS):
-        raise TypeError(f"load() got an unexpected keyword argument {name!r}")
+    path = Path(os.path.expanduser(path))
+    device = checked("device", device)
+    if unknown := sorted(described.keys() - set(MODEL_SETTINGS)):
+        raise TypeError(f"load() got an unexpected keyword argument {unknown[0]!r}")
     given = with_preset(
         {name: checked(name, value) for name, value in described.items() if value is not None}
     )
-    given |= {} if mirror is None else {"mirror": mirror}
+    if mirror is not None:
+        given["mirror"] = mirror
     if candidates(path):
         model = from_checkpoint(open_checkpoint(path), given, device, backbone)
     elif has_hub_form(path):
         model = _from_foreign(path, given, device)
-    elif (file := _model_file(path)).suffix.lower() == ".onnx":
-        model = from_onnx(file, given, device)
-    elif file.suffix in (".json", ".pdmodel", ".pdiparams"):
-        program = file.with_suffix(".pdmodel" if file.with_suffix(".pdmodel").exists() else ".json")
-        model = from_paddle(program, file.with_suffix(".pdiparams"), given, device)
     else:
-        model = _from_foreign(file, given, device)
+        model = _from_file(_model_file(path), given, device)
     return replace(model, batch_size=checked("batch_size", batch_size))
+
+
+def _from_file(file: Path, given: dict[str, Any], device: str) -> Model:
+    if file.suffix.lower() == ".onnx":
+        return from_onnx(file, given, device)
+    if file.suffix in (".json", ".pdmodel", ".pdiparams"):
+        program = file.with_suffix(".pdmodel" if file.with_suffix(".pdmodel").exists() else ".json")
+        return from_paddle(program, file.with_suffix(".pdiparams"), given, device)
+    return _from_foreign(file, given, device)
 
 
 def from_checkpoint(
     checkpoint: Checkpoint, given: dict[str, Any], device: str, backbone: str | None
 ) -> Model:
     given = beyond_the_record(given, checkpoint.architecture, checkpoint.path)
-    preprocessing, name = replace(checkpoint.preprocessing, **given), checkpoint.architecture.backbone
-    embedder, teacher = checkpoint.embedder(backbone, _ready(device)), checkpoint.manifest.teacher
+    preprocessing = replace(checkpoint.preprocessing, **given)
+    name = checkpoint.architecture.backbone
+    embedder = checkpoint.embedder(backbone, _ready(device))
+    teacher = checkpoint.manifest.teacher
     if name not in BACKBONES:
         refuse_unsteady(embedder, preprocessing, checkpoint.path)
     return Model(embedder, preprocessing, checkpoint.path, checkpoint, name, teacher=teacher)
@@ -96,7 +104,8 @@ def from_paddle(model_file: Path, params_file: Path, given: dict[str, Any], devi
 def _exported(embedder: ExportedEmbedder, file: Path) -> Model:
     with failing_as(f"{file} does not run on one image"):
         refuse_unsteady(embedder, embedder.fed, file)
-    if not (record := embedder.record):
+    record = embedder.record
+    if not record:
         return Model(embedder, embedder.fed, file)
     return Model(embedder, embedder.fed, file, backbone=record.architecture.backbone, teacher=record.teacher)
 
@@ -118,9 +127,9 @@ def _ready(device: str) -> "Device":
 
 def _model_file(path: Path) -> Path:
     """The model in a folder that `plsc export` wrote, or else `path` itself."""
-    onnx, paddle = (
-        sorted(path.glob(f"[!.]*{suffix}")) if path.is_dir() else [] for suffix in (".onnx", ".pdiparams")
-    )
-    if len(found := onnx + paddle) > 1:
+    if not path.is_dir():
+        return path
+    found = sorted(path.glob("[!.]*.onnx")) + sorted(path.glob("[!.]*.pdiparams"))
+    if len(found) > 1:
         raise UserError(f"{path} holds {found[0].name} and {found[1].name}: give the file itself")
     return found[0] if found else path

@@ -17,7 +17,8 @@ from plsc.models.exported import ExportedEmbedder, require_files
 
 log = logging.getLogger(__name__)
 
-_CUDA, _NVIDIA_DRIVER = "CUDAExecutionProvider", Path("/dev/nvidiactl")
+_CUDA = "CUDAExecutionProvider"
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 class OnnxEmbedder(ExportedEmbedder):

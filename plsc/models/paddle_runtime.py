@@ -37,12 +37,12 @@ class PaddleEmbedder(ExportedEmbedder):
                 given = beyond_the_record(given, record.architecture, model_file)
             elif not given.keys() >= {"input_mean", "input_std"}:
                 raise UnknownInput(model_file)
-            size = {"image_size": image_size_of(shape[-2:])} if not record and min(shape[-2:]) > 0 else {}
-            fed = replace(record.fed if record else Preprocessing(mirror=True), **{**given, **size})
+            if not record and min(shape[-2:]) > 0:
+                given = {**given, "image_size": image_size_of(shape[-2:])}
+            fed = replace(record.fed if record else Preprocessing(mirror=True), **given)
             config = paddle.inference.Config(str(model_file), str(params_file))
             config.disable_glog_info()
-            # oneDNN corrupts the heap or gives wrong numbers for some ops, so it gets only networks that we
-            # know.
+            # oneDNN corrupts the heap or gives wrong numbers for some ops, so only known networks get it.
             if not record or record.architecture.backbone not in BACKBONES:
                 config.disable_onednn()
             config.set_cpu_math_library_num_threads(launcher.default_threads())

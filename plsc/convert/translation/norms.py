@@ -14,13 +14,16 @@ _MOST_EPSILON = 9e-4  # Paddle refuses more than 0.001.
 def batch_norm(steps: Steps, node: Node) -> Varying:
     if node.get("training_mode"):
         raise Unsupported("is in training mode")
-    x, epsilon = node.x, node.get("epsilon", 1e-5)
+    x = node.x
+    epsilon = node.get("epsilon", 1e-5)
     weight, bias, mean, variance = (node.constant(at).astype(np.float32) for at in range(1, 5))
     if steps.freezes:
-        factor, shape = weight / np.sqrt(variance + epsilon), [-1] + [1] * (x.ndim - 2)
+        factor = weight / np.sqrt(variance + epsilon)
+        shape = [-1] + [1] * (x.ndim - 2)
         scaled = steps.combined("mul", x, factor.reshape(shape))
         return steps.combined("add", scaled, (bias - mean * factor).reshape(shape))
-    x = x if x.ndim == 2 else x.reshape((*x.shape[:2], math.prod(x.shape[2:-1]), x.shape[-1]))
+    if x.ndim != 2:
+        x = x.reshape((*x.shape[:2], math.prod(x.shape[2:-1]), x.shape[-1]))
     name = "batch_norm_1d" if x.ndim == 2 else "batch_norm_2d"
     result = steps.along(name, x, [], x.shape, num_features=x.shape[1], epsilon=epsilon)
     steps.keep(result.step, weight=weight, bias=bias, _mean=mean, _variance=variance)
@@ -32,8 +35,9 @@ def _standardised(steps: Steps, node: Node, x: Varying, axis: int, *tensors: np.
     epsilon = node.get("epsilon", 1e-5)
     if epsilon > _MOST_EPSILON:  # A smaller input with a smaller epsilon has the same result.
         x = steps.combined("mul", x, np.array(math.sqrt(_MOST_EPSILON / epsilon)))
-    settings = {"shape": x.shape[axis:], "epsilon": min(epsilon, _MOST_EPSILON)}
-    return steps.along("layer_norm", x, range(axis, x.ndim), x.shape, weight, bias, **settings)
+        epsilon = _MOST_EPSILON
+    axes = range(axis, x.ndim)
+    return steps.along("layer_norm", x, axes, x.shape, weight, bias, shape=x.shape[axis:], epsilon=epsilon)
 
 
 def layer_norm(steps: Steps, node: Node) -> Varying:
@@ -44,7 +48,8 @@ def layer_norm(steps: Steps, node: Node) -> Varying:
 
 def group_norm(steps: Steps, node: Node) -> Varying:
     """Instance norm is that with a group for each channel."""
-    (count, channels, *rest), groups = node.x.shape, node.get("num_groups", node.x.shape[1])
+    count, channels, *rest = node.x.shape
+    groups = node.get("num_groups", node.x.shape[1])
     grouped = node.x.reshape((count, groups, channels // groups * math.prod(rest)))
     x = _standardised(steps, node, grouped, 2).reshape(node.x.shape)
     for name, values in (("mul", node.constant(1)), ("add", node.constant(2))):
@@ -69,17 +74,24 @@ def _length(steps: Steps, x: Varying, axes: Sequence[int], order: int) -> Varyin
 
 
 def reduction(steps: Steps, node: Node) -> Varying:
-    x, kind = node.x, node.proto.op_type.removeprefix("Reduce")
-    listed = node.get("axes", at=1) or ([] if node.get("noop_with_empty_axes") else range(x.ndim))
-    if not (axes := sorted({axis % x.ndim for axis in listed})):
+    x = node.x
+    kind = node.proto.op_type.removeprefix("Reduce")
+    listed = node.get("axes", at=1) or []
+    if not listed and not node.get("noop_with_empty_axes"):
+        listed = range(x.ndim)
+    axes = sorted({axis % x.ndim for axis in listed})
+    if not axes:
         return x
     if kind == "SumSquare":
         return steps.reduced("sum", _squared(steps, x), axes)
-    return _length(steps, x, axes, int(kind[1])) if kind[0] == "L" else steps.reduced(kind.lower(), x, axes)
+    if kind in ("L1", "L2"):
+        return _length(steps, x, axes, order=int(kind[1]))
+    return steps.reduced(kind.lower(), x, axes)
 
 
 def softmax(steps: Steps, node: Node) -> Varying:
-    x, axis = node.x, node.axis(1 if node.opset < 13 else -1)
+    x = node.x
+    axis = node.axis(1 if node.opset < 13 else -1)
     if node.opset < 13:
         x = x.reshape((*x.shape[:axis], math.prod(x.shape[axis:])))
     return steps.along("softmax", x, [axis], x.shape, axis=axis - x.ndim)

@@ -16,9 +16,12 @@ Translator = Callable[[Steps, Node], Varying | list[Varying]]
 
 def _each(name: str, **keywords: tuple[str, float]) -> Translator:
     """`keywords` gives each of the step's keywords its attribute and that one's default."""
-    return lambda steps, node: steps.each(
-        name, node.x, **{own: node.get(*at) for own, at in keywords.items()}
-    )
+
+    def translate(steps: Steps, node: Node) -> Varying:
+        values = {own: node.get(attribute, default) for own, (attribute, default) in keywords.items()}
+        return steps.each(name, node.x, **values)
+
+    return translate
 
 
 def _combined(name: str, trains: bool = False) -> Translator:
@@ -51,20 +54,17 @@ def _cast(steps: Steps, node: Node) -> Varying:
 
 
 def _clip(steps: Steps, node: Node) -> Varying:
-    low, high = (
-        np.nan_to_num(np.float32(node.get(name, end, at))).item()
-        for name, end, at in (("min", -np.inf, 1), ("max", np.inf, 2))
-    )
-    return (
-        steps.each("relu6", node.x)
-        if (low, high) == (0, 6)
-        else steps.each("clip", node.x, min=low, max=high)
-    )
+    low = np.nan_to_num(np.float32(node.get("min", -np.inf, at=1))).item()
+    high = np.nan_to_num(np.float32(node.get("max", np.inf, at=2))).item()
+    if low == 0 and high == 6:
+        return steps.each("relu6", node.x)
+    return steps.each("clip", node.x, min=low, max=high)
 
 
 def _prelu(steps: Steps, node: Node) -> Varying:
-    x, slope = node.x, node.constant(1)
-    by_channel = slope.ndim >= x.ndim - 1 > 0 and slope.size == slope.shape[1 - x.ndim]
+    x = node.x
+    slope = node.constant(1)
+    by_channel = x.ndim > 1 and slope.ndim >= x.ndim - 1 and slope.size == slope.shape[1 - x.ndim]
     if x.ndim in (2, 4) and (slope.size == 1 or by_channel):
         return steps.along("prelu", x, [], x.shape, steps.constant(slope.ravel()))
     below = steps.combined("mul", steps.each("relu", steps.each("neg", x)), slope)
@@ -80,25 +80,37 @@ def _matmul(steps: Steps, node: Node) -> Varying:
 
 
 def _gemm(steps: Steps, node: Node) -> Varying:
-    first, second = (
-        x if not node.get(flag) else x.T if _is_constant(x) else steps.transposed(x, [1, 0])
-        for x, flag in zip(node.inputs, ("transA", "transB"), strict=False)
-    )
+    first, second = node.inputs[:2]
+    if node.get("transA"):
+        first = _transposed_matrix(steps, first)
+    if node.get("transB"):
+        second = _transposed_matrix(steps, second)
     result = _times(steps, steps.product(first, second), node.get("alpha", 1.0))
-    for bias in (each for each in node.inputs[2:] if each is not None):
+    bias = node.inputs[2] if len(node.inputs) > 2 else None
+    if bias is not None:
         result = steps.combined("add", result, _times(steps, bias, node.get("beta", 1.0)))
     return result
 
 
+def _transposed_matrix(steps: Steps, x: Any) -> Any:
+    return x.T if _is_constant(x) else steps.transposed(x, [1, 0])
+
+
 def _times(steps: Steps, x: Any, factor: float) -> Any:
-    return x if factor == 1 else x * factor if _is_constant(x) else steps.combined("mul", x, np.array(factor))
+    if factor == 1:
+        return x
+    return x * factor if _is_constant(x) else steps.combined("mul", x, np.array(factor))
 
 
 def _slice(steps: Steps, node: Node) -> Varying:
-    x, starts, ends = node.x, node.get("starts", at=1), node.get("ends", at=2)
-    axes, strides = node.get("axes", range(len(starts)), 3), node.get("steps", [1] * len(starts), 4)
+    x = node.x
+    starts = node.get("starts", at=1)
+    ends = node.get("ends", at=2)
+    axes = node.get("axes", range(len(starts)), 3)
+    strides = node.get("steps", [1] * len(starts), 4)
     for axis, *bounds in zip(axes, starts, ends, strides, strict=True):
-        if not (indices := range(x.shape[axis])[slice(*bounds)]):
+        indices = range(x.shape[axis])[slice(*bounds)]
+        if not indices:
             raise Unsupported("gives an empty tensor")
         x = steps.taken(x, axis % x.ndim, indices)
     return x

@@ -47,7 +47,8 @@ def without_branches(model: onnx.ModelProto, feed: Mapping[str, np.ndarray]) -> 
 
 def varying_nodes(model: onnx.ModelProto, images: Iterable[str]) -> list[onnx.NodeProto]:
     """Those whose results depend on the images' values. A node with a graph inside may read anything."""
-    varying, nodes = set(images), []
+    varying = set(images)
+    nodes = []
     for node in model.graph.node:
         has_graph = any(each.HasField("g") for each in node.attribute)
         reads = node.input[:1] if node.op_type == "CastLike" else node.input
@@ -58,7 +59,8 @@ def varying_nodes(model: onnx.ModelProto, images: Iterable[str]) -> list[onnx.No
 
 
 def needed_nodes(model: onnx.ModelProto, images: Iterable[str]) -> list[onnx.NodeProto]:
-    needed, nodes = {model.graph.output[0].name}, []
+    needed = {model.graph.output[0].name}
+    nodes = []
     for node in reversed(varying_nodes(model, images)):
         if needed.intersection(node.output):
             needed.update(node.input)
@@ -79,16 +81,19 @@ def _values(
     model: onnx.ModelProto, feed: Mapping[str, np.ndarray], whole: Iterable[str], shapes: Iterable[str]
 ) -> Tensors:
     """The tensors that `whole` names, and the shapes of those that `shapes` names."""
-    asked, model = dict.fromkeys(whole, "Identity") | dict.fromkeys(shapes, "Shape"), _copy(model)
+    asked = dict.fromkeys(whole, "Identity") | dict.fromkeys(shapes, "Shape")
+    model = _copy(model)
     for name, op in asked.items():
         model.graph.node.append(onnx.helper.make_node(op, [name], [f"probed {name}"]))
         model.graph.output.append(onnx.ValueInfoProto(name=f"probed {name}"))
     with tempfile.TemporaryDirectory() as folder:  # In one piece, a model cannot exceed 2 GB.
-        onnx.save(model, file := Path(folder, "model.onnx"), save_as_external_data=True, location="weights")
+        file = Path(folder, "model.onnx")
+        onnx.save(model, file, save_as_external_data=True, location="weights")
         values = open_session(file, optimises=False).run([f"probed {name}" for name in asked], dict(feed))
     return dict(zip(asked, values, strict=True))
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    (copy := onnx.ModelProto()).CopyFrom(model)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
     return copy

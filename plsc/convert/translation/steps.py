@@ -54,7 +54,8 @@ class Steps:
 
     @contextmanager
     def freezing(self, freezes: bool = True) -> Iterator[None]:
-        before, self.freezes = self.freezes, self.freezes or freezes
+        before = self.freezes
+        self.freezes = before or freezes
         yield
         self.freezes = before
 
@@ -97,10 +98,9 @@ class Steps:
         **keywords: Any,
     ) -> Varying:
         """A step that works on these axes, and keeps the rank. `keywords` must count axes from the end."""
-        cut = int(0 not in axes)
-        return Varying(
-            self.add(name, self.laid_out(x, x.shape[cut:]), *more, **keywords), result, result[cut:]
-        )
+        cut = 0 if 0 in axes else 1
+        step = self.add(name, self.laid_out(x, x.shape[cut:]), *more, **keywords)
+        return Varying(step, result, result[cut:])
 
     def reduced(self, name: str, x: Varying, axes: Collection[int]) -> Varying:
         result = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -110,7 +110,7 @@ class Steps:
         """These entries of one axis."""
         indices = [int(each) for each in entries]
         result = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
-        place = axis + (axis == 0)
+        place = 1 if axis == 0 else axis  # A step on the first axis has the groups before it.
         if indices == list(range(x.shape[axis])):
             return x
         if indices == list(range(indices[0], indices[-1] + 1)):
@@ -121,7 +121,8 @@ class Steps:
 
     def transposed(self, x: Varying, order: Sequence[int]) -> Varying:
         result = tuple(x.shape[axis] for axis in order)
-        if (long := [axis for axis in order if x.shape[axis] > 1]) == sorted(long):
+        long_axes = [axis for axis in order if x.shape[axis] > 1]
+        if long_axes == sorted(long_axes):
             return x.reshape(result)
         if order[0] == 0:
             return self.along("transpose", x, [], result, perm=list(order))
@@ -147,14 +148,16 @@ class Steps:
             self._unrepeated(each.reshape(_aligned(each.shape, len(result)))) for each in (first, second)
         ]
         cut = _shares_first_axis(given, result) if outer else int(isinstance(second, np.ndarray))
-        return Varying(
-            self.add("matmul", *(self._operand(each, cut, 2, True) for each in given)), result, result[cut:]
-        )
+        operands = [self._operand(each, cut, 2, True) for each in given]
+        return Varying(self.add("matmul", *operands), result, result[cut:])
 
     def joined(self, parts: Sequence[Operand], axis: int, result: Shape) -> Varying:
-        some, cut = next(each for each in parts if isinstance(each, Varying)), int(axis > 0)
+        some = next(each for each in parts if isinstance(each, Varying))
+        cut = int(axis > 0)
         steps = []
-        for part in (each for each in parts if each.shape[axis]):
+        for part in parts:
+            if part.shape[axis] == 0:
+                continue
             if isinstance(part, np.ndarray):  # such as a class token, which each group needs
                 zeros = self.each("zeros_like", self.taken(some, axis, [0] * part.shape[axis]))
                 part = self.combined("add", zeros, part)

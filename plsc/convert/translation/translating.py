@@ -27,8 +27,10 @@ def translate(model: onnx.ModelProto, image: OnnxInput) -> tuple[Architecture, T
         probed = probing.probe(model, feed)
     opset = next(each.version for each in model.opset_import if each.domain in _STANDARD)
 
-    steps, start = Steps(len(examples)), Varying(0, examples.shape, examples.shape[1:])
-    start = steps.transposed(start, [0, 2, 3, 1]) if image.is_channels_last else start
+    steps = Steps(len(examples))
+    start = Varying(0, examples.shape, examples.shape[1:])
+    if image.is_channels_last:
+        start = steps.transposed(start, [0, 2, 3, 1])
     values: dict[str, Any] = {**probed.constants, image.name: start, "": None}
     # The input's own scaling is part of how images are prepared, and does not train.
     scaling = {name for node in image.normalisation.nodes for name in node.output}
@@ -48,7 +50,8 @@ def translate(model: onnx.ModelProto, image: OnnxInput) -> tuple[Architecture, T
 
     output = values.get(model.graph.output[0].name)
     shape = output.shape if isinstance(output, Varying) else ()
-    shape = (1, *shape) if len(shape) == 1 == steps.batch else shape  # A Squeeze has dropped the batch.
+    if len(shape) == 1 and steps.batch == 1:  # A Squeeze has dropped the batch.
+        shape = (1, *shape)
     if len(shape) < 2 or shape[0] != steps.batch or shape[2:] not in ((), (1, 1)):
         raise UserError(
             f"its output must be one embedding for each image, but a batch of {steps.batch} gives the "
@@ -61,4 +64,5 @@ def translate(model: onnx.ModelProto, image: OnnxInput) -> tuple[Architecture, T
 def _refuse_unknown_ops(nodes: list[onnx.NodeProto]) -> None:
     kinds = {node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}" for node in nodes}
     if unknown := sorted(kinds - OPS.keys()):
-        raise UserError(f"plsc cannot translate the op{'s' * (len(unknown) > 1)} {', '.join(unknown)}")
+        noun = "op" if len(unknown) == 1 else "ops"
+        raise UserError(f"plsc cannot translate the {noun} {', '.join(unknown)}")

@@ -26,7 +26,8 @@ class _Window:
 
     @classmethod
     def of(cls, node: Node, kernel: Sequence[int]) -> "_Window":
-        if (rank := len(kernel)) > 2:
+        rank = len(kernel)
+        if rank > 2:
             raise Unsupported(f"works in {rank} dimensions")
 
         def both(values: Sequence[int], other: int) -> np.ndarray:
@@ -35,45 +36,59 @@ class _Window:
         old, new, size = (both(each, 1) for each in (node.x.shape[2:], node.shape[2:], kernel))
         strides, dilations = (both(node.get(name, [1] * rank), 1) for name in ("strides", "dilations"))
         needed = np.maximum((new - 1) * strides + (size - 1) * dilations + 1 - old, 0)
-        listed, mode = node.get("pads", [0] * 2 * rank), node.get("auto_pad", "NOTSET")
-        before, after = both(listed[:rank], 0), both(listed[rank:], 0)
+        listed = node.get("pads", [0] * 2 * rank)
+        mode = node.get("auto_pad", "NOTSET")
+        before = both(listed[:rank], 0)
+        after = both(listed[rank:], 0)
         if mode.startswith("SAME"):
-            before = (needed + (mode == "SAME_LOWER")) // 2
+            before = (needed + 1) // 2 if mode == "SAME_LOWER" else needed // 2
             after = needed - before
-        lists = (
-            size,
-            strides,
-            dilations,
-            np.stack([before, after], 1).ravel(),
-            (needed - before - after).clip(0),
+        return cls(
+            x=node.x.reshape((*node.x.shape[:2], *old.tolist())),
+            result=(*node.shape[:2], *new.tolist()),
+            kernel=size.tolist(),
+            strides=strides.tolist(),
+            dilations=dilations.tolist(),
+            pads=np.stack([before, after], 1).ravel().tolist(),
+            overhang=(needed - before - after).clip(0).tolist(),
         )
-        x = node.x.reshape((*node.x.shape[:2], *old.tolist()))
-        return cls(x, (*node.shape[:2], *new.tolist()), *(each.tolist() for each in lists))
 
 
 def conv(steps: Steps, node: Node) -> Varying:
-    weight, bias = node.constant(1), node.constant(2)
+    weight = node.constant(1)
+    bias = node.constant(2)
     window = _Window.of(node, weight.shape[2:])
-    tensors = steps.constant(weight.reshape(*weight.shape[:2], *window.kernel)), steps.vector(bias)
-    settings = {"stride": window.strides, "padding": window.pads, "dilation": window.dilations}
+    weight_step = steps.constant(weight.reshape(*weight.shape[:2], *window.kernel))
+    bias_step = steps.vector(bias)
     return steps.along(
-        "conv2d", window.x, [], window.result, *tensors, **settings, groups=node.get("group", 1)
+        "conv2d",
+        window.x,
+        [],
+        window.result,
+        weight_step,
+        bias_step,
+        stride=window.strides,
+        padding=window.pads,
+        dilation=window.dilations,
+        groups=node.get("group", 1),
     )
 
 
 def pool(steps: Steps, node: Node) -> Varying:
-    window, is_max = _Window.of(node, node.get("kernel_shape")), node.proto.op_type == "MaxPool"
+    window = _Window.of(node, node.get("kernel_shape"))
+    is_max = node.proto.op_type == "MaxPool"
     if window.dilations != [1, 1]:
         raise Unsupported("has dilations")
-    x, (top, bottom, left, right) = window.x, window.pads
+    x = window.x
+    top, bottom, left, right = window.pads
     settings = {"kernel_size": window.kernel, "stride": window.strides}
-    counts_pads, name = bool(node.get("count_include_pad")), "max_pool2d" if is_max else "avg_pool2d"
+    counts_pads = bool(node.get("count_include_pad"))
+    name = "max_pool2d" if is_max else "avg_pool2d"
     if (top, left) == (bottom, right) and not any(window.overhang) and (is_max or not counts_pads):
         return steps.along(name, x, [], window.result, **settings, padding=[top, left])
     widths = [(0, 0), (0, 0), (top, bottom + window.overhang[0]), (left, right + window.overhang[1])]
-    pooled = steps.along(
-        name, _padded(steps, x, widths, -6e4 if is_max else 0.0), [], window.result, **settings
-    )
+    padded = _padded(steps, x, widths, -6e4 if is_max else 0.0)
+    pooled = steps.along(name, padded, [], window.result, **settings)
     if is_max:
         return pooled
     shares = []  # of each window's places, along one axis, that the mean counts
@@ -88,22 +103,31 @@ def pool(steps: Steps, node: Node) -> Varying:
 
 def _padded(steps: Steps, x: Varying, widths: Sequence[tuple[int, int]], value: float) -> Varying:
     axes = [axis for axis, pair in enumerate(widths) if any(pair)]
+    if not axes:
+        return x
     result = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
-    listed = [0, 0] * (0 in axes) + [each for pair in widths for each in pair]
-    return steps.along("pad", x, axes, result, pad=listed, value=value) if axes else x
+    listed = [each for pair in widths for each in pair]
+    if 0 in axes:  # The step then has the groups as an axis of their own.
+        listed = [0, 0, *listed]
+    return steps.along("pad", x, axes, result, pad=listed, value=value)
 
 
 def pad(steps: Steps, node: Node) -> Varying:
-    x, listed, mode = node.x, node.get("pads", at=1), node.get("mode", "constant")
+    x = node.x
+    listed = node.get("pads", at=1)
+    mode = node.get("mode", "constant")
     widths = [(0, 0)] * x.ndim
-    for at, axis in enumerate(axes := node.get("axes", range(x.ndim), 3)):
-        before, after = listed[at], listed[at + len(axes)]
+    axes = node.get("axes", range(x.ndim), 3)
+    for at, axis in enumerate(axes):
+        before = listed[at]
+        after = listed[at + len(axes)]
         kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
         widths[axis] = max(before, 0), max(after, 0)
         x = steps.taken(x, axis % x.ndim, kept if mode == "constant" else np.pad(kept, widths[axis], mode))
-    return (
-        _padded(steps, x, widths, float(np.ravel(node.get("value", 0.0, 2))[0])) if mode == "constant" else x
-    )
+    if mode != "constant":
+        return x
+    value = np.ravel(node.get("value", 0.0, 2))[0]
+    return _padded(steps, x, widths, float(value))
 
 
 def resize(steps: Steps, node: Node) -> Varying:
@@ -122,9 +146,8 @@ def resize(steps: Steps, node: Node) -> Varying:
     results = [onnx.ValueInfoProto(name=node.proto.output[0])]
     graph = onnx.helper.make_graph([node.proto], "resize", [source], results, constants)
     opsets = [onnx.helper.make_opsetid("", node.opset)]
-    session = open_session(
-        onnx.helper.make_model(graph, ir_version=8, opset_imports=opsets).SerializeToString()
-    )
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=opsets)
+    session = open_session(model.SerializeToString())
     for axis in (3, 2):
         rows = []
         for line in np.eye(node.x.shape[axis], dtype=np.float32):

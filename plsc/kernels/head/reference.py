@@ -21,21 +21,24 @@ def sample(
     labels: np.ndarray, num_classes: int, ratio: float, seed: int, step: int, shards: int
 ) -> np.ndarray:
     """All shards' classes of one step: each shard's positives, then the start of a keyed permutation."""
-    classes, start = [], 0
+    classes = []
+    start = 0
     for rank in range(shards):
-        count = num_classes // shards + (rank < num_classes % shards)
+        count = num_classes // shards
+        if rank < num_classes % shards:
+            count += 1
         positives = sorted({label - start for label in labels.tolist() if start <= label < start + count})
-        chosen, key, side = (
-            dict.fromkeys(positives),
-            mix(sampling_stream(seed, rank), step),
-            int(np.ceil(count**0.5)),
-        )
+        chosen = dict.fromkeys(positives)
+        key = mix(sampling_stream(seed, rank), step)
+        side = int(np.ceil(count**0.5))
         for position in range(side * side):
             if len(chosen) >= int(ratio * count + 1e-9):
                 break
             high, low = divmod(position, side)
             for turn in range(8):
-                high, low = low, (high + ((mix(key, turn * side + low) >> 32) * side >> 32)) % side
+                random_bits = mix(key, turn * side + low) >> 32
+                offset = (random_bits * side) >> 32  # from 0 to side - 1
+                high, low = low, (high + offset) % side
             if high * side + low < count:
                 chosen.setdefault(high * side + low)
         classes += [start + row for row in chosen]
@@ -45,13 +48,14 @@ def sample(
 
 def corrections(labels: np.ndarray, classes: np.ndarray, num_classes: int, shards: int) -> np.ndarray:
     """What `sampling_correction` adds to the logit of each of the sampled `classes`."""
-    added, is_positive = np.zeros(len(classes)), np.isin(classes, labels)
+    added = np.zeros(len(classes))
+    is_positive = np.isin(classes, labels)
     for held in np.array_split(np.arange(num_classes), shards):
         own = np.isin(classes, held)
-        if (own & ~is_positive).any():
-            added[own & ~is_positive] = np.log(
-                (len(held) - (own & is_positive).sum()) / (own & ~is_positive).sum()
-            )
+        negatives = own & ~is_positive
+        if negatives.any():
+            candidates = len(held) - (own & is_positive).sum()
+            added[negatives] = np.log(candidates / negatives.sum())
     return added
 
 
@@ -100,20 +104,23 @@ class Head:
         `added` goes to the sample's logits, and `weights` weigh the mean.
         """
         shares = np.full(len(labels), 1 / len(labels)) if weights is None else weights / weights.sum()
-        images, places = np.arange(len(labels)), (labels[:, None] == sample).argmax(1)
+        images = np.arange(len(labels))
+        places = (labels[:, None] == sample).argmax(1)
         x, x_norms = _unit(features) if self.normalize else (features, np.ones(1))
         w, w_norms = _unit(centers[sample]) if self.normalize else (centers[sample], np.ones(1))
         by_sub_center = np.einsum("bd,ckd->bck", x, w, optimize=True)
         cosines = by_sub_center.max(2)
 
         slopes = (cosines <= self.threshold if self.threshold else np.ones_like(cosines)).astype(float)
-        logits, own = cosines * slopes, cosines[images, places]
+        logits = cosines * slopes
+        own = cosines[images, places]
         if (self.m1, self.m2) == (1, 0):
-            logits[images, places], slopes[images, places] = own - self.m3, 1
+            logits[images, places] = own - self.m3
+            slopes[images, places] = 1
         else:
-            logits[images, places], slopes[images, places] = target_cosine(
-                own, self.m1, *self._margins(x_norms)
-            )
+            with_margin, slope = target_cosine(own, self.m1, *self._margins(x_norms))
+            logits[images, places] = with_margin
+            slopes[images, places] = slope
         logits = self.scale * (logits - logits.max(1, keepdims=True)) + added
         log_probabilities = logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
@@ -124,7 +131,8 @@ class Head:
         by_x = np.einsum("bck,ckd->bd", by_cosines, w, optimize=True)
         by_w = np.einsum("bck,bd->ckd", by_cosines, x, optimize=True)
         if self.normalize:
-            by_x, by_w = _through_unit(by_x, x, x_norms), _through_unit(by_w, w, w_norms)
+            by_x = _through_unit(by_x, x, x_norms)
+            by_w = _through_unit(by_w, w, w_norms)
         by_centers = np.zeros_like(centers)
         by_centers[sample] = by_w
         return -log_probabilities[images, places] @ shares, by_x, by_centers
@@ -133,9 +141,8 @@ class Head:
         if not self.adaptive:
             return np.array(self.m2), np.array(self.m3)
         norms = np.clip(norms[:, 0], 0.001, 100)
-        self.norm_statistics = 0.99 * self.norm_statistics + 0.01 * np.array(
-            [norms.mean(), norms.std(ddof=1)]
-        )
+        of_batch = np.array([norms.mean(), norms.std(ddof=1)])
+        self.norm_statistics = 0.99 * self.norm_statistics + 0.01 * of_batch
         mean, deviation = self.norm_statistics
         quality = np.clip(0.333 * (norms - mean) / (deviation + 0.001), -1, 1)
         return -self.m2 * quality, self.m2 * (1 + quality) + self.m3
@@ -159,9 +166,8 @@ class Momentum:
         weights[rows] *= 1 - lr * self.decoupled_decay
         gradient = gradient[rows] + self.l2 * weights[rows]
         self.velocity[rows] = self.mu * self.velocity[rows] + gradient
-        weights[rows] -= lr * (
-            gradient + self.mu * self.velocity[rows] if self.nesterov else self.velocity[rows]
-        )
+        direction = gradient + self.mu * self.velocity[rows] if self.nesterov else self.velocity[rows]
+        weights[rows] -= lr * direction
 
 
 @dataclass
@@ -178,7 +184,8 @@ class AdamW:
         self.steps += 1
         if self.moments is None:
             self.moments = np.zeros((2, *weights.shape))
-        (first, second), gradient = self.moments, gradient + self.l2 * weights
+        first, second = self.moments
+        gradient = gradient + self.l2 * weights
         first[rows] = 0.9 * first[rows] + 0.1 * gradient[rows]
         second[rows] = 0.999 * second[rows] + 0.001 * gradient[rows] ** 2
         spread = np.sqrt(second[rows] / (1 - 0.999**self.steps)) + self.epsilon
