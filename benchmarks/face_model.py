@@ -30,7 +30,8 @@ NORMALISATIONS = {
 
 def with_normalisation(source: Path, steps: list[tuple], file: Path) -> Path:
     model = onnx.load(source)
-    graph, nodes = model.graph, []
+    graph = model.graph
+    nodes = []
     image = graph.input[0]
     names = ["pixels", *(f"normalised{number}" for number in range(1, len(steps))), image.name]
     for number, (op, *constants) in enumerate(steps):
@@ -51,10 +52,9 @@ def with_normalisation(source: Path, steps: list[tuple], file: Path) -> Path:
 
 
 def printed(command: str, *flags: object) -> str:
-    with (
-        contextlib.redirect_stdout(text := io.StringIO()),
-        contextlib.redirect_stderr(errors := io.StringIO()),
-    ):
+    text = io.StringIO()
+    errors = io.StringIO()
+    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(errors):
         status = run(command, list(map(str, flags)))
     if status:
         sys.exit(errors.getvalue())
@@ -63,25 +63,24 @@ def printed(command: str, *flags: object) -> str:
 
 def main(model: str, pairs: str, landmarks: str) -> None:
     def accuracy(file: Path) -> str:
-        flags = (
+        flags = [
             "--model",
             file,
             "--val_targets",
             pairs,
             "--landmarks",
             landmarks,
-            "--mirror",
-            False,
+            "--mirror=False",
             "--json",
-        )
+        ]
         return f"{json.loads(printed('validation', *flags))[pairs]['accuracy']:.2%}"
 
     print("| Normalisation inside | As ONNX | Converted |\n|---|---|---|")
     for name, steps in {"none": [], **NORMALISATIONS}.items():
         with tempfile.TemporaryDirectory() as folder:
-            file = (
-                with_normalisation(Path(model), steps, Path(folder, "model.onnx")) if steps else Path(model)
-            )
+            file = Path(model)
+            if steps:
+                file = with_normalisation(file, steps, Path(folder, "model.onnx"))
             printed("convert", file, "--output_dir", Path(folder, "run"))
             print(f"| {name} | {accuracy(file)} | {accuracy(Path(folder, 'run'))} |", flush=True)
 

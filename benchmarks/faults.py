@@ -114,8 +114,12 @@ def kill_once(output: Path, steps: int, after_step: int, moment: str, draw: rand
         if alive(family):
             raise failure(output, f"left behind: {alive(family)}")
     finally:
-        kill([*family, *(launcher.children(True) if launcher.poll() is None else [])])
-    return moment if moment == "start-up" else "save" if is_saving(output) else "step"
+        if launcher.poll() is None:
+            family += launcher.children(recursive=True)
+        kill(family)
+    if moment == "start-up":
+        return moment
+    return "save" if is_saving(output) else "step"
 
 
 def result(output: Path) -> tuple[dict[str, bytes], list[Any]]:
@@ -134,14 +138,16 @@ def main() -> None:
     steps = STEPS_PER_KILL * options.kills + 100
     landed: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
+        unbroken = Path(folder, "unbroken")
+        broken = Path(folder, "broken")
         finish(unbroken, steps)
         for number in range(options.kills):
             moment = ("save", "step", "save", "step", "start-up")[number % 5]
             landed[kill_once(broken, steps, STEPS_PER_KILL * number, moment, draw)] += 1
             print(f"kill {number + 1}: newest checkpoint at step {saved_step(broken)}", flush=True)
         finish(broken, steps)
-        (files, records), (wanted_files, wanted_records) = result(broken), result(unbroken)
+        files, records = result(broken)
+        wanted_files, wanted_records = result(unbroken)
         different = [name for name in wanted_files if files.get(name) != wanted_files[name]]
         if different or records != wanted_records:
             raise failure(broken, f"not as in the unbroken run: {different or 'metrics.jsonl'}")

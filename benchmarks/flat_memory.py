@@ -49,9 +49,10 @@ def main() -> None:
             with suppress(FileNotFoundError, psutil.Error):
                 step = LOG_INTERVAL * Path(folder, "metrics.jsonl").read_bytes().count(b"\n")
                 family = [run, *run.children(recursive=True)]
-                sample = sum(one.memory_info().rss for one in family), sum(one.num_fds() for one in family)
+                resident_bytes = sum(one.memory_info().rss for one in family)
+                open_files = sum(one.num_fds() for one in family)
                 if 0 < step < options.steps:
-                    tenths[10 * step // options.steps].append(sample)
+                    tenths[10 * step // options.steps].append((resident_bytes, open_files))
     if run.returncode or not all(tenths):
         raise SystemExit("FAILED: the run failed, or was too short to watch")
 

@@ -93,8 +93,10 @@ def main() -> None:
         raise UserError("give either the all_runs folder or --held_out")
     if flags.runs < 1 or flags.seed < 0:
         raise UserError("--runs must be 1 or more, and --seed 0 or more")
-    drawn = drawn_runs(flags.held_out, flags.runs, flags.seed) if flags.held_out else None
-    runs = list(drawn or published_runs(flags.all_runs))
+    if flags.held_out:
+        runs = list(drawn_runs(flags.held_out, flags.runs, flags.seed))
+    else:
+        runs = list(published_runs(flags.all_runs))
     error = error_rate(flags.run, runs)
     text = f"{WAYS}-way one-shot error {error:.2%} over {len(runs)} runs"
     print(json.dumps({"error": error, "runs": len(runs)}) if flags.json else text)

@@ -58,7 +58,8 @@ def turn(source: Path, output: Path) -> None:
 
 def flip(source: Path, output: Path) -> None:
     """A moved drawing's name starts with `flipped`."""
-    found, random = drawings(source), np.random.default_rng(0)
+    found = drawings(source)
+    random = np.random.default_rng(0)
     characters = sorted({character for character, _ in found})
     moved = set(random.choice(len(found), round(FLIPPED_SHARE * len(found)), replace=False))
     for number, (character, path) in enumerate(found):
@@ -92,13 +93,12 @@ def lfwcrop(source: Path, output: Path) -> None:
 
 def few_characters(source: Path, output: Path) -> None:
     """Five drawings each of 50 characters. `dev` and `test` have ten each of 100, from other alphabets."""
-    background, evaluation = (drawings(source / part) for part in ("background", "evaluation"))
-    for name, found, classes, images in (
-        ("train", [each for each in background if not each[0].startswith(HELD_OUT_ALPHABETS)], 50, 5),
-        ("dev", [each for each in background if each[0].startswith(HELD_OUT_ALPHABETS)], 100, 10),
-        ("test", evaluation, 100, 10),
-    ):
-        _link_some(found, classes, images, output / name)
+    background = drawings(source / "background")
+    held_out = [each for each in background if each[0].startswith(HELD_OUT_ALPHABETS)]
+    others = [each for each in background if not each[0].startswith(HELD_OUT_ALPHABETS)]
+    _link_some(others, 50, 5, output / "train")
+    _link_some(held_out, 100, 10, output / "dev")
+    _link_some(drawings(source / "evaluation"), 100, 10, output / "test")
     used = (*HELD_OUT_ALPHABETS, *(folder.name for folder in (output / "train").iterdir()))
     _link_some([each for each in background if not each[0].startswith(used)], 50, 5, output / "dev_train")
 

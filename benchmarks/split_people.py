@@ -19,21 +19,23 @@ from plsc.search.chance import pairs_beyond_chance
 from plsc.search.duplicates import class_means
 from plsc.search.near_pairs import near_pairs
 
-THRESHOLDS, MOST_IMAGES = (0.5, 0.55, 0.6), 8
+THRESHOLDS = (0.5, 0.55, 0.6)
+MOST_IMAGES = 8
 
 
 def main(model_path: str, images: str, landmarks: str | None = None) -> None:
     folders = [folder for folder in sorted(Path(images).iterdir()) if folder.is_dir()]
     people = [sorted(folder.iterdir())[:MOST_IMAGES] for folder in folders]
     people = [paths for paths in people if len(paths) > 1]
-    split = {paths[0].parent.name for paths in [each for each in people if len(each) >= 4][::2]}
+    with_four_images = [paths for paths in people if len(paths) >= 4]
+    split = {paths[0].parent.name for paths in with_four_images[::2]}
     model = plsc.load(model_path, mirror=False, preprocessing="insightface" if landmarks else None)
     options = model.options(landmarks=Landmarks([Path(landmarks)]) if landmarks else None)
     with tempfile.TemporaryDirectory() as folder:
         for paths in people:
             for number, path in enumerate(paths):
-                second = path.parent.name in split and number % 2
-                link(path, Path(folder, "ab"[second], path.parent.name, path.name))
+                half = "b" if path.parent.name in split and number % 2 else "a"
+                link(path, Path(folder, half, path.parent.name, path.name))
         dataset = open_dataset([f"{folder}/a", f"{folder}/b"])
         means, _ = class_means(dataset, model.embedder, options)
     names = np.array([name[2:] for name in dataset.class_names])

@@ -37,17 +37,15 @@ def main() -> None:
     parser.add_argument("--landmarks", help="also score the set aligned, which is a face model's old domain")
     parser.add_argument("--seeds", type=int, default=3)
     given, flags = parser.parse_known_args()
-    flags += [
-        f"--data_dir={given.training}",
-        *([f"--image_size={given.image_size}"] if given.image_size else []),
-    ]
+    flags.append(f"--data_dir={given.training}")
+    if given.image_size:
+        flags.append(f"--image_size={given.image_size}")
 
     def score(source: str | Path) -> list[float]:
         model = plsc.load(source, mirror=False, image_size=given.image_size)
-        summaries = [
-            plsc.evaluate(model, given.scored, landmarks=each)
-            for each in dict.fromkeys([None, given.landmarks])
-        ]
+        summaries = [plsc.evaluate(model, given.scored)]
+        if given.landmarks is not None:
+            summaries.append(plsc.evaluate(model, given.scored, landmarks=given.landmarks))
         return [100 * each[deciding_score(each)] for each in summaries]
 
     def show(name: str, scores: list[list[float]]) -> None:

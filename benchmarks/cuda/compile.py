@@ -98,13 +98,14 @@ def main(first: str, *others: str) -> int:
     work.append((link_alone, "update", first))
     failures = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for job in [pool.submit(*each, Path(tempfile.mkdtemp(dir=scratch))) for each in work]:
+        jobs = [pool.submit(*each, Path(tempfile.mkdtemp(dir=scratch))) for each in work]
+        for job in jobs:
             try:
                 print(job.result(), flush=True)
             except Failure as failure:
                 print(f"FAIL  {failure}", flush=True)
                 failures += 1
-    return int(failures > 0)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ def fuse(program, fetchable=()):
 
 def model(make, shape, dtype="float32", input_grad=True, native=False, fetchable=lambda network: []):
     """A training program whose loss weighs every output differently."""
-    main, startup = paddle.static.Program(), paddle.static.Program()
+    main = paddle.static.Program()
+    startup = paddle.static.Program()
     with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard(), default_dtype(dtype):
         x = paddle.static.data("x", [-1, *shape], dtype)
         x.stop_gradient = not input_grad
@@ -41,9 +42,11 @@ def model(make, shape, dtype="float32", input_grad=True, native=False, fetchable
         weights = paddle.static.data("weights", output.shape, dtype)
         loss = (output * weights).sum()
         named = fetchable(network)
-        notes = fuse(main, None if named is None else [output, *named]) if native else ""
+        notes = ""
+        if native:
+            notes = fuse(main, None if named is None else [output, *named])
         trained = [parameter for parameter in network.parameters() if not parameter.stop_gradient]
-        grads = differentiate([loss], trained + [x] * input_grad)
+        grads = differentiate([loss], [*trained, x] if input_grad else trained)
         add_shortcut_gradients(main, [each for each in grads if each is not None])
         unbias_running_variances(main)
         pairs = [pair for pair in zip(trained, grads, strict=False) if pair[1] is not None]
@@ -61,7 +64,9 @@ def normal(random, shape):
 
 def train(built, batches):
     """Every step's output and gradients, then the final parameters and running statistics."""
-    random, executor, results = np.random.default_rng(0), paddle.static.Executor(paddle.CPUPlace()), []
+    random = np.random.default_rng(0)
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    results = []
     with paddle.static.scope_guard(paddle.static.Scope()):
         executor.run(built.startup)
         for name in built.names:

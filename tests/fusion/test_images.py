@@ -176,7 +176,10 @@ class Tangled(nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.conv, self.norm, self.prelu, self.pool = conv(7, 7)(), norm()(), prelu()(), pool()()
+        self.conv = conv(7, 7)()
+        self.norm = norm()()
+        self.prelu = prelu()()
+        self.pool = pool()()
 
     def forward(self, x):
         normalized = self.norm(self.conv(x))
@@ -262,7 +265,10 @@ def test_a_unit_keeps_no_sum_of_its_own(make, sums):
 class Wired(nn.Layer):
     def __init__(self, function):
         super().__init__()
-        self.first, self.second, self.prelu, self.pool = norm()(), norm()(), prelu()(), pool()()
+        self.first = norm()()
+        self.second = norm()()
+        self.prelu = prelu()()
+        self.pool = pool()()
         self.function = function
 
     def forward(self, x):
@@ -297,7 +303,8 @@ def test_sums_that_are_wired_otherwise(function):
 def test_the_running_variance_is_the_unbiased_one(make, shape, native):
     (batch,) = images(shape, [3])
     built = model(make, shape, native=native)
-    before, after = train(built, [])[-1], train(built, [batch])[-1]
+    before = train(built, [])[-1]
+    after = train(built, [batch])[-1]
     variance = np.moveaxis(batch, 1, 0).reshape(7, -1).astype(float).var(1, ddof=1)
     np.testing.assert_allclose(after, 0.9 * before + 0.1 * variance, rtol=1e-6)
 
@@ -318,7 +325,8 @@ class Keeping(nn.Sequential):
 
 
 def test_held_values_stay_fetchable_and_change_no_bit():
-    layers, shape = [conv(), norm(), prelu(), pool()], (3, 9, 21)
+    layers = [conv(), norm(), prelu(), pool()]
+    shape = (3, 9, 21)
     networks = []
 
     def keeping():
@@ -355,7 +363,8 @@ def test_a_stage_is_cut_at_a_value_that_is_named_and_gives_no_other():
 
 
 def test_forward_program_with_open_sizes():
-    main, startup = paddle.static.Program(), paddle.static.Program()
+    main = paddle.static.Program()
+    startup = paddle.static.Program()
     with paddle.static.program_guard(main, startup):
         output = chain(conv(padding=0), prelu(), pool())()(paddle.static.data("x", [-1, 3, -1, -1]))
     executor = paddle.static.Executor(paddle.CPUPlace())
@@ -381,7 +390,8 @@ def test_a_second_pass_finds_nothing():
 
 @pytest.mark.parametrize("in_order", [True, False])
 def test_statistics_change_between_a_snapshot_and_its_restore(in_order):
-    main, startup = paddle.static.Program(), paddle.static.Program()
+    main = paddle.static.Program()
+    startup = paddle.static.Program()
     with paddle.static.program_guard(main, startup):
         layer = norm()()
         snapshot = paddle.assign(layer._mean)
@@ -389,7 +399,8 @@ def test_statistics_change_between_a_snapshot_and_its_restore(in_order):
         moved = paddle.assign(layer._mean)
         paddle.assign(snapshot, layer._mean)
     fuse(main, None)
-    executor, flag = paddle.static.Executor(paddle.CPUPlace()), "FLAGS_enable_pir_in_executor_trace_run"
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    flag = "FLAGS_enable_pir_in_executor_trace_run"
     with paddle.static.scope_guard(paddle.static.Scope()), paddle.base.framework.flag_guard(flag, in_order):
         executor.run(startup)
         for x in images((7, 6, 6), [8] * 5):

@@ -59,7 +59,9 @@ def test_stochastic_depth_drops_the_same_images():
 class Wired(nn.Layer):
     def __init__(self, function):
         super().__init__()
-        self.norm, self.other_norm, self.linear = nn.LayerNorm(12), nn.LayerNorm(12), nn.Linear(12, 12)
+        self.norm = nn.LayerNorm(12)
+        self.other_norm = nn.LayerNorm(12)
+        self.linear = nn.Linear(12, 12)
         self.row = self.create_parameter([12])
         self.function = function
 

@@ -23,14 +23,27 @@ from tests.launching import ROOT, environment, launch, launch_command
 from tests.training.runs import assert_same_weights, history, metrics
 from tests.training.test_faults import exit_status, running, wait_for_steps
 
-STEPS, CALM_STEPS = 40, 12
-IRESNET, VIT = "tests.training.tiny_nets:TinyIResNet", "tests.training.tiny_nets:TinyViT"
+STEPS = 40
+CALM_STEPS = 12
+IRESNET = "tests.training.tiny_nets:TinyIResNet"
+VIT = "tests.training.tiny_nets:TinyViT"
 FAMILIES = {IRESNET: "batch_norm, update", VIT: "tokens, update"}
 RUN = {
-    **{"config_file": "quickstart", "backbone": IRESNET, "image_size": 18, "embedding_size": 32},
-    **{"batch_size": 8, "sample_ratio": 0.6, "lr": 0.5, "train_num": STEPS, "warmup_num": 4},
-    **{"lr_schedule": "step", "decay_boundaries": 30},
-    **{"backbone_grad_clip": 5, "log_interval_step": 1, "validation_interval_step": 20, "num_workers": 1},
+    "config_file": "quickstart",
+    "backbone": IRESNET,
+    "image_size": 18,
+    "embedding_size": 32,
+    "batch_size": 8,
+    "sample_ratio": 0.6,
+    "lr": 0.5,
+    "train_num": STEPS,
+    "warmup_num": 4,
+    "lr_schedule": "step",
+    "decay_boundaries": 30,
+    "backbone_grad_clip": 5,
+    "log_interval_step": 1,
+    "validation_interval_step": 20,
+    "num_workers": 1,
 }
 
 
@@ -40,14 +53,14 @@ def data(real_data, tmp_path_factory):
     if "PLSC_TEST_DATA" not in os.environ:
         print("\nPLSC_TEST_DATA is not set: training on generated faces")
         return {"num_classes": 30}
-    people, folder = sorted(real_data("orl").glob("s*")), tmp_path_factory.mktemp("faces")
+    people = sorted(real_data("orl").glob("s*"))
+    folder = tmp_path_factory.mktemp("faces")
     for person in people[:30]:
         shutil.copytree(person, folder / "train" / person.name)
     images = [image for person in people[30:] for image in sorted(person.iterdir())[:6]]
     pairs = list(itertools.combinations(images, 2))
-    same, others = (
-        [pair for pair in pairs if (pair[0].parent == pair[1].parent) == kind] for kind in (True, False)
-    )
+    same = [(first, second) for first, second in pairs if first.parent == second.parent]
+    others = [(first, second) for first, second in pairs if first.parent != second.parent]
     lines = [f"{a} {b} 1\n{c} {d} 0\n" for (a, b), (c, d) in zip(same, others[::10], strict=False)]
     (folder / "pairs.txt").write_text("".join(lines))
     return {"data_dir": folder / "train", "val_targets": folder / "pairs.txt"}
@@ -102,7 +115,8 @@ def test_float16_trains_with_every_family_and_loss_scaling(half_run):
     records = metrics(output)
     skipped = records[-1]["skipped_steps"]
     assert 0 < skipped < 10 and records[CALM_STEPS]["loss_scale"] == 2**18
-    start, end = np.mean(losses(output)[:8]), np.mean(losses(output)[-8:])
+    start = np.mean(losses(output)[:8])
+    end = np.mean(losses(output)[-8:])
     (summary,) = records[-1]["validation"].values()
     print(f"\nloss {start:.2f} -> {end:.2f}, {skipped} skipped, accuracy {summary['accuracy']:.3f}")
     assert end < 0.8 * start and summary["accuracy"] > 0.65
@@ -120,11 +134,11 @@ def test_the_losses_follow_those_of_the_built_in_ops(data, gpus, half_run, tmp_p
 
 def test_a_stopped_run_resumes_to_the_same_weights(data, gpus, half_run, tmp_path):
     unbroken, settings, _ = half_run
-    output, logs = tmp_path / "run", tmp_path / "logs"
+    output = tmp_path / "run"
+    logs = tmp_path / "logs"
     arguments = flags(data, output, **settings)
-    with running(
-        launch_command(2, ROOT / "tools/train.py", *arguments, log_dir=logs), tmp_path / "log", **gpus
-    ) as job:
+    launcher = launch_command(2, ROOT / "tools/train.py", *arguments, log_dir=logs)
+    with running(launcher, tmp_path / "log", **gpus) as job:
         wait_for_steps(output, 12, job)
         job.children()[1].terminate()
         exit_status(job, 60)
@@ -138,22 +152,13 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, gpus, half_run, tmp_pat
 
 def test_the_exported_model_scores_as_the_run_did(data, gpus, half_run, tmp_path):
     output, _, _ = half_run
-    command(
-        "export",
-        "--checkpoint_dir",
-        output,
-        "--export_type",
-        "onnx",
-        "--output_dir",
-        tmp_path,
-        variables=gpus,
-    )
+    export_flags = ["--checkpoint_dir", output, "--export_type", "onnx", "--output_dir", tmp_path]
+    command("export", *export_flags, variables=gpus)
     (expected,) = metrics(output)[-1]["validation"].values()
     for model in (("--checkpoint_dir", output), ("--onnx_file", next(tmp_path.glob("*.onnx")))):
         target = data.get("val_targets", "generated")
-        (found,) = json.loads(
-            command("validation", *model, "--val_targets", target, "--json", variables=gpus)
-        ).values()
+        printed = command("validation", *model, "--val_targets", target, "--json", variables=gpus)
+        (found,) = json.loads(printed).values()
         assert found["accuracy"] == pytest.approx(expected["accuracy"], abs=0.004)
         assert found["xnorm"] == pytest.approx(expected["xnorm"], rel=1e-4)
 

@@ -124,7 +124,8 @@ def pillow(image, size, box=None):
 
 WIDE = noise(0, 40)[:18]
 LEVELS = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.6, 0.7], "resample": 2}
-MEAN, STD = np.array(LEVELS["image_mean"]), np.array(LEVELS["image_std"])
+MEAN = np.array(LEVELS["image_mean"])
+STD = np.array(LEVELS["image_std"])
 SQUARE = {"height": 4, "width": 4}
 
 
@@ -205,13 +206,12 @@ def written(folder, body, outputs="float[N, 48] y"):
 def test_the_embedding_is_the_one_possible_output_or_is_asked_for(names, asked, size, tmp_path):
     body = "t = Tanh(x) p = GlobalMaxPool(t) {} = Flatten(p) {} = Flatten(t)".format(*names)
     file = written(tmp_path, body, "float[N, 3, 4, 4] t, float[N, 3] {}, float[N, 48] {}".format(*names))
-    given = {"preprocessing": "insightface", **({"output_name": asked} if asked else {})}
+    given = {"preprocessing": "insightface"}
+    if asked:
+        given["output_name"] = asked
     if size:
-        assert (
-            load(file, **given).embedding_size
-            == open_foreign(file, **given).architecture.embedding_size
-            == size
-        )
+        assert load(file, **given).embedding_size == size
+        assert open_foreign(file, **given).architecture.embedding_size == size
     else:
         with pytest.raises(UserError, match=r"--output_name a \(3 numbers\) or b"):
             load(file, **given)
@@ -245,7 +245,8 @@ def test_a_config_of_another_size_is_a_question(tmp_path):
 
 
 def test_a_config_is_not_mixed_with_metadata(tmp_path):
-    model = onnx.load(file := written(tmp_path, "y = Flatten(x)"))
+    file = written(tmp_path, "y = Flatten(x)")
+    model = onnx.load(file)
     onnx.helper.set_model_props(model, {"channel_order": "BGR"})
     onnx.save(model, file)
     (tmp_path / "config.json").write_text('{"pretrained_cfg": {"mean": [0.4], "std": [0.2]}}')

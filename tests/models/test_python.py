@@ -51,7 +51,8 @@ def test_threads_embed_beside_dynamic_graph_code(tmp_path, fresh_program):
         assert not logging.root.handlers
         import paddle
         images = np.random.default_rng(0).integers(256, size=(24, 16, 16, 3), dtype=np.uint8)
-        expected, modes = models[0].embed(images), []
+        expected = models[0].embed(images)
+        modes = []
 
         def own_work():
             x = paddle.to_tensor([3.0], stop_gradient=False)
@@ -66,7 +67,8 @@ def test_threads_embed_beside_dynamic_graph_code(tmp_path, fresh_program):
             found = [pool.submit(embed, number) for number in range(24)]
             while not all(each.done() for each in found):
                 own_work()
-                (thread := threading.Thread(target=own_work)).start()
+                thread = threading.Thread(target=own_work)
+                thread.start()
                 thread.join()
         own_work()
         np.testing.assert_allclose([each.result() for each in found], expected, atol=1e-5)
