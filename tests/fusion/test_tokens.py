@@ -29,8 +29,10 @@ def test_the_face_vit_keeps_only_its_products():
     built = check(
         lambda: VisionTransformer(16, 2, 8, (18, 27), 0.0), shape, images(shape, [6]), input_grad=False
     )
-    # The two sums are of the patches' bias and of the positions.
-    assert not left(built) and kinds(built.main).count("add_grad") == 2 and "add_n" not in kinds(built.main)
+    assert not left(built)
+    # The one sum adds the positions. The patches' bias is part of their convolution.
+    assert kinds(built.main).count("add_grad") == 1
+    assert "add_n" not in kinds(built.main)
 
 
 @pytest.mark.parametrize("options", [{"layer_scale": True}, {"first_norm": True, "qkv_bias": False}])
