@@ -28,16 +28,20 @@ struct StepKey {
 
 // A keyed permutation of [0, side * side): a Feistel network on the two digits of a number.
 PLSC_INLINE int64_t shuffled(int64_t position, int64_t side, uint64_t key) {
-  int64_t high = position / side, low = position % side;
+  int64_t high = position / side;
+  int64_t low = position % side;
   for (int round = 0; round < kShuffleRounds; ++round) {
-    const int64_t sum = high + int64_t(((hash(key, round * side + low) >> 32) * side) >> 32);
+    // This maps 32 random bits to [0, side) without a division.
+    const uint64_t random_bits = hash(key, round * side + low) >> 32;
+    const int64_t sum = high + int64_t((random_bits * side) >> 32);
     high = low;
     low = sum < side ? sum : sum - side;
   }
   return high * side + low;
 }
 
-// Uniform with a standard deviation of 0.01, from the hashes of a class and of a column.
+// A uniform number with a standard deviation of 0.01, from the hashes of a class and of a column. Both
+// hashes are made odd, so that their product, which wraps around, loses no bits.
 PLSC_INLINE float initial_value(uint64_t class_hash, uint64_t column_hash) {
   return float(int64_t((class_hash | 1) * (column_hash | 1))) * float(0.01 * 1.7320508075688772 / 0x1p63);
 }
@@ -69,16 +73,23 @@ struct Correction {
   int64_t positives = 0;
   float shift = 0;
 
-  PLSC_INLINE static Correction of(const float* pair) { return pair ? Correction{int64_t(pair[0]), pair[1]} : Correction{}; }
+  PLSC_INLINE static Correction of(const float* pair) {
+    return pair ? Correction{int64_t(pair[0]), pair[1]} : Correction{};
+  }
   PLSC_INLINE float at(int64_t place) const { return place < positives ? 0 : shift; }
 };
 
 // What the steps that a row missed do to it: see momentum.py and adamw.py in passes/optimizers.
 struct CatchUp {
   static constexpr int kWidth = 4;
-  float ww = 1, wv = 0, vw = 0, vv = 1;
+  float ww = 1;
+  float wv = 0;
+  float vw = 0;
+  float vv = 1;
 
-  PLSC_INLINE static CatchUp in(const double* slot) { return {float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3])}; }
+  PLSC_INLINE static CatchUp in(const double* slot) {
+    return {float(slot[0]), float(slot[1]), float(slot[2]), float(slot[3])};
+  }
   template <class Real>
   PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
     return {ww * old.w + wv * old.first, vw * old.w + vv * old.first, old.second};
@@ -86,7 +97,8 @@ struct CatchUp {
 };
 
 struct AdamCatchUp {
-  static constexpr int kLeading = 4, kMostTerms = 16;
+  static constexpr int kLeading = 4;
+  static constexpr int kMostTerms = 16;
   float keep, first, second, inverse_floor, terms[kMostTerms];
   int count;  // of the terms that float32 can tell from 0, which are few once the first steps are over
 
@@ -95,18 +107,25 @@ struct AdamCatchUp {
     PLSC_UNROLL
     for (int i = 0; i < kMostTerms; ++i) {
       missed.terms[i] = kLeading + i < width ? float(slot[kLeading + i]) : 0;
-      if (!(fabsf(missed.terms[i]) <= 0x1p-25f * fabsf(missed.terms[0]))) missed.count = i + 1;
+      if (!(fabsf(missed.terms[i]) <= 0x1p-25f * fabsf(missed.terms[0]))) {
+        missed.count = i + 1;
+      }
     }
     return missed;
   }
   template <class Real>
   PLSC_INLINE Element<Real> operator()(Element<Real> old) const {
-    const Real u = Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1), x = 2 * u - 1;
+    const Real u =
+        Arithmetic<sizeof(Real)>::reciprocal(Arithmetic<sizeof(Real)>::root(old.second) * inverse_floor + 1);
+    const Real x = 2 * u - 1;
     Real sum{};
     if (count > 4) {  // Indices stay constant, so that a GPU keeps the terms in registers.
       PLSC_UNROLL
-      for (int i = kMostTerms - 1; i >= 8; --i)
-        if (count > 8) sum = sum * x + terms[i];
+      for (int i = kMostTerms - 1; i >= 8; --i) {
+        if (count > 8) {
+          sum = sum * x + terms[i];
+        }
+      }
       sum = (((sum * x + terms[7]) * x + terms[6]) * x + terms[5]) * x + terms[4];
       sum = sum * x;
     }
@@ -119,16 +138,20 @@ struct AdamCatchUp {
 struct Rule {
   enum Kind : int { kMomentum, kAdamW, kAdagrad } kind;
   bool nesterov;
-  float l2, beta1, beta2, epsilon, decay;  // beta1 is also the momentum
+  float l2, beta1, beta2, epsilon, decay;               // beta1 is also the momentum
   const float *lr, *keep, *first_power, *second_power;  // all but the first may be null
 
   // Calls use(Momentum), use(AdamW) or use(Adagrad).
   template <class Use>
   PLSC_INLINE void with(Use use) const {
     const float kept = keep ? *keep : 1;
-    if (kind == kAdamW) use(AdamW(*lr, kept, l2, beta1, beta2, epsilon, decay, *first_power, *second_power));
-    else if (kind == kAdagrad) use(Adagrad{*lr, kept, l2, epsilon});
-    else use(Momentum{*lr, kept, l2, beta1, nesterov});
+    if (kind == kAdamW) {
+      use(AdamW(*lr, kept, l2, beta1, beta2, epsilon, decay, *first_power, *second_power));
+    } else if (kind == kAdagrad) {
+      use(Adagrad{*lr, kept, l2, epsilon});
+    } else {
+      use(Momentum{*lr, kept, l2, beta1, nesterov});
+    }
   }
 };
 

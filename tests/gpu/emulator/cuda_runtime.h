@@ -4,16 +4,19 @@
 #include "fibers.h"
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
   const bool ran = emulator::run_grid(config->gridDim.x, config->blockDim, [&] { kernel(arguments...); });
   return ran ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
 
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
-  return memset(memory, value, bytes), cudaSuccess;
+  memset(memory, value, bytes);
+  return cudaSuccess;
 }
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-  return memcpy(to, from, bytes), cudaSuccess;
+  memcpy(to, from, bytes);
+  return cudaSuccess;
 }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }
@@ -22,5 +25,11 @@ inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSucce
 inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
 inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
-inline cudaError_t cudaMallocHost(void** memory, size_t bytes) { return *memory = malloc(bytes), cudaSuccess; }
-inline cudaError_t cudaFreeHost(void* memory) { return free(memory), cudaSuccess; }
+inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
+  *memory = malloc(bytes);
+  return cudaSuccess;
+}
+inline cudaError_t cudaFreeHost(void* memory) {
+  free(memory);
+  return cudaSuccess;
+}
