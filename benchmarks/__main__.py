@@ -41,7 +41,10 @@ def main() -> int:
     }
     if not any(tables.values()):
         parser.error(f"no case has {given.match!r} in its name")
-    results.record([], given.results)  # A file that cannot be updated fails before the long work.
+    try:
+        results.record([], given.results)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot update --results: {error}")
 
     machine = f"{launcher.default_threads()} core(s) of {Cpu().description()}"
     status = 0

@@ -233,3 +233,7 @@ def gallery(folder: Path, count: int) -> None:
     np.savez(
         file, **{**np.load(file), "identities": names, "paths": paths, "embeddings": embeddings(count, 128)}
     )
+
+
+def gallery_file(count: int) -> Path:
+    return gallery(count) / "gallery.npz"

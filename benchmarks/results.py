@@ -26,9 +26,15 @@ class Figure:
     versions: str
 
 
+_COLUMNS = [each.name for each in fields(Figure)]
+
+
 def read(file: Path = FILE) -> list[Figure]:
     with file.open(newline="", encoding="utf-8") as text:
-        rows = list(csv.DictReader(text))
+        reader = csv.DictReader(text)
+        if reader.fieldnames not in (None, _COLUMNS):
+            raise ValueError(f"{file} is not a file of timings")
+        rows = list(reader)
     for row in rows:
         for name in _NUMBERS:
             row[name] = float(row[name]) if row[name] else None
@@ -41,7 +47,7 @@ def record(new: Sequence[Figure], file: Path = FILE) -> None:
     draft = file.with_name(f"{file.name}.draft")
     with draft.open("w", newline="", encoding="utf-8") as text:
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(each.name for each in fields(Figure))
+        writer.writerow(_COLUMNS)
         for figures in cases.values():
             writer.writerows(map(_cells, figures))
     draft.replace(file)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.harness import Case, Contender, floor, ours
@@ -21,10 +20,6 @@ def command(*words: object) -> Contender:
 
 def script(name: str, *words: object) -> Contender:
     return floor(name, running, "-m", "benchmarks.baseline.scripts", *words)
-
-
-def gallery_file(count: int) -> Path:
-    return inputs.gallery(count) / "gallery.npz"
 
 
 def cases() -> Iterator[Case]:
@@ -55,7 +50,7 @@ def cases() -> Iterator[Case]:
         for name, pair in contenders.items():
             yield Case(f"`plsc {name}`, {count:,} photos", pair)
         queries = partial(inputs.photos, 100)
-        gallery = partial(gallery_file, rows)
+        gallery = partial(inputs.gallery_file, rows)
         search = command(
             "search", "--model", model, "--image_path", queries, "--gallery", gallery, "--output=out.csv"
         )

@@ -76,12 +76,8 @@ def listed_cosines(count: int) -> float:
     return seconds_of(work)
 
 
-def _gallery_file(count: int) -> Path:
-    return inputs.gallery(count) / "gallery.npz"
-
-
 def searching(count: int, queries: int) -> float:
-    gallery = plsc.Gallery.load(_gallery_file(count), plsc.load(_model()))
+    gallery = plsc.Gallery.load(inputs.gallery_file(count), plsc.load(_model()))
     rows = inputs.embeddings(1000, 128)[:queries]
     return median_seconds(lambda: gallery.search_embeddings(rows, TOP_K), 1)
 
@@ -90,13 +86,13 @@ def searching_in_faiss(count: int, queries: int) -> float:
     import faiss
 
     index = faiss.IndexFlatIP(128)
-    index.add(np.load(_gallery_file(count))["embeddings"])
+    index.add(np.load(inputs.gallery_file(count))["embeddings"])
     rows = inputs.embeddings(1000, 128)[:queries]
     return median_seconds(lambda: index.search(rows, TOP_K), 1)
 
 
 def saving(count: int) -> float:
-    file = shutil.copy(_gallery_file(count), ".")
+    file = shutil.copy(inputs.gallery_file(count), ".")
     gallery = plsc.Gallery.load(file, plsc.load(_model()))
     row = inputs.embeddings(10, 128)[:1]
 
@@ -108,7 +104,7 @@ def saving(count: int) -> float:
 
 
 def writing(count: int) -> float:
-    arrays = dict(np.load(_gallery_file(count)))
+    arrays = dict(np.load(inputs.gallery_file(count)))
 
     def write() -> None:
         with open("arrays.npz", "wb") as file:

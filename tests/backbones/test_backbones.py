@@ -121,6 +121,14 @@ def test_dropout_acts_in_training_only(backbone):
     np.testing.assert_allclose(steady, reference.forward(backbone, weights, images), atol=1e-4)
 
 
+def test_a_batch_that_is_embedded_in_parts_keeps_each_images_embedding():
+    architecture = Architecture("GlyphNet", 16, 112)
+    embed = WeightsEmbedder(architecture, random_weights(architecture))
+    images = random_images(17, 112)
+    alone = np.concatenate([embed(image[None]) for image in images])
+    np.testing.assert_allclose(embed(images), alone, atol=1e-5 * np.abs(alone).max())
+
+
 def test_scope_embedder_follows_the_training_weights_and_leaves_them_alone():
     architecture = Architecture("SmallNet", 8, 16)
     architecture.build()  # so that the names in training are not those of a fresh program

@@ -34,6 +34,14 @@ def test_new_figures_replace_their_whole_case_and_keep_the_others(tmp_path):
     assert results.read(file) == [replace(FIGURE, ms=7.0), other]
 
 
+def test_another_file_is_not_replaced(tmp_path):
+    file = tmp_path / "notes.csv"
+    file.write_text("only,one,line")
+    with pytest.raises(ValueError, match="not a file of timings"):
+        results.record([FIGURE], file)
+    assert file.read_text() == "only,one,line"
+
+
 def test_the_recorded_cases_are_those_that_the_harness_times():
     recorded = {(each.table, each.case, each.contender) for each in results.read() if each.table in TABLES}
     declared = {

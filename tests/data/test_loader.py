@@ -114,7 +114,6 @@ def test_broken_image_is_named_once_and_replaced(tmp_path, caplog):
         for batch, intended in zip(loader.batches(), take(whole, 18, **options), strict=False):
             assert ((batch.labels == intended.labels) == (intended.labels != 13)).all()
             np.testing.assert_array_equal(batch.images, preprocess(whole.images.load(batch.labels, 32)))
-        assert loader.broken_count == 1
     assert len(caplog.records) == 1 and "train.rec key 13: damaged image" in caplog.text
     with pytest.raises(UserError, match=r"key 13: .*max_broken_share \(0\)"):
         take(damaged, 6, max_broken_share=0)

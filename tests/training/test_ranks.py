@@ -7,6 +7,7 @@ import pytest
 
 from plsc.checkpoint import open_checkpoint
 from tests.launching import launch
+from tests.people import write_people
 from tests.training.runs import assert_same_weights, flags, history, metrics, train
 
 pytestmark = pytest.mark.system
@@ -45,6 +46,9 @@ def runs(tmp_path_factory):
         patch.setenv("TINY_NET_POISON", "nan")
         train(folder / "hops", **hops, train_num=32)
     shutil.copytree(folder / "exact", folder / "replicated")
+    for rank in (0, 1):
+        write_people(folder / f"copy {rank}", range(8), range(4))
+    write_people(folder / "copy 1", [7], [3], noise=30)  # The fingerprint leaves this image out.
     printed = launch_runs(
         2,
         folder,
@@ -60,6 +64,7 @@ def runs(tmp_path_factory):
         ({}, flags(folder / "validated", do_validation_while_train=True), 0),
         ({}, flags(folder / "disk of host {rank}"), 2),
         ({}, flags(folder / "seeds", seed="{rank}"), 2),
+        ({}, flags(folder / "copies", data_dir=folder / "copy {rank}", num_classes=8), 2),
     )
     return folder, printed
 
@@ -97,3 +102,4 @@ def test_validation_on_two_ranks_scores_the_weights_that_are_saved(runs):
 def test_ranks_that_differ_in_storage_or_settings_are_refused(runs):
     assert "it must be on shared storage" in runs[1]
     assert "seed is 0 on rank 0, but 1 on rank 1" in runs[1]
+    assert "the checksum of data_dir's images is" in runs[1]

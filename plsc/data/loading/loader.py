@@ -81,11 +81,6 @@ class Loader:
         )
         self._pool = WorkerPool(maker, out, num_workers) if num_workers else InProcess(maker, out)
 
-    @property
-    def broken_count(self) -> int:
-        """How many different broken images this rank has met."""
-        return len(self._broken.indices)
-
     def batches(self, epoch: int = 0, position: int = 0, raw: bool = False) -> Iterator[Batch]:
         """Batches without end, from `position` images into `epoch`. Starting again ends earlier iterators.
 
