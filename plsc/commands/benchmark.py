@@ -14,6 +14,7 @@ from plsc.commands.parser import Parser, command_parser
 from plsc.drafts import replacing
 from plsc.errors import UserError
 from plsc.settings import load_settings
+from plsc.settings.recipe import find_recipe, read_chain
 from plsc.timing import report
 from plsc.timing.processes import Failed, in_own_process
 from plsc.timing.recipes import GPU_RECIPES, time_recipe
@@ -32,9 +33,9 @@ def main(arguments: Sequence[str]) -> int:
     sizes = {name: getattr(given, name) for name in _SIZES if getattr(given, name) is not None}
     flags = {**sizes, "device": here.kind.lower(), "use_synthetic_dataset": "True"}
     usual = GPU_RECIPES if here.kind == "GPU" else _CPU_RECIPES
-    recipes = given.recipes.split(",") if given.recipes else usual
+    recipes = usual if given.recipes is None else given.recipes.split(",")
     for recipe in recipes:
-        load_settings(recipe, flags)  # It refuses a bad recipe before anything is timed.
+        _check(recipe, flags)
     results_file = given.output / "results.json"
     check_replaceable(results_file, ".json", _is_results)
 
@@ -46,10 +47,29 @@ def main(arguments: Sequence[str]) -> int:
     ]
     results = [report.median_of(each) for each in zip(*rounds, strict=True)]
     print(report.table(results))
-    with replacing(results_file) as draft:
-        draft.write_text(json.dumps({title: [asdict(result) for result in results]}, indent=1))
+    _record(results_file, title, results)
     print(f"\nwrote {results_file}")
     return int(any(result.seconds is None for result in results))
+
+
+def _check(recipe: str, flags: dict[str, str]) -> None:
+    """Refuse a bad recipe before anything is timed."""
+    if not recipe:
+        raise UserError("--recipes has an empty name")
+    chain = read_chain(find_recipe(recipe, "recipes"))
+    if "num_classes" not in flags and not any("num_classes" in entries for _, entries in chain):
+        raise UserError(f"the recipe {recipe} takes its number of classes from the data; give --num_classes")
+    load_settings(recipe, flags)
+
+
+def _record(file: Path, title: str, results: Sequence[Result]) -> None:
+    """Earlier results stay, except those of the same recipes under the same title."""
+    tables = json.loads(file.read_bytes() or "{}") if file.exists() else {}
+    timed = {result.recipe for result in results}
+    kept = [each for each in tables.get(title, []) if each.get("recipe") not in timed]
+    tables[title] = [*kept, *map(asdict, results)]
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(tables, indent=1))
 
 
 def _measure(recipe: str, flags: dict[str, str], ranks: int, seconds: float) -> Result:
@@ -91,6 +111,6 @@ def _parser() -> Parser:
         "--output",
         type=Path,
         default=Path("output/benchmark"),
-        help="The folder for results.json. Default: output/benchmark.",
+        help="The folder for results.json, to which the figures are added. Default: output/benchmark.",
     )
     return parser

@@ -5,7 +5,6 @@ float64. A twin is another image of the same class.
 """
 
 import itertools
-import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ import numpy as np
 
 from plsc.distributed import job
 from plsc.evaluation import thresholds
-from plsc.evaluation.roc import TIE
+from plsc.evaluation.roc import TIE, product_error
 from plsc.evaluation.thresholds import PAIR, Band
 from plsc.evaluation.uncertainty import GROUPS
 
@@ -99,8 +98,7 @@ class _Sweeper:
         self._groups = np.repeat(np.arange(len(sizes)) % GROUPS, sizes)
         rows_that_fit = max(SCORES_AT_ONCE // len(embeddings), 1)
         self._height = min(rows_that_fit, len(embeddings))
-        # Rounding errors add up like a random walk. So a float32 product of unit vectors errs by less than:
-        self._error = (math.sqrt(embeddings.shape[1]) + 4) * 2.0**-23
+        self._error = product_error(embeddings.shape[1])
         self._stride = -(-len(embeddings) // _COLUMNS_AT_ONCE)
         impostors = count_pairs(class_ends)[1]
         is_large = impostors > thresholds.ALL_KEPT_BELOW

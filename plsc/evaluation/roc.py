@@ -72,6 +72,11 @@ class Roc:
         return Curves(edges, genuine, impostor)
 
 
+def product_error(size: int) -> float:
+    """The most by which a float32 product of unit vectors errs. Its roundings add up like a random walk."""
+    return (math.sqrt(size) + 4) * 2.0**-23
+
+
 def allowed_accepts(far: float, impostors: int) -> int:
     # This uses the decimal that the user wrote, because 0.29 * 100 is 28.999... in binary.
     return math.floor(Fraction(str(far)) * impostors)

@@ -5,13 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from plsc.evaluation.roc import TIE
+from plsc.evaluation.roc import TIE, product_error
 
 _QUERIES_AT_ONCE = 1024
 _FEW_QUERIES = 16
 _IMAGES_AT_ONCE = 2048
-# Float32 picks the candidates and float64 orders them, so a few more are kept for near ties.
-_SPARE = 2
+_PAIRS_AT_ONCE = 1024
 
 Cameras = tuple[np.ndarray, np.ndarray] | None  # those of the probes, and of the gallery
 
@@ -19,19 +18,17 @@ Cameras = tuple[np.ndarray, np.ndarray] | None  # those of the probes, and of th
 def nearest_identities(
     queries: np.ndarray, gallery: np.ndarray, class_ends: np.ndarray, top_k: int
 ) -> Iterator[list[tuple[int, int, float]]]:
-    """For each query, its best (identity, gallery image, cosine), nearest first. Classes lie together."""
+    """For each query, its best (identity, gallery image, cosine), nearest first. Classes lie together.
+
+    All vectors have length 1. Of equal cosines, the one of the earlier image comes first.
+    """
     bounds = np.concatenate([[0], class_ends])
+    count = min(top_k, len(class_ends))
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
-        block = queries[first : first + _QUERIES_AT_ONCE]
-        candidates = np.sort(_candidates(block, gallery, bounds, top_k + _SPARE))
-        ranges = np.stack([candidates, bounds[candidates], bounds[candidates + 1]], axis=2)
-        for query, identities in zip(block.astype(float), ranges, strict=True):
-            found = []
-            for identity, start, end in identities.tolist():
-                scores = np.einsum("ij,j->i", gallery[start:end].astype(float), query)
-                nearest = int(scores.argmax())
-                found.append((identity, start + nearest, scores.item(nearest)))
-            yield sorted(found, key=lambda match: -match[2])[:top_k]
+        images, cosines = _nearest(queries[first : first + _QUERIES_AT_ONCE], gallery, bounds, count)
+        identities = class_ends.searchsorted(images, "right")
+        for found in zip(identities.tolist(), images.tolist(), cosines.clip(-1, 1).tolist(), strict=True):
+            yield list(zip(*found, strict=True))
 
 
 def ranks_and_best(
@@ -111,25 +108,62 @@ def _tiles(bounds: np.ndarray, images: int) -> Iterator[tuple[int, int]]:
     return pairwise(dict.fromkeys([*starts, len(bounds) - 1]))
 
 
-def _candidates(queries: np.ndarray, gallery: np.ndarray, bounds: np.ndarray, count: int) -> np.ndarray:
-    """For each query, the identities with the highest float32 scores, in no order."""
-    count = min(count, len(bounds) - 1)
-    best = np.full((len(queries), count), -np.inf, np.float32)
-    identities = np.zeros((len(queries), count), int)
+def _nearest(
+    queries: np.ndarray, gallery: np.ndarray, bounds: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest images of each query's `count` nearest identities, and their cosines.
+
+    Float32 finds every image that could be one of them, and float64 decides.
+    """
+    best = np.full((len(queries), count), -np.inf)
+    images = np.zeros((len(queries), count), int)
+    margin = 2 * product_error(gallery.shape[1])
     # A few queries take longer tiles, whose products are worth sharing among threads.
     stretch = max(_FEW_QUERIES // len(queries), 1)
     for first, end in _tiles(bounds, stretch * _IMAGES_AT_ONCE):
         scores = queries @ gallery[bounds[first] : bounds[end]].T
         # After the first few tiles, hardly any query finds something better.
-        active = np.flatnonzero(scores.max(axis=1) > best.min(axis=1))
+        active = np.flatnonzero(scores.max(axis=1) >= best[:, -1] - margin)
         if not active.size:
             continue
-        scores = scores[active]
-        if end - first < scores.shape[1]:
-            scores = np.maximum.reduceat(scores, bounds[first:end] - bounds[first], axis=1)
-        both = np.concatenate([best[active], scores], axis=1)
-        kept = np.argpartition(both, -count, axis=1)[:, -count:]
-        earlier = identities[active[:, None], np.minimum(kept, count - 1)]
-        best[active] = both[np.arange(len(active))[:, None], kept]
-        identities[active] = np.where(kept < count, earlier, kept - count + first)
-    return identities
+        own_bounds = bounds[first : end + 1] - bounds[first]
+        which, columns = _contenders(scores[active], own_bounds, best[active], margin)
+        found = bounds[first] + columns
+        cosines = _cosines(queries, active[which], gallery, found)
+
+        # Keep each identity's nearest image. The sorts are stable, so the earlier of equal images stays
+        # first.
+        groups = which * len(own_bounds) + own_bounds.searchsorted(columns, "right")
+        order = np.lexsort((-cosines, groups))
+        kept = order[np.diff(groups, prepend=-1) > 0]
+
+        owners = np.concatenate([np.arange(len(active)).repeat(count), which[kept]])
+        found = np.concatenate([images[active].ravel(), found[kept]])
+        cosines = np.concatenate([best[active].ravel(), cosines[kept]])
+        order = np.lexsort((-cosines, owners))
+        starts = owners[order].searchsorted(np.arange(len(active)))
+        top = order[starts[:, None] + np.arange(count)]
+        images[active] = found[top]
+        best[active] = cosines[top]
+    return images, best
+
+
+def _contenders(
+    scores: np.ndarray, bounds: np.ndarray, best: np.ndarray, margin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of the scores that may be their identity's highest, and enter the row's `best`."""
+    count = best.shape[1]
+    highest = np.maximum.reduceat(scores, bounds[:-1], axis=1)
+    least = best[:, -1:].astype(np.float32)
+    if highest.shape[1] > count:
+        least = np.maximum(least, np.partition(highest, -count)[:, -count, None])
+    limits = (np.maximum(highest, least) - margin).repeat(bounds[1:] - bounds[:-1], axis=1)
+    return np.divmod(np.flatnonzero(scores >= limits), scores.shape[1])
+
+
+def _cosines(queries: np.ndarray, which: np.ndarray, gallery: np.ndarray, images: np.ndarray) -> np.ndarray:
+    cosines = np.empty(len(images))
+    for start in range(0, len(images), _PAIRS_AT_ONCE):
+        part = slice(start, start + _PAIRS_AT_ONCE)
+        cosines[part] = (queries[which[part]].astype(float) * gallery[images[part]]).sum(axis=1)
+    return cosines

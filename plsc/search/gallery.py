@@ -142,8 +142,9 @@ class Gallery:
     ) -> list[Matches]:
         """For each image, return a list of its `top_k` nearest identities. Each entry is a `Match`.
 
-        An identity's score is the cosine of its nearest image. Matches below `threshold` are left out. An
-        image that cannot be searched gets an empty list, whose attribute `problem` gives the reason.
+        An identity's score is the cosine of its nearest image, and equal scores are in the order of their
+        names. Matches below `threshold` are left out. An image that cannot be searched gets an empty list,
+        whose attribute `problem` gives the reason.
         """
         _check_limits(top_k, threshold)
         given = GivenImages(images, self.model.preprocessing.array)
@@ -224,7 +225,7 @@ class Gallery:
                 for _, row, cosine in own
                 if threshold is None or cosine >= threshold
             ]
-            for match in sorted(candidates, key=lambda each: -each.cosine):
+            for match in sorted(candidates, key=lambda each: (-each.cosine, each.identity)):
                 nearest.setdefault(match.identity, match)
             result = Matches([] if index in problems else list(nearest.values())[:top_k])
             result.problem = problems.get(index)

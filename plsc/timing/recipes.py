@@ -102,7 +102,7 @@ def _time(name: str, settings: Settings, seconds: float) -> Result:
     if any(skipped):
         raise RuntimeError("a step was not finite, so its update was skipped")
     images = settings.batch_size * settings.accumulate_steps * job.world_size()
-    return Result(name, step_seconds, host, images=images, note=_note(model))
+    return Result(name, step_seconds, host, images=images, backbone=settings.backbone, note=_note(model))
 
 
 def _note(model: TrainingProgram) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 _HEADER = (
-    "| Recipe | Images a second | ms a step | Host's ms | Limit | Head's share | Peak GiB a rank | |\n"
-    "|---|--:|--:|--:|---|--:|--:|---|"
+    "| Recipe | Images a second | ms a step | Host's ms | Limit | Head's share | Peak GiB a rank | Backbone "
+    "| |\n"
+    "|---|--:|--:|--:|---|--:|--:|---|---|"
 )
 # Of a step. A host that needs more leaves the GPU idle whenever it is a little late.
 _HOST_IS_THE_LIMIT = 0.9
@@ -20,6 +21,7 @@ class Result:
     head_seconds: float = 0.0  # of a step without its backbone
     images: int = 0  # in a step
     peak_bytes: int = 0  # of the fullest rank's device
+    backbone: str = ""
     note: str = ""
 
 
@@ -42,10 +44,10 @@ def table(results: Sequence[Result]) -> str:
 
 def _row(result: Result) -> str:
     if result.seconds is None:
-        return f"| {result.recipe} | | | | | | | {result.note} |"
+        return f"| {result.recipe} | | | | | | | | {result.note} |"
     speed = f"{result.images / result.seconds:,.0f} | {result.seconds * 1e3:,.1f}"
     limit = "host" if result.host_seconds > _HOST_IS_THE_LIMIT * result.seconds else "GPU"
     host = f"{result.host_seconds * 1e3:,.1f} | {limit}" if result.host_seconds else "|"
     head = f"{result.head_seconds / result.seconds:.1%}"
     peak = f"{result.peak_bytes / 2**30:.2f}"
-    return f"| {result.recipe} | {speed} | {host} | {head} | {peak} | {result.note} |"
+    return f"| {result.recipe} | {speed} | {host} | {head} | {peak} | {result.backbone} | {result.note} |"
