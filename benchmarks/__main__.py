@@ -43,10 +43,10 @@ def main() -> int:
         parser.error(f"no case has {given.match!r} in its name")
     try:
         results.record([], given.results)
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot update --results: {error}")
+    except plsc.UserError as error:
+        parser.error(str(error))
 
-    machine = f"{launcher.default_threads()} core(s) of {Cpu().description()}"
+    machine = f"{Cpu().description()}, {launcher.default_threads()} threads"
     status = 0
     for name, cases in tables.items():
         measured: list[results.Figure] = []

@@ -1,15 +1,19 @@
 """results.csv, which holds every timing, and the Markdown tables that are made from it.
 
-It needs only the standard library, so that it runs on a machine without Paddle.
+It must run on a machine without Paddle.
 """
 
 import csv
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
+from typing import Any
+
+from plsc.drafts import replacing
+from plsc.errors import UserError
 
 FILE = Path(__file__).with_name("results.csv")
-_NUMBERS = ("ms", "fastest_ms", "slowest_ms", "peak_gib")
+_OPTIONAL_NUMBERS = ("fastest_ms", "slowest_ms", "peak_gib")
 
 
 @dataclass(frozen=True)
@@ -30,27 +34,24 @@ _COLUMNS = [each.name for each in fields(Figure)]
 
 
 def read(file: Path = FILE) -> list[Figure]:
-    with file.open(newline="", encoding="utf-8") as text:
-        reader = csv.DictReader(text)
-        if reader.fieldnames not in (None, _COLUMNS):
-            raise ValueError(f"{file} is not a file of timings")
-        rows = list(reader)
-    for row in rows:
-        for name in _NUMBERS:
-            row[name] = float(row[name]) if row[name] else None
-    return [Figure(**row) for row in rows]
+    try:
+        with file.open(newline="", encoding="utf-8-sig") as text:
+            rows = [row for row in csv.reader(text) if row]
+        if rows and rows[0] != _COLUMNS:
+            raise ValueError("it has other columns")
+        return [_figure(row) for row in rows[1:]]
+    except (OSError, ValueError, csv.Error) as error:
+        raise UserError(f"{file} is not a file of timings: {error}") from None
 
 
 def record(new: Sequence[Figure], file: Path = FILE) -> None:
     """The new figures replace all earlier ones of their cases, in the same place."""
     cases = _by_case(read(file) if file.exists() else []) | _by_case(new)
-    draft = file.with_name(f"{file.name}.draft")
-    with draft.open("w", newline="", encoding="utf-8") as text:
+    with replacing(file) as draft, draft.open("w", newline="", encoding="utf-8") as text:
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(_COLUMNS)
         for figures in cases.values():
             writer.writerows(map(_cells, figures))
-    draft.replace(file)
 
 
 def markdown(figures: Sequence[Figure]) -> str:
@@ -80,6 +81,16 @@ def _by_case(figures: Sequence[Figure]) -> dict[tuple[str, str], list[Figure]]:
     for each in figures:
         cases.setdefault((each.table, each.case), []).append(each)
     return cases
+
+
+def _figure(cells: list[str]) -> Figure:
+    if len(cells) != len(_COLUMNS):
+        raise ValueError(f"the row {cells[:3]} has {len(cells)} cells, and not {len(_COLUMNS)}")
+    row: dict[str, Any] = dict(zip(_COLUMNS, cells, strict=True))
+    for name in _OPTIONAL_NUMBERS:
+        row[name] = float(row[name]) if row[name] else None
+    row["ms"] = float(row["ms"])
+    return Figure(**row)
 
 
 def _cells(figure: Figure) -> list[object]:

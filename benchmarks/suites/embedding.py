@@ -44,4 +44,4 @@ def cases() -> Iterator[Case]:
     for name, (model, file) in models.items():
         for count in (1, 64):
             contenders = [ours(in_plsc, model, count), peer("onnxruntime", in_onnxruntime, file, count)]
-            yield Case(f"{name}, {count} image(s)", contenders)
+            yield Case(f"{name}, batch {count}", contenders)

@@ -56,7 +56,7 @@ def _check(recipe: str, flags: dict[str, str]) -> None:
     """Refuse a bad recipe before anything is timed."""
     if not recipe:
         raise UserError("--recipes has an empty name")
-    chain = read_chain(find_recipe(recipe, "recipes"))
+    chain = read_chain(find_recipe(recipe, "--recipes"))
     if "num_classes" not in flags and not any("num_classes" in entries for _, entries in chain):
         raise UserError(f"the recipe {recipe} takes its number of classes from the data; give --num_classes")
     load_settings(recipe, flags)
@@ -74,11 +74,12 @@ def _record(file: Path, title: str, results: Sequence[Result]) -> None:
 
 def _measure(recipe: str, flags: dict[str, str], ranks: int, seconds: float) -> Result:
     if Path(recipe).is_file():
-        recipe = str(Path(recipe).absolute())
+        # The path also names the result, and files in two folders may have one name.
+        recipe = str(Path(recipe).resolve())
     try:
         return in_own_process(partial(time_recipe, recipe, flags, seconds), ranks).value
     except Failed as error:
-        return Result(Path(recipe).stem, note=f"failed: {error}")
+        return Result(recipe, note=f"failed: {error}")
 
 
 def _is_results(file: Path) -> bool:

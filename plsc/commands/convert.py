@@ -35,8 +35,9 @@ def main(arguments: Sequence[str]) -> None:
     if model.ranks:
         centers = f"{model.num_classes:,} centres from {len(model.ranks)} rank(s)"
     print(
-        f"{model.path} is {model.family}'s {architecture.backbone}: {shown_size(architecture.image_size)} "
-        f"{architecture.channel_order} pixels in, {architecture.embedding_size} dimensions out, {centers}"
+        f"Read {model.path} from {model.family} as {architecture.backbone}: "
+        f"{shown_size(architecture.image_size)} {architecture.channel_order} pixels in, "
+        f"{architecture.embedding_size} dimensions out, {centers}"
     )
     print(f"Its input: {model.preprocessing.describe()}")
     print(f"Wrote {saved}")

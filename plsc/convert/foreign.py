@@ -67,7 +67,7 @@ class Foreign:
             weights = fill(self.architecture, self.parts, self.tensors) if self.parts else self.tensors
         except UserError as error:
             raise UserError(
-                f"{self.path}, read as {self.family}'s {self.architecture.backbone}: {error}"
+                f"{self.path}, read from {self.family} as {self.architecture.backbone}: {error}"
             ) from None
         weights = self.rescale(weights)
         if self.check:

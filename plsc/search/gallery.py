@@ -143,8 +143,8 @@ class Gallery:
         """For each image, return a list of its `top_k` nearest identities. Each entry is a `Match`.
 
         An identity's score is the cosine of its nearest image, and equal scores are in the order of their
-        names. Matches below `threshold` are left out. An image that cannot be searched gets an empty list,
-        whose attribute `problem` gives the reason.
+        names. Only matches above `threshold` are returned. An image that cannot be searched gets an empty
+        list, whose attribute `problem` gives the reason.
         """
         _check_limits(top_k, threshold)
         given = GivenImages(images, self.model.preprocessing.array)
@@ -223,7 +223,7 @@ class Gallery:
                 Match(str(part.identities[row]), cosine, str(part.paths[row]))
                 for part, own in zip(parts, next(found, ()), strict=True)
                 for _, row, cosine in own
-                if threshold is None or cosine >= threshold
+                if threshold is None or cosine > threshold
             ]
             for match in sorted(candidates, key=lambda each: (-each.cosine, each.identity)):
                 nearest.setdefault(match.identity, match)

@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -34,16 +33,15 @@ class OneProduct(paddle.nn.Sequential):
 
 def time_recipe(recipe: str, flags: dict[str, str], seconds: float) -> Result:
     """Time one update of the recipe with `flags`, and then of its head alone. Call it on every rank."""
-    name = Path(recipe).stem
     try:
         settings = load_settings(recipe, flags)
         plsc.init(settings.device, side_streams=settings.side_streams)
-        whole = _time(name, settings, seconds)
+        whole = _time(recipe, settings, seconds)
     except UserError as error:  # such as a recipe that does not fit in memory
-        return Result(name, note=str(error))
+        return Result(recipe, note=str(error))
     peak = _largest(device.current().peak_bytes())
     least = {"backbone": f"{__name__}:OneProduct", "image_size": 4, "dropout": 0.0, "freeze_layers": []}
-    head = _time(name, settings.model_copy(update=least), seconds)
+    head = _time(recipe, settings.model_copy(update=least), seconds)
     return replace(whole, peak_bytes=int(peak), head_seconds=head.seconds or 0)
 
 

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import results
 from benchmarks.harness import Case, figures, floor, ours
 from benchmarks.suites import TABLES
+from plsc.errors import UserError
 from plsc.timing.processes import Failed
 from tests.launching import ROOT
 
@@ -34,12 +35,37 @@ def test_new_figures_replace_their_whole_case_and_keep_the_others(tmp_path):
     assert results.read(file) == [replace(FIGURE, ms=7.0), other]
 
 
-def test_another_file_is_not_replaced(tmp_path):
+HEADER = results.FILE.read_bytes().splitlines(keepends=True)[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"only,one,line",
+        b"\x89PNG\0",
+        HEADER + b"a,b,c,ours,1,,,\n",
+        HEADER + b"a,b,c,ours,1,,,,machine,versions,my remark\n",
+        HEADER + b"a,b,c,ours,,,,,machine,versions\n",
+    ],
+)
+def test_another_file_is_not_replaced(tmp_path, content):
     file = tmp_path / "notes.csv"
-    file.write_text("only,one,line")
-    with pytest.raises(ValueError, match="not a file of timings"):
+    file.write_bytes(content)
+    with pytest.raises(UserError, match=r"notes\.csv is not a file of timings"):
         results.record([FIGURE], file)
-    assert file.read_text() == "only,one,line"
+    assert file.read_bytes() == content
+
+
+def test_a_spreadsheets_file_is_updated_through_a_link(tmp_path):
+    file = tmp_path / "results.csv"
+    results.record([FIGURE], file)
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    link = tmp_path / "link.csv"
+    link.symlink_to(file)
+    other = replace(FIGURE, case="small")
+    results.record([other], link)
+    assert results.read(file) == [FIGURE, other]
+    assert sorted(tmp_path.iterdir()) == [link, file]
 
 
 def test_the_recorded_cases_are_those_that_the_harness_times():

@@ -3,8 +3,13 @@ import json
 import pytest
 
 from plsc.commands import run
+from plsc.timing.processes import Failed
 
 SMALL = ["--num_classes=500", "--batch_size=4", "--seconds=0.05", "--rounds=1"]
+
+
+def fail(*_):
+    raise Failed("out of memory")
 
 
 @pytest.mark.system
@@ -16,6 +21,18 @@ def test_it_times_the_first_recipe_on_a_cpu_and_keeps_earlier_results(tmp_path, 
     assert kept == [earlier]
     assert result["images"] == 8
     assert f"| quickstart | {8 / result['seconds']:,.0f} |" in capsys.readouterr().out
+
+
+def test_recipes_of_one_name_in_two_folders_keep_their_own_results(tmp_path, monkeypatch):
+    monkeypatch.setattr("plsc.commands.benchmark.in_own_process", fail)
+    files = [tmp_path / folder / "mine.yaml" for folder in "ab"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text("extends: quickstart")
+        monkeypatch.chdir(file.parent)
+        assert run("benchmark", [*SMALL, "--recipes=mine.yaml", "--output", str(tmp_path)]) == 1
+    (table,) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert [each["recipe"] for each in table] == list(map(str, files))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,8 @@ def test_a_gallery_takes_embeddings_and_a_threshold():
     ):
         assert known == [("p1", pytest.approx(1), "")]
         assert stranger == [] and stranger.problem is None
+    ((nearest,),) = gallery.search(photos[1:])
+    assert gallery.search(photos[1:], threshold=nearest.cosine) == [[]]
 
 
 @pytest.mark.parametrize(
