@@ -1,4 +1,4 @@
-"""The recipe `glyphs` in the trainer and in compiled PyTorch, from the same start, with a picture."""
+"""The recipe `glyphs` in the trainer and in PyTorch, from the same start, with a picture."""
 
 import argparse
 from pathlib import Path
@@ -10,14 +10,14 @@ from benchmarks.glyphs.runs import RawPixels, common_start, embedder, error, tra
 from plsc.data import open_dataset
 from plsc.evaluation import Embedder, Options, embed_all
 
-CONTENDERS = {"plsc": "", "PyTorch, compiled": "compiled"}
+CONTENDERS = {"plsc": "", "PyTorch, dense": "dense", "PyTorch, compiled": "compiled"}
 PROBES = 12
 NEAREST = 4
 
 
 def draw_curves(figure: SubFigure, curves: dict[str, dict[float, float]], classes: int) -> None:
     axes = figure.subplots()
-    for (name, curve), colour in zip(curves.items(), ("tab:blue", "tab:gray"), strict=True):
+    for (name, curve), colour in zip(curves.items(), ("tab:blue", "dimgray", "darkgray"), strict=True):
         axes.plot(list(curve), list(curve.values()), "o-", color=colour, label=name)
     axes.set(xlabel="Minutes on two CPU cores", ylabel="Rank-1 error, %", xlim=0, ylim=0)
     axes.set_title(f"Unseen characters and typefaces, among {classes:,}", loc="left")
