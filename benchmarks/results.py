@@ -21,7 +21,8 @@ class Figure:
     table: str
     case: str
     contender: str
-    kind: str  # "ours"; "peer", which does the same job; or "floor", which does only a part of it
+    # "ours"; a "variant" of ours; a "peer", which does the same job; or a "floor", which does a part of it
+    kind: str
     ms: float  # the median of the rounds
     fastest_ms: float | None
     slowest_ms: float | None
@@ -36,16 +37,16 @@ _COLUMNS = [each.name for each in fields(Figure)]
 def read(file: Path = FILE) -> list[Figure]:
     try:
         with file.open(newline="", encoding="utf-8-sig") as text:
-            rows = [row for row in csv.reader(text) if row]
+            rows = [row for row in csv.reader(text) if any(row)]
         if rows and rows[0] != _COLUMNS:
-            raise ValueError("it has other columns")
+            raise ValueError(f"its first line is not {','.join(_COLUMNS)}")
         return [_figure(row) for row in rows[1:]]
     except (OSError, ValueError, csv.Error) as error:
         raise UserError(f"{file} is not a file of timings: {error}") from None
 
 
 def record(new: Sequence[Figure], file: Path = FILE) -> None:
-    """The new figures replace all earlier ones of their cases, in the same place."""
+    """The new figures replace the same machine's earlier ones of their cases, in the same place."""
     cases = _by_case(read(file) if file.exists() else []) | _by_case(new)
     with replacing(file) as draft, draft.open("w", newline="", encoding="utf-8") as text:
         writer = csv.writer(text, lineterminator="\n")
@@ -55,11 +56,11 @@ def record(new: Sequence[Figure], file: Path = FILE) -> None:
 
 
 def markdown(figures: Sequence[Figure]) -> str:
-    """One table. Its ratio is that of our first time to the fastest peer's, or else to the floor's."""
+    """One table. Its ratio is that of our time to the fastest peer's, or else to the floor's."""
     if len({each.machine for each in figures}) > 1:
-        raise ValueError(f"the table {figures[0].table} is from several machines; measure all of it again")
-    cases = list(_by_case(figures).values())
-    names = list(dict.fromkeys(each.contender for each in figures))
+        raise UserError(f"the table {figures[0].table} is from several machines; keep the rows of one")
+    cases = [sorted(case, key=lambda each: each.kind != "ours") for case in _by_case(figures).values()]
+    names = list(dict.fromkeys(each.contender for case in cases for each in case))
     if len(names) > 2 and all(len(case) == 2 for case in cases):
         # Each case has its own peer, which is named in its row.
         header = ["", names[0], "Peer or floor", ""]
@@ -76,10 +77,10 @@ def markdown(figures: Sequence[Figure]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
 
 
-def _by_case(figures: Sequence[Figure]) -> dict[tuple[str, str], list[Figure]]:
-    cases: dict[tuple[str, str], list[Figure]] = {}
+def _by_case(figures: Sequence[Figure]) -> dict[tuple[str, str, str], list[Figure]]:
+    cases: dict[tuple[str, str, str], list[Figure]] = {}
     for each in figures:
-        cases.setdefault((each.table, each.case), []).append(each)
+        cases.setdefault((each.machine, each.table, each.case), []).append(each)
     return cases
 
 

@@ -3,11 +3,13 @@
 import inspect
 import pkgutil
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import results
+from plsc.errors import UserError
 from plsc.settings.checking import meaning, shown_default
 from plsc.settings.groups import GROUPS
 
@@ -86,7 +88,10 @@ def _timings(block: re.Match) -> str:
         lines = dict.fromkeys(f"- {each.machine}: {each.versions}" for each in figures)
         table = "\n".join(lines)
     else:
-        table = results.markdown([each for each in figures if each.table == name])
+        own = [each for each in figures if each.table == name]
+        if not own:
+            raise UserError(f"{results.FILE} has no rows of the table {name}")
+        table = results.markdown(own)
     return f"{opening}\n{table}\n\n{closing}"
 
 
@@ -100,5 +105,9 @@ def pages() -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for file, text in pages().items():
+    try:
+        generated = pages()
+    except UserError as error:
+        sys.exit(str(error))
+    for file, text in generated.items():
         file.write_text(text)

@@ -11,7 +11,7 @@ import numpy as np
 
 import plsc
 from benchmarks import inputs
-from benchmarks.harness import Case, ours, peer
+from benchmarks.harness import Case, Contender, ours, peer
 from plsc import launcher
 from plsc.settings import load_settings
 from plsc.settings.values import sides
@@ -107,5 +107,5 @@ def cases() -> Iterator[Case]:
             peer("PyTorch, dense", in_pytorch, training, "dense"),
         ]
         if training.recipe == "words":
-            contenders.insert(1, ours(in_plsc, training, name="plsc, two ranks", ranks=2))
+            contenders.insert(1, Contender("plsc, two ranks", "variant", partial(in_plsc, training), ranks=2))
         yield Case(name, contenders)

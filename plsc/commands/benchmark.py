@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     check_replaceable(results_file, ".json", _is_results)
 
     changes = "".join(f", {name} {size}" for name, size in sizes.items())
-    title = f"Whole steps on {ranks} x {here.description()}, Paddle {paddle.__version__}{changes}"
+    title = f"Whole steps on {ranks} rank(s) of {here.description()}, Paddle {paddle.__version__}{changes}"
     print(f"{title}\n", flush=True)
     rounds = [
         [_measure(recipe, flags, ranks, given.seconds) for recipe in recipes] for _ in range(given.rounds)
@@ -63,21 +63,15 @@ def _check(recipe: str, flags: dict[str, str]) -> None:
 
 
 def _record(file: Path, title: str, results: Sequence[Result]) -> None:
-    """Earlier results stay, except those of the same recipes under the same title."""
     tables = json.loads(file.read_bytes() or "{}") if file.exists() else {}
-    timed = {result.recipe for result in results}
-    kept = [each for each in tables.get(title, []) if each.get("recipe") not in timed]
-    tables[title] = [*kept, *map(asdict, results)]
+    tables.setdefault(title, []).extend(map(asdict, results))
     with replacing(file) as draft:
         draft.write_text(json.dumps(tables, indent=1))
 
 
 def _measure(recipe: str, flags: dict[str, str], ranks: int, seconds: float) -> Result:
-    if Path(recipe).is_file():
-        # The path also names the result, and files in two folders may have one name.
-        recipe = str(Path(recipe).resolve())
     try:
-        return in_own_process(partial(time_recipe, recipe, flags, seconds), ranks).value
+        return in_own_process(partial(time_recipe, recipe, flags, seconds, Path.cwd()), ranks).value
     except Failed as error:
         return Result(recipe, note=f"failed: {error}")
 

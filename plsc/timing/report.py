@@ -2,7 +2,8 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 _HEADER = (
     "| Recipe | Images a second | ms a step | Host's ms | Limit | Head's share | Peak GiB a rank | Backbone "
@@ -23,6 +24,8 @@ class Result:
     peak_bytes: int = 0  # of the fullest rank's device
     backbone: str = ""
     note: str = ""
+    threads: int = 0  # of a rank
+    settings: dict[str, Any] = field(default_factory=dict)  # those that are not left to their defaults
 
 
 def median_of(rounds: Sequence[Result]) -> Result:

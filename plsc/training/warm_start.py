@@ -9,7 +9,6 @@ from plsc.backbones import norm_statistics
 from plsc.backbones.registry import PROJECTION
 from plsc.checkpoint import Checkpoint, restoring
 from plsc.checkpoint.agreement import on_every_rank
-from plsc.checkpoint.files import Tensors
 from plsc.checkpoint.restoring import Heartbeat
 from plsc.convert import Foreign
 from plsc.data import Dataset, hashing
@@ -98,7 +97,7 @@ def start(
 
         @using_paddle()
         def load() -> None:
-            restoring.restore_tensors(source, _start_weights(source, settings, program, batches()), names)
+            load_backbone(source, settings, program, batches())
             if inherited is not None:
                 restoring.inherit_centers(source, inherited, program.head.store, heartbeat)
 
@@ -122,9 +121,10 @@ def start(
             )
 
 
-def _start_weights(
+def load_backbone(
     source: Checkpoint | Foreign, settings: Settings, program: TrainingProgram, batches: Iterator[np.ndarray]
-) -> Tensors:
+) -> None:
+    """A translated network is checked on the first of `batches`, if there is one."""
     if isinstance(source, Foreign) and source.check:
         weights = source.backbone_weights(next((images[:_IMAGES_FOR_CHECK] for images in batches), None))
     else:
@@ -134,7 +134,7 @@ def _start_weights(
         weights.pop(PROJECTION, None)
         if name := program.backbone_variables.get(PROJECTION):
             weights[PROJECTION] = scope.read(name)
-    return weights
+    restoring.restore_tensors(source, weights, program.backbone_variables)
 
 
 def center_on_means(

@@ -20,19 +20,23 @@ def test_the_ratio_is_to_the_fastest_peer_and_not_to_a_floor():
     case = [FIGURE, *(replace(FIGURE, contender=name, kind=kind, ms=ms) for name, kind, ms in others)]
     assert results.markdown(case).endswith("| 0.50 |")
     assert results.markdown([case[0], case[3]]).endswith("| 2.00 |")
+    assert results.markdown([replace(FIGURE, contender="two", kind="variant", ms=1.0), *case[::-1]]).endswith(
+        "| 0.50 |"
+    )
 
 
 def test_a_table_cannot_mix_machines():
-    with pytest.raises(ValueError, match="several machines"):
+    with pytest.raises(UserError, match="several machines"):
         results.markdown([FIGURE, replace(FIGURE, case="small", machine="another")])
 
 
 def test_new_figures_replace_their_whole_case_and_keep_the_others(tmp_path):
     file = tmp_path / "results.csv"
     other = replace(FIGURE, case='small, "quoted"')
-    results.record([FIGURE, replace(FIGURE, contender="dropped"), other], file)
+    elsewhere = replace(FIGURE, machine="another")
+    results.record([FIGURE, replace(FIGURE, contender="dropped"), other, elsewhere], file)
     results.record([replace(FIGURE, ms=7.0)], file)
-    assert results.read(file) == [replace(FIGURE, ms=7.0), other]
+    assert results.read(file) == [replace(FIGURE, ms=7.0), other, elsewhere]
 
 
 HEADER = results.FILE.read_bytes().splitlines(keepends=True)[0]
@@ -59,7 +63,7 @@ def test_another_file_is_not_replaced(tmp_path, content):
 def test_a_spreadsheets_file_is_updated_through_a_link(tmp_path):
     file = tmp_path / "results.csv"
     results.record([FIGURE], file)
-    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b",,,\r\n")
     link = tmp_path / "link.csv"
     link.symlink_to(file)
     other = replace(FIGURE, case="small")
@@ -69,9 +73,11 @@ def test_a_spreadsheets_file_is_updated_through_a_link(tmp_path):
 
 
 def test_the_recorded_cases_are_those_that_the_harness_times():
-    recorded = {(each.table, each.case, each.contender) for each in results.read() if each.table in TABLES}
+    recorded = {
+        (row.table, row.case, row.contender, row.kind) for row in results.read() if row.table in TABLES
+    }
     declared = {
-        (table, case.name, contender.name)
+        (table, case.name, contender.name, contender.kind)
         for table, cases in TABLES.items()
         for case in cases()
         for contender in case.contenders

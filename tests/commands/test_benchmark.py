@@ -3,7 +3,8 @@ import json
 import pytest
 
 from plsc.commands import run
-from plsc.timing.processes import Failed
+from plsc.timing.processes import Failed, Outcome
+from plsc.timing.report import Result
 
 SMALL = ["--num_classes=500", "--batch_size=4", "--seconds=0.05", "--rounds=1"]
 
@@ -23,16 +24,15 @@ def test_it_times_the_first_recipe_on_a_cpu_and_keeps_earlier_results(tmp_path, 
     assert f"| quickstart | {8 / result['seconds']:,.0f} |" in capsys.readouterr().out
 
 
-def test_recipes_of_one_name_in_two_folders_keep_their_own_results(tmp_path, monkeypatch):
+def test_a_later_run_of_a_recipe_replaces_no_result(tmp_path, monkeypatch):
+    arguments = [*SMALL, "--output", str(tmp_path)]
+    timed = Outcome(Result("quickstart", seconds=0.5), 0)
+    monkeypatch.setattr("plsc.commands.benchmark.in_own_process", lambda *_: timed)
+    assert run("benchmark", arguments) == 0
     monkeypatch.setattr("plsc.commands.benchmark.in_own_process", fail)
-    files = [tmp_path / folder / "mine.yaml" for folder in "ab"]
-    for file in files:
-        file.parent.mkdir()
-        file.write_text("extends: quickstart")
-        monkeypatch.chdir(file.parent)
-        assert run("benchmark", [*SMALL, "--recipes=mine.yaml", "--output", str(tmp_path)]) == 1
+    assert run("benchmark", arguments) == 1
     (table,) = json.loads((tmp_path / "results.json").read_text()).values()
-    assert [each["recipe"] for each in table] == list(map(str, files))
+    assert [each["seconds"] for each in table] == [0.5, None]
 
 
 @pytest.mark.parametrize(

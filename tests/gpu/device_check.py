@@ -187,12 +187,12 @@ def test_plsc_benchmark_times_a_recipes_whole_step(gpus, tmp_path):
     recipe.write_text(yaml.safe_dump({**published, "backbone": "SmallNet", "image_size": 16}))
     sizes = "--num_classes=200", "--embedding_size=16", "--batch_size=4", "--seconds=0.2", "--rounds=1"
     printed = command("benchmark", "--recipes", recipe, *sizes, "--output", tmp_path, variables=gpus)
-    assert "Whole steps on 2 x stand-in" in printed and "| Images a second |" in printed
+    assert "Whole steps on 2 rank(s) of stand-in" in printed and "| Images a second |" in printed
     ((result,),) = json.loads((tmp_path / "results.json").read_text()).values()
     assert result["images"] == 8 and not result["note"] and 0 < result["peak_bytes"] < 2**30
     assert result["host_seconds"] > 0 and result["head_seconds"] > 0
     assert ("| host |" if result["host_seconds"] > 0.9 * result["seconds"] else "| GPU |") in printed
-    assert f"| small | {8 / result['seconds']:,.0f} |" in printed
+    assert f"| {recipe} | {8 / result['seconds']:,.0f} |" in printed
 
 
 def test_both_fail_without_the_rings_creation(data, gpus, tmp_path):

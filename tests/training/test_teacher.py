@@ -8,6 +8,8 @@ import pytest
 import plsc
 from plsc.checkpoint import open_checkpoint
 from plsc.errors import UserError
+from plsc.timing.recipes import time_recipe
+from plsc.training.program import TrainingProgram
 from tests.convert import onnx_cases
 from tests.evaluation.direct import unit
 from tests.launching import launch
@@ -205,3 +207,25 @@ def test_a_space_is_shared_through_generations_and_only_once_it_is_learnt(folder
     assert np.mean([each[0].identity == str(20 + at) for at, each in enumerate(matches)]) > 0.7
     with pytest.raises(UserError, match="another model"):
         plsc.Gallery.load(file, plsc.load(distil(folder, "idle", **settings, lr=0)))
+
+
+@pytest.mark.parametrize(
+    ("teacher", "once"), [("converted", "False"), ("paddle", "False"), ("converted", "True")]
+)
+def test_a_benchmark_times_the_pretrained_network_with_its_teacher(folder, monkeypatch, teacher, once):
+    outcomes = []
+    outcome = TrainingProgram.outcome
+
+    def recording(program):
+        outcomes.append(outcome(program))
+        return outcomes[-1]
+
+    monkeypatch.setattr(TrainingProgram, "outcome", recording)
+    monkeypatch.chdir(folder.parent)
+    flags = {"pretrained": "converted", "teacher": teacher, "teacher_once": once, "fp16": "False"}
+    flags |= {"use_synthetic_dataset": "True", "num_classes": "20", "batch_size": "4"}
+    result = time_recipe("finetune", flags, 0.01, folder)
+    assert result.backbone == "OnnxNet"
+    assert result.settings["optimizer"] == "adamw"
+    # The student is the teacher. Stored targets are noise.
+    assert (outcomes[0].health["teacher_cosine"] == pytest.approx(1)) == (once == "False")
