@@ -57,8 +57,9 @@ def record(new: Sequence[Figure], file: Path = FILE) -> None:
 
 def markdown(figures: Sequence[Figure]) -> str:
     """One table. Its ratio is that of our time to the fastest peer's, or else to the floor's."""
-    if len({each.machine for each in figures}) > 1:
-        raise UserError(f"the table {figures[0].table} is from several machines; keep the rows of one")
+    machines = sorted({each.machine for each in figures})
+    if len(machines) > 1:
+        raise UserError(f"the table {figures[0].table} is from several machines, {machines}; keep one's rows")
     cases = [sorted(case, key=lambda each: each.kind != "ours") for case in _by_case(figures).values()]
     names = list(dict.fromkeys(each.contender for case in cases for each in case))
     if len(names) > 2 and all(len(case) == 2 for case in cases):

@@ -1,6 +1,7 @@
 """`plsc benchmark`."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -13,8 +14,8 @@ from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import Parser, command_parser
 from plsc.drafts import replacing
 from plsc.errors import UserError
-from plsc.settings import load_settings
-from plsc.settings.recipe import find_recipe, read_chain
+from plsc.settings import Layers
+from plsc.settings.recipe import find_recipe
 from plsc.timing import report
 from plsc.timing.processes import Failed, in_own_process
 from plsc.timing.recipes import GPU_RECIPES, time_recipe
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     if ranks < 1 or given.rounds < 1 or not given.seconds > 0:
         raise UserError("--ranks, --rounds and --seconds must be above 0")
     sizes = {name: getattr(given, name) for name in _SIZES if getattr(given, name) is not None}
-    flags = {**sizes, "device": here.kind.lower(), "use_synthetic_dataset": "True"}
+    flags = {**sizes, "device": here.kind.lower(), "use_synthetic_dataset": "True", "holdout_share": "0"}
     usual = GPU_RECIPES if here.kind == "GPU" else _CPU_RECIPES
     recipes = usual if given.recipes is None else given.recipes.split(",")
     for recipe in recipes:
@@ -42,24 +43,39 @@ def main(arguments: Sequence[str]) -> int:
     changes = "".join(f", {name} {size}" for name, size in sizes.items())
     title = f"Whole steps on {ranks} rank(s) of {here.description()}, Paddle {paddle.__version__}{changes}"
     print(f"{title}\n", flush=True)
-    rounds = [
-        [_measure(recipe, flags, ranks, given.seconds) for recipe in recipes] for _ in range(given.rounds)
-    ]
-    results = [report.median_of(each) for each in zip(*rounds, strict=True)]
-    print(report.table(results))
-    _record(results_file, title, results)
-    print(f"\nwrote {results_file}")
+    timings: dict[str, list[Result]] = {recipe: [] for recipe in recipes}
+    is_interrupted = False
+    try:
+        for _ in range(given.rounds):
+            for recipe, rounds in timings.items():
+                rounds.append(_measure(recipe, flags, ranks, given.seconds))
+    except KeyboardInterrupt:
+        is_interrupted = True
+        print("plsc benchmark: interrupted; only the rounds that had ended count", file=sys.stderr)
+    results = [report.median_of(rounds) for rounds in timings.values() if rounds]
+    if results:
+        print(report.table(results))
+        _record(results_file, title, results)
+        print(f"\nwrote {results_file}")
+    if is_interrupted:
+        return 130
     return int(any(result.seconds is None for result in results))
 
 
 def _check(recipe: str, flags: dict[str, str]) -> None:
-    """Refuse a bad recipe before anything is timed."""
+    """Refuse a bad recipe before anything is timed, and one whose sizes depend on its data."""
     if not recipe:
         raise UserError("--recipes has an empty name")
-    chain = read_chain(find_recipe(recipe, "--recipes"))
-    if "num_classes" not in flags and not any("num_classes" in entries for _, entries in chain):
-        raise UserError(f"the recipe {recipe} takes its number of classes from the data; give --num_classes")
-    load_settings(recipe, flags)
+    find_recipe(recipe, "--recipes")
+    Layers.read(recipe, {"num_classes": "1000", **flags})  # Any other mistake is raised here.
+    try:
+        layers = Layers.read(recipe, flags)
+    except UserError:
+        raise UserError(
+            f"the recipe {recipe} takes its number of classes from the data; give --num_classes"
+        ) from None
+    if layers.settings.fit_to_data and not layers.has("batch_size"):
+        raise UserError(f"the recipe {recipe} takes its batch size from the data; give --batch_size")
 
 
 def _record(file: Path, title: str, results: Sequence[Result]) -> None:

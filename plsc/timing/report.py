@@ -7,7 +7,7 @@ from typing import Any
 
 _HEADER = (
     "| Recipe | Images a second | ms a step | Host's ms | Limit | Head's share | Peak GiB a rank | Backbone "
-    "| |\n"
+    "| Notes |\n"
     "|---|--:|--:|--:|---|--:|--:|---|---|"
 )
 # Of a step. A host that needs more leaves the GPU idle whenever it is a little late.

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,29 @@ def test_a_later_run_of_a_recipe_replaces_no_result(tmp_path, monkeypatch):
     assert run("benchmark", arguments) == 1
     (table,) = json.loads((tmp_path / "results.json").read_text()).values()
     assert [each["seconds"] for each in table] == [0.5, None]
+
+
+def test_an_interruption_keeps_the_rounds_that_had_ended(tmp_path, monkeypatch):
+    outcomes = [Outcome(Result("quickstart", seconds=0.5), 0)]
+
+    def until_interrupted(*_):
+        if not outcomes:
+            raise KeyboardInterrupt
+        return outcomes.pop()
+
+    monkeypatch.setattr("plsc.commands.benchmark.in_own_process", until_interrupted)
+    assert run("benchmark", [*SMALL, "--recipes=quickstart,glyphs", "--output", str(tmp_path)]) == 130
+    ((result,),) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert result["seconds"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"), [([], "give --num_classes"), (["--num_classes=50"], "give --batch_size")]
+)
+def test_sizes_that_the_data_decides_are_asked_for(flags, needed, in_tmp_path, capsys):
+    Path("mine.yaml").write_text("extends: finetune\ndata_dir: people\nholdout_share: 0.2\nnum_classes:")
+    assert run("benchmark", ["--recipes=mine.yaml", *flags]) == 2
+    assert needed in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
