@@ -42,24 +42,20 @@ def main(arguments: Sequence[str]) -> int:
 
     changes = "".join(f", {name} {size}" for name, size in sizes.items())
     title = f"Whole steps on {ranks} rank(s) of {here.description()}, Paddle {paddle.__version__}{changes}"
-    print(f"{title}\n", flush=True)
-    timings: dict[str, list[Result]] = {recipe: [] for recipe in recipes}
-    is_interrupted = False
+    print(f"{title}\n\n{report.HEADER}", flush=True)
+    status = 0
     try:
-        for _ in range(given.rounds):
-            for recipe, rounds in timings.items():
-                rounds.append(_measure(recipe, flags, ranks, given.seconds))
+        for recipe in recipes:
+            rounds = [_measure(recipe, flags, ranks, given.seconds) for _ in range(given.rounds)]
+            result = report.median_of(rounds)
+            _record(results_file, title, result)
+            print(report.row(result), flush=True)
+            status |= result.seconds is None
     except KeyboardInterrupt:
-        is_interrupted = True
-        print("plsc benchmark: interrupted; only the rounds that had ended count", file=sys.stderr)
-    results = [report.median_of(rounds) for rounds in timings.values() if rounds]
-    if results:
-        print(report.table(results))
-        _record(results_file, title, results)
-        print(f"\nwrote {results_file}")
-    if is_interrupted:
+        print(f"plsc benchmark: interrupted; the rows above are in {results_file}", file=sys.stderr)
         return 130
-    return int(any(result.seconds is None for result in results))
+    print(f"\nwrote {results_file}")
+    return status
 
 
 def _check(recipe: str, flags: dict[str, str]) -> None:
@@ -78,9 +74,9 @@ def _check(recipe: str, flags: dict[str, str]) -> None:
         raise UserError(f"the recipe {recipe} takes its batch size from the data; give --batch_size")
 
 
-def _record(file: Path, title: str, results: Sequence[Result]) -> None:
+def _record(file: Path, title: str, result: Result) -> None:
     tables = json.loads(file.read_bytes() or "{}") if file.exists() else {}
-    tables.setdefault(title, []).extend(map(asdict, results))
+    tables.setdefault(title, []).append(asdict(result))
     with replacing(file) as draft:
         draft.write_text(json.dumps(tables, indent=1))
 

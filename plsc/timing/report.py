@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-_HEADER = (
+HEADER = (
     "| Recipe | Images a second | ms a step | Host's ms | Limit | Head's share | Peak GiB a rank | Backbone "
     "| Notes |\n"
     "|---|--:|--:|--:|---|--:|--:|---|---|"
@@ -41,11 +41,7 @@ def median_of(rounds: Sequence[Result]) -> Result:
     )
 
 
-def table(results: Sequence[Result]) -> str:
-    return "\n".join([_HEADER, *map(_row, results)])
-
-
-def _row(result: Result) -> str:
+def row(result: Result) -> str:
     if result.seconds is None:
         return f"| {result.recipe} | | | | | | | | {result.note} |"
     speed = f"{result.images / result.seconds:,.0f} | {result.seconds * 1e3:,.1f}"

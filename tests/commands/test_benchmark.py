@@ -36,7 +36,7 @@ def test_a_later_run_of_a_recipe_replaces_no_result(tmp_path, monkeypatch):
     assert [each["seconds"] for each in table] == [0.5, None]
 
 
-def test_an_interruption_keeps_the_rounds_that_had_ended(tmp_path, monkeypatch):
+def test_an_interruption_keeps_the_recipes_that_were_timed(tmp_path, monkeypatch):
     outcomes = [Outcome(Result("quickstart", seconds=0.5), 0)]
 
     def until_interrupted(*_):
