@@ -55,6 +55,7 @@ def _close(executor: Any, scope: Any, owner: int) -> None:
     if os.getpid() == owner:
         ir.forget_programs(executor)
         _empty(scope)
+        device.current().release_memory()
 
 
 def _empty(scope: Any) -> None:

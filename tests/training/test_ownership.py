@@ -135,7 +135,9 @@ def in_a_new_process(function, folder):
 
 
 def twenty_runs_and_loads(folder):
+    process = psutil.Process()
     taken = []
+    left_by_models = []
     kept = []
     for number in range(20):
         # Centres and momentum take 24 MiB, and the backbone 12.
@@ -150,10 +152,12 @@ def twenty_runs_and_loads(folder):
             plsc.train(**TINY | sizes, output=folder / str(number), on_log=fail if number % 2 else None)
         except Enough as error:
             kept.append(error)  # as a notebook does, with all its frames
+        after_run = process.memory_info().rss >> 20
         plsc.load(folder / str(number)).embed(IMAGES)
-        process = psutil.Process()
-        taken.append([process.memory_info().rss >> 20, process.num_threads(), process.num_fds()])
-    return taken
+        after_load = process.memory_info().rss >> 20
+        taken.append([after_load, process.num_threads(), process.num_fds()])
+        left_by_models.append(after_load - after_run)
+    return taken, left_by_models
 
 
 def fail(_):
@@ -161,9 +165,11 @@ def fail(_):
 
 
 def test_twenty_runs_and_loads_leave_memory_threads_and_files_flat(tmp_path):
-    taken = np.array(in_a_new_process(twenty_runs_and_loads, tmp_path))
+    rows, left_by_models = in_a_new_process(twenty_runs_and_loads, tmp_path)
+    taken = np.array(rows)
     mebibytes, threads, files = taken[-4:].min(0) - taken[2:6].min(0)
     assert mebibytes < 24 and threads <= 0 and files <= 0, taken.T
+    assert np.median(left_by_models) < 6, left_by_models
 
 
 def across_a_fork(folder):
