@@ -139,8 +139,10 @@ inline Vec exponential(Vec x) {
 template <>
 struct Arithmetic<sizeof(Vec)> {
 #if defined(__AVX512F__)
-  static Vec rough_inverse_root(Vec x) { return _mm512_rsqrt14_ps(x); }
-  static Vec rough_reciprocal(Vec x) { return _mm512_rcp14_ps(x); }
+  // GCC 12 wrongly reports an uninitialised value in the forms without a mask.
+  static constexpr __mmask16 all_lanes = 0xFFFF;
+  static Vec rough_inverse_root(Vec x) { return _mm512_maskz_rsqrt14_ps(all_lanes, x); }
+  static Vec rough_reciprocal(Vec x) { return _mm512_maskz_rcp14_ps(all_lanes, x); }
 #elif defined(__AVX__)
   static Vec rough_inverse_root(Vec x) { return _mm256_rsqrt_ps(x); }
   static Vec rough_reciprocal(Vec x) { return _mm256_rcp_ps(x); }
