@@ -5,7 +5,7 @@ import shutil
 import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -47,6 +47,18 @@ def replacing(file: Path) -> Iterator[Path]:
             publish(draft, target)
     except OSError as error:
         raise UserError(f"cannot write {file}: {error.strerror or error}") from None
+
+
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    """For reading, changing and writing the file while no other editor does."""
+    target = file.resolve()
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(target.with_name(f".{target.name}.lock")))
+        except OSError as error:
+            raise UserError(f"cannot write {file}: {error.strerror}") from None
+        yield
 
 
 def publish(draft: Path, target: Path) -> Path:

@@ -1,6 +1,7 @@
 """Paddle's launcher: what it tells a rank, and how to start it on this host. Imports no Paddle."""
 
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -53,6 +54,13 @@ def peak_resident_bytes() -> int:
     # ru_maxrss would be wrong, because it starts from the parent's peak.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024
+
+
+def how_it_ended(status: int) -> str:
+    """The predicate of a sentence about a child process with this return code."""
+    if status < 0:
+        return f"was killed ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 def device_number(family: str = "gpu") -> int:

@@ -12,7 +12,7 @@ import paddle
 from plsc import device
 from plsc.commands.output_files import check_replaceable
 from plsc.commands.parser import Parser, command_parser
-from plsc.drafts import replacing
+from plsc.drafts import locked, replacing
 from plsc.errors import UserError
 from plsc.settings import Layers
 from plsc.settings.recipe import find_recipe
@@ -35,8 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = {**sizes, "device": here.kind.lower(), "use_synthetic_dataset": "True", "holdout_share": "0"}
     usual = GPU_RECIPES if here.kind == "GPU" else _CPU_RECIPES
     recipes = usual if given.recipes is None else given.recipes.split(",")
-    for recipe in recipes:
-        _check(recipe, flags)
+    cases = [(recipe, _read(recipe, flags)) for recipe in recipes]
     results_file = given.output / "results.json"
     check_replaceable(results_file, ".json", _is_results)
 
@@ -45,11 +44,13 @@ def main(arguments: Sequence[str]) -> int:
     print(f"{title}\n\n{report.HEADER}", flush=True)
     status = 0
     try:
-        for recipe in recipes:
-            rounds = [_measure(recipe, flags, ranks, given.seconds) for _ in range(given.rounds)]
+        for recipe, layers in cases:
+            rounds = [_measure(recipe, layers, ranks, given.seconds) for _ in range(given.rounds)]
             result = report.median_of(rounds)
-            _record(results_file, title, result)
-            print(report.row(result), flush=True)
+            try:
+                _record(results_file, title, result)
+            finally:
+                print(report.row(result), flush=True)
             status |= result.seconds is None
     except KeyboardInterrupt:
         print(f"plsc benchmark: interrupted; the rows above are in {results_file}", file=sys.stderr)
@@ -58,8 +59,8 @@ def main(arguments: Sequence[str]) -> int:
     return status
 
 
-def _check(recipe: str, flags: dict[str, str]) -> None:
-    """Refuse a bad recipe before anything is timed, and one whose sizes depend on its data."""
+def _read(recipe: str, flags: dict[str, str]) -> Layers:
+    """Refuses a bad recipe, and one whose sizes depend on its data."""
     if not recipe:
         raise UserError("--recipes has an empty name")
     find_recipe(recipe, "--recipes")
@@ -72,18 +73,21 @@ def _check(recipe: str, flags: dict[str, str]) -> None:
         ) from None
     if layers.settings.fit_to_data and not layers.has("batch_size"):
         raise UserError(f"the recipe {recipe} takes its batch size from the data; give --batch_size")
+    return layers
 
 
 def _record(file: Path, title: str, result: Result) -> None:
-    tables = json.loads(file.read_bytes() or "{}") if file.exists() else {}
-    tables.setdefault(title, []).append(asdict(result))
-    with replacing(file) as draft:
-        draft.write_text(json.dumps(tables, indent=1))
+    with locked(file):
+        check_replaceable(file, ".json", _is_results)
+        tables = json.loads(file.read_bytes() or "{}") if file.exists() else {}
+        tables.setdefault(title, []).append(asdict(result))
+        with replacing(file) as draft:
+            draft.write_text(json.dumps(tables, indent=1))
 
 
-def _measure(recipe: str, flags: dict[str, str], ranks: int, seconds: float) -> Result:
+def _measure(recipe: str, layers: Layers, ranks: int, seconds: float) -> Result:
     try:
-        return in_own_process(partial(time_recipe, recipe, flags, seconds, Path.cwd()), ranks).value
+        return in_own_process(partial(time_recipe, recipe, layers, seconds, Path.cwd()), ranks).value
     except Failed as error:
         return Result(recipe, note=f"failed: {error}")
 

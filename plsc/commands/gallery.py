@@ -23,11 +23,12 @@ from plsc.data.hints import Use
 from plsc.data.images.decoding import IMAGE_SUFFIXES
 from plsc.data.landmarks import Landmarks
 from plsc.distributed import job
+from plsc.drafts import locked
 from plsc.errors import UserError
 from plsc.evaluation import embed_all
 from plsc.search.compatibility import alignment_of
 from plsc.search.gallery import Gallery
-from plsc.search.gallery_file import locked, read_gallery, write_gallery
+from plsc.search.gallery_file import read_gallery, write_gallery
 from plsc.search.rows import Rows
 
 

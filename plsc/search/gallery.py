@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from plsc.data import ImageSource
 from plsc.distributed import job
+from plsc.drafts import locked
 from plsc.errors import UserError
 from plsc.evaluation import embed_all
 from plsc.evaluation.embedding import ForgivingImages, unit_rows
@@ -26,7 +27,7 @@ from plsc.models.identity import are_alike
 from plsc.models.model import Model
 from plsc.search import compatibility
 from plsc.search.enrolment import Addition, Edit, Enrolment, Removal
-from plsc.search.gallery_file import Stamp, locked, read_gallery, stamp_of, write_gallery
+from plsc.search.gallery_file import Stamp, read_gallery, stamp_of, write_gallery
 from plsc.search.rows import Rows
 
 log = logging.getLogger(__name__)

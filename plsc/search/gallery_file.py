@@ -3,13 +3,11 @@
 import json
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from plsc.drafts import replacing
 from plsc.errors import UserError
@@ -56,18 +54,6 @@ class Contents(NamedTuple):
 
 _ARRAYS = {"embeddings", "paths", "identities", "long_paths", "long_identities", "root"}
 _ARRAYS.update(each.name for each in fields(Origin))
-
-
-@contextmanager
-def locked(file: Path) -> Iterator[None]:
-    """For reading, changing and writing the file while no other editor does."""
-    target = file.resolve()
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(target.with_name(f".{target.name}.lock")))
-        except OSError as error:
-            raise UserError(f"cannot write {file}: {error.strerror}") from None
-        yield
 
 
 def stamp_of(file: Path) -> Stamp:

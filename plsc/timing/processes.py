@@ -1,8 +1,12 @@
 """A measurement in new processes, so that it inherits no heap, threads or compiled code from another."""
 
+import fcntl
+import os
 import pickle
+import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +18,7 @@ _CALL = "call.pickle"
 
 
 class Failed(Exception):
-    """The process ended with an error, whose last line is the message."""
+    """The call raised an error, or its process ended without a result."""
 
 
 @dataclass(frozen=True)
@@ -28,20 +32,46 @@ def in_own_process(
 ) -> Outcome:
     """Run `call` on every rank, in an empty working folder. It must be importable, as must its result."""
     environment = {**launcher.child_environment(), **(variables or {}), "GLOO_SOCKET_IFNAME": "lo"}
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, open(Path(name, _CALL), "wb") as request:
         folder = Path(name)
-        (folder / _CALL).write_bytes(pickle.dumps(call))
+        request.write(pickle.dumps(call))
+        request.flush()
+        fcntl.flock(request, fcntl.LOCK_EX)  # The ranks live only as long as this lock is held.
         command = [*launcher.command(ranks, "log"), __file__]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
-            lines = done.stderr.strip().splitlines()
-            raise Failed(lines[-1] if lines else f"status {done.returncode}")
+            raise Failed(_cause(folder, done))
         outcomes = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
     return Outcome(outcomes[0][0], sum(peak for _, peak in outcomes))
 
 
+def _cause(folder: Path, done: subprocess.CompletedProcess[str]) -> str:
+    errors = list(folder.glob("*.error"))
+    if errors:
+        return min(errors, key=os.path.getmtime).read_text()  # The other ranks fail because of the first.
+    ending = f"its process {launcher.how_it_ended(done.returncode)}"
+    lines = done.stderr.strip().splitlines()
+    return f"{ending}; its last output was: {lines[-1]}" if lines else ending
+
+
+def _end_with_the_caller(folder: Path) -> None:
+    """A measurement that outlived its caller would slow down the next one."""
+    try:
+        with open(folder / _CALL, "rb") as request:
+            fcntl.flock(request, fcntl.LOCK_SH)
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(1)
+
+
 def _serve(folder: Path) -> None:
-    value = pickle.loads((folder / _CALL).read_bytes())()
+    threading.Thread(target=_end_with_the_caller, args=(folder,), daemon=True).start()
+    try:
+        value = pickle.loads((folder / _CALL).read_bytes())()
+    except Exception as error:
+        one_line = " ".join(f"{type(error).__name__}: {error}".split())
+        (folder / f"{launcher.rank()}.error").write_text(one_line)
+        raise
     outcome = (value, launcher.peak_resident_bytes())
     (folder / f"{launcher.rank()}.pickle").write_bytes(pickle.dumps(outcome))
 

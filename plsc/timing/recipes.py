@@ -45,14 +45,13 @@ class OneProduct(paddle.nn.Sequential):
         super().__init__(paddle.nn.Flatten(), paddle.nn.Linear(3 * image_size**2, embedding_size))
 
 
-def time_recipe(recipe: str, flags: dict[str, str], seconds: float, folder: Path) -> Result:
-    """Time one update of the recipe with `flags`, and then of its head alone. Call it on every rank.
+def time_recipe(recipe: str, layers: Layers, seconds: float, folder: Path) -> Result:
+    """Time one update with the recipe's `layers`, and then of its head alone. Call it on every rank.
 
     The recipe means what it would mean to `plsc train` in the working folder `folder`.
     """
     os.chdir(folder)
     try:
-        layers = Layers.read(recipe, flags)
         plsc.init(layers.settings.device, side_streams=layers.settings.side_streams)
         run = resolve(layers, None, Console(shown=False))
         whole = _time(recipe, run, seconds)

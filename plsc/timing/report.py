@@ -32,6 +32,8 @@ def median_of(rounds: Sequence[Result]) -> Result:
     failed = [each for each in rounds if each.seconds is None]
     if failed:
         return failed[0]
+    if any(each.settings != rounds[0].settings for each in rounds):
+        return Result(rounds[0].recipe, note="the weights that it starts from changed between its rounds")
     return replace(
         rounds[0],
         seconds=statistics.median(each.seconds or 0 for each in rounds),

@@ -1,11 +1,18 @@
 import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 from plsc.commands import run
-from plsc.timing.processes import Failed, Outcome
-from plsc.timing.report import Result
+from plsc.timing.processes import Failed, Outcome, in_own_process
+from plsc.timing.report import Result, median_of
 
 SMALL = ["--num_classes=500", "--batch_size=4", "--seconds=0.05", "--rounds=1"]
 
@@ -48,6 +55,77 @@ def test_an_interruption_keeps_the_recipes_that_were_timed(tmp_path, monkeypatch
     assert run("benchmark", [*SMALL, "--recipes=quickstart,glyphs", "--output", str(tmp_path)]) == 130
     ((result,),) = json.loads((tmp_path / "results.json").read_text()).values()
     assert result["seconds"] == 0.5
+
+
+@pytest.mark.system
+def test_a_recipe_that_is_edited_meanwhile_is_timed_as_it_was(in_tmp_path, monkeypatch):
+    recipe = Path("mine.yaml")
+    recipe.write_text("extends: quickstart\nbatch_size: 4")
+
+    def after_an_edit(*arguments):
+        recipe.write_text("extends: quickstart\nbatch_size: 8")
+        return in_own_process(*arguments)
+
+    monkeypatch.setattr("plsc.commands.benchmark.in_own_process", after_an_edit)
+    flags = ["--recipes=mine.yaml", "--num_classes=500", "--seconds=0.05", "--rounds=2", "--output=."]
+    assert run("benchmark", flags) == 0
+    ((result,),) = json.loads(Path("results.json").read_text()).values()
+    assert result["images"] == 4
+
+
+def test_rounds_of_different_networks_give_no_figure():
+    rounds = [Result("mine", seconds=1, settings={"backbone": name}) for name in ("SmallNet", "OnnxNet")]
+    assert median_of(rounds).seconds is None
+
+
+def test_commands_that_share_a_folder_keep_all_rows(tmp_path, monkeypatch):
+    timed = Outcome(Result("quickstart", seconds=0.5), 0)
+    monkeypatch.setattr("plsc.commands.benchmark.in_own_process", lambda *_: timed)
+    arguments = [*SMALL, "--recipes", ",".join(["quickstart"] * 8), "--output", str(tmp_path)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(partial(run, "benchmark"), [arguments] * 3)) == [0, 0, 0]
+    (table,) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert len(table) == 24
+
+
+def test_a_file_that_is_spoilt_meanwhile_is_kept_and_the_row_is_printed(tmp_path, monkeypatch, capsys):
+    def after_an_edit(*_):
+        (tmp_path / "results.json").write_text("// mine")
+        return Outcome(Result("quickstart", seconds=0.5, images=4), 0)
+
+    monkeypatch.setattr("plsc.commands.benchmark.in_own_process", after_an_edit)
+    assert run("benchmark", [*SMALL, "--output", str(tmp_path)]) == 2
+    assert "| quickstart | 8 |" in capsys.readouterr().out
+    assert (tmp_path / "results.json").read_text() == "// mine"
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("call", "ranks", "cause"),
+    [(partial(os._exit, 7), 1, "exited with status 7"), (partial(float, "x"), 2, "^ValueError: could not")],
+)
+def test_a_failure_is_named_by_its_cause(call, ranks, cause):
+    with pytest.raises(Failed, match=cause):
+        in_own_process(call, ranks)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_no_rank_outlives_a_killed_caller(ranks, tmp_path):
+    work = f"import os, time; open(f'{tmp_path}/{{os.getpid()}}.pid', 'w'); time.sleep(100)"
+    script = (
+        "from functools import partial; from plsc.timing.processes import in_own_process; "
+        f"in_own_process(partial(exec, {work!r}), {ranks})"
+    )
+    caller = subprocess.Popen([sys.executable, "-c", script])
+    while caller.poll() is None and len(list(tmp_path.glob("*.pid"))) < ranks:
+        time.sleep(0.1)
+    started = psutil.Process(caller.pid).children(recursive=True)
+    assert len(started) >= ranks
+    caller.kill()
+    caller.wait()
+    _, alive = psutil.wait_procs(started, timeout=30)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import plsc
 from plsc.checkpoint import open_checkpoint
 from plsc.errors import UserError
+from plsc.settings import Layers
 from plsc.timing.recipes import time_recipe
 from plsc.training.program import TrainingProgram
 from tests.convert import onnx_cases
@@ -224,7 +225,7 @@ def test_a_benchmark_times_the_pretrained_network_with_its_teacher(folder, monke
     monkeypatch.chdir(folder.parent)
     flags = {"pretrained": "converted", "teacher": teacher, "teacher_once": once, "fp16": "False"}
     flags |= {"use_synthetic_dataset": "True", "num_classes": "20", "batch_size": "4"}
-    result = time_recipe("finetune", flags, 0.01, folder)
+    result = time_recipe("finetune", Layers.read("finetune", flags), 0.01, folder)
     assert result.backbone == "OnnxNet"
     assert result.settings["optimizer"] == "adamw"
     # The student is the teacher. Stored targets are noise.

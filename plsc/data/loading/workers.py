@@ -114,11 +114,7 @@ class WorkerPool:
                 )
             reply = connection.recv()
         except (EOFError, OSError):
-            status = process.wait()
-            if status < 0:
-                cause = f"was killed ({signal.strsignal(-status)})"
-            else:
-                cause = f"exited with status {status}"
+            cause = launcher.how_it_ended(process.wait())
             raise WorkerError(f"data worker {process.pid} {cause}") from None
         return self._busy_slots.popleft(), reply
 
