@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from plsc import launcher
+from plsc.errors import UserError
+from plsc.own_code import TRACEBACK
 
 _CALL = "call.pickle"
 
@@ -39,16 +41,17 @@ def in_own_process(
         fcntl.flock(request, fcntl.LOCK_EX)  # The ranks live only as long as this lock is held.
         command = [*launcher.command(ranks, "log"), __file__]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        if done.returncode:
+        files = [folder / f"{rank}.pickle" for rank in range(ranks)]
+        if done.returncode or not all(file.exists() for file in files):
             raise Failed(_cause(folder, done))
-        outcomes = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
+        outcomes = [pickle.loads(file.read_bytes()) for file in files]
     return Outcome(outcomes[0][0], sum(peak for _, peak in outcomes))
 
 
 def _cause(folder: Path, done: subprocess.CompletedProcess[str]) -> str:
-    errors = list(folder.glob("*.error"))
+    errors = {file.read_text() for file in folder.glob("*.error")}
     if errors:
-        return min(errors, key=os.path.getmtime).read_text()  # The other ranks fail because of the first.
+        return "; ".join(sorted(errors))  # One rank's error makes the others fail with another.
     ending = f"its process {launcher.how_it_ended(done.returncode)}"
     lines = done.stderr.strip().splitlines()
     return f"{ending}; its last output was: {lines[-1]}" if lines else ending
@@ -69,7 +72,8 @@ def _serve(folder: Path) -> None:
     try:
         value = pickle.loads((folder / _CALL).read_bytes())()
     except Exception as error:
-        one_line = " ".join(f"{type(error).__name__}: {error}".split())
+        text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        one_line = " ".join(text.partition(TRACEBACK)[0].split())
         (folder / f"{launcher.rank()}.error").write_text(one_line)
         raise
     outcome = (value, launcher.peak_resident_bytes())

@@ -15,7 +15,6 @@ from plsc import device, launcher
 from plsc.checkpoint.manifest import Progress
 from plsc.data import Batch
 from plsc.distributed import job
-from plsc.errors import UserError
 from plsc.settings import Layers
 from plsc.settings.values import sides
 from plsc.timing.clock import median_seconds, seconds_of
@@ -51,12 +50,9 @@ def time_recipe(recipe: str, layers: Layers, seconds: float, folder: Path) -> Re
     The recipe means what it would mean to `plsc train` in the working folder `folder`.
     """
     os.chdir(folder)
-    try:
-        plsc.init(layers.settings.device, side_streams=layers.settings.side_streams)
-        run = resolve(layers, None, Console(shown=False))
-        whole = _time(recipe, run, seconds)
-    except UserError as error:  # such as a recipe that does not fit in memory
-        return Result(recipe, note=str(error))
+    plsc.init(layers.settings.device, side_streams=layers.settings.side_streams)
+    run = resolve(layers, None, Console(shown=False))
+    whole = _time(recipe, run, seconds)
     peak = _largest(device.current().peak_bytes())
     least = run.settings.model_copy(update=_WITHOUT_A_BACKBONE)
     head = _time(recipe, replace(run, settings=least, pretrained=None, teacher=None), seconds)

@@ -102,11 +102,28 @@ def test_a_file_that_is_spoilt_meanwhile_is_kept_and_the_row_is_printed(tmp_path
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("call", "ranks", "cause"),
-    [(partial(os._exit, 7), 1, "exited with status 7"), (partial(float, "x"), 2, "^ValueError: could not")],
+    [
+        (partial(os._exit, 7), 1, "exited with status 7"),
+        (partial(sys.exit, 0), 1, "exited with status 0"),
+        (partial(exec, "import os; 1 / (int(os.environ['PADDLE_TRAINER_ID']) - 1)"), 2, "^ZeroDivisionError"),
+    ],
 )
 def test_a_failure_is_named_by_its_cause(call, ranks, cause):
     with pytest.raises(Failed, match=cause):
         in_own_process(call, ranks)
+
+
+@pytest.mark.system
+def test_a_backbone_that_fails_on_the_second_rank_alone_is_named(in_tmp_path, capsys):
+    Path("uneven.py").write_text(
+        "import plsc.launcher, plsc.timing.recipes\n"
+        "def net(embedding_size, image_size):\n"
+        "    assert plsc.launcher.rank() == 0, 'not on this rank'\n"
+        "    return plsc.timing.recipes.OneProduct(embedding_size, image_size)\n"
+    )
+    Path("mine.yaml").write_text("extends: quickstart\nbackbone: uneven:net")
+    assert run("benchmark", [*SMALL, "--recipes=mine.yaml", "--ranks=2", "--device=cpu"]) == 1
+    assert "not on this rank" in capsys.readouterr().out
 
 
 @pytest.mark.system
