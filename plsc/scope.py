@@ -34,8 +34,7 @@ def private() -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-        _empty(own)
-        device.current().release_memory()
+        _free(own)
 
 
 class Workspace:
@@ -54,13 +53,13 @@ class Workspace:
 def _close(executor: Any, scope: Any, owner: int) -> None:
     if os.getpid() == owner:
         ir.forget_programs(executor)
-        _empty(scope)
-        device.current().release_memory()
+        _free(scope)
 
 
-def _empty(scope: Any) -> None:
+def _free(scope: Any) -> None:
     scope.drop_kids()
     scope.erase(scope.local_var_names())
+    device.current().release_memory()
 
 
 def read(name: str) -> np.ndarray:
