@@ -1,18 +1,17 @@
 import json
 import os
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import psutil
 import pytest
 
 from plsc.commands import run
 from plsc.timing.processes import Failed, Outcome, in_own_process
 from plsc.timing.report import Result, median_of
+from tests.launching import is_alive, running
+from tests.training.runs import wait_until
 
 SMALL = ["--num_classes=500", "--batch_size=4", "--seconds=0.05", "--rounds=1"]
 
@@ -134,15 +133,12 @@ def test_no_rank_outlives_a_killed_caller(ranks, tmp_path):
         "from functools import partial; from plsc.timing.processes import in_own_process; "
         f"in_own_process(partial(exec, {work!r}), {ranks})"
     )
-    caller = subprocess.Popen([sys.executable, "-c", script])
-    while caller.poll() is None and len(list(tmp_path.glob("*.pid"))) < ranks:
-        time.sleep(0.1)
-    started = psutil.Process(caller.pid).children(recursive=True)
-    assert len(started) >= ranks
-    caller.kill()
-    caller.wait()
-    _, alive = psutil.wait_procs(started, timeout=30)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    with running([sys.executable, "-c", script], tmp_path / "log") as caller:
+        wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == ranks)
+        caller.family = caller.children(recursive=True)
+        assert len(caller.family) >= ranks
+        caller.kill()
+        wait_until(lambda: not any(map(is_alive, caller.family)), 30)
 
 
 @pytest.mark.parametrize(

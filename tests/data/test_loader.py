@@ -1,9 +1,7 @@
-import contextlib
 import os
 import signal
 import subprocess
 import sys
-import time
 from itertools import islice
 
 import numpy as np
@@ -22,7 +20,8 @@ from plsc.data import (
 from plsc.data.loading.order import ClassGroups, Visits
 from plsc.errors import UserError
 from tests.data.samples import encode, noise, write_rec, write_tree
-from tests.launching import environment
+from tests.launching import environment, is_alive
+from tests.training.runs import wait_until
 
 EVERYTHING = Augmentation(True, 0.2, 0.2, 0.5, 10, 0.1, 10, 0.1, 255, 0.05, 0.5)
 
@@ -179,11 +178,7 @@ def test_workers_do_not_outlive_a_killed_rank():
         try:
             worker = psutil.Process(int(rank.stdout.readline()))
             rank.kill()
-            deadline = time.monotonic() + 10
-            with contextlib.suppress(psutil.NoSuchProcess):
-                while worker.status() != psutil.STATUS_ZOMBIE:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.05)
+            wait_until(lambda: not is_alive(worker), 10)
         finally:
             os.killpg(rank.pid, signal.SIGKILL)
 

@@ -19,9 +19,9 @@ from plsc.cache import cache_folder
 from plsc.checkpoint import open_checkpoint
 from plsc.trials.cases import LOW_PRECISION_TOLERANCE
 from tests.gpu.stand_in.building import with_stand_in
-from tests.launching import ROOT, environment, launch, launch_command
+from tests.launching import ROOT, environment, launch, launch_command, running
 from tests.training.runs import assert_same_weights, history, metrics
-from tests.training.test_faults import exit_status, running, wait_for_steps
+from tests.training.test_faults import exit_status, wait_for_steps
 
 STEPS = 40
 CALM_STEPS = 12

@@ -5,43 +5,18 @@ import signal
 import subprocess
 import sys
 import uuid
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 
 from benchmarks.faults import kill
 from plsc.checkpoint import open_checkpoint
-from tests.launching import ROOT, environment, launch_command
+from tests.launching import ROOT, environment, is_alive, launch_command, running
 from tests.training.runs import assert_same_weights, flags, history, saved_steps, train, wait_until
 
 pytestmark = pytest.mark.system
 
 TRAIN = ROOT / "tools/train.py"
 ENDLESS = {"train_num": 10**7, "num_workers": 1, "resume": True}
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-@contextmanager
-def running(command, log, **extra):
-    """A process in a group of its own, as a shell would start it. Nothing of it outlives the test."""
-    with log.open("w") as file:
-        process = psutil.Popen(
-            command, env=environment(**extra), stdout=file, stderr=file, start_new_session=True
-        )
-    process.family = []
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            process.family += [process, *process.children(recursive=True)]
-        kill(process.family)
-        process.wait()
 
 
 def wait_for_steps(output, count, *processes):
